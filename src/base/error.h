@@ -1,0 +1,32 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <filesystem>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace millrace {
+
+// A failure that the user can act on. The message is one line: the cause, then the remedy after a semicolon.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+template <typename... Args>
+[[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
+  throw Error(fmt::vformat(format, fmt::make_format_args(args...)));
+}
+
+// Throws std::logic_error when a caller breaks a contract. Active in every build.
+void require(bool holds, const char* invariant);
+
+// Outside text for a message: in single quotes, with control characters escaped and a long middle left out.
+std::string quote(std::string_view text);
+std::string quote_path(const std::filesystem::path& path);
+
+std::string describe_errno(int code);
+
+}  // namespace millrace

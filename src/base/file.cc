@@ -1,0 +1,205 @@
+#include "base/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <utility>
+
+#include "base/error.h"
+#include "base/host_memory.h"
+#include "base/units.h"
+
+namespace millrace {
+namespace {
+
+[[noreturn]] void fail_with_errno(std::string_view action, const std::filesystem::path& path, int code = errno) {
+  const char* remedy = "check the drive and try again";
+  if (code == ENOSPC || code == EDQUOT) remedy = "free some space or choose another drive";
+  if (code == ENOENT || code == ENOTDIR || code == EISDIR || code == EEXIST) remedy = "check the path";
+  if (code == EACCES || code == EPERM || code == EROFS) remedy = "check its permissions";
+  if (code == EMFILE) remedy = "raise the limit with ulimit -n";
+  fail("cannot {} {}: {}; {}", action, quote_path(path), describe_errno(code), remedy);
+}
+
+int open_descriptor(const std::filesystem::path& path, int flags) {
+  const int descriptor = ::open(path.c_str(), flags | O_CLOEXEC, 0666);
+  if (descriptor < 0) fail_with_errno((flags & O_CREAT) != 0 ? "create" : "open", path);
+  return descriptor;
+}
+
+struct stat status_of(const File& file) {
+  struct stat status {};
+  if (::fstat(file.descriptor(), &status) != 0) fail_with_errno("inspect", file.path());
+  return status;
+}
+
+bool try_to_bypass_cache(int descriptor) {
+#ifdef __APPLE__
+  return ::fcntl(descriptor, F_NOCACHE, 1) == 0;
+#else
+  if (::fcntl(descriptor, F_SETFL, O_DIRECT) != 0) return false;
+  // Some file systems accept the flag and refuse the reads.
+  const HostMemory probe(kPageBytes);
+  if (::pread(descriptor, probe.data(), kPageBytes, 0) >= 0 || errno != EINVAL) return true;
+  ::fcntl(descriptor, F_SETFL, 0);
+  return false;
+#endif
+}
+
+template <typename WriteSome>
+void write_all(const File& file, std::span<const std::byte> bytes, WriteSome write_some) {
+  for (size_t done = 0; done < bytes.size();) {
+    const ssize_t count = write_some(bytes.subspan(done), done);
+    if (count < 0 && errno != EINTR) fail_with_errno("write", file.path());
+    if (count > 0) done += static_cast<size_t>(count);
+  }
+}
+
+void append_utf8(char32_t code, std::string& text) {
+  const int trailing = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
+  text += static_cast<char>(trailing == 0 ? code : (0xff80U >> trailing) | (code >> (6 * trailing)));
+  for (int shift = 6 * (trailing - 1); shift >= 0; shift -= 6) text += static_cast<char>(0x80 | (code >> shift & 0x3f));
+}
+
+std::string utf16_to_utf8(std::string_view bytes, const std::filesystem::path& name) {
+  const size_t high = bytes[0] == '\xff' ? 1 : 0;
+  const auto unit_at = [&](size_t at) -> char32_t {
+    if (at + 2 > bytes.size()) fail("{} ends inside a UTF-16 character; save it as UTF-8", quote_path(name));
+    return static_cast<uint8_t>(bytes[at + high]) << 8 | static_cast<uint8_t>(bytes[at + 1 - high]);
+  };
+  std::string text;
+  for (size_t at = 2; at < bytes.size(); at += 2) {
+    char32_t code = unit_at(at);
+    if (code >> 10 == 0xd800 >> 10 && unit_at(at + 2) >> 10 == 0xdc00 >> 10) {
+      at += 2;
+      code = 0x10000 + ((code & 0x3ff) << 10 | (unit_at(at) & 0x3ff));
+    } else if (code == 0 || code >> 11 == 0xd800 >> 11) {
+      fail("{} is not valid UTF-16 text at byte {}; save it as UTF-8", quote_path(name), at);
+    }
+    append_utf8(code, text);
+  }
+  return text;
+}
+
+std::string read_text(int descriptor, const std::filesystem::path& name, uint64_t limit_bytes) {
+  std::string text;
+  std::string chunk(64 * kKiB, '\0');
+  while (const ssize_t count = ::read(descriptor, chunk.data(), chunk.size())) {
+    if (count < 0 && errno != EINTR) fail_with_errno("read", name);
+    if (count > 0) text.append(chunk, 0, static_cast<size_t>(count));
+    if (text.size() > limit_bytes) {
+      fail("{} is larger than the limit of {}; check that it is the right file", quote_path(name),
+           format_bytes(limit_bytes));
+    }
+  }
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) return utf16_to_utf8(text, name);
+  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
+  return text;
+}
+
+struct Closer {
+  int descriptor;
+  ~Closer() { ::close(descriptor); }
+};
+
+}  // namespace
+
+File File::open(const std::filesystem::path& path) {
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  File file(path, open_descriptor(path, O_RDONLY | O_NONBLOCK));
+  if (!S_ISREG(status_of(file).st_mode)) fail("{} is not a regular file; check the path", quote_path(path));
+  ::fcntl(file.descriptor_, F_SETFL, 0);
+  return file;
+}
+
+File File::open_uncached(const std::filesystem::path& path) {
+  File file = open(path);
+  file.bypasses_cache_ = try_to_bypass_cache(file.descriptor_);
+  return file;
+}
+
+File File::create(const std::filesystem::path& path) {
+  return {path, open_descriptor(path, O_WRONLY | O_CREAT | O_TRUNC)};
+}
+
+File::File(File&& other) noexcept : descriptor_(-1) { *this = std::move(other); }
+
+File& File::operator=(File&& other) noexcept {
+  std::swap(path_, other.path_);
+  std::swap(descriptor_, other.descriptor_);
+  std::swap(bypasses_cache_, other.bypasses_cache_);
+  return *this;
+}
+
+File::~File() {
+  if (descriptor_ >= 0) ::close(descriptor_);
+}
+
+uint64_t File::size_bytes() const { return static_cast<uint64_t>(status_of(*this).st_size); }
+
+void File::read_at(uint64_t offset, std::span<std::byte> destination) const {
+  for (size_t done = 0; done < destination.size();) {
+    const ssize_t count =
+        ::pread(descriptor_, destination.data() + done, destination.size() - done, static_cast<off_t>(offset + done));
+    if (count == 0) fail("{} ends early, at byte {}; download or copy it again", quote_path(path_), offset + done);
+    if (count < 0 && errno != EINTR) fail_with_errno("read", path_);
+    if (count > 0) done += static_cast<size_t>(count);
+  }
+}
+
+void File::write_at(uint64_t offset, std::span<const std::byte> bytes) const {
+  write_all(*this, bytes, [&](std::span<const std::byte> rest, size_t done) {
+    return ::pwrite(descriptor_, rest.data(), rest.size(), static_cast<off_t>(offset + done));
+  });
+}
+
+void File::append(std::span<const std::byte> bytes) const {
+  write_all(*this, bytes,
+            [&](std::span<const std::byte> rest, size_t) { return ::write(descriptor_, rest.data(), rest.size()); });
+}
+
+void File::resize(uint64_t size_bytes) const {
+  if (::ftruncate(descriptor_, static_cast<off_t>(size_bytes)) != 0) fail_with_errno("resize", path_);
+}
+
+void File::sync() const {
+  if (::fsync(descriptor_) != 0) fail_with_errno("write", path_);
+}
+
+void File::drop_cached([[maybe_unused]] uint64_t offset, [[maybe_unused]] uint64_t size_bytes) const {
+#ifndef __APPLE__
+  ::posix_fadvise(descriptor_, static_cast<off_t>(offset), static_cast<off_t>(size_bytes), POSIX_FADV_DONTNEED);
+#endif
+}
+
+std::string read_text_file(const std::filesystem::path& path, uint64_t limit_bytes) {
+  const Closer file{open_descriptor(path, O_RDONLY)};
+  return read_text(file.descriptor, path, limit_bytes);
+}
+
+std::string read_standard_input(uint64_t limit_bytes) { return read_text(STDIN_FILENO, "standard input", limit_bytes); }
+
+void replace_file(const std::filesystem::path& path, std::string_view content) {
+  const std::filesystem::path partial = fmt::format("{}.{}.partial", path.native(), ::getpid());
+  try {
+    const File file = File::create(partial);
+    file.append(bytes_of(content));
+    file.sync();
+    if (::rename(partial.c_str(), path.c_str()) != 0) fail_with_errno("replace", path);
+  } catch (const Error&) {
+    ::unlink(partial.c_str());
+    throw;
+  }
+  const Closer folder{open_descriptor(std::filesystem::absolute(path).parent_path(), O_RDONLY)};
+  ::fsync(folder.descriptor);
+}
+
+void create_folder(const std::filesystem::path& path) {
+  std::error_code error;
+  std::filesystem::create_directories(path, error);
+  if (error) fail_with_errno("create the folder", path, error.value());
+}
+
+}  // namespace millrace

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace millrace {
+
+// An open file. Every failure throws an Error that names the path. Positioned reads and writes are thread-safe.
+class File {
+ public:
+  // A regular file, or a link to one.
+  static File open(const std::filesystem::path& path);
+  // As open(), but reads bypass the page cache where the file system allows it. Their offsets, sizes and buffers must
+  // then be multiples of kPageBytes.
+  static File open_uncached(const std::filesystem::path& path);
+  // For writing: creates the file or empties it.
+  static File create(const std::filesystem::path& path);
+
+  File(File&& other) noexcept;
+  File& operator=(File&& other) noexcept;
+  ~File();
+
+  const std::filesystem::path& path() const { return path_; }
+  int descriptor() const { return descriptor_; }
+  bool bypasses_cache() const { return bypasses_cache_; }
+  uint64_t size_bytes() const;
+
+  // Fills all of `destination`; a file that ends first is an error.
+  void read_at(uint64_t offset, std::span<std::byte> destination) const;
+  void write_at(uint64_t offset, std::span<const std::byte> bytes) const;
+  // Writes at the file's own position, so it also serves pipes.
+  void append(std::span<const std::byte> bytes) const;
+  // Growing leaves a hole.
+  void resize(uint64_t size_bytes) const;
+  void sync() const;
+  // Advises the system to forget these bytes; a size of 0 means to the end.
+  void drop_cached(uint64_t offset, uint64_t size_bytes) const;
+
+ private:
+  File(std::filesystem::path path, int descriptor) : path_(std::move(path)), descriptor_(descriptor) {}
+
+  std::filesystem::path path_;
+  int descriptor_;
+  bool bypasses_cache_ = false;
+};
+
+inline std::span<const std::byte> bytes_of(std::string_view text) { return std::as_bytes(std::span(text)); }
+
+// All of a file or pipe as UTF-8: a byte-order mark is dropped, and UTF-16 that has one is converted. More than
+// `limit_bytes` is an error.
+std::string read_text_file(const std::filesystem::path& path, uint64_t limit_bytes);
+std::string read_standard_input(uint64_t limit_bytes);
+
+// Durably gives `path` this content. After a kill or a full disk it holds the old content or the new, whole.
+void replace_file(const std::filesystem::path& path, std::string_view content);
+
+// Creates a folder and its parents, if they are missing.
+void create_folder(const std::filesystem::path& path);
+
+}  // namespace millrace

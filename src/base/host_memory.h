@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+namespace millrace {
+
+// The alignment that direct reads need, of offsets, sizes and buffers alike.
+inline constexpr size_t kPageBytes = 4096;
+
+// Zeroed, page-aligned memory straight from the system, in huge pages where it offers them.
+class HostMemory {
+ public:
+  HostMemory() = default;
+  explicit HostMemory(size_t size_bytes);
+  HostMemory(HostMemory&& other) noexcept;
+  HostMemory& operator=(HostMemory&& other) noexcept;
+  ~HostMemory();
+
+  std::byte* data() const { return bytes_.data(); }
+  size_t size_bytes() const { return bytes_.size(); }
+  std::span<std::byte> bytes() const { return bytes_; }
+  template <typename T>
+  T* as() const {
+    return reinterpret_cast<T*>(data());
+  }
+
+  // Makes room for `size_bytes`. If that takes new memory, the content is lost.
+  void reserve(size_t size_bytes);
+
+ private:
+  std::span<std::byte> bytes_;
+};
+
+}  // namespace millrace

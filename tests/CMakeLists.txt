@@ -1,0 +1,21 @@
+find_package(GTest REQUIRED)
+
+add_library(test_support STATIC support/files.cc)
+target_include_directories(test_support PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+target_compile_definitions(test_support PRIVATE MILLRACE_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+target_link_libraries(test_support PUBLIC millrace_base GTest::gmock GTest::gtest GTest::gtest_main)
+
+include(GoogleTest)
+
+# millrace_test(LAYER SOURCE...) builds the sources into LAYER_test, which sees that layer and those below it.
+function(millrace_test layer)
+  add_executable(${layer}_test ${ARGN})
+  target_link_libraries(${layer}_test PRIVATE millrace_${layer} test_support)
+  # The time goes to the code under test, so optimizing the tests would only slow the build.
+  target_compile_options(${layer}_test PRIVATE -O0)
+  gtest_discover_tests(${layer}_test DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 900)
+endfunction()
+
+add_subdirectory(base)
+add_subdirectory(checkpoint)
+add_subdirectory(text)

@@ -1,0 +1,83 @@
+#include <atomic>
+
+#include "base/file.h"
+#include "base/thread_pool.h"
+#include "base/units.h"
+#include "support/files.h"
+
+namespace millrace {
+namespace {
+
+using namespace std::string_view_literals;
+
+TEST(Quote, KeepsAMessageOnOneLine) {
+  EXPECT_EQ(quote("a\nb\x1b[2J"), "'a\\x0ab\\x1b[2J'");
+  EXPECT_LT(quote(std::string(100000, 'x')).size(), 500U);
+}
+
+TEST(Units, FormatsSizesAndDurations) {
+  EXPECT_EQ(format_bytes(17547264), "17.5 MB");
+  EXPECT_EQ(format_bytes(999999), "1.00 MB");
+  EXPECT_EQ(format_bytes(1560860324864), "1.56 TB");
+  EXPECT_EQ(format_duration(200), "3 min 20 s");
+  EXPECT_EQ(format_duration(7500), "2 h 5 min");
+}
+
+TEST(TextFile, ReadsEveryByteOrderMark) {
+  const TemporaryFolder folder;
+  for (const auto saved : {"\xef\xbb\xbfh\xc3\xa9\xf0\x9f\x98\x80"sv, "\xff\xfeh\0\xe9\0\x3d\xd8\0\xde"sv,
+                           "\xfe\xff\0h\0\xe9\xd8\x3d\xde\0"sv}) {
+    write_bytes(folder / "text", saved);
+    EXPECT_EQ(read_text_file(folder / "text", 100), "hé😀");
+  }
+  write_bytes(folder / "text", "\xff\xfe\x3d\xd8h\0"sv);
+  EXPECT_THAT(error_of([&] { read_text_file(folder / "text", 100); }), HasSubstr("not valid UTF-16"));
+}
+
+TEST(TextFile, StopsAtItsLimit) {
+  EXPECT_THAT(error_of([] { read_text_file("/dev/zero", 1000); }), HasSubstr("larger than the limit of 1.00 kB"));
+}
+
+TEST(File, NamesTheCauseOfAFailure) {
+  const TemporaryFolder folder;
+  EXPECT_THAT(error_of([&] { File::open(folder / "absent"); }), AllOf(HasSubstr("absent"), HasSubstr("No such file")));
+  EXPECT_THAT(error_of([&] { File::open(folder.path()); }), HasSubstr("not a regular file"));
+  replace_file(folder / "short", "abc");
+  std::array<std::byte, 4> bytes{};
+  EXPECT_THAT(error_of([&] { File::open(folder / "short").read_at(0, bytes); }), HasSubstr("ends early, at byte 3"));
+  if (std::filesystem::exists("/dev/full")) {
+    EXPECT_THAT(error_of([&] { File::create("/dev/full").append(bytes); }), HasSubstr("free some space"));
+  }
+}
+
+TEST(ThreadPool, RunsEachTaskOnceInEveryRound) {
+  ThreadPool pool(4);
+  for (size_t count = 0; count < 300; ++count) {
+    std::vector<int> runs(count);
+    pool.for_each(count, [&](size_t index, size_t worker) { runs[index] += worker < 4 ? 1 : 100; });
+    ASSERT_EQ(runs, std::vector<int>(count, 1));
+  }
+}
+
+TEST(ThreadPool, PassesOnAFailureAndStaysUsable) {
+  ThreadPool pool(3);
+  EXPECT_EQ(error_of([&] { pool.for_each(50, [](size_t, size_t) { fail("broken"); }); }), "broken");
+  std::atomic<int> runs = 0;
+  pool.for_each(50, [&](size_t, size_t) { ++runs; });
+  EXPECT_EQ(runs, 50);
+}
+
+TEST(ThreadPool, StopsBetweenTasksWhenCancelled) {
+  Cancellation cancellation;
+  ThreadPool pool(2, cancellation);
+  std::atomic<int> runs = 0;
+  const auto cancel = [&](size_t, size_t) {
+    ++runs;
+    cancellation.request();
+  };
+  EXPECT_THROW(pool.for_each(1000, cancel), Cancelled);
+  EXPECT_LE(runs, 2);
+}
+
+}  // namespace
+}  // namespace millrace

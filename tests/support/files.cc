@@ -1,0 +1,40 @@
+#include "support/files.h"
+
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "base/file.h"
+#include "base/system.h"
+
+namespace millrace {
+
+std::filesystem::path golden_path(std::string_view name) {
+  return std::filesystem::path(MILLRACE_TEST_DATA) / "golden" / name;
+}
+
+std::optional<std::filesystem::path> released_files() { return environment_variable("MILLRACE_K3_FILES"); }
+
+std::string read_bytes(const std::filesystem::path& path) {
+  const File file = File::open(path);
+  std::string bytes(file.size_bytes(), '\0');
+  file.read_at(0, std::as_writable_bytes(std::span(bytes)));
+  return bytes;
+}
+
+void write_bytes(const std::filesystem::path& path, std::string_view bytes) {
+  File::create(path).append(bytes_of(bytes));
+}
+
+TemporaryFolder::TemporaryFolder() {
+  std::string pattern = std::filesystem::temp_directory_path() / "millrace-test-XXXXXX";
+  require(::mkdtemp(pattern.data()) != nullptr, "a temporary folder can be made");
+  path_ = pattern;
+}
+
+TemporaryFolder::~TemporaryFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+}  // namespace millrace
