@@ -1,0 +1,100 @@
+# shellcheck shell=bash
+# The packages that Millrace needs, and how to get the missing ones. Source common.sh first.
+
+# The probe says how to tell that a package is there, whoever installed it.
+package_table() {
+  cat <<'TABLE'
+group   probe                  apt                 Homebrew
+build   compiler:c++           g++                 llvm
+build   command:cmake          cmake               cmake
+build   command:ninja          ninja-build         ninja
+build   command:pkg-config     pkg-config          pkgconf
+build   library:libhwy         libhwy-dev          highway
+build   linux-library:liburing liburing-dev        liburing
+build   library:libxxhash      libxxhash-dev       xxhash
+build   library:libpcre2-8     libpcre2-dev        pcre2
+build   library:libutf8proc    libutf8proc-dev     utf8proc
+build   library:nlohmann_json  nlohmann-json3-dev  nlohmann-json
+build   library:CLI11          libcli11-dev        cli11
+build   library:fmt            libfmt-dev          fmt
+test    library:gtest          libgtest-dev        googletest
+test    library:gmock          libgmock-dev        googletest
+python  python:ensurepip       python3-venv        python
+lint    command:git            git                 git
+lint    command:clang-format   clang-format        clang-format
+lint    command:clang-tidy     clang-tidy          llvm
+lint    command:shellcheck     shellcheck          shellcheck
+TABLE
+}
+
+is_installed() {
+  local name=${1#*:}
+  case ${1%%:*} in
+    command) have "$name" ;;
+    compiler) [ -n "${CXX:-}" ] || have "$name" ;;
+    library) pkg-config --exists "$name" 2>/dev/null ;;
+    linux-library) [ "$(uname -s)" != Linux ] || is_installed "library:$name" ;;
+    python) python3 -c "import $name" 2>/dev/null ;;
+  esac
+}
+
+# missing_packages MANAGER GROUP... prints that manager's names for what the groups lack, on one line.
+missing_packages() {
+  local manager=$1 group probe apt_name brew_name
+  shift
+  package_table | while read -r group probe apt_name brew_name; do
+    case " $* " in *" $group "*) ;; *) continue ;; esac
+    is_installed "$probe" && continue
+    if [ "$manager" = Homebrew ]; then echo "$brew_name"; else echo "$apt_name"; fi
+  done | sort -u | paste -s -d ' ' -
+}
+
+install_with_apt() {
+  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -q -o DPkg::Lock::Timeout=120)
+  if [ "$(id -u)" -ne 0 ]; then
+    have sudo || die "packages are missing and there is no sudo; as root, run: apt-get update && apt-get install $*"
+    apt=(sudo "${apt[@]}")
+  fi
+  say "Installing with apt: $*"
+  # One unreachable source fails the update, yet the others may hold all that we need.
+  "${apt[@]}" update || say "apt-get update failed; trying the package lists at hand"
+  "${apt[@]}" install -y --no-install-recommends "$@"
+}
+
+install_with_homebrew() {
+  say "Installing with Homebrew: $*"
+  brew install "$@"
+}
+
+# need_packages GROUP... installs what the groups lack. It leaves standard input and output alone.
+need_packages() {
+  local manager=apt install=install_with_apt missing
+  if ! have apt-get && have brew; then
+    manager=Homebrew install=install_with_homebrew
+    # Homebrew keeps llvm, and so clang-tidy, off the path.
+    PATH=$PATH:$(brew --prefix)/opt/llvm/bin
+  fi
+  missing=$(missing_packages "$manager" "$@")
+  [ -n "$missing" ] || return 0
+  have apt-get || have brew ||
+    die "packages are missing and neither apt nor Homebrew is here; install what Debian calls: $missing"
+
+  # shellcheck disable=SC2086 # One word for each package.
+  "$install" $missing </dev/null >&2 || die "$manager failed; install these yourself and try again: $missing"
+  missing=$(missing_packages "$manager" "$@")
+  [ -z "$missing" ] || die "installed but not found: $missing; check PATH and PKG_CONFIG_PATH"
+}
+
+# Sets `python` to the interpreter of .venv, which it makes or updates to match requirements-dev.txt.
+need_python() {
+  local venv=${root:?}/.venv requirements=$root/requirements-dev.txt
+  python=$venv/bin/python
+  if cmp -s "$requirements" "$venv/installed.txt" && "$python" -c '' 2>/dev/null; then return 0; fi
+
+  need_packages python
+  say "Installing with pip into .venv: the packages of requirements-dev.txt"
+  python3 -m venv --clear "$venv" >&2 || die "cannot make .venv; check that python3 has its venv module"
+  "$python" -m pip install --quiet --disable-pip-version-check --no-compile -r "$requirements" </dev/null >&2 ||
+    die "pip failed; check the network, and that python3 is 3.10 or later"
+  cp "$requirements" "$venv/installed.txt"
+}
