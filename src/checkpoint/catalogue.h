@@ -36,7 +36,7 @@ struct Catalogue {
   size_t tensor_count = 0;                       // In all headers, ignored tensors included.
 };
 
-// Reads the shards' headers and none of their data.
+// Reads the shards' headers and none of their data. An absent shard matters only if a tensor is then missing.
 Catalogue read_catalogue(const std::filesystem::path& model_root, const ModelConfig& config);
 
 }  // namespace millrace

@@ -3,11 +3,26 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/token.h"
 
 namespace millrace {
+
+// Limits on a config. Within them, even the size in bytes of a whole checkpoint fits in 63 bits.
+inline constexpr size_t kMaxLayers = 512;
+inline constexpr size_t kMaxExperts = 16384;
+inline constexpr size_t kMaxWidth = size_t{1} << 18;  // Of any vector inside a layer, all its heads together.
+inline constexpr size_t kMaxHeads = 1024;
+inline constexpr size_t kMaxHeadWidth = 1024;
+inline constexpr size_t kMaxConvTaps = 16;
+inline constexpr size_t kMaxVocabSize = size_t{1} << 22;
+inline constexpr size_t kMaxPositions = size_t{1} << 30;
+
+// The columns of an MXFP4 matrix that share one scale.
+inline constexpr size_t kColumnsPerScale = 32;
 
 enum class AttentionKind : uint8_t { kKda, kMla };
 
@@ -18,6 +33,7 @@ struct KdaConfig {
   float gate_lower_bound = 0;
 
   size_t width() const { return heads * head_width; }
+  bool operator==(const KdaConfig&) const = default;
 };
 
 struct MlaConfig {
@@ -27,6 +43,8 @@ struct MlaConfig {
   size_t key_width = 0;         // qk_nope_head_dim
   size_t shared_key_width = 0;  // qk_rope_head_dim; K3 rotates nothing
   size_t value_width = 0;
+
+  bool operator==(const MlaConfig&) const = default;
 };
 
 struct MoeConfig {
@@ -36,6 +54,8 @@ struct MoeConfig {
   size_t latent_width = 0;  // routed_expert_hidden_size
   size_t inner_width = 0;   // moe_intermediate_size
   float scaling_factor = 1;
+
+  bool operator==(const MoeConfig&) const = default;
 };
 
 // The sizes of a K3 checkpoint. Layers count from 0.
@@ -53,16 +73,23 @@ struct ModelConfig {
   KdaConfig kda;
   MlaConfig mla;
   MoeConfig moe;
-  std::vector<TokenId> stop_tokens;  // Every eos_token_id of config.json and generation_config.json.
+  std::vector<TokenId> stop_tokens;  // Every eos_token_id of config.json and generation_config.json, sorted.
 
   size_t layers() const { return attention.size(); }
+  bool operator==(const ModelConfig&) const = default;
 };
 
 // Reads config.json, and generation_config.json if it is there. Whatever Millrace cannot compute exactly is refused
 // by the name of its key.
 ModelConfig read_config(const std::filesystem::path& model_root);
 
+// The same for the text of a config.json, which messages call `source`.
+ModelConfig parse_config(std::string_view json_text, const std::string& source);
+
 // The released Kimi K3.
 ModelConfig released_config();
+
+// The released pattern: every fourth layer and the last are MLA.
+std::vector<AttentionKind> released_attention(size_t layers);
 
 }  // namespace millrace

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+
+// Finding the files of a model folder.
+namespace millrace {
+
+// Fails unless `root` is a folder with a config.json.
+void check_model_root(const std::filesystem::path& root);
+
+// A link to nowhere is not absent: it is a broken file.
+bool is_absent(const std::filesystem::path& path);
+
+// As File::open, but explains a link to nowhere and a Git LFS pointer.
+File open_model_file(const std::filesystem::path& path);
+
+// "model-00001-of-000096.safetensors". Numbers count from 1.
+std::string shard_file_name(size_t number, size_t count);
+
+struct ShardFiles {
+  std::vector<std::string> present;  // Sorted, and never empty.
+  std::vector<std::string> absent;   // What the names' count promises besides.
+};
+
+// Finds the shards by their names. The index would add nothing: the headers say what each shard holds.
+ShardFiles find_shard_files(const std::filesystem::path& root);
+
+// The names in a folder, sorted.
+std::vector<std::string> list_folder(const std::filesystem::path& folder);
+
+}  // namespace millrace
