@@ -1,4 +1,5 @@
 millrace_layer(checkpoint
   SOURCES catalogue.cc config.cc config_section.cc layout.cc model_folder.cc safetensors.cc
+          synth.cc synth_folder.cc synth_plan.cc synth_text.cc synth_weights.cc
   USES base
   LIBRARIES nlohmann_json::nlohmann_json)

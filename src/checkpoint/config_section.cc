@@ -18,14 +18,14 @@ constexpr std::string_view kOtherModel = "use a Kimi K3 checkpoint as Moonshot r
 // Transformers adds keys with every release, so a list of the harmless ones would go stale. These words, at the start
 // of any part of a name, mark the others.
 constexpr std::array kFeatureWords = {
-    "act",    "alibi",   "attention",  "attn",    "bias",   "cap",    "clamp",    "clip",  "conv",   "dsa",
-    "expert", "gate",    "index",      "kda",     "kv",     "layer",  "limit",    "logit", "lora",   "mla",
-    "mlp",    "moe",     "multiplier", "norm",    "qk",     "quant",  "residual", "rope",  "rotary", "rout",
-    "scal",   "scoring", "sliding",    "softcap", "sparse", "swiglu", "topk",     "window"};
+    "act_", "activation", "alibi",   "attention",  "attn",    "bias",   "cap_",         "clamp",    "clip",  "conv_",
+    "dsa",  "expert",     "gate",    "index",      "kda",     "kv",     "layer",        "limit",    "logit", "lora",
+    "mla",  "mlp",        "moe",     "multiplier", "norm",    "qk",     "quantization", "residual", "rope",  "rotary",
+    "rout", "scal",       "scoring", "sliding",    "softcap", "sparse", "swiglu",       "topk",     "window"};
 
 bool names_a_feature(const std::string& key) {
   if (key.starts_with('_') || key.starts_with("output_") || key.ends_with("_dropout")) return false;
-  return std::any_of(kFeatureWords.begin(), kFeatureWords.end(), [padded = "_" + key](const char* word) {
+  return std::any_of(kFeatureWords.begin(), kFeatureWords.end(), [padded = "_" + key + "_"](const char* word) {
     return padded.find(std::string("_") + word) != std::string::npos;
   });
 }

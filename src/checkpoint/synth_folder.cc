@@ -1,0 +1,154 @@
+#include "checkpoint/synth_folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <utility>
+
+#include "base/error.h"
+#include "base/units.h"
+#include "checkpoint/model_folder.h"
+
+namespace millrace {
+namespace {
+
+constexpr const char* kConfigName = "config.json";
+constexpr const char* kRecordName = ".millrace-synth";
+constexpr const char* kRecordHeading = "millrace-synth 1\n";
+constexpr const char* kPartialSuffix = ".synth-partial";
+
+// What a system puts into folders by itself.
+bool is_system_clutter(std::string_view name) { return name == "lost+found" || name == ".DS_Store"; }
+
+struct stat status_of(const std::filesystem::path& path) {
+  struct stat status {};
+  if (::lstat(path.c_str(), &status) != 0) {
+    const int code = errno;
+    fail("cannot inspect {}: {}; check its permissions", quote_path(path), describe_errno(code));
+  }
+  return status;
+}
+
+std::string record_line(const std::string& name, const struct stat& status) {
+#ifdef __APPLE__
+  const timespec& modified = status.st_mtimespec;
+#else
+  const timespec& modified = status.st_mtim;
+#endif
+  return fmt::format("{} {} {}.{:09}\n", name, status.st_size, modified.tv_sec, modified.tv_nsec);
+}
+
+std::string read_record(const std::filesystem::path& path) {
+  return !is_absent(path) && S_ISREG(status_of(path).st_mode) ? read_text_file(path, kMiB) : "";
+}
+
+bool is_own_output(const std::string& name, const struct stat& status, const std::string& record) {
+  if (!S_ISREG(status.st_mode)) return false;
+  if (name.ends_with(kPartialSuffix)) return true;
+  if (!record.starts_with(kRecordHeading)) return false;
+  return name == kRecordName || record.find("\n" + record_line(name, status)) != std::string::npos;
+}
+
+void remove_file(const std::filesystem::path& path) {
+  std::error_code error;
+  std::filesystem::remove(path, error);
+  if (error) fail("cannot remove {}: {}; check its permissions", quote_path(path), error.message());
+}
+
+int open_folder(const std::filesystem::path& path) {
+  create_folder(path);
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (const int code = errno; descriptor < 0) {
+    fail("cannot open {}: {}; check its permissions", quote_path(path), describe_errno(code));
+  }
+  return descriptor;
+}
+
+}  // namespace
+
+SynthFolder::Lock::Lock(const std::filesystem::path& folder) : descriptor_(open_folder(folder)) {
+  // Any other failure means a file system without locks, which is no reason to stop.
+  if (::flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    ::close(descriptor_);
+    fail("another process is writing to {}; wait for it or choose another folder", quote_path(folder));
+  }
+}
+
+SynthFolder::Lock::~Lock() { ::close(descriptor_); }
+
+void SynthFolder::Lock::sync_folder() const { ::fsync(descriptor_); }
+
+SynthFolder::SynthFolder(std::filesystem::path path) : path_(std::move(path)), lock_(path_) {
+  const std::string record = read_record(path_ / kRecordName);
+  for (const std::string& name : list_folder(path_)) {
+    if (is_system_clutter(name)) continue;
+    if (!is_own_output(name, status_of(path_ / name), record)) {
+      fail("{} holds {}, which synth did not write or which has changed since; choose a new or empty folder",
+           quote_path(path_), quote(name));
+    }
+    earlier_.push_back(name);
+  }
+}
+
+SynthFolder::~SynthFolder() {
+  std::error_code ignored;
+  for (const std::string& name : created_) std::filesystem::remove(partial_path(name), ignored);
+}
+
+void SynthFolder::make_room(uint64_t needed_bytes) {
+  constexpr uint64_t kStatBlockBytes = 512;
+  std::error_code error;
+  uint64_t free_bytes = std::filesystem::space(path_, error).available;
+  for (const std::string& name : earlier_) free_bytes += status_of(path_ / name).st_blocks * kStatBlockBytes;
+  if (!error && free_bytes < needed_bytes) {
+    fail("the checkpoint needs {}, but {} has only {} free; free some space, make it smaller or use --sparse",
+         format_bytes(needed_bytes), quote_path(path_), format_bytes(free_bytes));
+  }
+  // In this order, what a kill leaves does not open and is still known as earlier output.
+  remove_file(path_ / kConfigName);
+  for (const std::string& name : earlier_) {
+    if (name != kRecordName) remove_file(path_ / name);
+  }
+  remove_file(path_ / kRecordName);
+  earlier_.clear();
+}
+
+std::filesystem::path SynthFolder::partial_path(const std::string& name) const {
+  return path_ / (name + kPartialSuffix);
+}
+
+File SynthFolder::create(const std::string& name) {
+  created_.push_back(name);
+  return File::create(partial_path(name));
+}
+
+void SynthFolder::write(const std::string& name, std::string_view content) {
+  const File file = create(name);
+  file.append(bytes_of(content));
+  file.sync();
+}
+
+void SynthFolder::publish(const std::string& name) const {
+  std::error_code error;
+  std::filesystem::rename(partial_path(name), path_ / name, error);
+  if (error) fail("cannot create {}: {}; check the drive and try again", quote_path(path_ / name), error.message());
+}
+
+void SynthFolder::commit() {
+  std::string record = kRecordHeading;
+  for (const std::string& name : created_) record += record_line(name, status_of(partial_path(name)));
+  write(kRecordName, record);
+  publish(kRecordName);
+  for (const std::string& name : created_) {
+    if (name != kRecordName && name != kConfigName) publish(name);
+  }
+  lock_.sync_folder();
+  publish(kConfigName);
+  lock_.sync_folder();
+  created_.clear();
+}
+
+}  // namespace millrace
