@@ -85,6 +85,9 @@ class Renderer {
   void add_segment(std::string_view text, bool allow_special) {
     if (text.empty()) return;
     if (segments_.size() == kMaxSegments) fail("the chat needs more than {} tokens; shorten it", kMaxSegments);
+    // Every result repeats its tool's name, so a prompt can be far larger than its request.
+    prompt_bytes_ += text.size();
+    if (prompt_bytes_ > kMaxPromptBytes) fail("the chat is larger than {}; shorten it", format_bytes(kMaxPromptBytes));
     segments_.push_back({std::string(text), allow_special});
   }
   void add_plain(std::string_view text) { add_segment(text, false); }
@@ -273,6 +276,7 @@ class Renderer {
 
   const ChatRequest& request_;
   std::vector<Segment> segments_;
+  uint64_t prompt_bytes_ = 0;
   size_t images_ = 0;
 
   // The latest assistant message's calls, and how many results have followed it.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/token.h"
+#include "base/units.h"
 #include "text/tokenizer.h"
 
 namespace millrace {
@@ -77,8 +78,9 @@ struct Segment {
   bool operator==(const Segment&) const = default;
 };
 
-// Each segment takes a token or more, so no prompt that fits the model's context reaches this.
+// No prompt that fits the model's context passes these: a segment takes a token or more, and a token at most 256 bytes.
 inline constexpr size_t kMaxSegments = 2'000'000;
+inline constexpr uint64_t kMaxPromptBytes = 256 * kMiB;
 
 std::vector<Segment> render_chat(const ChatRequest& request);
 std::vector<TokenId> encode_chat(const Tokenizer& tokenizer, const ChatRequest& request);
