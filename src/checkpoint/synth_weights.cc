@@ -23,9 +23,13 @@ uint64_t hash_name(std::string_view name) {
 }
 
 Bell bell_of(const TensorSpec& tensor) {
+  const float keeps_size = 1 / std::sqrt(static_cast<float>(tensor.shape.back()));
   switch (tensor.role) {
+    // An embedding as large as a block's sum, and soft mixing, keep rounding errors from growing with depth.
     case TensorRole::kEmbedding:
-      return {0, 1};
+      return {0, 4};
+    case TensorRole::kMixQuery:
+      return {0, keeps_size / 2};
     case TensorRole::kNorm:
       return {1, 0.1F};
     case TensorRole::kRouterBias:
@@ -37,7 +41,7 @@ Bell bell_of(const TensorSpec& tensor) {
       // A channel then remembers anything from one position to hundreds.
       return {-4, 1.5F};
     default:
-      return {0, 1 / std::sqrt(static_cast<float>(tensor.shape.back()))};
+      return {0, keeps_size};
   }
 }
 
