@@ -1,0 +1,1 @@
+millrace_test(checkpoint catalogue_test.cc config_test.cc synth_test.cc)
