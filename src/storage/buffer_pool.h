@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+
+#include "base/host_memory.h"
+
+namespace millrace {
+
+// Recycles read buffers of one size, since fresh pages cost more than the read that fills them. A buffer returns when
+// its last holder lets go, so one that a drive or a backend still uses is never handed out again. Thread-safe; copies
+// share the pool.
+class BufferPool {
+ public:
+  explicit BufferPool(size_t buffer_bytes);
+
+  size_t buffer_bytes() const;
+  std::shared_ptr<HostMemory> take() const;
+
+ private:
+  struct Shelf;
+  std::shared_ptr<Shelf> shelf_;
+};
+
+}  // namespace millrace

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "base/file.h"
+
+namespace millrace {
+
+// No caller keeps more reads than this in flight on one drive.
+inline constexpr size_t kMaxReadsInFlight = 64;
+
+// The offset, the destination's address and its size are multiples of kPageBytes.
+struct DriveRead {
+  std::shared_ptr<const File> file;
+  uint64_t offset = 0;
+  std::span<std::byte> destination;
+  // Called once, on the drive's own thread, with the bytes read (fewer at the file's end) or minus an errno. It may
+  // submit more reads. It must keep the destination alive, since a hung read can outlive the Drive.
+  std::function<void(int64_t result)> done;
+};
+
+// Asynchronous reads from one device. Destroying it abandons the reads that have not ended.
+class Drive {
+ public:
+  virtual ~Drive() = default;
+  virtual std::string_view method() const = 0;
+  // Thread-safe. Never blocks, and never calls `done` itself.
+  virtual void submit(DriveRead read) = 0;
+};
+
+// A pool of threads that call pread. It works everywhere.
+std::unique_ptr<Drive> make_pread_drive();
+
+// Null where io_uring is missing or forbidden, as in most containers.
+std::unique_ptr<Drive> make_uring_drive();
+
+// The best of those for files that do, or do not, bypass the page cache.
+std::unique_ptr<Drive> make_drive(bool bypasses_cache);
+
+}  // namespace millrace
