@@ -1,0 +1,95 @@
+#include "model/attention.h"
+
+#include <algorithm>
+
+namespace millrace {
+namespace {
+
+// Moonshot's code fixes this for MLA's two norms, whatever rms_norm_eps says.
+constexpr float kMlaNormEpsilon = 1e-6F;
+
+void recur(const LayerContext& context, const KdaBranch& weights, Rows input, Rows heads, Workspace workspace) {
+  Backend& backend = context.backend;
+  const size_t width = weights.recurrence.width();
+  const Rows operands = workspace.take(input.count, weights.recurrence.input_width());
+  backend.multiply(weights.query, input, operands.columns(0, width));
+  backend.multiply(weights.key, input, operands.columns(width, width));
+  backend.multiply(weights.value, input, operands.columns(2 * width, width));
+  backend.multiply(weights.decay_up, project(backend, weights.decay_down, input, workspace),
+                   operands.columns(3 * width, width));
+  backend.multiply(weights.update_rate, input, operands.columns(4 * width, weights.recurrence.heads));
+
+  std::vector<KdaSequence> sequences;
+  size_t first_row = 0;
+  for (const PassShare& share : context.shares) {
+    sequences.push_back(
+        {first_row, share.tokens.size(), share.committed_rows(), share.sequence->kda_state(context.layer)});
+    if (share.provisional_rows > 0) {
+      backend.copy(operands.rows(first_row + share.committed_rows(), share.provisional_rows),
+                   share.sequence->provisional_inputs(context.layer));
+    }
+    first_row += share.tokens.size();
+  }
+  backend.run_kda(weights.recurrence, operands, sequences, heads);
+}
+
+// Appends each row's entry to its sequence's cache, and returns what each row may then see.
+std::vector<AttentionContext> cache_entries(const LayerContext& context, Rows entries) {
+  std::vector<AttentionContext> visible;
+  for (const PassShare& share : context.shares) {
+    const std::span<float* const> pages = share.sequence->latent_pages(context.layer);
+    const size_t end = share.sequence->length() + share.tokens.size();
+    for (size_t position = share.sequence->length(); position < end;) {
+      const size_t count = std::min(end - position, kPagePositions - position % kPagePositions);
+      const Rows page = Rows::dense(pages[position / kPagePositions], kPagePositions, entries.width);
+      context.backend.copy(entries.rows(visible.size(), count), page.rows(position % kPagePositions, count));
+      for (size_t row = 0; row < count; ++row) visible.push_back({pages, ++position});
+    }
+  }
+  return visible;
+}
+
+void attend(const LayerContext& context, const MlaBranch& weights, Rows input, Rows heads, Workspace workspace) {
+  Backend& backend = context.backend;
+  const Rows query_latent = project(backend, weights.query_down, input, workspace);
+  backend.rms_norm(query_latent, weights.query_norm, kMlaNormEpsilon, query_latent);
+  const Rows queries = project(backend, weights.query_up, query_latent, workspace);
+
+  const Rows entries = project(backend, weights.entry, input, workspace);
+  const Rows latents = entries.columns(0, weights.attention.latent_width());
+  backend.rms_norm(latents, weights.latent_norm, kMlaNormEpsilon, latents);
+  backend.attend(weights.attention, queries, cache_entries(context, entries), heads);
+}
+
+}  // namespace
+
+void run_attention(const LayerContext& context, const KdaBranch& weights, Rows input, Rows output,
+                   Workspace workspace) {
+  Backend& backend = context.backend;
+  const Rows heads = workspace.take(input.count, weights.output.columns);
+  recur(context, weights, input, heads, workspace);
+  const Rows each_head = Rows::dense(heads.data, heads.count * weights.recurrence.heads, weights.recurrence.head_width);
+  backend.rms_norm(each_head, weights.head_norm, context.config.norm_epsilon, each_head);
+  backend.apply_sigmoid_gate(project(backend, weights.output_gate, input, workspace), heads);
+  backend.multiply(weights.output, heads, output);
+}
+
+void run_attention(const LayerContext& context, const MlaBranch& weights, Rows input, Rows output,
+                   Workspace workspace) {
+  Backend& backend = context.backend;
+  const Rows heads = workspace.take(input.count, weights.output.columns);
+  attend(context, weights, input, heads, workspace);
+  backend.apply_sigmoid_gate(project(backend, weights.output_gate, input, workspace), heads);
+  backend.multiply(weights.output, heads, output);
+}
+
+size_t attention_floats_per_row(const ModelConfig& config) {
+  const KdaConfig& kda = config.kda;
+  const MlaConfig& mla = config.mla;
+  const size_t mla_heads = mla.heads * mla.value_width;
+  const size_t mla_operands =
+      mla.query_rank + mla.heads * (mla.key_width + mla.shared_key_width) + mla.latent_width + mla.shared_key_width;
+  return std::max(5 * kda.width() + kda.heads + kda.head_width, mla_heads + std::max(mla_heads, mla_operands));
+}
+
+}  // namespace millrace

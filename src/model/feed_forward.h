@@ -1,0 +1,19 @@
+#pragma once
+
+#include "model/pass.h"
+#include "model/workspace.h"
+#include "storage/expert_stream.h"
+
+// A layer's feed-forward branch: dense, or a mixture of streamed experts.
+namespace millrace {
+
+void run_glu(const LayerContext& context, const GluBranch& weights, Rows input, Rows output, Workspace workspace);
+
+// Returns the routes that it took.
+std::vector<Route> run_moe(const LayerContext& context, const MoeBranch& weights, ExpertStream& experts, Rows input,
+                           Rows output, Workspace workspace);
+
+// The most that either takes from the workspace.
+size_t feed_forward_floats_per_row(const ModelConfig& config);
+
+}  // namespace millrace

@@ -1,0 +1,204 @@
+#include "model/model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "base/bf16.h"
+#include "base/stopwatch.h"
+#include "model/attention.h"
+#include "model/feed_forward.h"
+
+namespace millrace {
+namespace {
+
+// Logits and embeddings go between host and backend this many rows at a time, which bounds their memory.
+constexpr size_t kTransferRows = 128;
+// No branch has more rows than this taken from the workspace at once.
+constexpr size_t kMaxBranchTakes = 16;
+
+size_t block_count(const ModelConfig& config) { return divide_up(config.layers(), config.layers_per_block); }
+
+struct LogitRow {
+  size_t share;
+  size_t position;
+  size_t row;
+};
+
+std::vector<LogitRow> list_logit_rows(std::span<const PassShare> shares) {
+  std::vector<LogitRow> rows;
+  size_t first_row = 0;
+  for (size_t index = 0; index < shares.size(); ++index) {
+    const size_t count = shares[index].tokens.size();
+    for (size_t row = count - shares[index].logit_rows; row < count; ++row) {
+      rows.push_back({index, shares[index].sequence->length() + row, first_row + row});
+    }
+    first_row += count;
+  }
+  return rows;
+}
+
+}  // namespace
+
+void check_tokens(const ModelConfig& config, std::span<const TokenId> tokens, size_t length) {
+  if (length + tokens.size() > config.max_positions) {
+    fail("{} tokens do not fit the model's context of {}; shorten the prompt", length + tokens.size(),
+         config.max_positions);
+  }
+  for (const TokenId token : tokens) {
+    if (token >= config.vocab_size)
+      fail("token id {} is out of range; use ids from 0 to {}", token, config.vocab_size - 1);
+  }
+}
+
+Model::Model(const ModelConfig& config, const Catalogue& catalogue, ReadScheduler& scheduler, ExpertStream& experts,
+             Backend& backend, const ByteProgress& progress)
+    : config_(config),
+      backend_(backend),
+      experts_(experts),
+      trunk_(load_trunk(config, catalogue, scheduler, backend, progress)),
+      embedding_(catalogue.trunk.at(std::string(kEmbeddingTensor)).range),
+      embedding_reader_(scheduler) {}
+
+uint64_t Model::workspace_bytes_per_row(const ModelConfig& config) {
+  // The blocks, the running sum, and a branch's input and output.
+  const size_t hidden_rows = block_count(config) + 3;
+  return (hidden_rows * config.hidden_width +
+          std::max(attention_floats_per_row(config), feed_forward_floats_per_row(config))) *
+         sizeof(float);
+}
+
+Workspace Model::prepare_workspace(size_t rows) {
+  const size_t logit_floats = std::min(rows, kTransferRows) * config_.vocab_size;
+  const size_t padding_floats = (block_count(config_) + kMaxBranchTakes) * Workspace::kAlignmentFloats;
+  const size_t size_bytes = rows * workspace_bytes_per_row(config_) + (logit_floats + padding_floats) * sizeof(float);
+  // A long prompt's workspace is given back, since the latent cache grows into that memory.
+  if (!workspace_ || workspace_->size_bytes() < size_bytes || workspace_->size_bytes() > size_bytes + 64 * kMiB) {
+    backend_.finish();
+    workspace_.reset();
+    workspace_ = backend_.allocate(size_bytes);
+  }
+  return {workspace_->address(), size_bytes / sizeof(float)};
+}
+
+void Model::forward(std::span<const PassShare> shares, PassObserver& observer) {
+  size_t rows = 0;
+  for (const PassShare& share : shares) {
+    require(std::max(share.logit_rows, share.provisional_rows) <= share.tokens.size(),
+            "a share has the rows that it names");
+    check_tokens(config_, share.tokens, share.sequence->length());
+    rows += share.tokens.size();
+  }
+  require(rows > 0, "a pass has rows");
+  Workspace workspace = prepare_workspace(rows);
+  for (const PassShare& share : shares) share.sequence->begin_pass(share.tokens.size(), share.provisional_rows);
+
+  std::vector<Rows> residuals = {workspace.take(rows, config_.hidden_width)};
+  embed(shares, residuals.back());
+  for (size_t layer = 0; layer < config_.layers(); ++layer)
+    run_layer({config_, backend_, shares, layer}, residuals, workspace, observer);
+  report_logits(shares, residuals, workspace, observer);
+
+  backend_.finish();
+  for (const PassShare& share : shares) share.sequence->end_pass(share.committed_rows());
+}
+
+void Model::embed(std::span<const PassShare> shares, Rows output) {
+  const size_t row_bytes = output.width * sizeof(uint16_t);
+  std::vector<NamedRange> ranges;
+  for (const PassShare& share : shares) {
+    for (const TokenId token : share.tokens) {
+      ranges.push_back({{embedding_.shard, embedding_.offset + token * row_bytes, row_bytes},
+                        fmt::format("the embedding of token {}", token)});
+    }
+  }
+  for (size_t first = 0; first < ranges.size(); first += kTransferRows) {
+    const size_t count = std::min(kTransferRows, ranges.size() - first);
+    std::vector<std::byte> stored(count * row_bytes);
+    embedding_reader_.read(std::span(ranges).subspan(first, count),
+                           [&](size_t row, uint64_t offset, std::span<const std::byte> bytes) {
+                             std::memcpy(stored.data() + row * row_bytes + offset, bytes.data(), bytes.size());
+                           });
+    std::vector<float> values(count * output.width);
+    widen_bf16(stored, values.data());
+    backend_.upload(std::as_bytes(std::span(values)), output.row(first));
+  }
+}
+
+void Model::make_input(const BranchInput& weights, std::span<const Rows> residuals, Rows input) {
+  backend_.mix_residuals(residuals, weights.mix_query, config_.norm_epsilon, input);
+  backend_.rms_norm(input, weights.norm, config_.norm_epsilon, input);
+}
+
+void Model::run_layer(const LayerContext& context, std::vector<Rows>& residuals, Workspace& workspace,
+                      PassObserver& observer) {
+  const Layer& weights = trunk_.layers[context.layer];
+  const size_t rows = residuals.back().count;
+  const bool starts_block = context.layer % config_.layers_per_block == 0;
+  // A block's first attention output is its running sum, and the old sum stays behind as a finished block.
+  const Rows running_sum = starts_block ? workspace.take(rows, config_.hidden_width) : residuals.back();
+  Workspace branch_workspace = workspace;
+  const Rows input = branch_workspace.take(rows, config_.hidden_width);
+  const Rows output = branch_workspace.take(rows, config_.hidden_width);
+  LayerReport report{context.layer, running_sum};
+
+  const Stopwatch attention_time;
+  make_input(weights.attention_input, residuals, input);
+  std::visit(
+      [&](const auto& branch) {
+        run_attention(context, branch, input, starts_block ? running_sum : output, branch_workspace);
+      },
+      weights.attention);
+  if (starts_block) {
+    residuals.push_back(running_sum);
+  } else {
+    backend_.add(output, running_sum);
+  }
+  report.attention_seconds = attention_time.seconds();
+
+  const Stopwatch feed_forward_time;
+  const double earlier_wait_seconds = experts_.counters().wait_seconds;
+  std::vector<Route> routes;
+  make_input(weights.feed_forward_input, residuals, input);
+  if (const auto* moe = std::get_if<MoeBranch>(&weights.feed_forward)) {
+    routes = run_moe(context, *moe, experts_, input, output, branch_workspace);
+  } else {
+    run_glu(context, std::get<GluBranch>(weights.feed_forward), input, output, branch_workspace);
+  }
+  backend_.add(output, running_sum);
+  report.routes = routes;
+  report.feed_forward_seconds = feed_forward_time.seconds();
+  report.read_wait_seconds = experts_.counters().wait_seconds - earlier_wait_seconds;
+  observer.on_layer(report);
+}
+
+void Model::report_logits(std::span<const PassShare> shares, std::span<const Rows> residuals, Workspace workspace,
+                          PassObserver& observer) {
+  const std::vector<LogitRow> wanted = list_logit_rows(shares);
+  const Rows inputs = workspace.take(wanted.size(), config_.hidden_width);
+  for (size_t first = 0; first < wanted.size(); first += shares[wanted[first].share].logit_rows) {
+    const size_t count = shares[wanted[first].share].logit_rows;
+    std::vector<Rows> sources;
+    for (const Rows& residual : residuals) sources.push_back(residual.rows(wanted[first].row, count));
+    make_input(trunk_.head_input, sources, inputs.rows(first, count));
+  }
+
+  const Rows logits = workspace.take(std::min(wanted.size(), kTransferRows), config_.vocab_size);
+  std::vector<float> row(config_.vocab_size);
+  for (size_t index = 0; index < wanted.size(); ++index) {
+    if (index % kTransferRows == 0) {
+      const size_t count = std::min(kTransferRows, wanted.size() - index);
+      backend_.multiply(trunk_.head, inputs.rows(index, count), logits.rows(0, count));
+    }
+    backend_.download(logits.row(index % kTransferRows), std::as_writable_bytes(std::span(row)));
+    if (!std::all_of(row.begin(), row.end(), [](float logit) { return std::isfinite(logit); })) {
+      fail(
+          "a logit at position {} is NaN or infinite, so a weight of the last layer or the head is damaged; download "
+          "or copy the last shards again",
+          wanted[index].position);
+    }
+    observer.on_logits(wanted[index].share, wanted[index].position, row);
+  }
+}
+
+}  // namespace millrace

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "model/pass.h"
+#include "model/workspace.h"
+#include "storage/expert_stream.h"
+
+namespace millrace {
+
+// Kimi K3, written once against the backend. Everything that it is given must outlive it. One thread calls it.
+class Model {
+ public:
+  // Loads the trunk.
+  Model(const ModelConfig& config, const Catalogue& catalogue, ReadScheduler& scheduler, ExpertStream& experts,
+        Backend& backend, const ByteProgress& progress = {});
+
+  Sequence new_sequence() const { return {trunk_, backend_}; }
+
+  // One pass over rows of any number of sequences: layer by layer, reading each needed expert once. A prompt, a decode
+  // step, a check of drafts and a batch are all this call, and a position's logits are the same bits in each.
+  // Bad tokens are refused before anything changes; after any other failure the sequences are not intact().
+  void forward(std::span<const PassShare> shares, PassObserver& observer);
+
+  // What a pass needs for each of its rows.
+  static uint64_t workspace_bytes_per_row(const ModelConfig& config);
+
+ private:
+  Workspace prepare_workspace(size_t rows);
+  void embed(std::span<const PassShare> shares, Rows output);
+  // `residuals` is the finished blocks, then the running sum.
+  void run_layer(const LayerContext& context, std::vector<Rows>& residuals, Workspace& workspace,
+                 PassObserver& observer);
+  void make_input(const BranchInput& weights, std::span<const Rows> residuals, Rows input);
+  void report_logits(std::span<const PassShare> shares, std::span<const Rows> residuals, Workspace workspace,
+                     PassObserver& observer);
+
+  const ModelConfig& config_;
+  Backend& backend_;
+  ExpertStream& experts_;
+  Trunk trunk_;
+  // A pass needs a few rows of the embedding table, so it stays on disk.
+  ShardRange embedding_;
+  RangeReader embedding_reader_;
+  std::unique_ptr<Buffer> workspace_;
+};
+
+// Throws an Error unless these tokens are in the vocabulary and fit the context after `length` others.
+void check_tokens(const ModelConfig& config, std::span<const TokenId> tokens, size_t length);
+
+}  // namespace millrace

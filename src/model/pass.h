@@ -1,0 +1,48 @@
+#pragma once
+
+#include <span>
+
+#include "backend/backend.h"
+#include "base/token.h"
+#include "model/sequence.h"
+
+namespace millrace {
+
+// One sequence's share of a pass. The pass's rows are the shares' tokens, one share after another.
+struct PassShare {
+  Sequence* sequence = nullptr;
+  std::span<const TokenId> tokens;
+  size_t logit_rows = 1;        // Logits are made for this many of the last rows.
+  size_t provisional_rows = 0;  // This many of the last rows await Sequence::keep_provisional().
+
+  size_t committed_rows() const { return tokens.size() - provisional_rows; }
+};
+
+struct LayerReport {
+  size_t layer = 0;
+  Rows running_sum;               // In the backend's memory.
+  std::span<const Route> routes;  // An equal number for each row. None in a dense layer.
+  // With a backend that queues its work, these cover only the time that the host spent.
+  double attention_seconds = 0;
+  double feed_forward_seconds = 0;  // Includes the wait.
+  double read_wait_seconds = 0;
+};
+
+// Gets a pass's results, on the calling thread. Whatever it is shown is valid only during the call.
+class PassObserver {
+ public:
+  virtual ~PassObserver() = default;
+  virtual void on_layer(const LayerReport& /*report*/) {}
+  // In the order of the rows. The logits are finite, and predict the token after `position`.
+  virtual void on_logits(size_t share, size_t position, std::span<const float> logits) = 0;
+};
+
+// What the branches of one layer work with.
+struct LayerContext {
+  const ModelConfig& config;
+  Backend& backend;
+  std::span<const PassShare> shares;
+  size_t layer = 0;
+};
+
+}  // namespace millrace

@@ -1,0 +1,129 @@
+#include "model/sequence.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace millrace {
+
+Sequence::Sequence(const Trunk& trunk, Backend& backend) : backend_(&backend) {
+  for (const Layer& layer : trunk.layers) {
+    LayerState& state = layers_.emplace_back();
+    if (const auto* kda = std::get_if<KdaBranch>(&layer.attention)) {
+      state.kda = &kda->recurrence;
+      state.kda_state = backend.allocate(state.kda->state_floats() * sizeof(float));
+    } else {
+      state.entry_width = std::get<MlaBranch>(layer.attention).attention.entry_width();
+    }
+  }
+}
+
+void Sequence::begin_pass(size_t rows, size_t provisional_rows) {
+  require(intact_, "a sequence is intact and appears once in a pass");
+  intact_ = false;
+  provisional_rows_ = provisional_rows;
+  grow_latent_cache(length_ + rows);
+  for (LayerState& layer : layers_) {
+    if (layer.kda == nullptr || provisional_rows == 0) continue;
+    const size_t size_bytes = provisional_rows * layer.kda->input_width() * sizeof(float);
+    if (!layer.provisional_inputs || layer.provisional_inputs->size_bytes() < size_bytes) {
+      layer.provisional_inputs = backend_->allocate(size_bytes);
+    }
+  }
+}
+
+void Sequence::end_pass(size_t committed_rows) {
+  length_ += committed_rows;
+  intact_ = true;
+}
+
+void Sequence::grow_latent_cache(size_t positions) {
+  size_t set_floats = 0;
+  for (const LayerState& layer : layers_) set_floats += kPagePositions * layer.entry_width;
+  while (page_sets_.size() * kPagePositions < positions) {
+    auto* page =
+        reinterpret_cast<float*>(page_sets_.emplace_back(backend_->allocate(set_floats * sizeof(float)))->address());
+    for (LayerState& layer : layers_) {
+      if (layer.kda != nullptr) continue;
+      layer.pages.push_back(page);
+      page += kPagePositions * layer.entry_width;
+    }
+  }
+}
+
+float* Sequence::kda_state(size_t layer) const { return reinterpret_cast<float*>(layers_[layer].kda_state->address()); }
+
+Rows Sequence::provisional_inputs(size_t layer) const {
+  return Rows::dense(layers_[layer].provisional_inputs->address(), provisional_rows_,
+                     layers_[layer].kda->input_width());
+}
+
+// The latent cache needs nothing: entries past the length are overwritten before they are next read.
+void Sequence::keep_provisional(size_t rows) {
+  require(intact_ && rows <= provisional_rows_, "only provisional rows are kept");
+  intact_ = false;
+  std::unique_ptr<Buffer> unused_output;
+  for (size_t layer = 0; layer < layers_.size() && rows > 0; ++layer) {
+    const KdaWeights* weights = layers_[layer].kda;
+    if (weights == nullptr) continue;
+    if (!unused_output) unused_output = backend_->allocate(rows * weights->width() * sizeof(float));
+    const KdaSequence replay{0, rows, rows, kda_state(layer)};
+    backend_->run_kda(*weights, provisional_inputs(layer), {&replay, 1},
+                      Rows::dense(unused_output->address(), rows, weights->width()));
+  }
+  backend_->finish();
+  provisional_rows_ = 0;
+  end_pass(rows);
+}
+
+void Sequence::copy_state(const Buffer& from, const Buffer& to) const {
+  const size_t floats = from.size_bytes() / sizeof(float);
+  backend_->copy(Rows::dense(from.address(), 1, floats), Rows::dense(to.address(), 1, floats));
+}
+
+Sequence::Snapshot Sequence::snapshot() const {
+  require(intact_, "only an intact sequence is saved");
+  Snapshot saved{length_};
+  for (const LayerState& layer : layers_) {
+    if (layer.kda == nullptr) continue;
+    copy_state(*layer.kda_state, *saved.kda_states.emplace_back(backend_->allocate(layer.kda_state->size_bytes())));
+  }
+  return saved;
+}
+
+void Sequence::restore(const Snapshot& snapshot) {
+  require(snapshot.length <= length_, "the latent cache still holds a snapshot's positions");
+  intact_ = false;
+  auto saved = snapshot.kda_states.begin();
+  for (LayerState& layer : layers_) {
+    if (layer.kda == nullptr) continue;
+    if (snapshot.length == 0) {
+      layer.kda_state = backend_->allocate(layer.kda_state->size_bytes());
+    } else {
+      copy_state(**saved++, *layer.kda_state);
+    }
+  }
+  length_ = snapshot.length;
+  provisional_rows_ = 0;
+  intact_ = true;
+}
+
+namespace {
+
+uint64_t count_layers(const ModelConfig& config, AttentionKind kind) {
+  return static_cast<uint64_t>(std::count(config.attention.begin(), config.attention.end(), kind));
+}
+
+}  // namespace
+
+uint64_t kda_state_bytes(const ModelConfig& config) {
+  const KdaWeights sizes{config.kda.heads, config.kda.head_width, config.kda.conv_taps};
+  return count_layers(config, AttentionKind::kKda) * sizes.state_floats() * sizeof(float);
+}
+
+uint64_t latent_bytes_per_position(const ModelConfig& config) {
+  return count_layers(config, AttentionKind::kMla) * (config.mla.latent_width + config.mla.shared_key_width) *
+         sizeof(float);
+}
+
+}  // namespace millrace

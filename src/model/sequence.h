@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "backend/backend.h"
+#include "model/trunk.h"
+
+namespace millrace {
+
+// What the model remembers of one run of tokens: KDA's fixed-size state, and MLA's latent cache, which grows on demand.
+// It must not outlive its Model.
+class Sequence {
+ public:
+  // A point that the sequence can return to, for as long as it has not gone back further.
+  struct Snapshot {
+    size_t length = 0;
+    std::vector<std::unique_ptr<Buffer>> kda_states;
+  };
+
+  Sequence(const Trunk& trunk, Backend& backend);
+
+  // Positions taken in, not counting provisional rows.
+  size_t length() const { return length_; }
+  // False after a pass that failed or was cancelled part-way. Only restore() makes it usable again.
+  bool intact() const { return intact_; }
+
+  // Keeps the first `rows` of the last pass's provisional rows and forgets the others, as if they had never been there.
+  // A pass that follows without this call keeps none.
+  void keep_provisional(size_t rows);
+
+  Snapshot snapshot() const;
+  // An empty Snapshot returns to the start.
+  void restore(const Snapshot& snapshot);
+
+  // The rest is for the forward pass.
+
+  void begin_pass(size_t rows, size_t provisional_rows);
+  void end_pass(size_t committed_rows);
+  float* kda_state(size_t layer) const;
+  // Where a KDA layer's provisional inputs wait to be replayed.
+  Rows provisional_inputs(size_t layer) const;
+  std::span<float* const> latent_pages(size_t layer) const { return layers_[layer].pages; }
+
+ private:
+  struct LayerState {
+    const KdaWeights* kda = nullptr;  // Null in an MLA layer.
+    std::unique_ptr<Buffer> kda_state;
+    std::unique_ptr<Buffer> provisional_inputs;
+    size_t entry_width = 0;
+    std::vector<float*> pages;
+  };
+
+  void grow_latent_cache(size_t positions);
+  void copy_state(const Buffer& from, const Buffer& to) const;
+
+  Backend* backend_;
+  std::vector<LayerState> layers_;
+  std::vector<std::unique_ptr<Buffer>> page_sets_;  // Each holds one page of every MLA layer.
+  size_t length_ = 0;
+  size_t provisional_rows_ = 0;
+  bool intact_ = true;
+};
+
+// A sequence's memory is the first, and the second for each position.
+uint64_t kda_state_bytes(const ModelConfig& config);
+uint64_t latent_bytes_per_position(const ModelConfig& config);
+
+}  // namespace millrace
