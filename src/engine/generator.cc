@@ -1,0 +1,117 @@
+#include "engine/generator.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/stopwatch.h"
+
+namespace millrace {
+
+// One call of generate().
+class Generator::Run final : private PassObserver {
+ public:
+  Run(Generator& owner, const GenerationRequest& request, GenerationObserver& observer, Generation& result)
+      : owner_(owner), request_(request), observer_(observer), result_(result) {}
+
+  void prefill() {
+    const size_t most_rows = owner_.engine_.rows_per_pass(request_.prompt.size());
+    for (auto rest = std::span(request_.prompt).subspan(owner_.tokens_.size()); !rest.empty();) {
+      // Equal passes: each reads nearly every expert, so a short last one would cost as much and hide less of it.
+      const size_t rows = divide_up(rest.size(), divide_up(rest.size(), most_rows));
+      pass(rest.first(rows), request_.logits_for_prompt ? rows : rows == rest.size() ? 1 : 0);
+      rest = rest.subspan(rows);
+    }
+    if (request_.expect_follow_up) {
+      owner_.snapshot_ = {};
+      owner_.snapshot_ = owner_.sequence_.snapshot();
+    }
+  }
+
+  FinishReason decode() {
+    while (result_.ids.size() < request_.max_new_tokens) {
+      const size_t position = owner_.tokens_.size();
+      const TokenId token = sample_token(last_logits_, request_.sampling, position);
+      result_.ids.push_back(token);
+      if (is_stop(token)) return FinishReason::kStop;
+      observer_.on_token(token);
+      if (result_.ids.size() == request_.max_new_tokens || position == owner_.engine_.config().max_positions) break;
+      owner_.engine_.rows_per_pass(position + 1);  // Refuses a context that has outgrown memory.
+      pass({&token, 1}, 1);
+      ++result_.stats.decode_passes;
+    }
+    return FinishReason::kLength;
+  }
+
+ private:
+  bool is_stop(TokenId token) const {
+    const auto holds = [token](const std::vector<TokenId>& tokens) {
+      return std::find(tokens.begin(), tokens.end(), token) != tokens.end();
+    };
+    return holds(request_.stop_tokens) || holds(owner_.engine_.config().stop_tokens);
+  }
+
+  void pass(std::span<const TokenId> tokens, size_t logit_rows) {
+    pass_ = {owner_.tokens_.size(), tokens.size(), request_.prompt.size()};
+    observer_.on_pass(pass_);
+    const PassShare share{&owner_.sequence_, tokens, logit_rows};
+    owner_.engine_.model().forward({&share, 1}, *this);
+    owner_.tokens_.insert(owner_.tokens_.end(), tokens.begin(), tokens.end());
+    ++result_.stats.passes;
+  }
+
+  void on_layer(const LayerReport& report) override { observer_.on_layer(pass_, report); }
+
+  void on_logits(size_t /*share*/, size_t position, std::span<const float> logits) override {
+    observer_.on_logits(logits);
+    if (position + 1 >= request_.prompt.size()) last_logits_.assign(logits.begin(), logits.end());
+  }
+
+  Generator& owner_;
+  const GenerationRequest& request_;
+  GenerationObserver& observer_;
+  Generation& result_;
+  PassInfo pass_;
+  std::vector<float> last_logits_;
+};
+
+void check_prompt(const ModelConfig& config, std::span<const TokenId> prompt) {
+  if (prompt.empty()) fail("the prompt is empty; give at least one token");
+  check_tokens(config, prompt, 0);
+}
+
+void Generator::rewind_for(std::span<const TokenId> prompt) {
+  // The prompt's last token is always computed, since its logits are not kept.
+  const auto shared = static_cast<size_t>(
+      std::mismatch(tokens_.begin(), tokens_.end(), prompt.begin(), prompt.end() - 1).first - tokens_.begin());
+  if (sequence_.intact() && shared == tokens_.size()) return;
+  if (snapshot_.length > shared) snapshot_ = {};
+  tokens_.resize(snapshot_.length);
+  sequence_.restore(snapshot_);
+}
+
+Generation Generator::generate(const GenerationRequest& request, GenerationObserver& observer) {
+  check_prompt(engine_.config(), request.prompt);
+  Generation result;
+  const ExpertCounters counters_before = engine_.expert_counters();
+  const Stopwatch time;
+  Run run(*this, request, observer, result);
+  bool prefilled = false;
+  try {
+    rewind_for(request.prompt);
+    result.stats.reused_tokens = tokens_.size();
+    run.prefill();
+    result.stats.prefill_seconds = time.seconds();
+    prefilled = true;
+    result.finish_reason = run.decode();
+  } catch (const Cancelled&) {
+    result.finish_reason = FinishReason::kInterrupted;
+  }
+  (prefilled ? result.stats.decode_seconds : result.stats.prefill_seconds) =
+      time.seconds() - result.stats.prefill_seconds;
+  const ExpertCounters& counters = engine_.expert_counters();
+  result.stats.experts = {counters.bytes_read - counters_before.bytes_read,
+                          counters.wait_seconds - counters_before.wait_seconds};
+  return result;
+}
+
+}  // namespace millrace

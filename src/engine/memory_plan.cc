@@ -1,0 +1,50 @@
+#include "engine/memory_plan.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "model/model.h"
+
+namespace millrace {
+namespace {
+
+// The tokenizer, the kernels' scratch, logits, and buffers for reading the trunk.
+constexpr uint64_t kOverheadBytes = 384 * kMiB;
+// Enough to keep the drives reading while a prompt's shared expert is computed.
+constexpr size_t kMaxExpertBuffers = 64;
+constexpr size_t kMinExpertBuffers = 4;
+
+}  // namespace
+
+size_t MemoryPlan::rows_per_pass(size_t positions) const {
+  const uint64_t cache_bytes = round_up(positions, kPagePositions) * bytes_per_position;
+  if (cache_bytes + bytes_per_row > flexible_bytes) {
+    fail("a context of {} tokens needs {} of memory and {} is left for it; shorten it or close other programs",
+         positions, format_bytes(cache_bytes + bytes_per_row), format_bytes(flexible_bytes));
+  }
+  return (flexible_bytes - cache_bytes) / bytes_per_row;
+}
+
+MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, uint64_t available_bytes) {
+  MemoryPlan plan{.trunk_bytes = trunk_bytes(catalogue),
+                  .bytes_per_position = latent_bytes_per_position(config),
+                  .bytes_per_row = Model::workspace_bytes_per_row(config)};
+  const uint64_t buffer_bytes = ReadScheduler::buffer_bytes_for(expert_layout(config.moe).size_bytes);
+  // A conversation holds its KDA state and one snapshot of it.
+  const uint64_t fixed_bytes = plan.trunk_bytes + 2 * kda_state_bytes(config) + kOverheadBytes;
+  const uint64_t minimum_bytes =
+      fixed_bytes + kMinExpertBuffers * buffer_bytes + kPagePositions * plan.bytes_per_position + plan.bytes_per_row;
+  if (available_bytes < minimum_bytes) {
+    fail(
+        "this model needs at least {} of memory ({} for its trunk) and {} is available; close other programs or use a "
+        "larger machine",
+        format_bytes(minimum_bytes), format_bytes(plan.trunk_bytes), format_bytes(available_bytes));
+  }
+  const uint64_t spare_bytes = available_bytes - minimum_bytes;
+  plan.expert_buffers = std::min<uint64_t>(kMaxExpertBuffers, kMinExpertBuffers + spare_bytes / 4 / buffer_bytes);
+  // A tenth of the spare memory is left to other programs.
+  plan.flexible_bytes = available_bytes - spare_bytes / 10 - fixed_bytes - plan.expert_buffers * buffer_bytes;
+  return plan;
+}
+
+}  // namespace millrace
