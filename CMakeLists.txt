@@ -28,7 +28,12 @@ find_package(nlohmann_json REQUIRED)
 
 add_subdirectory(src/base)
 add_subdirectory(src/checkpoint)
+add_subdirectory(src/backend)
+add_subdirectory(src/storage)
+add_subdirectory(src/model)
 add_subdirectory(src/text)
+add_subdirectory(src/engine)
+add_subdirectory(src/cli)
 
 if(MILLRACE_TESTS)
   enable_testing()

@@ -12,11 +12,10 @@ build   command:pkg-config     pkg-config          pkgconf
 build   library:libhwy         libhwy-dev          highway
 build   linux-library:liburing liburing-dev        liburing
 build   library:libxxhash      libxxhash-dev       xxhash
-build   library:libpcre2-8     libpcre2-dev        pcre2
-build   library:libutf8proc    libutf8proc-dev     utf8proc
 build   library:nlohmann_json  nlohmann-json3-dev  nlohmann-json
 build   library:CLI11          libcli11-dev        cli11
 build   library:fmt            libfmt-dev          fmt
+build   linux-library:libedit  libedit-dev         libedit
 test    library:gtest          libgtest-dev        googletest
 test    library:gmock          libgmock-dev        googletest
 python  python:ensurepip       python3-venv        python

@@ -1,0 +1,15 @@
+find_package(CLI11 REQUIRED)
+find_library(EDIT_LIBRARY edit REQUIRED)
+
+millrace_layer(cli
+  SOURCES
+    chat_command.cc command_line.cc console.cc generation_options.cc interrupt.cc pass_reporter.cc prompt_input.cc
+    reply_printer.cc
+    run_command.cc synth_command.cc tokenize_command.cc
+  USES engine text
+  LIBRARIES CLI11::CLI11 nlohmann_json::nlohmann_json ${EDIT_LIBRARY})
+set_source_files_properties(command_line.cc PROPERTIES COMPILE_DEFINITIONS MILLRACE_VERSION="${PROJECT_VERSION}")
+
+add_executable(millrace main.cc)
+target_link_libraries(millrace PRIVATE millrace_cli)
+set_target_properties(millrace PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")

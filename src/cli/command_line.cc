@@ -1,0 +1,100 @@
+#include "cli/command_line.h"
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <cmath>
+#include <cstdlib>
+
+#include "cli/console.h"
+
+namespace millrace {
+namespace {
+
+class ParserOptions final : public Options {
+ public:
+  explicit ParserOptions(CLI::App& parser) : parser_(parser) {}
+
+  void flag(const std::string& name, bool& value, const std::string& help) override {
+    parser_.add_flag(name, value, help);
+  }
+
+  void option(const std::string& name, const std::string& value_name, const std::string& help, Handler handle,
+              Count count) override {
+    // Taking the raw words keeps the parser from reading "[a,b]" as a list.
+    const auto handle_all = [name, handle = std::move(handle)](const CLI::results_t& values) {
+      try {
+        for (const std::string& value : values) handle(value);
+      } catch (const Error& error) {
+        throw Error(name + ": " + error.what());
+      }
+      return true;
+    };
+    CLI::Option* added =
+        parser_.add_option(name, handle_all, help)->type_name(value_name)->required(count == Count::kRequired);
+    if (count != Count::kRepeated) return;
+    added->take_all();
+    if (added->get_positional()) added->expected(1, CLI::detail::expected_max_vector_size);
+  }
+
+ private:
+  CLI::App& parser_;
+};
+
+}  // namespace
+
+std::optional<uint64_t> parse_whole_number(std::string_view text) {
+  uint64_t value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
+  return value;
+}
+
+std::optional<double> parse_real_number(const std::string& text) {
+  char* end = nullptr;
+  const double value = std::strtod(text.c_str(), &end);
+  if (text.empty() || *end != '\0' || !std::isfinite(value)) return std::nullopt;
+  return value;
+}
+
+uint64_t Options::whole_within(const std::string& given, uint64_t least, uint64_t most) {
+  const std::optional<uint64_t> value = parse_whole_number(given);
+  if (!value || *value < least || *value > most)
+    fail("{} is not a whole number from {} to {}", quote(given), least, most);
+  return *value;
+}
+
+void Options::real(const std::string& name, double& value, double least, double most, const std::string& help) {
+  option(name, "X", help, [&value, least, most](const std::string& given) {
+    const std::optional<double> parsed = parse_real_number(given);
+    if (!parsed || *parsed < least || *parsed > most)
+      fail("{} is not a number from {} to {}", quote(given), least, most);
+    value = *parsed;
+  });
+}
+
+int run_command_line(int argc, char** argv, std::span<const CommandEntry> commands) {
+  CLI::App parser("Runs the full Kimi K3 exactly, streaming its experts from SSDs.", "millrace");
+  parser.set_version_flag("--version", "millrace " MILLRACE_VERSION);
+  parser.require_subcommand(0, 1);
+  for (const CommandEntry& entry : commands) {
+    ParserOptions options(*parser.add_subcommand(entry.name, entry.summary));
+    entry.command->declare(options);
+  }
+  try {
+    parser.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    return parser.exit(request);
+  } catch (const std::runtime_error& mistake) {
+    const auto chosen = parser.get_subcommands();
+    console().error(
+        fmt::format("{}; see millrace {}--help", mistake.what(), chosen.empty() ? "" : chosen[0]->get_name() + " "));
+    return kExitUsage;
+  }
+  for (const CommandEntry& entry : commands) {
+    if (parser.got_subcommand(entry.name)) return entry.command->run();
+  }
+  std::cerr << parser.help();
+  return kExitUsage;
+}
+
+}  // namespace millrace

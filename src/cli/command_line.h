@@ -1,0 +1,73 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "base/error.h"
+
+namespace millrace {
+
+inline constexpr int kExitFailure = 1;
+inline constexpr int kExitUsage = 2;
+inline constexpr int kExitInterrupted = 130;
+
+// Decimal digits and nothing else, or nothing.
+std::optional<uint64_t> parse_whole_number(std::string_view text);
+std::optional<double> parse_real_number(const std::string& text);
+
+// Where a command declares its options. It keeps the parser's library, which is slow to compile, in one file.
+class Options {
+ public:
+  using Handler = std::function<void(const std::string& value)>;
+  enum class Count : uint8_t { kOptional, kRequired, kRepeated };
+
+  virtual ~Options() = default;
+
+  virtual void flag(const std::string& name, bool& value, const std::string& help) = 0;
+  // A name without dashes is positional. An Error from `handle` is reported as a mistake in that option.
+  virtual void option(const std::string& name, const std::string& value_name, const std::string& help, Handler handle,
+                      Count count = Count::kOptional) = 0;
+
+  // For strings, paths and optional ones.
+  template <typename Text>
+  void text(const std::string& name, const std::string& value_name, Text& value, const std::string& help,
+            Count count = Count::kOptional) {
+    option(
+        name, value_name, help, [&value](const std::string& given) { value = given; }, count);
+  }
+
+  template <typename Whole>
+  void whole(const std::string& name, Whole& value, uint64_t least, uint64_t most, const std::string& help,
+             Count count = Count::kOptional) {
+    option(
+        name, "N", help, [&value, least, most](const std::string& given) { value = whole_within(given, least, most); },
+        count);
+  }
+
+  void real(const std::string& name, double& value, double least, double most, const std::string& help);
+
+ private:
+  static uint64_t whole_within(const std::string& given, uint64_t least, uint64_t most);
+};
+
+class Command {
+ public:
+  virtual ~Command() = default;
+  virtual void declare(Options& options) = 0;
+  // Returns the exit status.
+  virtual int run() = 0;
+};
+
+struct CommandEntry {
+  std::string name;
+  std::string summary;
+  std::unique_ptr<Command> command;
+};
+
+// Runs the command that the arguments name. A mistake in them is reported here; the command's own errors pass through.
+int run_command_line(int argc, char** argv, std::span<const CommandEntry> commands);
+
+}  // namespace millrace

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "cli/command_line.h"
+
+namespace millrace {
+
+std::unique_ptr<Command> make_run_command();
+std::unique_ptr<Command> make_chat_command();
+std::unique_ptr<Command> make_tokenize_command();
+std::unique_ptr<Command> make_synth_command();
+
+}  // namespace millrace

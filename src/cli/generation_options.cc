@@ -1,0 +1,67 @@
+#include "cli/generation_options.h"
+
+#include <limits>
+#include <random>
+
+#include "base/system.h"
+#include "cli/console.h"
+#include "cli/interrupt.h"
+
+namespace millrace {
+namespace {
+
+constexpr uint64_t kMaxThreads = 1024;
+constexpr uint64_t kMaxCount = std::numeric_limits<uint32_t>::max();
+constexpr double kMaxTemperature = 100;
+
+}  // namespace
+
+void declare_model_root(Options& options, std::filesystem::path& model_root) {
+  model_root = environment_variable("MILLRACE_ROOT")
+                   .value_or(environment_variable("DELTAFIN_ROOT").value_or(user_data_folder()));
+  options.text("--model-root", "DIR", model_root,
+               "The model's folder (default: MILLRACE_ROOT, DELTAFIN_ROOT, then your data folder)");
+}
+
+void declare_engine_options(Options& options, EngineOptions& engine) {
+  declare_model_root(options, engine.model_root);
+  options.text("--device", "NAME", engine.device, "What computes: auto (the default) or cpu");
+  options.whole("--threads", engine.threads, 0, kMaxThreads, "Threads that compute (default: one for each core)");
+  options.whole("--pass-rows", engine.pass_rows, 0, kMaxCount, "The most rows of a pass (default: as memory allows)");
+}
+
+void GenerationOptions::declare(Options& options) {
+  declare_engine_options(options, engine);
+  options.text("--system", "TEXT", system, "The chat's system message");
+  options.option("--reasoning-effort", "LEVEL", "low, high, max (the default), or none for no reasoning",
+                 [this](const std::string& effort) {
+                   ChatRequest trial;
+                   set_reasoning_effort(trial, effort);
+                   reasoning_effort = effort;
+                 });
+  options.whole("--max-new", max_new_tokens, 0, kMaxCount, "The most tokens to generate");
+  options.real("--temperature", sampling.temperature, 0, kMaxTemperature,
+               "Sample at this temperature (default: greedy)");
+  options.whole("--top-k", sampling.top_k, 0, kMaxCount, "Sample among this many likeliest tokens");
+  options.real("--top-p", sampling.top_p, 0, 1, "Sample among the likeliest tokens that hold this much probability");
+  options.real("--min-p", sampling.min_p, 0, 1, "Drop tokens below this share of the likeliest one's probability");
+  sampling.seed = std::random_device()();
+  options.whole("--seed", sampling.seed, 0, std::numeric_limits<uint64_t>::max(),
+                "Makes sampling repeatable (default: random)");
+  options.flag("--stats", stats, "Report speed and reads on standard error");
+}
+
+ChatRequest GenerationOptions::new_chat() const {
+  ChatRequest chat;
+  if (reasoning_effort) set_reasoning_effort(chat, *reasoning_effort);
+  if (system) chat.messages.push_back({.role = Role::kSystem, .content = *system});
+  return chat;
+}
+
+std::unique_ptr<Engine> open_engine(const EngineOptions& options) {
+  auto engine = std::make_unique<Engine>(options, interruption(), byte_progress("loading the trunk"));
+  console().clear_status();
+  return engine;
+}
+
+}  // namespace millrace

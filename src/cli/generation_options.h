@@ -1,0 +1,35 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "cli/command_line.h"
+#include "engine/generator.h"
+#include "text/chat_format.h"
+
+// Options that several commands share.
+namespace millrace {
+
+// Sets the default too: MILLRACE_ROOT, DELTAFIN_ROOT, then the user's data folder.
+void declare_model_root(Options& options, std::filesystem::path& model_root);
+
+void declare_engine_options(Options& options, EngineOptions& engine);
+
+// What `run` and `chat` have in common.
+struct GenerationOptions {
+  EngineOptions engine;
+  SamplingOptions sampling;
+  std::optional<size_t> max_new_tokens;
+  std::optional<std::string> system;
+  std::optional<std::string> reasoning_effort;
+  bool stats = false;
+
+  void declare(Options& options);
+  // With the system message, if there is one.
+  ChatRequest new_chat() const;
+};
+
+// Shows progress, and stops at Ctrl-C.
+std::unique_ptr<Engine> open_engine(const EngineOptions& options);
+
+}  // namespace millrace

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/token.h"
+#include "base/units.h"
+#include "cli/command_line.h"
+
+namespace millrace {
+
+// Several times the text that a million tokens hold.
+inline constexpr uint64_t kMaxPromptInputBytes = 64 * kMiB;
+
+// The ways to give a prompt: at most one option, or else standard input.
+struct PromptInput {
+  std::optional<std::string> text;
+  std::optional<std::filesystem::path> file;
+  std::optional<std::vector<TokenId>> ids;
+
+  void declare(Options& options);
+  void check_one_source() const;
+  std::string read_text() const;
+};
+
+}  // namespace millrace

@@ -1,0 +1,122 @@
+#include <nlohmann/json.hpp>
+
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/generation_options.h"
+#include "cli/interrupt.h"
+#include "cli/pass_reporter.h"
+#include "cli/prompt_input.h"
+
+namespace millrace {
+namespace {
+
+// Raw text seldom comes to a stop token. A chat reply does, so it has no default limit.
+constexpr size_t kDefaultRawTokens = 256;
+
+const char* name_of(FinishReason reason) {
+  if (reason == FinishReason::kInterrupted) return "interrupted";
+  return reason == FinishReason::kStop ? "stop" : "length";
+}
+
+class RunCommand final : public Command {
+ public:
+  void declare(Options& options) override {
+    prompt_.declare(options);
+    options.flag("--chat", chat_, "Send the prompt as a user's message");
+    options.flag("--special", special_, "Read spellings such as <|open|> in a raw prompt as special tokens");
+    options_.declare(options);
+    options.flag("--json", json_, "Print one JSON object in place of the text");
+    options.flag("--layer-profile", layer_profile_, "Report each layer's time on standard error");
+    options.text("--logits-out", "FILE", logits_path_, "Write every position's logits as little-endian float32");
+    options.text("--router-trace", "FILE", routes_path_, "Write the chosen experts as JSON lines");
+  }
+
+  int run() override {
+    check_combinations();
+    // All that can be refused comes before the trunk, which takes a while to load.
+    const ModelConfig config = read_config(options_.engine.model_root);
+    const Tokenizer tokenizer = Tokenizer::load(options_.engine.model_root);
+    ChatRequest chat = options_.new_chat();
+    const GenerationRequest request = make_request(tokenizer, chat);
+    check_prompt(config, request.prompt);
+    PassRecords records;
+    if (logits_path_) records.logits = File::create(*logits_path_);
+    if (routes_path_) records.routes = File::create(*routes_path_);
+
+    const InterruptScope interrupts;
+    const std::unique_ptr<Engine> engine = open_engine(options_.engine);
+    ReplyPrinter printer(tokenizer, chat_ ? &chat : nullptr, json_);
+    PassReporter reporter(*engine, printer, records);
+    const Generation generation = Generator(*engine).generate(request, reporter);
+    printer.finish();
+
+    if (json_) print_json(request, generation, printer.message());
+    if (layer_profile_) reporter.print_layer_profile();
+    if (options_.stats) print_stats(*engine, request.prompt.size(), generation);
+    if (generation.finish_reason == FinishReason::kInterrupted) throw Cancelled();
+    if (generation.finish_reason == FinishReason::kLength) explain_cut(request, generation);
+    return 0;
+  }
+
+ private:
+  void check_combinations() const {
+    prompt_.check_one_source();
+    if (!chat_ && (options_.system || options_.reasoning_effort))
+      fail("--system and --reasoning-effort belong to a chat; add --chat");
+    if (chat_ && prompt_.ids) fail("--chat needs text, not --prompt-ids; drop one of them");
+    if (chat_ && special_) fail("a chat message always stays text; drop --special");
+  }
+
+  GenerationRequest make_request(const Tokenizer& tokenizer, ChatRequest& chat) const {
+    GenerationRequest request{.sampling = options_.sampling, .logits_for_prompt = logits_path_.has_value()};
+    request.max_new_tokens = options_.max_new_tokens.value_or(chat_ ? request.max_new_tokens : kDefaultRawTokens);
+    if (const auto end_of_sequence = tokenizer.special_id("[EOS]")) request.stop_tokens.push_back(*end_of_sequence);
+    if (prompt_.ids) {
+      request.prompt = *prompt_.ids;
+    } else if (chat_) {
+      chat.messages.push_back({.role = Role::kUser, .content = prompt_.read_text()});
+      if (chat.messages.back().content.empty()) fail("the prompt is empty; give the message to send");
+      request.prompt = encode_chat(tokenizer, chat);
+      request.stop_tokens.push_back(ChatMarkers::of(tokenizer).end_of_message);
+    } else {
+      request.prompt = tokenizer.encode(prompt_.read_text(), special_);
+    }
+    return request;
+  }
+
+  void explain_cut(const GenerationRequest& request, const Generation& generation) const {
+    if (generation.ids.size() < request.max_new_tokens) {
+      console().note("stopped: the model's context is full");
+    } else if (!options_.max_new_tokens) {
+      console().note(fmt::format("stopped after {} tokens; --max-new allows more", generation.ids.size()));
+    }
+  }
+
+  void print_json(const GenerationRequest& request, const Generation& generation, const ChatMessage& reply) const {
+    const GenerationStats& stats = generation.stats;
+    nlohmann::ordered_json result = {{"prompt_ids", request.prompt}, {"ids", generation.ids}, {"text", reply.content}};
+    if (chat_) result["reasoning"] = reply.reasoning;
+    result["finish_reason"] = name_of(generation.finish_reason);
+    if (request.sampling.temperature > 0) result["seed"] = request.sampling.seed;
+    result["stats"] = {{"prefill_seconds", stats.prefill_seconds},
+                       {"decode_seconds", stats.decode_seconds},
+                       {"passes", stats.passes},
+                       {"expert_bytes_read", stats.experts.bytes_read}};
+    console().print(result.dump(-1, ' ', true) + "\n");
+  }
+
+  PromptInput prompt_;
+  GenerationOptions options_;
+  bool chat_ = false;
+  bool special_ = false;
+  bool json_ = false;
+  bool layer_profile_ = false;
+  std::optional<std::filesystem::path> logits_path_;
+  std::optional<std::filesystem::path> routes_path_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_run_command() { return std::make_unique<RunCommand>(); }
+
+}  // namespace millrace

@@ -1,0 +1,41 @@
+#include <fmt/ranges.h>
+
+#include "base/file.h"
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/generation_options.h"
+#include "cli/prompt_input.h"
+#include "text/chat_request.h"
+
+namespace millrace {
+namespace {
+
+class TokenizeCommand final : public Command {
+ public:
+  void declare(Options& options) override {
+    declare_model_root(options, model_root_);
+    options.flag("--special", special_, "Read spellings such as <|open|> as special tokens");
+    options.flag("--chat", chat_, "Read an OpenAI chat request body");
+  }
+
+  int run() override {
+    if (special_ && chat_) fail("a chat message always stays text; drop --special");
+    const Tokenizer tokenizer = Tokenizer::load(model_root_);
+    const std::vector<TokenId> ids =
+        chat_ ? encode_chat(tokenizer, parse_chat_request(read_standard_input(kMaxChatRequestBytes)))
+              : tokenizer.encode(read_standard_input(kMaxPromptInputBytes), special_);
+    console().print(fmt::format("[{}]\n", fmt::join(ids, ",")));
+    return 0;
+  }
+
+ private:
+  std::filesystem::path model_root_;
+  bool special_ = false;
+  bool chat_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_tokenize_command() { return std::make_unique<TokenizeCommand>(); }
+
+}  // namespace millrace
