@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(millrace VERSION 0.1.0 LANGUAGES CXX)
 
-option(MILLRACE_TESTS "Build the tests" OFF)
+option(MILLRACE_TESTS "Build the tests and the benchmark of the targets" OFF)
 set(MILLRACE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -33,9 +33,11 @@ add_subdirectory(src/storage)
 add_subdirectory(src/model)
 add_subdirectory(src/text)
 add_subdirectory(src/engine)
+add_subdirectory(src/measure)
 add_subdirectory(src/cli)
 
 if(MILLRACE_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(bench)
 endif()

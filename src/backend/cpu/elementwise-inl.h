@@ -75,24 +75,6 @@ inline void apply_sigmoid_gate(const float* logits, float* values, size_t count)
   });
 }
 
-inline double saturate_arithmetic(size_t iterations) {
-  constexpr size_t kChains = kHas32Registers ? 24 : 12;
-  const Wide d;
-  // Volatile, so that the compiler can neither fold the loop nor drop it.
-  volatile float opaque = 0.5F;
-  const Vector factor = hn::Set(d, opaque);
-  Vector sums[kChains];
-  MILLRACE_UNROLL
-  for (Vector& sum : sums) sum = hn::Iota(d, opaque);
-  for (size_t iteration = 0; iteration < iterations; ++iteration) {
-    MILLRACE_UNROLL
-    for (Vector& sum : sums) sum = hn::MulAdd(sum, factor, factor);
-  }
-  MILLRACE_UNROLL
-  for (const Vector& sum : sums) opaque = hn::GetLane(sum);
-  return static_cast<double>(iterations * kChains * kLanes * 2);
-}
-
 }  // namespace millrace::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

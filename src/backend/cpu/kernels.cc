@@ -9,6 +9,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "backend/cpu/ceiling-inl.h"
 #include "backend/cpu/elementwise-inl.h"
 #include "backend/cpu/kda-inl.h"
 #include "backend/cpu/product-inl.h"
@@ -29,7 +30,8 @@ Kernels kernels() {
           .activate_glu = activate_glu,
           .apply_sigmoid_gate = apply_sigmoid_gate,
           .run_kda_head = run_kda_head,
-          .saturate_arithmetic = saturate_arithmetic};
+          .saturate_arithmetic = saturate_arithmetic,
+.saturate_memory = saturate_memory};
 }
 
 }  // namespace millrace::HWY_NAMESPACE

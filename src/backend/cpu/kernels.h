@@ -46,6 +46,8 @@ struct Kernels {
 
   // Multiply-adds in registers alone, to measure the arithmetic ceiling. Returns the operations done.
   double (*saturate_arithmetic)(size_t iterations);
+  // Only reads, as several sequential streams, to measure the memory ceiling.
+  void (*saturate_memory)(const float* values, size_t count, size_t streams);
 };
 
 // The kernels that this machine can run, fastest first. Never empty.

@@ -1,0 +1,14 @@
+add_executable(millrace-targets kernel_targets.cc main.cc slice_targets.cc)
+target_link_libraries(millrace-targets PRIVATE millrace_measure)
+set_target_properties(millrace-targets PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+
+# scripts/build-ggml puts it there. A distribution's ggml is not built for this machine, so it is no baseline.
+set(ggml_root "${PROJECT_BINARY_DIR}/ggml")
+find_library(GGML_CPU_LIBRARY ggml-cpu PATHS "${ggml_root}/lib" NO_DEFAULT_PATH NO_CACHE)
+find_library(GGML_BASE_LIBRARY ggml-base PATHS "${ggml_root}/lib" NO_DEFAULT_PATH NO_CACHE)
+if(GGML_CPU_LIBRARY AND GGML_BASE_LIBRARY)
+  target_sources(millrace-targets PRIVATE ggml_baseline.cc)
+  target_compile_definitions(millrace-targets PRIVATE MILLRACE_HAS_GGML)
+  target_include_directories(millrace-targets SYSTEM PRIVATE "${ggml_root}/include")
+  target_link_libraries(millrace-targets PRIVATE ${GGML_CPU_LIBRARY} ${GGML_BASE_LIBRARY})
+endif()

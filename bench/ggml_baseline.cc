@@ -1,0 +1,81 @@
+#include "ggml_baseline.h"
+
+#include <ggml-cpu.h>
+#include <ggml.h>
+
+#include <cstring>
+#include <vector>
+
+#include "base/error.h"
+#include "base/host_memory.h"
+#include "base/stopwatch.h"
+#include "base/units.h"
+
+namespace millrace {
+namespace {
+
+using Context = std::unique_ptr<ggml_context, decltype(&ggml_free)>;
+
+// In memory like Millrace's own, huge pages included.
+Context make_context(const HostMemory& memory) { return {ggml_init({memory.size_bytes(), memory.data(), false}), &ggml_free}; }
+
+// ggml's block is a scale, then 16 bytes that pair column j with column j + 16.
+void copy_mxfp4(const Matrix& matrix, std::byte* to) {
+  for (size_t block = 0; block < matrix.rows * matrix.row_scale_bytes(); ++block) {
+    const auto code = [&](size_t column) { return matrix.values[block * 16 + column / 2] >> (column % 2 * 4) & std::byte{15}; };
+    *to++ = matrix.scales[block];
+    for (size_t column = 0; column < 16; ++column) *to++ = code(column) | code(column + 16) << 4;
+  }
+}
+
+class GgmlBaseline final : public Baseline {
+ public:
+  GgmlBaseline(std::span<const Matrix> matrices, size_t threads)
+      : threads_(static_cast<int>(threads)),
+        weight_memory_(matrices.size() * (matrices[0].rows * (matrices[0].row_bytes() + matrices[0].row_scale_bytes()) + kMiB)),
+        weight_context_(make_context(weight_memory_)) {
+    for (const Matrix& matrix : matrices) {
+      const bool is_bf16 = matrix.format == WeightFormat::kBf16;
+      ggml_tensor* tensor = ggml_new_tensor_2d(weight_context_.get(), is_bf16 ? GGML_TYPE_BF16 : GGML_TYPE_MXFP4, static_cast<int64_t>(matrix.columns), static_cast<int64_t>(matrix.rows));
+      if (is_bf16) {
+        std::memcpy(tensor->data, matrix.values, ggml_nbytes(tensor));
+      } else {
+        copy_mxfp4(matrix, static_cast<std::byte*>(tensor->data));
+      }
+      weights_.push_back(tensor);
+    }
+  }
+
+  double run(Rows input, Rows output) override {
+    graph_memory_.reserve(input.count * (3 * input.width + output.width) * sizeof(float) + 64 * kMiB);
+    const Context context = make_context(graph_memory_);
+    ggml_tensor* rows = ggml_new_tensor_2d(context.get(), GGML_TYPE_F32, static_cast<int64_t>(input.width), static_cast<int64_t>(input.count));
+    std::memcpy(rows->data, input.data, ggml_nbytes(rows));
+    // Every product writes to the same rows, as Millrace's do.
+    ggml_set_no_alloc(context.get(), true);
+    std::vector<ggml_tensor*> products;
+    for (ggml_tensor* weights : weights_) {
+      products.push_back(ggml_mul_mat(context.get(), weights, rows));
+      products.back()->data = output.data;
+    }
+    ggml_set_no_alloc(context.get(), false);
+    ggml_cgraph* graph = ggml_new_graph(context.get());
+    for (ggml_tensor* product : products) ggml_build_forward_expand(graph, product);
+    const Stopwatch time;
+    require(ggml_graph_compute_with_ctx(context.get(), graph, threads_) == GGML_STATUS_SUCCESS, "ggml computes");
+    return time.seconds();
+  }
+
+ private:
+  int threads_;
+  HostMemory weight_memory_;
+  HostMemory graph_memory_;
+  Context weight_context_;
+  std::vector<ggml_tensor*> weights_;
+};
+
+}  // namespace
+
+std::unique_ptr<Baseline> make_ggml_baseline(std::span<const Matrix> matrices, size_t threads) { return std::make_unique<GgmlBaseline>(matrices, threads); }
+
+}  // namespace millrace

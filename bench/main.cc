@@ -1,0 +1,37 @@
+// Measures the CPU path against its targets. Usage: millrace-targets [kernels | slice DIR]...
+#include <cstdio>
+#include <vector>
+
+#include "base/error.h"
+#include "base/system.h"
+#include "targets.h"
+
+namespace millrace {
+
+void report_ratio(std::string_view what, double ratio, double least) {
+  fmt::print("    {:.2f} of {} (target {:.2f}: {})\n", ratio, what, least, ratio >= least ? "met" : "MISSED");
+  std::fflush(stdout);
+}
+
+}  // namespace millrace
+
+int main(int argc, char** argv) {
+  using namespace millrace;
+  try {
+    const std::vector<std::string_view> words(argv + 1, argv + argc);
+    if (words.empty()) fail("nothing to measure; give 'kernels', 'slice DIR' or both");
+    for (size_t index = 0; index < words.size(); ++index) {
+      if (words[index] == "kernels") {
+        report_kernel_targets(usable_cores());
+      } else if (words[index] == "slice" && index + 1 < words.size()) {
+        report_slice_targets(words[++index], usable_cores());
+      } else {
+        fail("unknown argument {}; give 'kernels', 'slice DIR' or both", quote(words[index]));
+      }
+    }
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "millrace-targets: %s\n", error.what());
+    return 1;
+  }
+  return 0;
+}

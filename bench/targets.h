@@ -1,0 +1,15 @@
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+namespace millrace {
+
+// Each prints a table of measured figures against their targets.
+void report_kernel_targets(size_t threads);
+void report_slice_targets(const std::filesystem::path& slice, size_t threads);
+
+// One line: "  WHAT: RATIO (target LEAST: met)".
+void report_ratio(std::string_view what, double ratio, double least);
+
+}  // namespace millrace

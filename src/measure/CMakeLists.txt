@@ -1,0 +1,3 @@
+millrace_layer(measure
+  SOURCES ceilings.cc floor.cc
+  USES engine)

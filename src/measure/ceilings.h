@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "base/host_memory.h"
+#include "base/thread_pool.h"
+#include "storage/drive.h"
+
+// What this machine allows. Each call is one short trial; callers interleave them with the work that they judge.
+namespace millrace {
+
+// Memory for trials, larger than any cache and really backed by pages.
+HostMemory make_trial_memory(ThreadPool& pool);
+
+// The best of several access patterns.
+double measure_memory_bytes_per_second(ThreadPool& pool, const HostMemory& memory);
+
+// Float32 multiply-adds count as two.
+double measure_operations_per_second(ThreadPool& pool);
+
+struct ReadPattern {
+  size_t read_bytes = 0;
+  size_t queue_depth = 0;
+};
+
+// Reads at random places in the files, each of which must hold a whole read, and throws the data away.
+double measure_read_bytes_per_second(Drive& drive, std::span<const std::shared_ptr<const File>> files, ReadPattern pattern, double seconds);
+
+}  // namespace millrace
