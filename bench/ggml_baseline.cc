@@ -17,12 +17,16 @@ namespace {
 using Context = std::unique_ptr<ggml_context, decltype(&ggml_free)>;
 
 // In memory like Millrace's own, huge pages included.
-Context make_context(const HostMemory& memory) { return {ggml_init({memory.size_bytes(), memory.data(), false}), &ggml_free}; }
+Context make_context(const HostMemory& memory) {
+  return {ggml_init({memory.size_bytes(), memory.data(), false}), &ggml_free};
+}
 
 // ggml's block is a scale, then 16 bytes that pair column j with column j + 16.
 void copy_mxfp4(const Matrix& matrix, std::byte* to) {
   for (size_t block = 0; block < matrix.rows * matrix.row_scale_bytes(); ++block) {
-    const auto code = [&](size_t column) { return matrix.values[block * 16 + column / 2] >> (column % 2 * 4) & std::byte{15}; };
+    const auto code = [&](size_t column) {
+      return matrix.values[block * 16 + column / 2] >> (column % 2 * 4) & std::byte{15};
+    };
     *to++ = matrix.scales[block];
     for (size_t column = 0; column < 16; ++column) *to++ = code(column) | code(column + 16) << 4;
   }
@@ -32,11 +36,13 @@ class GgmlBaseline final : public Baseline {
  public:
   GgmlBaseline(std::span<const Matrix> matrices, size_t threads)
       : threads_(static_cast<int>(threads)),
-        weight_memory_(matrices.size() * (matrices[0].rows * (matrices[0].row_bytes() + matrices[0].row_scale_bytes()) + kMiB)),
+        weight_memory_(matrices.size() *
+                       (matrices[0].rows * (matrices[0].row_bytes() + matrices[0].row_scale_bytes()) + kMiB)),
         weight_context_(make_context(weight_memory_)) {
     for (const Matrix& matrix : matrices) {
       const bool is_bf16 = matrix.format == WeightFormat::kBf16;
-      ggml_tensor* tensor = ggml_new_tensor_2d(weight_context_.get(), is_bf16 ? GGML_TYPE_BF16 : GGML_TYPE_MXFP4, static_cast<int64_t>(matrix.columns), static_cast<int64_t>(matrix.rows));
+      ggml_tensor* tensor = ggml_new_tensor_2d(weight_context_.get(), is_bf16 ? GGML_TYPE_BF16 : GGML_TYPE_MXFP4,
+                                               static_cast<int64_t>(matrix.columns), static_cast<int64_t>(matrix.rows));
       if (is_bf16) {
         std::memcpy(tensor->data, matrix.values, ggml_nbytes(tensor));
       } else {
@@ -49,7 +55,8 @@ class GgmlBaseline final : public Baseline {
   double run(Rows input, Rows output) override {
     graph_memory_.reserve(input.count * (3 * input.width + output.width) * sizeof(float) + 64 * kMiB);
     const Context context = make_context(graph_memory_);
-    ggml_tensor* rows = ggml_new_tensor_2d(context.get(), GGML_TYPE_F32, static_cast<int64_t>(input.width), static_cast<int64_t>(input.count));
+    ggml_tensor* rows = ggml_new_tensor_2d(context.get(), GGML_TYPE_F32, static_cast<int64_t>(input.width),
+                                           static_cast<int64_t>(input.count));
     std::memcpy(rows->data, input.data, ggml_nbytes(rows));
     // Every product writes to the same rows, as Millrace's do.
     ggml_set_no_alloc(context.get(), true);
@@ -76,6 +83,8 @@ class GgmlBaseline final : public Baseline {
 
 }  // namespace
 
-std::unique_ptr<Baseline> make_ggml_baseline(std::span<const Matrix> matrices, size_t threads) { return std::make_unique<GgmlBaseline>(matrices, threads); }
+std::unique_ptr<Baseline> make_ggml_baseline(std::span<const Matrix> matrices, size_t threads) {
+  return std::make_unique<GgmlBaseline>(matrices, threads);
+}
 
 }  // namespace millrace

@@ -18,7 +18,9 @@ class Baseline {
 #ifdef MILLRACE_HAS_GGML
 std::unique_ptr<Baseline> make_ggml_baseline(std::span<const Matrix> matrices, size_t threads);
 #else
-inline std::unique_ptr<Baseline> make_ggml_baseline(std::span<const Matrix> /*matrices*/, size_t /*threads*/) { return nullptr; }
+inline std::unique_ptr<Baseline> make_ggml_baseline(std::span<const Matrix> /*matrices*/, size_t /*threads*/) {
+  return nullptr;
+}
 #endif
 
 }  // namespace millrace

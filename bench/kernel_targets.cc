@@ -44,7 +44,8 @@ struct WeightSet {
       memory.as<uint64_t>()[offset / sizeof(uint64_t)] = bits;
     }
     for (size_t offset = 0; offset < memory.size_bytes(); offset += matrix_bytes) {
-      matrices.push_back({shape.format, shape.rows, shape.columns, memory.data() + offset, memory.data() + offset + value_bytes});
+      matrices.push_back(
+          {shape.format, shape.rows, shape.columns, memory.data() + offset, memory.data() + offset + value_bytes});
     }
   }
 };
@@ -53,7 +54,8 @@ double weight_at(const Matrix& row, size_t column) {
   if (row.format == WeightFormat::kBf16) return bf16_to_float(reinterpret_cast<const uint16_t*>(row.values)[column]);
   constexpr std::array kMagnitudes = {0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0};
   const int code = std::to_integer<int>(row.values[column / 2]) >> (column % 2 * 4) & 15;
-  return std::ldexp(code < 8 ? kMagnitudes.at(code) : -kMagnitudes.at(code - 8), std::to_integer<int>(row.scales[column / kMxfp4BlockColumns]) - 127);
+  return std::ldexp(code < 8 ? kMagnitudes.at(code) : -kMagnitudes.at(code - 8),
+                    std::to_integer<int>(row.scales[column / kMxfp4BlockColumns]) - 127);
 }
 
 // Against float64, on a sample of the outputs.
@@ -63,7 +65,8 @@ double relative_error(const Matrix& weights, Rows input, Rows output) {
   for (size_t index = 0; index < weights.rows; index += 37) {
     const size_t row = index % input.count;
     double exact = 0;
-    for (size_t column = 0; column < weights.columns; ++column) exact += weight_at(weights.row_range(index, 1), column) * input.row(row)[column];
+    for (size_t column = 0; column < weights.columns; ++column)
+      exact += weight_at(weights.row_range(index, 1), column) * input.row(row)[column];
     error += std::pow(output.row(row)[index] - exact, 2);
     size += exact * exact;
   }
@@ -92,7 +95,8 @@ class KernelBench {
     const Rows input = Rows::dense(memory.data(), test.rows, last.columns);
     const Rows output = Rows::dense(input.row(test.rows), test.rows, last.rows);
     Random random(2);
-    std::generate_n(input.data, input.count * input.width, [&] { return static_cast<float>(2 * random.uniform() - 1); });
+    std::generate_n(input.data, input.count * input.width,
+                    [&] { return static_cast<float>(2 * random.uniform() - 1); });
 
     double seconds = INFINITY;
     double ggml_seconds = INFINITY;
@@ -114,11 +118,16 @@ class KernelBench {
 
     const auto bytes = static_cast<double>(weights.memory.size_bytes());
     const auto operations = static_cast<double>(2 * test.rows * last.rows * last.columns * weights.matrices.size());
-    const auto rates = [&](double time) { return fmt::format("{:.1f} GB/s, {:.0f} GFLOP/s", bytes / time / 1e9, operations / time / 1e9); };
-    fmt::print("{} (ggml {}; ceilings {:.1f} GB/s, {:.0f} GFLOP/s)\n", rates(seconds), ggml != nullptr ? rates(ggml_seconds) : "not run", memory_rate / 1e9, arithmetic_rate / 1e9);
+    const auto rates = [&](double time) {
+      return fmt::format("{:.1f} GB/s, {:.0f} GFLOP/s", bytes / time / 1e9, operations / time / 1e9);
+    };
+    fmt::print("{} (ggml {}; ceilings {:.1f} GB/s, {:.0f} GFLOP/s)\n", rates(seconds),
+               ggml != nullptr ? rates(ggml_seconds) : "not run", memory_rate / 1e9, arithmetic_rate / 1e9);
     if (test.least_of_memory > 0) report_ratio("memory bandwidth", bytes / seconds / memory_rate, test.least_of_memory);
-    if (test.least_of_arithmetic > 0) report_ratio("the FMA peak", operations / seconds / arithmetic_rate, test.least_of_arithmetic);
-    if (test.least_of_ggml > 0 && ggml != nullptr) report_ratio("ggml's speed", ggml_seconds / seconds, test.least_of_ggml);
+    if (test.least_of_arithmetic > 0)
+      report_ratio("the FMA peak", operations / seconds / arithmetic_rate, test.least_of_arithmetic);
+    if (test.least_of_ggml > 0 && ggml != nullptr)
+      report_ratio("ggml's speed", ggml_seconds / seconds, test.least_of_ggml);
   }
 
   CpuBackend backend_;
@@ -131,9 +140,13 @@ class KernelBench {
 void report_kernel_targets(size_t threads) {
   KernelBench bench(threads);
   bench.report("BF16", {WeightFormat::kBf16, 12288, 7168},
-               {{.rows = 1, .least_of_memory = 0.9, .least_of_ggml = 1}, {.rows = 8}, {.rows = 64, .least_of_arithmetic = 0.75}, {.rows = 256, .least_of_arithmetic = 0.75}});
-  bench.report("MXFP4", {WeightFormat::kMxfp4, 3072, 3584},
-               {{.rows = 1, .least_of_ggml = 0.8}, {.rows = 8, .least_of_ggml = 1.4}, {.rows = 64, .least_of_ggml = 1.4}});
+               {{.rows = 1, .least_of_memory = 0.9, .least_of_ggml = 1},
+                {.rows = 8},
+                {.rows = 64, .least_of_arithmetic = 0.75},
+                {.rows = 256, .least_of_arithmetic = 0.75}});
+  bench.report(
+      "MXFP4", {WeightFormat::kMxfp4, 3072, 3584},
+      {{.rows = 1, .least_of_ggml = 0.8}, {.rows = 8, .least_of_ggml = 1.4}, {.rows = 64, .least_of_ggml = 1.4}});
 }
 
 }  // namespace millrace

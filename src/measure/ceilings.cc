@@ -21,17 +21,23 @@ constexpr size_t kTaskBytes = 2 * kMiB;
 // Keeps a queue full until the time is up.
 struct ReadTrial : std::enable_shared_from_this<ReadTrial> {
   ReadTrial(Drive& target, std::span<const std::shared_ptr<const File>> sources, ReadPattern shape)
-      : drive(target), files(sources.begin(), sources.end()), pattern(shape), memory(shape.read_bytes * shape.queue_depth) {
+      : drive(target),
+        files(sources.begin(), sources.end()),
+        pattern(shape),
+        memory(shape.read_bytes * shape.queue_depth) {
     std::memset(memory.data(), 0, memory.size_bytes());
-    for (const auto& file : files) first_blocks.push_back(first_blocks.back() + file->size_bytes() / pattern.read_bytes);
+    for (const auto& file : files)
+      first_blocks.push_back(first_blocks.back() + file->size_bytes() / pattern.read_bytes);
     require(first_blocks.back() > 0, "a trial has something to read");
   }
 
   void submit(size_t slot) {
     const uint64_t block = random.below(first_blocks.back());
-    const auto file = static_cast<size_t>(std::upper_bound(first_blocks.begin(), first_blocks.end(), block) - first_blocks.begin() - 1);
+    const auto file = static_cast<size_t>(std::upper_bound(first_blocks.begin(), first_blocks.end(), block) -
+                                          first_blocks.begin() - 1);
     ++in_flight;
-    drive.submit({files[file], (block - first_blocks[file]) * pattern.read_bytes, memory.bytes().subspan(slot * pattern.read_bytes, pattern.read_bytes),
+    drive.submit({files[file], (block - first_blocks[file]) * pattern.read_bytes,
+                  memory.bytes().subspan(slot * pattern.read_bytes, pattern.read_bytes),
                   [trial = shared_from_this(), slot, file](int64_t result) { trial->complete(slot, file, result); }});
   }
 
@@ -39,7 +45,8 @@ struct ReadTrial : std::enable_shared_from_this<ReadTrial> {
     const std::lock_guard lock(mutex);
     --in_flight;
     if (result < 0) {
-      failure = fmt::format("cannot read {}: {}", quote_path(files[file]->path()), describe_errno(static_cast<int>(-result)));
+      failure =
+          fmt::format("cannot read {}: {}", quote_path(files[file]->path()), describe_errno(static_cast<int>(-result)));
     } else {
       bytes += static_cast<uint64_t>(result);
     }
@@ -69,7 +76,8 @@ struct ReadTrial : std::enable_shared_from_this<ReadTrial> {
 
 HostMemory make_trial_memory(ThreadPool& pool) {
   HostMemory memory(kTrialMemoryBytes);
-  pool.for_each(kTrialMemoryBytes / kTaskBytes, [&](size_t task, size_t) { std::memset(memory.data() + task * kTaskBytes, 1, kTaskBytes); });
+  pool.for_each(kTrialMemoryBytes / kTaskBytes,
+                [&](size_t task, size_t) { std::memset(memory.data() + task * kTaskBytes, 1, kTaskBytes); });
   return memory;
 }
 
@@ -79,7 +87,9 @@ double measure_memory_bytes_per_second(ThreadPool& pool, const HostMemory& memor
   double best = 0;
   for (const size_t streams : {1, 2, 4, 8}) {
     const Stopwatch time;
-    pool.for_each(tasks, [&](size_t task, size_t) { supported_kernels().front().saturate_memory(memory.as<float>() + task * kTaskFloats, kTaskFloats, streams); });
+    pool.for_each(tasks, [&](size_t task, size_t) {
+      supported_kernels().front().saturate_memory(memory.as<float>() + task * kTaskFloats, kTaskFloats, streams);
+    });
     best = std::max(best, static_cast<double>(tasks * kTaskBytes) / time.seconds());
   }
   return best;
@@ -90,18 +100,22 @@ double measure_operations_per_second(ThreadPool& pool) {
   constexpr size_t kTasksPerThread = 50;
   std::atomic<uint64_t> operations = 0;
   const Stopwatch time;
-  pool.for_each(kTasksPerThread * pool.size(), [&](size_t, size_t) { operations += static_cast<uint64_t>(supported_kernels().front().saturate_arithmetic(kTaskIterations)); });
+  pool.for_each(kTasksPerThread * pool.size(), [&](size_t, size_t) {
+    operations += static_cast<uint64_t>(supported_kernels().front().saturate_arithmetic(kTaskIterations));
+  });
   return static_cast<double>(operations) / time.seconds();
 }
 
-double measure_read_bytes_per_second(Drive& drive, std::span<const std::shared_ptr<const File>> files, ReadPattern pattern, double seconds) {
+double measure_read_bytes_per_second(Drive& drive, std::span<const std::shared_ptr<const File>> files,
+                                     ReadPattern pattern, double seconds) {
   constexpr double kHungSeconds = 30;
   const auto trial = std::make_shared<ReadTrial>(drive, files, pattern);
   std::unique_lock lock(trial->mutex);
   const double start_seconds = now_seconds();
   trial->end_seconds = start_seconds + seconds;
   for (size_t slot = 0; slot < pattern.queue_depth; ++slot) trial->submit(slot);
-  if (!trial->drained.wait_for(lock, std::chrono::duration<double>(seconds + kHungSeconds), [&] { return trial->in_flight == 0; })) {
+  if (!trial->drained.wait_for(lock, std::chrono::duration<double>(seconds + kHungSeconds),
+                               [&] { return trial->in_flight == 0; })) {
     trial->failure = fmt::format("reads of {} do not end", quote_path(files[0]->path()));
   }
   if (!trial->failure.empty()) fail("{}; check the drive", trial->failure);

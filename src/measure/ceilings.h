@@ -25,6 +25,7 @@ struct ReadPattern {
 };
 
 // Reads at random places in the files, each of which must hold a whole read, and throws the data away.
-double measure_read_bytes_per_second(Drive& drive, std::span<const std::shared_ptr<const File>> files, ReadPattern pattern, double seconds);
+double measure_read_bytes_per_second(Drive& drive, std::span<const std::shared_ptr<const File>> files,
+                                     ReadPattern pattern, double seconds);
 
 }  // namespace millrace

@@ -36,7 +36,8 @@ inline void saturate_memory(const float* values, size_t count, size_t streams) {
   Vector seen = hn::Zero(d);
   for (size_t at = 0; at + kLineFloats <= stream_floats; at += kLineFloats) {
     // One load brings in a whole line.
-    for (size_t stream = 0; stream < streams; ++stream) seen = hn::Xor(seen, hn::LoadU(d, values + stream * stream_floats + at));
+    for (size_t stream = 0; stream < streams; ++stream)
+      seen = hn::Xor(seen, hn::LoadU(d, values + stream * stream_floats + at));
   }
   [[maybe_unused]] volatile float opaque = hn::GetLane(seen);
 }

@@ -9,8 +9,6 @@
 #define MILLRACE_DECODE_INL_H
 #endif
 
-#include <cstring>
-
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/mxfp4_tables.h"
 #include "backend/cpu/vector-inl.h"
@@ -103,8 +101,8 @@ struct Mxfp4Decoder {
     const hn::Repartition<uint8_t, Wide> bytes;
     const hn::RebindToUnsigned<Wide> words;
     const Mxfp4Tables::Bytes& table = kMxfp4Tables.bytes[std::to_integer<size_t>(*scale)];
-    const auto low_table = hn::LoadDup128(bytes, table.low.data());
-    const auto high_table = hn::LoadDup128(bytes, table.high.data());
+    const auto low_table = hn::Load(bytes, table.low.data());
+    const auto high_table = hn::Load(bytes, table.high.data());
     const auto packed = hn::BitCast(words, hn::LoadDup128(bytes, reinterpret_cast<const uint8_t*>(values)));
     MILLRACE_UNROLL
     for (size_t first = 0; first < kGroupVectors; first += 4) {

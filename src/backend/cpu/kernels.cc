@@ -31,7 +31,7 @@ Kernels kernels() {
           .apply_sigmoid_gate = apply_sigmoid_gate,
           .run_kda_head = run_kda_head,
           .saturate_arithmetic = saturate_arithmetic,
-.saturate_memory = saturate_memory};
+          .saturate_memory = saturate_memory};
 }
 
 }  // namespace millrace::HWY_NAMESPACE

@@ -1,0 +1,83 @@
+// Products with few rows, which take their weights straight from registers.
+#if defined(MILLRACE_FEW_ROWS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef MILLRACE_FEW_ROWS_INL_H
+#undef MILLRACE_FEW_ROWS_INL_H
+#else
+#define MILLRACE_FEW_ROWS_INL_H
+#endif
+
+#include "backend/cpu/tile-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace millrace::HWY_NAMESPACE {
+
+// Up to this many rows, decoding again for each tile of rows is quicker than storing a decoded tile.
+template <typename Decoder>
+constexpr size_t kMaxDirectRows = !std::is_same_v<Decoder, Mxfp4Decoder> ? 3 * kTileRows
+                                  : kHas32Registers                      ? 4
+                                                                         : 2;
+
+// One segment of one tile, for whole tiles of rows and then the rest as a smaller one.
+template <typename Decoder, size_t kRows>
+HWY_INLINE void multiply_segment(const TileWeights& tile, size_t first_group, size_t end_group, const float* packed,
+                                 size_t rows, size_t ahead_bytes, float* totals) {
+  for (; rows >= kRows; rows -= kRows, totals += kRows * kTileOutputs) {
+    TileSums<kRows> sums;
+    sums.clear();
+    for (size_t group = first_group; group < end_group; ++group, packed += kRows * kGroupColumns) {
+      MILLRACE_UNROLL
+      for (size_t output = 0; output < kTileOutputs; ++output) {
+        if constexpr (Decoder::kGroupBytes >= kCacheLineBytes) {
+          prefetch(tile.values[output], group * Decoder::kGroupBytes + ahead_bytes);
+        }
+        Vector decoded[kGroupVectors];
+        tile.decode<Decoder>(output, group, decoded);
+        MILLRACE_UNROLL
+        for (size_t index = 0; index < kGroupVectors * kRows; ++index) {
+          Vector& sum = sums.sums[index % kRows][output];
+          sum = hn::MulAdd(decoded[index / kRows], hn::Load(Wide(), packed + index * kLanes), sum);
+        }
+      }
+    }
+    sums.add_to(totals, kTileOutputs);
+  }
+  if constexpr (kRows > 1) {
+    if (rows > 0) multiply_segment<Decoder, kRows - 1>(tile, first_group, end_group, packed, rows, ahead_bytes, totals);
+  }
+}
+
+// Memory is the limit here, and serves long streams best. So a tile takes one row from each quarter of the panel.
+template <typename Decoder>
+HWY_NOINLINE void multiply_from_registers(const Matrix& weights, const float* packed, size_t rows, float* totals) {
+  const size_t ahead_bytes = rows == 1 && Decoder::kGroupBytes >= kCacheLineBytes ? 256 : 1024;
+  const size_t groups = weights.columns / kGroupColumns;
+  const size_t quarter = divide_up(weights.rows, kTileOutputs);
+  for (size_t first_output = 0; first_output < quarter; ++first_output) {
+    const TileWeights tile(weights, first_output, quarter);
+    float tile_totals[kMaxDirectRows<Decoder> * kTileOutputs] = {};
+    for (size_t first_group = 0; first_group < groups; first_group += kSegmentGroups) {
+      if constexpr (std::is_same_v<Decoder, Mxfp4Decoder>) {
+        MILLRACE_UNROLL
+        for (size_t output = 0; output < kTileOutputs; ++output) {
+          prefetch(tile.scales[output], first_group + 2 * kCacheLineBytes);
+          MILLRACE_UNROLL
+          for (size_t offset = 0; offset < kSegmentGroups * Decoder::kGroupBytes; offset += kCacheLineBytes) {
+            prefetch(tile.values[output], first_group * Decoder::kGroupBytes + ahead_bytes + offset);
+          }
+        }
+      }
+      multiply_segment<Decoder, std::min(kTileRows, kMaxDirectRows<Decoder>)>(
+          tile, first_group, std::min(groups, first_group + kSegmentGroups),
+          packed + first_group * kGroupColumns * rows, rows, ahead_bytes, tile_totals);
+    }
+    for (size_t index = 0; index < rows * kTileOutputs; ++index) {
+      totals[index / kTileOutputs * kMaxPanelOutputs + index % kTileOutputs * quarter + first_output] =
+          tile_totals[index];
+    }
+  }
+}
+
+}  // namespace millrace::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
