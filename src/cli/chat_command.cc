@@ -1,26 +1,22 @@
-#include <editline/readline.h>
 #include <unistd.h>
 
-#include <clocale>
-#include <cstdlib>
+#include <cerrno>
+#include <cstdio>
+#include <utility>
 
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/generation_options.h"
 #include "cli/interrupt.h"
+#include "cli/line_editor.h"
 #include "cli/pass_reporter.h"
 #include "cli/prompt_input.h"
 
 namespace millrace {
 namespace {
 
-// A terminal's own line editing would silently cut a line at 4,095 bytes.
-std::optional<std::string> read_edited_line(const char* prompt) {
-  const std::unique_ptr<char, decltype(&std::free)> line(::readline(prompt), &std::free);
-  if (!line) return std::nullopt;
-  ::add_history(line.get());
-  return line.get();
-}
+constexpr std::string_view kHelp =
+    "End a line with \\ to go on. Ctrl-C stops a reply, /clear starts over, /exit or Ctrl-D leaves.";
 
 std::optional<std::string> read_piped_line() {
   std::string line;
@@ -30,10 +26,37 @@ std::optional<std::string> read_piped_line() {
       fail("a line is longer than the limit of {}; shorten it", format_bytes(kMaxPromptInputBytes));
     line += static_cast<char>(character);
   }
+  if (std::ferror(stdin) != 0) fail("cannot read standard input: {}; check where it comes from", describe_errno(errno));
   if (character == EOF && line.empty()) return std::nullopt;
   if (line.starts_with("\xef\xbb\xbf")) line.erase(0, 3);
   if (line.ends_with('\r')) line.pop_back();
   return line;
+}
+
+// Joins the lines that end in a backslash. Gives nothing at the end of the input.
+std::optional<std::string> read_message(LineEditor* editor) {
+  std::optional<std::string> message;
+  bool offered_to_leave = false;
+  while (true) {
+    std::optional<std::string> line;
+    if (editor == nullptr) {
+      line = read_piped_line();
+    } else if (LineEditor::Line typed = editor->read(message ? "  " : "> ");
+               typed.ending == LineEditor::Ending::kEnter) {
+      line = std::move(typed.text);
+    } else if (typed.ending == LineEditor::Ending::kCtrlC) {
+      // One Ctrl-C too many for a reply must not cost the conversation.
+      const bool was_empty = !message && typed.text.empty();
+      if (std::exchange(offered_to_leave, was_empty) && was_empty) throw Cancelled();
+      if (was_empty) console().note("[Ctrl-C again leaves]");
+      message.reset();
+      continue;
+    }
+    if (!line) return message;
+    message = message.value_or("") + *line;
+    if (!message->ends_with('\\')) return message;
+    message->back() = '\n';
+  }
 }
 
 class ChatCommand final : public Command {
@@ -46,15 +69,18 @@ class ChatCommand final : public Command {
     const std::unique_ptr<Engine> engine = open_engine(options_.engine);
     Generator generator(*engine);
     ChatRequest chat = options_.new_chat();
+    options_.note_idle_filters();
+    std::unique_ptr<LineEditor> editor;
     if (interactive_) {
-      std::setlocale(LC_CTYPE, "");
-      rl_outstream = stderr;
+      editor = std::make_unique<LineEditor>();
       console().note(engine->description());
-      console().note("End a line with \\ to go on. Ctrl-C stops a reply, /clear starts over, /exit or Ctrl-D leaves.");
+      console().note(kHelp);
     }
-    for (std::optional<std::string> message; (message = read_message()) && *message != "/exit";) {
+    for (std::optional<std::string> message; (message = read_message(editor.get())) && *message != "/exit";) {
       if (*message == "/clear") {
         chat = options_.new_chat();
+      } else if (*message == "/help") {
+        console().note(kHelp);
       } else if (!message->empty()) {
         chat.messages.push_back({.role = Role::kUser, .content = *message});
         answer(tokenizer, *engine, generator, chat);
@@ -64,16 +90,6 @@ class ChatCommand final : public Command {
   }
 
  private:
-  std::optional<std::string> read_message() const {
-    std::optional<std::string> message;
-    while (const auto line = interactive_ ? read_edited_line(message ? "  " : "> ") : read_piped_line()) {
-      message = message.value_or("") + *line;
-      if (!message->ends_with('\\')) break;
-      message->back() = '\n';
-    }
-    return message;
-  }
-
   // Adds the reply to `chat`, or takes back a message that got none.
   void answer(const Tokenizer& tokenizer, const Engine& engine, Generator& generator, ChatRequest& chat) const {
     const ChatMarkers markers = ChatMarkers::of(tokenizer);
@@ -81,7 +97,7 @@ class ChatCommand final : public Command {
                               .stop_tokens = {markers.end_of_message, markers.end_of_sequence},
                               .expect_follow_up = true};
     request.max_new_tokens = options_.max_new_tokens.value_or(request.max_new_tokens);
-    ReplyPrinter printer(tokenizer, &chat, false);
+    ReplyPrinter printer(&tokenizer, &chat, false);
     Generation generation;
     try {
       const InterruptScope interrupts;

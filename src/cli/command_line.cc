@@ -4,6 +4,8 @@
 #include <charconv>
 #include <cmath>
 #include <cstdlib>
+#include <set>
+#include <sstream>
 
 #include "cli/console.h"
 
@@ -12,7 +14,8 @@ namespace {
 
 class ParserOptions final : public Options {
  public:
-  explicit ParserOptions(CLI::App& parser) : parser_(parser) {}
+  ParserOptions(CLI::App& parser, std::set<std::string>& names_with_values)
+      : parser_(parser), names_with_values_(names_with_values) {}
 
   void flag(const std::string& name, bool& value, const std::string& help) override {
     parser_.add_flag(name, value, help);
@@ -20,6 +23,7 @@ class ParserOptions final : public Options {
 
   void option(const std::string& name, const std::string& value_name, const std::string& help, Handler handle,
               Count count) override {
+    if (name.starts_with("--")) names_with_values_.insert(name);
     // Taking the raw words keeps the parser from reading "[a,b]" as a list.
     const auto handle_all = [name, handle = std::move(handle)](const CLI::results_t& values) {
       try {
@@ -38,7 +42,25 @@ class ParserOptions final : public Options {
 
  private:
   CLI::App& parser_;
+  std::set<std::string>& names_with_values_;
 };
+
+// Last first, as the parser takes them. It would give "--system=" the next word for a value, so that is split here.
+std::vector<std::string> words_for_parser(int argc, char** argv, const std::set<std::string>& names_with_values) {
+  std::vector<std::string> words;
+  bool is_value = false;
+  for (int index = 1; index < argc; ++index) {
+    const std::string word = argv[index];
+    if (!is_value && word.ends_with('=') && names_with_values.contains(word.substr(0, word.size() - 1))) {
+      words.push_back(word.substr(0, word.size() - 1));
+      words.emplace_back();
+    } else {
+      words.push_back(word);
+    }
+    is_value = !is_value && names_with_values.contains(word);
+  }
+  return {words.rbegin(), words.rend()};
+}
 
 }  // namespace
 
@@ -76,14 +98,21 @@ int run_command_line(int argc, char** argv, std::span<const CommandEntry> comman
   CLI::App parser("Runs the full Kimi K3 exactly, streaming its experts from SSDs.", "millrace");
   parser.set_version_flag("--version", "millrace " MILLRACE_VERSION);
   parser.require_subcommand(0, 1);
+  std::set<std::string> names_with_values;
   for (const CommandEntry& entry : commands) {
-    ParserOptions options(*parser.add_subcommand(entry.name, entry.summary));
+    ParserOptions options(*parser.add_subcommand(entry.name, entry.summary), names_with_values);
     entry.command->declare(options);
   }
   try {
-    parser.parse(argc, argv);
+    parser.parse(words_for_parser(argc, argv, names_with_values));
+    for (const CommandEntry& entry : commands) {
+      if (parser.got_subcommand(entry.name)) entry.command->check();
+    }
   } catch (const CLI::Success& request) {
-    return parser.exit(request);
+    std::ostringstream answer;
+    parser.exit(request, answer);
+    console().print(answer.str());
+    return 0;
   } catch (const std::runtime_error& mistake) {
     const auto chosen = parser.get_subcommands();
     console().error(

@@ -57,6 +57,8 @@ class Command {
  public:
   virtual ~Command() = default;
   virtual void declare(Options& options) = 0;
+  // Throws an Error for options that do not go together.
+  virtual void check() const {}
   // Returns the exit status.
   virtual int run() = 0;
 };

@@ -6,6 +6,7 @@
 #include "base/system.h"
 #include "cli/console.h"
 #include "cli/interrupt.h"
+#include "cli/prompt_input.h"
 
 namespace millrace {
 namespace {
@@ -32,14 +33,18 @@ void declare_engine_options(Options& options, EngineOptions& engine) {
 
 void GenerationOptions::declare(Options& options) {
   declare_engine_options(options, engine);
-  options.text("--system", "TEXT", system, "The chat's system message");
+  options.option("--system", "TEXT", "The chat's system message", [this](const std::string& text) {
+    check_utf8(text, "the text");
+    system = text;
+  });
   options.option("--reasoning-effort", "LEVEL", "low, high, max (the default), or none for no reasoning",
                  [this](const std::string& effort) {
                    ChatRequest trial;
                    set_reasoning_effort(trial, effort);
                    reasoning_effort = effort;
                  });
-  options.whole("--max-new", max_new_tokens, 0, kMaxCount, "The most tokens to generate");
+  options.whole("--max-new", max_new_tokens, 0, kMaxCount,
+                "The most tokens to generate (default: 256, or no limit in a chat)");
   options.real("--temperature", sampling.temperature, 0, kMaxTemperature,
                "Sample at this temperature (default: greedy)");
   options.whole("--top-k", sampling.top_k, 0, kMaxCount, "Sample among this many likeliest tokens");
@@ -49,6 +54,12 @@ void GenerationOptions::declare(Options& options) {
   options.whole("--seed", sampling.seed, 0, std::numeric_limits<uint64_t>::max(),
                 "Makes sampling repeatable (default: random)");
   options.flag("--stats", stats, "Report speed and reads on standard error");
+}
+
+void GenerationOptions::note_idle_filters() const {
+  if (sampling.temperature == 0 && (sampling.top_k > 1 || sampling.top_p < 1 || sampling.min_p > 0)) {
+    console().note("--top-k, --top-p and --min-p have no effect on greedy output; add --temperature to sample");
+  }
 }
 
 ChatRequest GenerationOptions::new_chat() const {

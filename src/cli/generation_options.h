@@ -25,6 +25,8 @@ struct GenerationOptions {
   bool stats = false;
 
   void declare(Options& options);
+  // Says so if a sampling option will have no effect.
+  void note_idle_filters() const;
   // With the system message, if there is one.
   ChatRequest new_chat() const;
 };

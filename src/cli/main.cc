@@ -1,3 +1,6 @@
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <array>
 #include <csignal>
 #include <new>
@@ -6,9 +9,23 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 
+namespace {
+
+// A file opened later would take a closed stream's number, and with it the text meant for that stream. The stand-in is
+// opened the wrong way round, so using it still fails.
+void occupy_closed_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (::fcntl(stream, F_GETFD) < 0) ::open("/dev/null", stream == STDIN_FILENO ? O_WRONLY : O_RDONLY);
+  }
+}
+
+}  // namespace
+
 int main(int argc, char** argv) {
   using namespace millrace;
-  // A file size limit should be a failed write with a message, as a full disk is.
+  occupy_closed_streams();
+  // A file size limit or a closed pipe should be a failed write with a message, as a full disk is.
+  std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   try {
     const std::array commands = {

@@ -3,10 +3,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <limits>
 
 #include "base/file.h"
 #include "cli/console.h"
+#include "text/utf8.h"
 
 namespace millrace {
 namespace {
@@ -47,6 +49,26 @@ std::string with_plain_line_ends(std::string text) {
 
 }  // namespace
 
+void check_utf8(std::string_view text, std::string_view source) {
+  if (const auto offset = find_invalid_utf8(text)) {
+    fail("{} is not valid UTF-8 at byte {}; convert it to UTF-8", source, *offset);
+  }
+}
+
+std::string read_verbatim_input() {
+  std::string text;
+  std::string chunk(64 * kKiB, '\0');
+  while (std::feof(stdin) == 0) {
+    text.append(chunk, 0, std::fread(chunk.data(), 1, chunk.size(), stdin));
+    if (std::ferror(stdin) != 0)
+      fail("cannot read standard input: {}; check where it comes from", describe_errno(errno));
+    if (text.size() > kMaxPromptInputBytes) {
+      fail("standard input is larger than the limit of {}; split it", format_bytes(kMaxPromptInputBytes));
+    }
+  }
+  return text;
+}
+
 void PromptInput::declare(Options& options) {
   options.text("--prompt", "TEXT", text, "The prompt (default: standard input)");
   options.text("--prompt-file", "FILE", file, "Read the prompt from a file");
@@ -61,10 +83,16 @@ void PromptInput::check_one_source() const {
 }
 
 std::string PromptInput::read_text() const {
-  if (text) return *text;
-  if (file && *file != "-") return with_plain_line_ends(read_text_file(*file, kMaxPromptInputBytes));
-  if (::isatty(STDIN_FILENO) == 1) console().note("type the prompt, then Ctrl-D");
-  return with_plain_line_ends(read_standard_input(kMaxPromptInputBytes));
+  if (text) {
+    check_utf8(*text, "--prompt");
+    return *text;
+  }
+  const bool from_file = file && *file != "-";
+  if (!from_file && ::isatty(STDIN_FILENO) == 1) console().note("type the prompt, then Ctrl-D");
+  std::string saved =
+      from_file ? read_text_file(*file, kMaxPromptInputBytes) : read_standard_input(kMaxPromptInputBytes);
+  check_utf8(saved, from_file ? quote_path(*file) : "standard input");
+  return with_plain_line_ends(std::move(saved));
 }
 
 }  // namespace millrace

@@ -7,14 +7,18 @@
 
 namespace millrace {
 
-ReplyPrinter::ReplyPrinter(const Tokenizer& tokenizer, const ChatRequest* chat, bool silent)
+ReplyPrinter::ReplyPrinter(const Tokenizer* tokenizer, const ChatRequest* chat, bool silent)
     : tokenizer_(tokenizer), silent_(silent) {
-  if (chat != nullptr) parser_.emplace(tokenizer, chat->thinking);
+  if (chat != nullptr) parser_.emplace(*tokenizer, chat->thinking);
 }
 
 void ReplyPrinter::push(TokenId token) {
-  if (parser_) return show(parser_->push(token));
-  show_raw(utf8_.push(tokenizer_.bytes_of(token)));
+  const bool has_text = tokenizer_ != nullptr && token < tokenizer_->vocab_size();
+  if (!parser_) {
+    show_raw(has_text ? utf8_.push(tokenizer_->bytes_of(token)) : utf8_.push(fmt::format("<|token_{}|>", token)));
+  } else if (has_text) {
+    show(parser_->push(token));
+  }
 }
 
 void ReplyPrinter::finish() {

@@ -10,8 +10,8 @@ namespace millrace {
 // Turns generated ids into text as they come. In a chat, reasoning goes aside and only the answer is the result.
 class ReplyPrinter {
  public:
-  // `chat` is null for raw text. With `silent` the text is only collected.
-  ReplyPrinter(const Tokenizer& tokenizer, const ChatRequest* chat, bool silent);
+  // `chat` is null for raw text, which can do without a tokenizer. With `silent` the text is only collected.
+  ReplyPrinter(const Tokenizer* tokenizer, const ChatRequest* chat, bool silent);
 
   void push(TokenId token);
   void finish();
@@ -23,7 +23,7 @@ class ReplyPrinter {
   void show(const std::vector<ReplyEvent>& events);
   void show_raw(const std::string& text);
 
-  const Tokenizer& tokenizer_;
+  const Tokenizer* tokenizer_;
   bool silent_;
   std::optional<ReplyParser> parser_;
   bool in_reasoning_ = false;

@@ -1,9 +1,11 @@
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/model_folder.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/generation_options.h"
 #include "cli/interrupt.h"
+#include "cli/output_files.h"
 #include "cli/pass_reporter.h"
 #include "cli/prompt_input.h"
 
@@ -31,17 +33,24 @@ class RunCommand final : public Command {
     options.text("--router-trace", "FILE", routes_path_, "Write the chosen experts as JSON lines");
   }
 
+  void check() const override {
+    prompt_.check_one_source();
+    if (!chat_ && (options_.system || options_.reasoning_effort))
+      fail("--system and --reasoning-effort belong to a chat; add --chat");
+    if (chat_ && prompt_.ids) fail("--chat needs text, not --prompt-ids; drop one of them");
+    if (chat_ && special_) fail("a chat message always stays text; drop --special");
+  }
+
   int run() override {
-    check_combinations();
     // All that can be refused comes before the trunk, which takes a while to load.
     const ModelConfig config = read_config(options_.engine.model_root);
-    const Tokenizer tokenizer = Tokenizer::load(options_.engine.model_root);
+    const std::optional<Tokenizer> loaded = load_tokenizer();
+    const Tokenizer* tokenizer = loaded ? &*loaded : nullptr;
     ChatRequest chat = options_.new_chat();
     const GenerationRequest request = make_request(tokenizer, chat);
     check_prompt(config, request.prompt);
-    PassRecords records;
-    if (logits_path_) records.logits = File::create(*logits_path_);
-    if (routes_path_) records.routes = File::create(*routes_path_);
+    const PassRecords records = create_records();
+    options_.note_idle_filters();
 
     const InterruptScope interrupts;
     const std::unique_ptr<Engine> engine = open_engine(options_.engine);
@@ -59,27 +68,31 @@ class RunCommand final : public Command {
   }
 
  private:
-  void check_combinations() const {
-    prompt_.check_one_source();
-    if (!chat_ && (options_.system || options_.reasoning_effort))
-      fail("--system and --reasoning-effort belong to a chat; add --chat");
-    if (chat_ && prompt_.ids) fail("--chat needs text, not --prompt-ids; drop one of them");
-    if (chat_ && special_) fail("a chat message always stays text; drop --special");
+  std::optional<Tokenizer> load_tokenizer() const {
+    if (prompt_.ids && is_absent(options_.engine.model_root / "tiktoken.model")) return std::nullopt;
+    return Tokenizer::load(options_.engine.model_root);
   }
 
-  GenerationRequest make_request(const Tokenizer& tokenizer, ChatRequest& chat) const {
+  PassRecords create_records() const {
+    OutputFiles outputs(options_.engine.model_root);
+    if (prompt_.file) outputs.protect(*prompt_.file, "the prompt file");
+    return {outputs.create("--logits-out", logits_path_), outputs.create("--router-trace", routes_path_)};
+  }
+
+  // `tokenizer` may be null for a prompt of ids.
+  GenerationRequest make_request(const Tokenizer* tokenizer, ChatRequest& chat) const {
     GenerationRequest request{.sampling = options_.sampling, .logits_for_prompt = logits_path_.has_value()};
     request.max_new_tokens = options_.max_new_tokens.value_or(chat_ ? request.max_new_tokens : kDefaultRawTokens);
-    if (const auto end_of_sequence = tokenizer.special_id("[EOS]")) request.stop_tokens.push_back(*end_of_sequence);
-    if (prompt_.ids) {
-      request.prompt = *prompt_.ids;
-    } else if (chat_) {
+    if (prompt_.ids) request.prompt = *prompt_.ids;
+    if (tokenizer == nullptr) return request;
+    if (const auto end_of_sequence = tokenizer->special_id("[EOS]")) request.stop_tokens.push_back(*end_of_sequence);
+    if (chat_) {
       chat.messages.push_back({.role = Role::kUser, .content = prompt_.read_text()});
       if (chat.messages.back().content.empty()) fail("the prompt is empty; give the message to send");
-      request.prompt = encode_chat(tokenizer, chat);
-      request.stop_tokens.push_back(ChatMarkers::of(tokenizer).end_of_message);
-    } else {
-      request.prompt = tokenizer.encode(prompt_.read_text(), special_);
+      request.prompt = encode_chat(*tokenizer, chat);
+      request.stop_tokens.push_back(ChatMarkers::of(*tokenizer).end_of_message);
+    } else if (!prompt_.ids) {
+      request.prompt = tokenizer->encode(prompt_.read_text(), special_);
     }
     return request;
   }

@@ -1,4 +1,5 @@
 #include <fmt/ranges.h>
+#include <unistd.h>
 
 #include "base/file.h"
 #include "cli/commands.h"
@@ -18,12 +19,16 @@ class TokenizeCommand final : public Command {
     options.flag("--chat", chat_, "Read an OpenAI chat request body");
   }
 
-  int run() override {
+  void check() const override {
     if (special_ && chat_) fail("a chat message always stays text; drop --special");
+  }
+
+  int run() override {
     const Tokenizer tokenizer = Tokenizer::load(model_root_);
+    if (::isatty(STDIN_FILENO) == 1) console().note("type the input, then Ctrl-D");
     const std::vector<TokenId> ids =
         chat_ ? encode_chat(tokenizer, parse_chat_request(read_standard_input(kMaxChatRequestBytes)))
-              : tokenizer.encode(read_standard_input(kMaxPromptInputBytes), special_);
+              : tokenizer.encode(read_verbatim_input(), special_);
     console().print(fmt::format("[{}]\n", fmt::join(ids, ",")));
     return 0;
   }

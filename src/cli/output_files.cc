@@ -1,0 +1,40 @@
+#include "cli/output_files.h"
+
+#include "base/error.h"
+#include "checkpoint/model_folder.h"
+
+namespace millrace {
+namespace {
+
+// Not all that the folder holds: earlier output may lie there too.
+bool is_model_file(std::string_view name) {
+  return name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json") || name.ends_with("config.json") ||
+         name == "tiktoken.model";
+}
+
+}  // namespace
+
+OutputFiles::OutputFiles(const std::filesystem::path& model_root) {
+  for (const std::string& name : list_folder(model_root)) {
+    if (is_model_file(name)) protect(model_root / name, "the model's " + quote(name));
+  }
+  protect("/dev/stdin", "standard input");
+}
+
+void OutputFiles::protect(std::filesystem::path path, std::string role) {
+  protected_.push_back({std::move(path), std::move(role)});
+}
+
+std::optional<File> OutputFiles::create(std::string_view option, const std::optional<std::filesystem::path>& path) {
+  if (!path) return std::nullopt;
+  std::error_code ignored;
+  for (const Protected& other : protected_) {
+    if (std::filesystem::is_regular_file(*path, ignored) && std::filesystem::equivalent(*path, other.path, ignored)) {
+      fail("{} {} would overwrite {}; choose another file", option, quote_path(*path), other.role);
+    }
+  }
+  protect(*path, fmt::format("the file of {}", option));
+  return File::create(*path);
+}
+
+}  // namespace millrace
