@@ -1,0 +1,23 @@
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import CLOSE, END_OF_MESSAGE, SEPARATOR, TINY, copy_model, scripted_model  # noqa: E402
+
+
+@pytest.fixture
+def model(tmp_path):
+    """A copy of the tiny golden checkpoint, to damage."""
+    return copy_model(TINY, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def brief(tmp_path_factory):
+    """Says "ok" in a chat, and ends its turn."""
+    return scripted_model(tmp_path_factory.mktemp("brief"), [SEPARATOR, *b"ok", END_OF_MESSAGE])
+
+
+@pytest.fixture(scope="session")
+def endless(tmp_path_factory):
+    """Reasons "é" in a chat, then answers "ééé..." for ever: one for every nine tokens."""
+    return scripted_model(tmp_path_factory.mktemp("endless"), [SEPARATOR, *"é".encode(), CLOSE, *b"think", SEPARATOR])

@@ -1,0 +1,178 @@
+"""`chat` and `run` on a terminal."""
+
+import fcntl
+import os
+import re
+import select
+import struct
+import termios
+import time
+from contextlib import ExitStack
+
+import pytest
+from harness import PATIENCE_SECONDS, TINY, chat_ids, edit_config, prompt_counts, scripted_model, started
+
+CTRL_C, CTRL_D, UP, BACKSPACE = "\x03", "\x04", "\x1b[A", "\x7f"
+DIM = "\x1b[2m"
+
+
+class Terminal:
+    def __init__(self, cleanup, arguments, env, streams):
+        self.keyboard, self.device = os.openpty()
+        for descriptor in (self.keyboard, self.device):
+            cleanup.callback(os.close, descriptor)
+        os.set_blocking(self.keyboard, False)
+        fcntl.ioctl(self.device, termios.TIOCSWINSZ, struct.pack("4H", 50, 200, 0, 0))
+        self.unread = b""
+        self.process = cleanup.enter_context(
+            started(
+                *arguments,
+                env={"TERM": "xterm", "LC_ALL": "C.UTF-8"} | env,
+                start_new_session=True,
+                preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+                **dict.fromkeys(["stdin", "stdout", "stderr"], self.device) | streams,
+            )
+        )
+
+    def receive(self):
+        if ready := select.select([self.keyboard], [], [], 0.01)[0]:
+            self.unread += os.read(self.keyboard, 1 << 16)
+        return ready
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not condition():
+            running = self.process.poll() is None
+            assert self.receive() or running or condition(), self.unread
+            assert time.monotonic() < deadline, self.unread
+
+    def expect(self, pattern):
+        """What the screen got, through the next match."""
+        search = re.compile(pattern.encode()).search
+        self.wait_until(lambda: search(self.unread))
+        end = search(self.unread).end()
+        seen, self.unread = self.unread[:end], self.unread[end:]
+        return seen.decode(errors="replace")
+
+    def press(self, keys):
+        data = keys.encode()
+        while data:
+            self.receive()
+            if select.select([], [self.keyboard], [], 0)[1]:
+                data = data[os.write(self.keyboard, data) :]
+
+    def type_at_prompt(self, keys):
+        self.expect("> ")
+        self.wait_until(lambda: not termios.tcgetattr(self.device)[3] & termios.ICANON)
+        self.press(keys)
+
+    def turn(self):
+        """The (tokens, reused tokens) of the next reply's prompt."""
+        [counts] = prompt_counts(self.expect("waiting for them").encode())
+        return counts
+
+    def exit_status(self):
+        self.wait_until(lambda: self.process.poll() is not None)
+        return self.process.returncode
+
+
+@pytest.fixture
+def terminal():
+    with ExitStack() as cleanup:
+        yield lambda *arguments, env=None, **streams: Terminal(cleanup, arguments, env or {}, streams)
+
+
+@pytest.fixture
+def plain_chat(terminal, brief):
+    return lambda **options: terminal("chat", "--model-root", brief, "--stats", "--reasoning-effort", "none", **options)
+
+
+def tokens_of(text):
+    return len(chat_ids(TINY, [("user", text)], reasoning_effort="none"))
+
+
+@pytest.mark.parametrize(("env", "dimmed"), [({}, True), ({"NO_COLOR": "1"}, False), ({"TERM": "dumb"}, False)])
+def test_reasoning_is_dimmed_and_the_answer_is_not(env, dimmed, terminal, endless):
+    screen = terminal("chat", "--model-root", endless, "--max-new", 27, env=env)
+    screen.type_at_prompt("hi\r")
+    seen = screen.expect("cut short")
+    assert (f"{DIM}é\x1b[0m\r\n" in seen, seen.count(DIM), seen.count("é")) == (dimmed, int(dimmed), 3)
+    screen.type_at_prompt(CTRL_D)
+    assert screen.exit_status() == 0
+
+
+def test_ctrl_c_stops_a_reply_and_the_conversation_goes_on(terminal, endless):
+    screen = terminal("chat", "--model-root", endless, "--stats")
+    turns = []
+    for message in ["one\r", "two\r"]:
+        screen.type_at_prompt(message)
+        screen.expect("é")
+        screen.press(CTRL_C)
+        turns.append(screen.turn())
+        screen.expect(r"\[interrupted\]")
+    assert turns[1][1] >= turns[0][0]
+    screen.type_at_prompt("/exit\r")
+    assert screen.exit_status() == 0
+
+
+def test_ctrl_c_at_the_prompt_drops_the_line_and_twice_leaves(plain_chat):
+    screen = plain_chat()
+    screen.type_at_prompt("never mind" + CTRL_C)
+    screen.type_at_prompt(CTRL_C)
+    screen.expect("again leaves")
+    screen.type_at_prompt("hi\r")
+    assert screen.turn() == (tokens_of("hi"), 0)
+    screen.type_at_prompt(CTRL_C)
+    screen.type_at_prompt(CTRL_C)
+    assert screen.exit_status() == 130
+    assert termios.tcgetattr(screen.keyboard)[3] & termios.ISIG
+
+
+@pytest.mark.parametrize(
+    ("keys", "locale", "message"),
+    [
+        pytest.param("x" * 4200, "C.UTF-8", "x" * 4200, id="past the terminal's own limit"),
+        pytest.param("é世😀界" + BACKSPACE, "C.UTF-8", "é世😀", id="non-ASCII"),
+        pytest.param("é世😀界" + BACKSPACE, "C", "é世😀", id="non-ASCII in the C locale"),
+        pytest.param("a\tb", "C.UTF-8", "a\tb", id="tab"),
+        pytest.param("see \x1b[200~é\r\r\tb\r\nc\n\x1b[201~!", "C.UTF-8", "see é\n\n\tb\nc\n!", id="paste"),
+    ],
+)
+def test_all_that_is_typed_reaches_the_model(keys, locale, message, plain_chat):
+    screen = plain_chat(env={"LC_ALL": locale})
+    screen.type_at_prompt(keys + "\r")
+    assert screen.turn() == (tokens_of(message), 0)
+
+
+def test_lines_are_edited_when_standard_error_is_a_log(plain_chat, tmp_path):
+    with (tmp_path / "log").open("wb") as log:
+        screen = plain_chat(stderr=log)
+    screen.type_at_prompt("hi\r")
+    screen.type_at_prompt("/clear\r")
+    screen.type_at_prompt(UP + UP + "!\r")
+    screen.type_at_prompt(CTRL_D)
+    assert screen.exit_status() == 0
+    assert [total for total, _ in prompt_counts((tmp_path / "log").read_bytes())] == [tokens_of("hi"), tokens_of("hi!")]
+
+
+def test_a_message_past_the_context_is_refused_and_forgotten(terminal, model):
+    edit_config(model, max_position_embeddings=tokens_of("hi") + 10)
+    screen = terminal("chat", "--model-root", model, "--stats", "--reasoning-effort", "none", "--max-new", 1)
+    screen.type_at_prompt("x" * 50 + "\r")
+    screen.expect("do not fit the model's context")
+    screen.type_at_prompt("hi\r")
+    assert screen.turn() == (tokens_of("hi"), 0)
+
+
+def test_control_characters_from_the_model_do_not_reach_the_terminal(terminal, tmp_path):
+    model = scripted_model(tmp_path, [*b"a\x1b[2J!"])
+    screen = terminal("run", "--model-root", model, "--prompt", "a", "--max-new", 5)
+    assert screen.expect("!").endswith("^[[2J!")
+
+
+def test_progress_names_the_layer_the_rate_and_the_time_left(terminal):
+    screen = terminal("run", "--model-root", TINY, "--prompt", "x" * 100_000, "--pass-rows", 1)
+    screen.expect(r"\r\x1b\[K\S*prompt tokens \d+-\d+ of 100000: layer \d of 9, [\d.]+ .?B/s, [^,]+ left")
+    screen.press(CTRL_C)
+    assert "\r\x1b[K" in screen.expect("interrupted")
+    assert screen.exit_status() == 130
