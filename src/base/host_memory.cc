@@ -31,6 +31,13 @@ HostMemory::~HostMemory() {
   if (!bytes_.empty()) ::munmap(bytes_.data(), bytes_.size());
 }
 
+void HostMemory::touch() const {
+  for (size_t offset = 0; offset < bytes_.size(); offset += kPageBytes) {
+    volatile std::byte& first = bytes_[offset];
+    first = std::byte{0};
+  }
+}
+
 void HostMemory::reserve(size_t size_bytes) {
   if (size_bytes <= bytes_.size()) return;
   *this = HostMemory();  // Never hold both.

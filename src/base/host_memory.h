@@ -25,6 +25,9 @@ class HostMemory {
     return reinterpret_cast<T*>(data());
   }
 
+  // Makes the system back every page now, instead of at its first use. Only for memory that is still zero.
+  void touch() const;
+
   // Makes room for `size_bytes`. If that takes new memory, the content is lost.
   void reserve(size_t size_bytes);
 

@@ -10,7 +10,7 @@ namespace millrace {
 namespace {
 
 // Long enough to bridge the gap between two operations of a layer; a wait for a drive is spent asleep.
-constexpr double kSpinSeconds = 200e-6;
+constexpr double kSpinSeconds = 100e-6;
 
 }  // namespace
 
@@ -36,7 +36,8 @@ void ThreadPool::stop() {
 
 template <typename Condition>
 void ThreadPool::wait_until(std::condition_variable& signal, Condition condition) {
-  for (const Stopwatch spin; spin.seconds() < kSpinSeconds; std::this_thread::yield()) {
+  // Yielding here would hand a whole time slice to any other busy program.
+  for (const Stopwatch spin; spin.seconds() < kSpinSeconds;) {
     if (condition()) return;
   }
   std::unique_lock lock(mutex_);

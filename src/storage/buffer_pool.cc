@@ -15,6 +15,11 @@ BufferPool::BufferPool(size_t buffer_bytes) : shelf_(std::make_shared<Shelf>()) 
 
 size_t BufferPool::buffer_bytes() const { return shelf_->buffer_bytes; }
 
+void BufferPool::stock(size_t count) const {
+  std::vector<std::shared_ptr<HostMemory>> buffers;
+  while (buffers.size() < count) buffers.emplace_back(take())->touch();
+}
+
 std::shared_ptr<HostMemory> BufferPool::take() const {
   std::unique_ptr<HostMemory> buffer;
   {

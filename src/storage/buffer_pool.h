@@ -15,6 +15,8 @@ class BufferPool {
 
   size_t buffer_bytes() const;
   std::shared_ptr<HostMemory> take() const;
+  // Makes this many buffers ready ahead of need.
+  void stock(size_t count) const;
 
  private:
   struct Shelf;

@@ -11,7 +11,9 @@ ExpertStream::ExpertStream(ReadScheduler& scheduler, const Catalogue& catalogue,
     : scheduler_(scheduler),
       catalogue_(catalogue),
       buffers_(ReadScheduler::buffer_bytes_for(expert_bytes)),
-      buffer_count_(buffer_count) {}
+      buffer_count_(buffer_count) {
+  buffers_.stock(buffer_count);
+}
 
 void ExpertStream::request(size_t layer, std::span<const uint32_t> experts) {
   layer_ = layer;
