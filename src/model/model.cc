@@ -121,6 +121,13 @@ void Model::embed(std::span<const PassShare> shares, Rows output) {
                            });
     std::vector<float> values(count * output.width);
     widen_bf16(stored, values.data());
+    // Left to a router, this would be blamed on the first layers, whose shards are others.
+    const auto damaged =
+        std::find_if_not(values.begin(), values.end(), [](float value) { return std::isfinite(value); });
+    if (damaged != values.end()) {
+      fail("{} is NaN or infinite, so it is damaged; download or copy the last shards again",
+           ranges[first + static_cast<size_t>(damaged - values.begin()) / output.width].name);
+    }
     backend_.upload(std::as_bytes(std::span(values)), output.row(first));
   }
 }
