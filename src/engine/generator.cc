@@ -79,10 +79,11 @@ void check_prompt(const ModelConfig& config, std::span<const TokenId> prompt) {
   check_tokens(config, prompt, 0);
 }
 
-void Generator::rewind_for(std::span<const TokenId> prompt) {
-  // The prompt's last token is always computed, since its logits are not kept.
+void Generator::rewind_for(const GenerationRequest& request) {
+  // Logits are not kept, so a position whose logits are wanted is always computed.
+  const auto reusable = std::span(request.prompt).first(request.logits_for_prompt ? 0 : request.prompt.size() - 1);
   const auto shared = static_cast<size_t>(
-      std::mismatch(tokens_.begin(), tokens_.end(), prompt.begin(), prompt.end() - 1).first - tokens_.begin());
+      std::mismatch(tokens_.begin(), tokens_.end(), reusable.begin(), reusable.end()).first - tokens_.begin());
   if (sequence_.intact() && shared == tokens_.size()) return;
   if (snapshot_.length > shared) snapshot_ = {};
   tokens_.resize(snapshot_.length);
@@ -97,7 +98,7 @@ Generation Generator::generate(const GenerationRequest& request, GenerationObser
   Run run(*this, request, observer, result);
   bool prefilled = false;
   try {
-    rewind_for(request.prompt);
+    rewind_for(request);
     result.stats.reused_tokens = tokens_.size();
     run.prefill();
     result.stats.prefill_seconds = time.seconds();

@@ -64,7 +64,7 @@ class Generator {
   class Run;
 
   // Returns the sequence to its longest known state that the prompt goes on from.
-  void rewind_for(std::span<const TokenId> prompt);
+  void rewind_for(const GenerationRequest& request);
 
   Engine& engine_;
   Sequence sequence_;
