@@ -5,6 +5,12 @@ target_include_directories(test_support PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_compile_definitions(test_support PRIVATE MILLRACE_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 target_link_libraries(test_support PUBLIC millrace_base GTest::gmock GTest::gtest GTest::gtest_main)
 
+add_library(backend_support STATIC support/backends.cc support/tables.cc)
+target_link_libraries(backend_support PUBLIC millrace_backend test_support)
+
+add_library(model_support STATIC support/checkpoints.cc support/loaded_model.cc)
+target_link_libraries(model_support PUBLIC millrace_model backend_support)
+
 include(GoogleTest)
 
 # millrace_test(LAYER SOURCE...) builds the sources into LAYER_test, which sees that layer and those below it.
@@ -13,9 +19,12 @@ function(millrace_test layer)
   target_link_libraries(${layer}_test PRIVATE millrace_${layer} test_support)
   # The time goes to the code under test, so optimizing the tests would only slow the build.
   target_compile_options(${layer}_test PRIVATE -O0)
-  gtest_discover_tests(${layer}_test DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 900)
+  gtest_discover_tests(${layer}_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 900)
 endfunction()
 
 add_subdirectory(base)
 add_subdirectory(checkpoint)
 add_subdirectory(text)
+add_subdirectory(backend)
+add_subdirectory(model)
+add_subdirectory(engine)

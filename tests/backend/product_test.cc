@@ -1,0 +1,151 @@
+#include <algorithm>
+#include <cmath>
+
+#include "rig.h"
+
+namespace millrace {
+namespace {
+
+constexpr WeightFormat kF32 = WeightFormat::kF32;
+constexpr WeightFormat kBf16 = WeightFormat::kBf16;
+constexpr WeightFormat kMxfp4 = WeightFormat::kMxfp4;
+
+Table multiply(Stage& stage, const Matrix& weights, const Table& input) {
+  const Rows output = stage.poisoned(input.size(), weights.rows);
+  stage.backend().multiply(weights, stage.rows(input), output);
+  return stage.read(output);
+}
+
+class Multiply : public OperationTest {
+ protected:
+  void check_product(const HostMatrix& weights, const Table& input) {
+    SCOPED_TRACE(fmt::format("format {}, {} x {}", static_cast<int>(weights.format), weights.rows, weights.columns));
+    check(float64::multiply(weights, input), [&](Stage& stage, size_t first, size_t count) {
+      return multiply(stage, stage.matrix(weights), slice(input, first, count));
+    });
+  }
+
+  void check_shape(WeightFormat format, size_t outputs, size_t columns, size_t rows) {
+    const HostMatrix weights = random_matrix(random_, format, outputs, columns);
+    check_product(weights, random_table(random_, rows, columns));
+  }
+
+  void check_random_shapes(WeightFormat format, size_t column_multiple, size_t trials) {
+    for (size_t trial = 0; trial < trials; ++trial) {
+      const size_t outputs = random_size(random_, 250);
+      const size_t columns = column_multiple * random_size(random_, 4224 / column_multiple);
+      check_shape(format, outputs, columns, random_size(random_, std::min<size_t>(300, 4'000'000 / outputs / columns)));
+    }
+  }
+};
+MILLRACE_TEST_ON_EVERY_BACKEND(Multiply);
+
+TEST_P(Multiply, Bf16OfAnyWidth) { check_random_shapes(kBf16, 1, 40); }
+TEST_P(Multiply, Bf16InWholeGroups) { check_random_shapes(kBf16, 32, 20); }
+TEST_P(Multiply, Mxfp4) { check_random_shapes(kMxfp4, 32, 30); }
+TEST_P(Multiply, F32) { check_random_shapes(kF32, 1, 15); }
+
+TEST_P(Multiply, WidthsAroundGroupsAndSegments) {
+  for (const size_t columns : {1, 2, 31, 32, 33, 511, 512, 513, 1023, 1025, 1536, 4199}) {
+    check_shape(kBf16, 7, columns, 8);
+  }
+  for (const size_t columns : {32, 480, 512, 544, 1024, 3584, 4192}) check_shape(kMxfp4, 7, columns, 8);
+}
+
+TEST_P(Multiply, EveryRowCountGivesTheSameBits) {
+  for (const WeightFormat format : {kBf16, kMxfp4}) {
+    const HostMatrix weights = random_matrix(random_, format, 5, 544);
+    const Table input = random_table(random_, 300, weights.columns);
+    Stage stage = new_stage();
+    const Matrix placed = stage.matrix(weights);
+    const Table whole = multiply(stage, placed, input);
+    ASSERT_TRUE(float64::matches(whole, float64::multiply(weights, input)));
+    for (size_t count = 1; count < input.size(); count += count < 140 ? 1 : 31) {
+      Stage batch = new_stage();
+      ASSERT_TRUE(same_bits(multiply(batch, batch.matrix(weights), slice(input, 1, count)), slice(whole, 1, count)))
+          << count << " rows";
+    }
+  }
+}
+
+TEST_P(Multiply, ManyOutputs) {
+  check_shape(kBf16, 3001, 45, 9);
+  check_shape(kMxfp4, 3001, 64, 9);
+}
+
+TEST_P(Multiply, MoreInputThanIsPackedAtOnce) {
+  const HostMatrix weights = random_matrix(random_, kBf16, 2, 4199);
+  const Table input = random_table(random_, 2200, weights.columns);
+  Stage stage = new_stage();
+  EXPECT_TRUE(float64::matches(multiply(stage, stage.matrix(weights), input), float64::multiply(weights, input)));
+}
+
+TEST_P(Multiply, WeightsAtAnyAddress) {
+  for (const WeightFormat format : {kBf16, kMxfp4}) {
+    const HostMatrix weights = random_matrix(random_, format, 9, 576);
+    const Table input = random_table(random_, 7, weights.columns);
+    size_t offset_bytes = 0;
+    check(float64::multiply(weights, input), [&](Stage& stage, size_t first, size_t count) {
+      return multiply(stage, stage.unaligned_matrix(weights, offset_bytes++), slice(input, first, count));
+    });
+  }
+}
+
+// Each output is one weight times a power of two, so nothing rounds.
+TEST_P(Multiply, DecodesEveryMxfp4CodeAtEveryScaleExactly) {
+  for (int scale = 0; scale < 255; ++scale) {
+    HostMatrix weights{kMxfp4, 16, 32};
+    weights.scales.assign(weights.rows, static_cast<uint8_t>(scale));
+    // Larger weights than these are beyond float32.
+    const uint8_t mask = scale == 254 ? 0xbb : scale == 253 ? 0xdd : 0xff;
+    for (size_t index = 0; index < 256; ++index) weights.values.push_back(static_cast<uint8_t>(index) & mask);
+    Table input(32, Floats(32));
+    for (size_t row = 0; row < input.size(); ++row) input[row][row] = std::ldexp(1.0F, (127 - scale) / 2);
+    float64::Expected expected = float64::multiply(weights, input);
+    for (auto& row : expected) {
+      for (float64::Value& value : row) value.slack = 0;
+    }
+    Stage stage = new_stage();
+    const Matrix placed = stage.matrix(weights);
+    ASSERT_TRUE(float64::matches(multiply(stage, placed, input), expected)) << "scale " << scale;
+    const size_t row = scale % input.size();
+    ASSERT_TRUE(float64::matches(multiply(stage, placed, {input[row]}), {expected[row]})) << "scale " << scale;
+  }
+}
+
+TEST_P(Multiply, AWeightBeyondFloat32IsNotClamped) {
+  const HostMatrix weights{kMxfp4, 1, 32, std::vector<uint8_t>(16, 0x77), {254}};
+  for (const size_t rows : {1, 9}) {
+    Stage stage = new_stage();
+    EXPECT_FALSE(std::isfinite(multiply(stage, stage.matrix(weights), Table(rows, Floats(32, 1)))[0][0]));
+  }
+}
+
+TEST_P(Multiply, Scale255IsNanEvenOverZeros) {
+  HostMatrix weights = random_matrix(random_, kMxfp4, 6, 64);
+  weights.scales[3] = weights.scales[10] = 255;
+  std::fill_n(&weights.values[3 * 16], 16, 0);
+  check_product(weights, random_table(random_, 9, 64));
+}
+
+TEST_P(Multiply, NanSpoilsItsOwnRowOrOutputAlone) {
+  for (const size_t columns : {45, 64}) {
+    HostMatrix weights = random_matrix(random_, kBf16, 6, columns);
+    // The first weight of output 2, which lies right after the last of output 1.
+    weights.values[4 * columns] = 0xc0;
+    weights.values[4 * columns + 1] = 0x7f;
+    Table input = random_table(random_, 9, columns);
+    input[4].back() = kNan;
+    check_product(weights, input);
+  }
+}
+
+TEST_P(Multiply, NoRowsWriteNothing) {
+  Stage stage = new_stage();
+  const Rows output = stage.poisoned(0, 5);
+  stage.backend().multiply(stage.matrix(random_matrix(random_, kBf16, 5, 40)), stage.poisoned(0, 40), output);
+  EXPECT_TRUE(stage.read(output).empty());
+}
+
+}  // namespace
+}  // namespace millrace

@@ -1,0 +1,62 @@
+// The model against what Moonshot's code computed.
+#include <set>
+
+#include "support/files.h"
+#include "support/loaded_model.h"
+
+namespace millrace {
+namespace {
+
+constexpr double kTolerance = 1e-3;
+
+std::vector<uint32_t> experts_of(const LayerReport& report) {
+  std::vector<uint32_t> experts;
+  for (const Route& route : report.routes) experts.push_back(route.expert);
+  return experts;
+}
+
+void expect_golden(const std::string& name, const BackendKind& kind) {
+  LoadedModel model(golden_path(name), kind, 2);
+  size_t layers = 0;
+  const Table logits = model.logits_of(golden_integers(name, "ids"), [&](const LayerReport& report) {
+    EXPECT_EQ(report.layer, layers++);
+    const std::string prefix = fmt::format("layers.{}.", report.layer);
+    SCOPED_TRACE(prefix);
+    const Table run = golden_table(name, prefix + "run");
+    EXPECT_TRUE(all_within(kTolerance, download_rows(model.backend(), report.running_sum.rows(0, run.size())), run));
+    const bool is_dense = report.layer < model.config().dense_layers;
+    EXPECT_EQ(experts_of(report), is_dense ? std::vector<uint32_t>() : golden_integers(name, prefix + "experts"));
+  });
+  EXPECT_EQ(layers, model.config().layers());
+  EXPECT_TRUE(all_within(kTolerance, logits, golden_table(name, "logits")));
+}
+
+using Golden = testing::TestWithParam<BackendKind>;
+MILLRACE_TEST_ON_EVERY_BACKEND(Golden);
+
+TEST_P(Golden, Tiny) { expect_golden("tiny", GetParam()); }
+TEST_P(Golden, Odd) { expect_golden("odd", GetParam()); }
+
+// With the logits right, every needed expert was read; so this total leaves no room for a second read or a spare one.
+TEST(Reads, APassReadsEachNeededExpertOnce) {
+  for (const std::string name : {"tiny", "odd"}) {
+    for (const size_t rows : {1, 3, 70}) {
+      LoadedModel model(golden_path(name));
+      const Tokens ids = golden_integers(name, "ids");
+      Sequence first = model.new_sequence();
+      Sequence second = model.new_sequence();
+      size_t needed = 0;
+      const std::vector<Table> logits =
+          model.pass({{&first, std::span(ids).first(rows), rows}, {&second, std::span(ids).subspan(5, 2)}},
+                     [&](const LayerReport& report) {
+                       const std::vector<uint32_t> experts = experts_of(report);
+                       needed += std::set(experts.begin(), experts.end()).size();
+                     });
+      EXPECT_TRUE(all_within(kTolerance, logits[0], slice(golden_table(name, "logits"), 0, rows)));
+      EXPECT_EQ(model.expert_bytes_read(), needed * expert_layout(model.config().moe).size_bytes);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace millrace

@@ -1,0 +1,32 @@
+#include "support/backends.h"
+
+#include <cctype>
+
+#include "backend/cpu/cpu_backend.h"
+
+namespace millrace {
+
+const std::vector<BackendKind>& backend_kinds() {
+  static const std::vector<BackendKind> kinds = [] {
+    std::vector<BackendKind> found;
+    for (const Kernels& kernels : supported_kernels()) {
+      std::string name = kernels.instruction_set;
+      std::erase_if(name, [](unsigned char character) { return std::isalnum(character) == 0; });
+      found.push_back({name, true, [set = &kernels](size_t threads, const Cancellation& cancellation) {
+                         return std::make_unique<CpuBackend>(threads, cancellation, *set);
+                       }});
+    }
+    return found;
+  }();
+  return kinds;
+}
+
+Table download_rows(Backend& backend, Rows rows) {
+  Table table(rows.count, Floats(rows.width));
+  for (size_t row = 0; row < rows.count; ++row) {
+    backend.download(rows.row(row), std::as_writable_bytes(std::span(table[row])));
+  }
+  return table;
+}
+
+}  // namespace millrace
