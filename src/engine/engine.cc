@@ -23,18 +23,16 @@ std::unique_ptr<Backend> make_backend(const EngineOptions& options, const Cancel
 Engine::Engine(const EngineOptions& options, const Cancellation& cancellation, const ByteProgress& progress)
     : options_(options),
       backend_(make_backend(options, cancellation)),
-      config_(read_config(options.model_root)),
-      catalogue_(read_catalogue(options.model_root, config_)),
-      plan_(plan_memory(config_, catalogue_, available_memory_bytes())),
-      map_(options.model_root, catalogue_),
-      scheduler_(map_, make_drives(map_), cancellation),
-      experts_(scheduler_, catalogue_, expert_layout(config_.moe).size_bytes, plan_.expert_buffers),
-      model_(config_, catalogue_, scheduler_, experts_, *backend_, progress) {}
+      stored_(open_stored_model(options.model_root)),
+      plan_(plan_memory(stored_.config, stored_.catalogue, available_memory_bytes())),
+      scheduler_(*stored_.map, make_drives(*stored_.map), cancellation),
+      experts_(scheduler_, stored_.catalogue, expert_layout(stored_.config.moe).size_bytes, plan_.expert_buffers),
+      model_(stored_.config, stored_.catalogue, scheduler_, experts_, *backend_, progress) {}
 
 std::string Engine::description() const {
-  return fmt::format("{} layers on {}; trunk {} in memory; experts streamed by {}{}", config_.layers(),
+  return fmt::format("{} layers on {}; trunk {} in memory; experts streamed by {}{}", stored_.config.layers(),
                      backend_->description(), format_bytes(plan_.trunk_bytes), scheduler_.method(0),
-                     map_.drives()[0].bypasses_cache ? "" : " (no direct I/O here)");
+                     stored_.map->drives()[0].bypasses_cache ? "" : " (no direct I/O here)");
 }
 
 size_t Engine::rows_per_pass(size_t positions) const {

@@ -7,6 +7,7 @@
 #include "base/cancellation.h"
 #include "engine/memory_plan.h"
 #include "model/model.h"
+#include "storage/stored_model.h"
 
 namespace millrace {
 
@@ -24,7 +25,7 @@ class Engine {
   explicit Engine(const EngineOptions& options, const Cancellation& cancellation = Cancellation::never(),
                   const ByteProgress& progress = {});
 
-  const ModelConfig& config() const { return config_; }
+  const ModelConfig& config() const { return stored_.config; }
   Model& model() { return model_; }
   const ExpertCounters& expert_counters() const { return experts_.counters(); }
   // One line on what computes and how the experts are read.
@@ -36,10 +37,8 @@ class Engine {
  private:
   EngineOptions options_;
   std::unique_ptr<Backend> backend_;
-  ModelConfig config_;
-  Catalogue catalogue_;
+  StoredModel stored_;
   MemoryPlan plan_;
-  WeightMap map_;
   ReadScheduler scheduler_;
   ExpertStream experts_;
   Model model_;

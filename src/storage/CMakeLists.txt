@@ -1,6 +1,22 @@
+pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
+
 millrace_layer(storage
-  SOURCES buffer_pool.cc drive.cc expert_stream.cc pread_drive.cc range_reader.cc read_scheduler.cc weight_map.cc
-  USES checkpoint)
+  SOURCES
+    buffer_pool.cc
+    checksum.cc
+    drive.cc
+    expert_stream.cc
+    pread_drive.cc
+    range_reader.cc
+    read_scheduler.cc
+    stored_model.cc
+  USES checkpoint
+  LIBRARIES PkgConfig::XXHASH)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(millrace_storage PRIVATE checksum_avx2.cc)
+  set_source_files_properties(checksum_avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-O3")
+endif()
 
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   pkg_check_modules(URING REQUIRED IMPORTED_TARGET liburing)

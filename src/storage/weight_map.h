@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,40 +11,39 @@
 
 namespace millrace {
 
+// Extents are cut at a power of two no larger than this, counted from the page in which their weight begins.
 inline constexpr uint64_t kMaxExtentBytes = 512 * kKiB;
 
 // One copy of an extent. Its offset has the same place within a page as the extent has in its shard.
 struct Home {
-  uint32_t drive = 0;  // Index into WeightMap::drives().
-  std::shared_ptr<const File> file;
+  uint32_t drive = 0;                // Index into WeightMap::drives().
+  std::shared_ptr<const File> file;  // Null if the drive or the file is missing.
   uint64_t offset = 0;
 };
 
-// The unit of reading. A weight's extents meet at page boundaries, so direct reads fill one buffer without overlap.
+// The unit of reading and checking. A weight's extents meet at page boundaries, so direct reads from different drives
+// fill one buffer without overlap.
 struct Extent {
   uint64_t shard_offset = 0;
   uint64_t size_bytes = 0;
-  std::vector<Home> homes;
+  std::optional<uint64_t> checksum;  // checksum_of() its bytes.
+  std::vector<Home> homes;           // Never empty.
 };
 
 struct DriveInfo {
   std::string name;  // For messages: the folder on it.
   bool bypasses_cache = false;
+  double bytes_per_second = 0;  // A first guess for the scheduler; 0 if unknown.
 };
 
-// Says where a checkpoint's bytes can be read.
+// Says where a checkpoint's bytes can be read. Shards in place, mirrors and stripes differ only in this.
 class WeightMap {
  public:
-  // The shards in place.
-  WeightMap(const std::filesystem::path& model_root, const Catalogue& catalogue);
-
-  const std::vector<DriveInfo>& drives() const { return drives_; }
-  // The consecutive extents that cover a weight or a part of one.
-  std::vector<Extent> extents_of(const ShardRange& range) const;
-
- private:
-  std::vector<DriveInfo> drives_;
-  std::vector<Home> shards_;
+  virtual ~WeightMap() = default;
+  virtual const std::vector<DriveInfo>& drives() const = 0;
+  // The consecutive extents that cover a weight (a trunk tensor or a whole expert) or a part of one. The first and the
+  // last may reach beyond a part, but never beyond its weight.
+  virtual std::vector<Extent> extents_of(const ShardRange& range) const = 0;
 };
 
 }  // namespace millrace

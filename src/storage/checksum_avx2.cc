@@ -1,0 +1,9 @@
+// Compiled for AVX2, so it includes nothing that the linker could share with other files.
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+namespace millrace {
+
+uint64_t checksum_with_avx2(const void* bytes, size_t size_bytes) { return XXH3_64bits(bytes, size_bytes); }
+
+}  // namespace millrace
