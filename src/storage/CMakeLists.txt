@@ -3,6 +3,7 @@ pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 millrace_layer(storage
   SOURCES
     buffer_pool.cc
+    cache_policy.cc
     checksum.cc
     drive.cc
     expert_stream.cc
@@ -10,6 +11,7 @@ millrace_layer(storage
     range_reader.cc
     read_scheduler.cc
     stored_model.cc
+    usage_counts.cc
   USES checkpoint
   LIBRARIES PkgConfig::XXHASH)
 
