@@ -1,3 +1,3 @@
 millrace_layer(measure
-  SOURCES ceilings.cc floor.cc route_generator.cc
+  SOURCES ceilings.cc drive_rate.cc drive_sample.cc floor.cc route_generator.cc
   USES engine)

@@ -107,17 +107,25 @@ double measure_operations_per_second(ThreadPool& pool) {
 }
 
 double measure_read_bytes_per_second(Drive& drive, std::span<const std::shared_ptr<const File>> files,
-                                     ReadPattern pattern, double seconds) {
+                                     ReadPattern pattern, double seconds, const Cancellation& cancellation) {
   constexpr double kHungSeconds = 30;
+  constexpr std::chrono::milliseconds kCancellationPoll(50);
   const auto trial = std::make_shared<ReadTrial>(drive, files, pattern);
   std::unique_lock lock(trial->mutex);
   const double start_seconds = now_seconds();
   trial->end_seconds = start_seconds + seconds;
   for (size_t slot = 0; slot < pattern.queue_depth; ++slot) trial->submit(slot);
-  if (!trial->drained.wait_for(lock, std::chrono::duration<double>(seconds + kHungSeconds),
-                               [&] { return trial->in_flight == 0; })) {
-    trial->failure = fmt::format("reads of {} do not end", quote_path(files[0]->path()));
+  while (!trial->drained.wait_for(lock, kCancellationPoll, [&] { return trial->in_flight == 0; })) {
+    if (cancellation.requested()) {
+      trial->end_seconds = 0;
+      break;
+    }
+    if (now_seconds() > trial->end_seconds + kHungSeconds) {
+      trial->failure = fmt::format("reads of {} do not end", quote_path(files[0]->path()));
+      break;
+    }
   }
+  cancellation.throw_if_requested();
   if (!trial->failure.empty()) fail("{}; check the drive", trial->failure);
   return static_cast<double>(trial->bytes) / (trial->last_seconds - start_seconds);
 }
