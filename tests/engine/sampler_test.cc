@@ -77,6 +77,7 @@ TEST(Sampler, MinPIsAShareOfTheLikeliest) {
   EXPECT_TRUE(leaves({.temperature = 1, .min_p = 0.24}, {0.1, 0.4, 0, 0.25, 0, 0.18}));
   EXPECT_TRUE(leaves({.temperature = 1, .min_p = 0.26}, {0, 0.4, 0, 0.25, 0, 0.18}));
   EXPECT_TRUE(leaves({.temperature = 1, .min_p = 1}, {0, 1, 0, 0, 0, 0}));
+  EXPECT_TRUE(follows(draws({2, 1, 2}, {.temperature = 1, .min_p = 1}, 2000), {1, 0, 1}));
 }
 
 // In another order, each of these would keep one more token or one fewer.
