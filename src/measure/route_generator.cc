@@ -10,10 +10,10 @@ namespace millrace {
 namespace {
 
 // A pick repeats an expert of an earlier position, or else is drawn by popularity. These five are fitted.
-constexpr double kRepeatChance = 0.8;
-constexpr double kLagExponent = 1.3;
-constexpr double kLagOffset = 0.0;
-constexpr double kPopularityFall = 2.6;  // From the first rank to the last, in powers of e.
+constexpr double kRepeatChance = 0.67;
+constexpr double kLagExponent = 1.35;
+constexpr double kLagOffset = -0.35;
+constexpr double kPopularityFall = 3.5;  // From the first rank to the last, in powers of e.
 constexpr size_t kLongestLag = 256;
 
 // A prediction's published precision at three ranks of 16. Ranks between them are interpolated.
