@@ -6,6 +6,7 @@
 namespace millrace {
 
 // Each prints a table of measured figures against their targets.
+void report_cache_targets();
 void report_kernel_targets(size_t threads);
 void report_slice_targets(const std::filesystem::path& slice, size_t threads);
 

@@ -1,6 +1,7 @@
 #include "storage/cache_policy.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "base/error.h"
 
@@ -8,8 +9,8 @@ namespace millrace {
 namespace {
 
 // For each moving average: how far one pass pulls it, and its part in an expert's chance.
-constexpr std::array<float, 4> kPulls = {0.7F, 1.0F / 8, 1.0F / 64, 1.0F / 512};
-constexpr std::array<float, 4> kWeights = {0.3F, 0.25F, 0.25F, 0.2F};
+constexpr std::array<float, 4> kPulls = {0.75F, 1.0F / 4, 1.0F / 32, 1.0F / 512};
+constexpr std::array<float, 4> kWeights = {0.35F, 0.2F, 0.2F, 0.25F};
 
 // Keeps the average of an unused expert out of the subnormal numbers, where arithmetic is slow.
 constexpr float kLeastShare = 1e-12F;
@@ -20,13 +21,13 @@ constexpr double kHalfTrustRows = 512;
 }  // namespace
 
 CachePolicy::CachePolicy(const ModelConfig& config, size_t slots, const UsageCounts& earlier_runs)
-    : layers_(config.layers()),
+    : layers_(static_cast<uint32_t>(config.layers())),
       experts_(config.moe.experts),
       slots_(slots),
       current_layer_(layers_ - 1),
       averages_(layers_ * experts_),
       is_held_(layers_ * experts_),
-      is_needed_(experts_),
+      roles_(experts_),
       evictable_(layers_) {
   require(earlier_runs.layers() == layers_ && earlier_runs.experts() == experts_, "usage counts fit the model");
   // Earlier runs only start the longest average, so this run's routes outweigh them at once and replace them in time.
@@ -47,8 +48,9 @@ void CachePolicy::observe(size_t layer, std::span<const ExpertDemand> needed, si
   for (const ExpertDemand& demand : needed) {
     require(demand.expert < experts_ && demand.rows >= 1 && demand.rows <= pass_rows, "a demand fits its pass");
   }
+  cancel_choices();
   release_pinned();
-  current_layer_ = layer;
+  current_layer_ = static_cast<uint32_t>(layer);
 
   // A pass of any width is one step, and an expert counts by its share of the rows. So the many experts that a few
   // rows of a wide pass need gain little, and those that were held lose no more than to one token.
@@ -61,34 +63,30 @@ void CachePolicy::observe(size_t layer, std::span<const ExpertDemand> needed, si
   for (const ExpertDemand& demand : needed) {
     const float share = static_cast<float>(demand.rows) / static_cast<float>(pass_rows);
     for (size_t scale = 0; scale < kPulls.size(); ++scale) averages[demand.expert][scale] += kPulls[scale] * share;
-    is_needed_[demand.expert] = true;
+    roles_[demand.expert] = Role::kNeeded;
   }
 
-  std::vector<Resident>& heap = evictable_[layer];
-  size_t kept = 0;
-  for (const Resident resident : heap) {
-    const ExpertKey key{static_cast<uint32_t>(layer), resident.expert};
-    if (is_needed_[key.expert]) {
-      pinned_.push_back(key);
-    } else {
-      heap[kept++] = {chance_of(key), key.expert};
-    }
-  }
-  heap.resize(kept);
-  std::make_heap(heap.begin(), heap.end());
+  rank_residents();
+  choose_among(needed);
 }
 
 Admission CachePolicy::offer(ExpertKey key) {
   if (contains(key)) return {};
+  const bool is_current = key.layer == current_layer_;
+  const bool is_chosen = is_current && roles_[key.expert] == Role::kChosen;
+  if (!is_chosen && !reserve_slot(worth_of(chance_of(key), key.layer))) return {};
+
   Admission admission{.admitted = true};
   if (size_ == slots_) {
-    const std::optional<Victim> victim = cheapest();
-    if (!victim || victim->worth >= worth_of(chance_of(key), key.layer)) return {};
-    admission.evicted = evict_from(victim->layer);
+    admission.evicted = leaving_.front();
+    leaving_.pop_front();
+    drop(*admission.evicted);
   }
-  is_held_[index_of(key)] = true;
+  --reserved_slots_;
   ++size_;
-  if (key.layer == current_layer_ && is_needed_[key.expert]) {
+  is_held_[index_of(key)] = true;
+  if (is_current && roles_[key.expert] != Role::kUnneeded) {
+    roles_[key.expert] = Role::kNeeded;
     pinned_.push_back(key);
   } else {
     make_evictable(key);
@@ -97,11 +95,15 @@ Admission CachePolicy::offer(ExpertKey key) {
 }
 
 std::vector<ExpertKey> CachePolicy::resize(size_t slots) {
+  cancel_choices();
   slots_ = slots;
   std::vector<ExpertKey> evicted;
   if (size_ > slots_) release_pinned();
   while (size_ > slots_) {
-    if (const std::optional<Victim> victim = cheapest()) evicted.push_back(evict_from(victim->layer));
+    const std::optional<ExpertKey> victim = take_cheapest(std::numeric_limits<float>::infinity());
+    if (!victim) break;
+    drop(*victim);
+    evicted.push_back(*victim);
   }
   return evicted;
 }
@@ -118,41 +120,94 @@ float CachePolicy::chance_of(ExpertKey key) const {
   return chance;
 }
 
-float CachePolicy::worth_of(float chance, size_t layer) const {
-  const size_t layers_to_wait = layer > current_layer_ ? layer - current_layer_ : layer + layers_ - current_layer_;
-  return chance / static_cast<float>(static_cast<uint32_t>(layers_to_wait));
+float CachePolicy::worth_of(float chance, uint32_t layer) const {
+  const uint32_t layers_to_wait = layer > current_layer_ ? layer - current_layer_ : layer + layers_ - current_layer_;
+  return chance / static_cast<float>(layers_to_wait);
 }
 
-std::optional<CachePolicy::Victim> CachePolicy::cheapest() const {
-  std::optional<Victim> victim;
-  for (size_t layer = 0; layer < layers_; ++layer) {
-    if (evictable_[layer].empty()) continue;
-    const float worth = worth_of(evictable_[layer].front().chance, layer);
-    if (!victim || worth < victim->worth) victim = Victim{layer, worth};
+void CachePolicy::rank_residents() {
+  std::vector<Ranked>& heap = evictable_[current_layer_];
+  size_t kept = 0;
+  for (const Ranked resident : heap) {
+    const ExpertKey key{current_layer_, resident.expert};
+    if (roles_[key.expert] == Role::kUnneeded) {
+      heap[kept++] = {chance_of(key), key.expert};
+    } else {
+      pinned_.push_back(key);
+    }
   }
-  return victim;
+  heap.resize(kept);
+  std::make_heap(heap.begin(), heap.end());
 }
 
-ExpertKey CachePolicy::evict_from(size_t layer) {
-  std::vector<Resident>& heap = evictable_[layer];
-  const ExpertKey key{static_cast<uint32_t>(layer), heap.front().expert};
-  std::pop_heap(heap.begin(), heap.end());
-  heap.pop_back();
+// Choosing before the reads, the likeliest first, keeps an expert that merely lands early from taking a better one's
+// slot.
+void CachePolicy::choose_among(std::span<const ExpertDemand> needed) {
+  missed_.clear();
+  for (const ExpertDemand& demand : needed) {
+    const ExpertKey key{current_layer_, demand.expert};
+    if (!contains(key)) missed_.push_back({chance_of(key), key.expert});
+  }
+  std::sort(missed_.begin(), missed_.end());
+  for (const Ranked miss : missed_) {
+    if (roles_[miss.expert] == Role::kChosen) continue;
+    if (!reserve_slot(worth_of(miss.chance, current_layer_))) break;
+    roles_[miss.expert] = Role::kChosen;
+  }
+}
+
+bool CachePolicy::reserve_slot(float worth) {
+  if (size_ + reserved_slots_ - leaving_.size() == slots_) {
+    const std::optional<ExpertKey> victim = take_cheapest(worth);
+    if (!victim) return false;
+    leaving_.push_back(*victim);
+  }
+  ++reserved_slots_;
+  return true;
+}
+
+std::optional<ExpertKey> CachePolicy::take_cheapest(float worth_bound) {
+  std::optional<ExpertKey> cheapest;
+  for (uint32_t layer = 0; layer < layers_; ++layer) {
+    if (evictable_[layer].empty()) continue;
+    const Ranked least = evictable_[layer].front();
+    const float worth = worth_of(least.chance, layer);
+    if (worth >= worth_bound) continue;
+    worth_bound = worth;
+    cheapest = ExpertKey{layer, least.expert};
+  }
+  if (cheapest) {
+    std::vector<Ranked>& heap = evictable_[cheapest->layer];
+    std::pop_heap(heap.begin(), heap.end());
+    heap.pop_back();
+  }
+  return cheapest;
+}
+
+void CachePolicy::drop(ExpertKey key) {
   is_held_[index_of(key)] = false;
   --size_;
-  return key;
 }
 
 void CachePolicy::make_evictable(ExpertKey key) {
-  std::vector<Resident>& heap = evictable_[key.layer];
+  std::vector<Ranked>& heap = evictable_[key.layer];
   heap.push_back({chance_of(key), key.expert});
   std::push_heap(heap.begin(), heap.end());
+}
+
+void CachePolicy::cancel_choices() {
+  for (const ExpertKey key : leaving_) make_evictable(key);
+  leaving_.clear();
+  reserved_slots_ = 0;
+  for (const Ranked miss : missed_) {
+    if (roles_[miss.expert] == Role::kChosen) roles_[miss.expert] = Role::kNeeded;
+  }
 }
 
 void CachePolicy::release_pinned() {
   for (const ExpertKey key : pinned_) make_evictable(key);
   pinned_.clear();
-  std::fill(is_needed_.begin(), is_needed_.end(), false);
+  std::fill(roles_.begin(), roles_.end(), Role::kUnneeded);
 }
 
 }  // namespace millrace

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <optional>
 #include <span>
 #include <vector>
@@ -43,7 +44,8 @@ class CachePolicy {
 
   // Once for each layer of a pass, before its reads. Until the next call, offer() evicts none of `needed`.
   void observe(size_t layer, std::span<const ExpertDemand> needed, size_t pass_rows);
-  // As each missed expert lands, in any order. One that is already held is not admitted again.
+  // As each missed expert lands, in any order: once all are offered, the same experts are held. An expert that is
+  // already held is not admitted again.
   Admission offer(ExpertKey key);
   // Returns those evicted, which may be any.
   std::vector<ExpertKey> resize(size_t slots);
@@ -52,39 +54,48 @@ class CachePolicy {
   // Moving averages of the share of a pass's rows that needed an expert, from the shortest memory to the longest.
   using Averages = std::array<float, 4>;
 
-  struct Resident {
+  struct Ranked {
     float chance = 0;
     uint32_t expert = 0;
 
-    // Reversed, so that the standard heap has the least likely in front.
-    bool operator<(const Resident& other) const {
+    // The likelier sorts first, so the standard heap has the least likely in front.
+    bool operator<(const Ranked& other) const {
       return chance != other.chance ? chance > other.chance : expert > other.expert;
     }
   };
 
-  struct Victim {
-    size_t layer = 0;
-    float worth = 0;
-  };
+  // Of an expert of the current layer. A chosen one is needed, was missed, and has a slot waiting.
+  enum class Role : uint8_t { kUnneeded, kNeeded, kChosen };
 
   size_t index_of(ExpertKey key) const;
   float chance_of(ExpertKey key) const;
-  float worth_of(float chance, size_t layer) const;
-  std::optional<Victim> cheapest() const;
-  ExpertKey evict_from(size_t layer);
+  float worth_of(float chance, uint32_t layer) const;
+  void rank_residents();
+  void choose_among(std::span<const ExpertDemand> needed);
+  // Sets aside a free slot, or else that of an expert worth less.
+  bool reserve_slot(float worth);
+  // Takes the expert of least worth out of its heap, if that is below the bound.
+  std::optional<ExpertKey> take_cheapest(float worth_bound);
+  void drop(ExpertKey key);
   void make_evictable(ExpertKey key);
+  void cancel_choices();
   void release_pinned();
 
-  size_t layers_;
+  uint32_t layers_;
   size_t experts_;
   size_t slots_;
   size_t size_ = 0;
-  size_t current_layer_;
-  std::vector<Averages> averages_;                // By index_of().
-  std::vector<bool> is_held_;                     // By index_of().
-  std::vector<bool> is_needed_;                   // By expert, in the current layer.
-  std::vector<ExpertKey> pinned_;                 // Held and needed.
-  std::vector<std::vector<Resident>> evictable_;  // A heap for each layer, of all others that are held.
+  size_t reserved_slots_ = 0;
+  uint32_t current_layer_;
+  std::vector<Averages> averages_;  // By index_of().
+  std::vector<bool> is_held_;       // By index_of().
+  std::vector<Role> roles_;         // By expert.
+  std::vector<Ranked> missed_;      // In the current layer.
+
+  // Each held expert is in one of these.
+  std::vector<ExpertKey> pinned_;               // Needed by the current layer.
+  std::deque<ExpertKey> leaving_;               // Its slot is reserved. The cheapest first.
+  std::vector<std::vector<Ranked>> evictable_;  // A heap for each layer.
 };
 
 }  // namespace millrace

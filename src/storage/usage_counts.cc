@@ -165,9 +165,9 @@ void add_usage_counts(const std::filesystem::path& path, const UsageCounts& this
 
 std::filesystem::path default_usage_path(const ModelConfig& config, const Catalogue& catalogue) {
   std::string identity;
-  for (const size_t size : {config.layers(), config.dense_layers, config.hidden_width, config.vocab_size,
-                            config.moe.experts, config.moe.experts_per_token, config.moe.latent_width,
-                            config.moe.inner_width}) {
+  for (const size_t size :
+       {config.layers(), config.dense_layers, config.hidden_width, config.vocab_size, config.moe.experts,
+        config.moe.experts_per_token, config.moe.latent_width, config.moe.inner_width}) {
     append_word(size, identity);
   }
   std::vector<Shard> shards = catalogue.shards;

@@ -1,0 +1,5 @@
+add_executable(cache_test policy_test.cc routes_test.cc usage_counts_test.cc)
+target_link_libraries(cache_test PRIVATE cache_study test_support)
+target_compile_definitions(cache_test PRIVATE MILLRACE_USAGE_SAMPLE="${CMAKE_CURRENT_SOURCE_DIR}/version-1.counts")
+target_compile_options(cache_test PRIVATE -O0)
+gtest_discover_tests(cache_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 900)
