@@ -124,6 +124,12 @@ File File::create(const std::filesystem::path& path) {
   return {path, open_descriptor(path, O_WRONLY | O_CREAT | O_TRUNC)};
 }
 
+File File::open_for_update(const std::filesystem::path& path) {
+  File file(path, open_descriptor(path, O_RDWR | O_CREAT));
+  file.bypasses_cache_ = try_to_bypass_cache(file.descriptor_);
+  return file;
+}
+
 File::File(File&& other) noexcept : descriptor_(-1) { *this = std::move(other); }
 
 File& File::operator=(File&& other) noexcept {
@@ -140,7 +146,11 @@ File::~File() {
 uint64_t File::size_bytes() const { return static_cast<uint64_t>(status_of(*this).st_size); }
 
 void File::read_at(uint64_t offset, std::span<std::byte> destination) const {
-  for (size_t done = 0; done < destination.size();) {
+  read_at_least(offset, destination, destination.size());
+}
+
+void File::read_at_least(uint64_t offset, std::span<std::byte> destination, size_t least_bytes) const {
+  for (size_t done = 0; done < least_bytes;) {
     const ssize_t count =
         ::pread(descriptor_, destination.data() + done, destination.size() - done, static_cast<off_t>(offset + done));
     if (count == 0) fail("{} ends early, at byte {}; download or copy it again", quote_path(path_), offset + done);
@@ -165,6 +175,10 @@ void File::resize(uint64_t size_bytes) const {
 }
 
 void File::sync() const {
+#ifdef __APPLE__
+  // There, fsync leaves the bytes in the drive's own cache.
+  if (::fcntl(descriptor_, F_FULLFSYNC) == 0) return;
+#endif
   if (::fsync(descriptor_) != 0) fail_with_errno("write", path_);
 }
 

@@ -19,6 +19,8 @@ class File {
   static File open_uncached(const std::filesystem::path& path);
   // For writing: creates the file or empties it.
   static File create(const std::filesystem::path& path);
+  // For reading and writing, both as in open_uncached(). Creates the file if it is missing.
+  static File open_for_update(const std::filesystem::path& path);
 
   File(File&& other) noexcept;
   File& operator=(File&& other) noexcept;
@@ -31,6 +33,8 @@ class File {
 
   // Fills all of `destination`; a file that ends first is an error.
   void read_at(uint64_t offset, std::span<std::byte> destination) const;
+  // The same, but content with the first `least_bytes`: whole pages can reach past a file's end.
+  void read_at_least(uint64_t offset, std::span<std::byte> destination, size_t least_bytes) const;
   void write_at(uint64_t offset, std::span<const std::byte> bytes) const;
   // Writes at the file's own position, so it also serves pipes.
   void append(std::span<const std::byte> bytes) const;

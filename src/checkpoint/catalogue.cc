@@ -19,6 +19,17 @@ bool may_be_either_float(TensorRole role) {
          role != TensorRole::kExpertScales;
 }
 
+bool shape_fits(const std::vector<size_t>& shape, const TensorSpec& spec, const ModelConfig& config) {
+  if (spec.role != TensorRole::kDecayRate) return shape == spec.shape;
+  return shape.size() == 1 && shape[0] >= config.kda.heads && shape[0] <= kMaxWidth;
+}
+
+bool tensor_fits(const TrunkTensor& tensor, const TensorSpec& spec, const ModelConfig& config) {
+  const bool type_fits = tensor.type == spec.type || (may_be_either_float(spec.role) && tensor.type != TensorType::kU8);
+  return type_fits && shape_fits(tensor.shape, spec, config) &&
+         tensor.range.size_bytes == TensorSpec{.type = tensor.type, .shape = tensor.shape}.size_bytes();
+}
+
 // Takes the shards one by one, so that only one header is ever in memory.
 class CatalogueBuilder {
  public:
@@ -101,14 +112,10 @@ class CatalogueBuilder {
   }
 
   void check_shape(const StoredTensor& tensor, const TensorSpec& spec) const {
-    std::string implied;
-    if (spec.role == TensorRole::kDecayRate) {
-      if (tensor.shape.size() == 1 && tensor.shape[0] >= config_.kda.heads && tensor.shape[0] <= kMaxWidth) return;
-      implied = fmt::format("a vector of {} to {} values", config_.kda.heads, kMaxWidth);
-    } else {
-      if (tensor.shape == spec.shape) return;
-      implied = format_shape(spec.shape);
-    }
+    if (shape_fits(tensor.shape, spec, config_)) return;
+    const std::string implied = spec.role == TensorRole::kDecayRate
+                                    ? fmt::format("a vector of {} to {} values", config_.kda.heads, kMaxWidth)
+                                    : format_shape(spec.shape);
     refuse(tensor, fmt::format("has shape {}, but config.json implies {}", format_shape(tensor.shape), implied),
            kSameRelease);
   }
@@ -191,6 +198,26 @@ Catalogue read_catalogue(const std::filesystem::path& model_root, const ModelCon
   CatalogueBuilder builder(model_root, config);
   for (const std::string& name : files.present) builder.add_shard(name);
   return builder.finish(files.absent);
+}
+
+bool catalogue_fits(const Catalogue& catalogue, const ModelConfig& config) {
+  if (catalogue.experts.size() != config.layers()) return false;
+  const uint64_t expert_bytes = expert_layout(config.moe).size_bytes;
+  for (size_t layer = 0; layer < config.layers(); ++layer) {
+    if (catalogue.experts[layer].size() != (layer < config.dense_layers ? 0 : config.moe.experts)) return false;
+    for (const ShardRange& expert : catalogue.experts[layer]) {
+      if (expert.size_bytes != expert_bytes) return false;
+    }
+  }
+  size_t trunk_tensors = 0;
+  for (size_t group = 0; group <= config.layers(); ++group) {
+    for (const TensorSpec& spec : group < config.layers() ? layer_tensors(config, group) : outer_tensors(config)) {
+      const auto found = catalogue.trunk.find(spec.name);
+      if (found == catalogue.trunk.end() || !tensor_fits(found->second, spec, config)) return false;
+      ++trunk_tensors;
+    }
+  }
+  return trunk_tensors == catalogue.trunk.size();
 }
 
 }  // namespace millrace

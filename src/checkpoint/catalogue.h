@@ -39,4 +39,7 @@ struct Catalogue {
 // Reads the shards' headers and none of their data. An absent shard matters only if a tensor is then missing.
 Catalogue read_catalogue(const std::filesystem::path& model_root, const ModelConfig& config);
 
+// Whether a catalogue that was made earlier has exactly the weights, types and shapes that `config` implies.
+bool catalogue_fits(const Catalogue& catalogue, const ModelConfig& config);
+
 }  // namespace millrace

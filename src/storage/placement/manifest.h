@@ -1,0 +1,59 @@
+#pragma once
+
+#include <filesystem>
+#include <limits>
+#include <optional>
+#include <vector>
+
+#include "storage/placement/checksum_table.h"
+#include "storage/placement/drive_set.h"
+
+namespace millrace {
+
+inline constexpr std::string_view kManifestName = "millrace.placement";
+
+// Where an extent's first page lies in a drive's data file.
+using PageNumber = uint32_t;
+inline constexpr PageNumber kNoPage = std::numeric_limits<PageNumber>::max();
+
+inline uint64_t home_offset(PageNumber page, const ShardRange& extent) {
+  return uint64_t{page} * kPageBytes + extent.offset % kPageBytes;
+}
+
+struct PlacedDrive {
+  uint64_t id = 0;
+  std::filesystem::path path;     // Absolute; where it was last seen.
+  double bytes_per_second = 0;    // 0 while the drive is being emptied.
+  uint64_t capacity_bytes = 0;    // What the plan could use of it.
+  std::vector<PageNumber> pages;  // For each extent.
+
+  bool holds(size_t extent) const { return pages[extent] != kNoPage; }
+  bool is_empty() const;
+};
+
+// All that is known of a placement. It lists a copy only once that is durable and verified.
+struct Manifest {
+  Catalogue catalogue;
+  ExtentGrid grid;
+  Checksums checksums;  // Known for every extent that has a home.
+  uint64_t id = 0;
+  uint64_t generation = 0;  // Counts the times it was written.
+  double copies = 1;        // As asked for.
+  bool settled = false;     // Whether the plan for these drives and copies was carried out.
+  std::vector<PlacedDrive> drives;
+
+  DriveSet homes_of(size_t extent) const;
+  // The paged bytes of the extents on a drive.
+  uint64_t bytes_on(size_t drive) const;
+};
+
+std::string encode_manifest(const Manifest& manifest);
+Manifest read_manifest(const std::filesystem::path& path);
+
+// Reads the generation alone, unchecked. Nothing if the file is unreadable.
+std::optional<uint64_t> peek_generation(const std::filesystem::path& path);
+
+// Whether `root` has since been given a whole other checkpoint. Fails if only its config is another.
+bool is_superseded(const Manifest& manifest, const std::filesystem::path& root, const ModelConfig& config);
+
+}  // namespace millrace
