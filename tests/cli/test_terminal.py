@@ -68,7 +68,7 @@ class Terminal:
 
     def turn(self):
         """The (tokens, reused tokens) of the next reply's prompt."""
-        [counts] = prompt_counts(self.expect("waiting for them").encode())
+        [counts] = prompt_counts(self.expect(r"reused\)").encode())
         return counts
 
     def exit_status(self):
@@ -131,7 +131,6 @@ def test_ctrl_c_at_the_prompt_drops_the_line_and_twice_leaves(plain_chat):
 @pytest.mark.parametrize(
     ("keys", "locale", "message"),
     [
-        pytest.param("x" * 4200, "C.UTF-8", "x" * 4200, id="past the terminal's own limit"),
         pytest.param("é世😀界" + BACKSPACE, "C.UTF-8", "é世😀", id="non-ASCII"),
         pytest.param("é世😀界" + BACKSPACE, "C", "é世😀", id="non-ASCII in the C locale"),
         pytest.param("a\tb", "C.UTF-8", "a\tb", id="tab"),
@@ -155,11 +154,11 @@ def test_lines_are_edited_when_standard_error_is_a_log(plain_chat, tmp_path):
     assert [total for total, _ in prompt_counts((tmp_path / "log").read_bytes())] == [tokens_of("hi"), tokens_of("hi!")]
 
 
-def test_a_message_past_the_context_is_refused_and_forgotten(terminal, model):
+def test_a_line_above_4095_bytes_arrives_whole_and_one_past_the_context_is_forgotten(terminal, model):
     edit_config(model, max_position_embeddings=tokens_of("hi") + 10)
     screen = terminal("chat", "--model-root", model, "--stats", "--reasoning-effort", "none", "--max-new", 1)
-    screen.type_at_prompt("x" * 50 + "\r")
-    screen.expect("do not fit the model's context")
+    screen.type_at_prompt("x" * 5000 + "\r")
+    assert f" {tokens_of('x' * 5000)} tokens" in screen.expect("do not fit the model's context")
     screen.type_at_prompt("hi\r")
     assert screen.turn() == (tokens_of("hi"), 0)
 
