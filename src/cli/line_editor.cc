@@ -77,13 +77,14 @@ LineEditor::LineEditor()
   ::el_set(editor, EL_BIND, "^I", "ed-insert", nullptr);
   ::el_set(editor, EL_BIND, "^W", "ed-delete-prev-word", nullptr);
   ::el_set(editor, EL_BIND, "\x1b[3~", "ed-delete-next-char", nullptr);
-  ::el_set(editor, EL_ADDFN, "insert-paste", "Insert pasted text", &insert_paste);
+  // The narrow form of this call leaks its strings.
+  ::el_wset(editor, EL_ADDFN, L"insert-paste", L"Insert pasted text", &insert_paste);
   ::el_set(editor, EL_BIND, kPasteStart, "insert-paste", nullptr);
   // While a line is edited, Ctrl-C and Ctrl-Z are keys, not signals, and a pasted CRLF arrives as it is.
   ::el_set(editor, EL_SETTY, "-d", "-isig", "-icrnl", "-inlcr", nullptr);
-  ::el_set(editor, EL_ADDFN, "abandon-line", "Abandon the line", &abandon_line);
+  ::el_wset(editor, EL_ADDFN, L"abandon-line", L"Abandon the line", &abandon_line);
   ::el_set(editor, EL_BIND, "^C", "abandon-line", nullptr);
-  ::el_set(editor, EL_ADDFN, "suspend", "Suspend the program", &suspend);
+  ::el_wset(editor, EL_ADDFN, L"suspend", L"Suspend the program", &suspend);
   ::el_set(editor, EL_BIND, "^Z", "suspend", nullptr);
 }
 

@@ -24,6 +24,7 @@ class Terminal:
         os.set_blocking(self.keyboard, False)
         fcntl.ioctl(self.device, termios.TIOCSWINSZ, struct.pack("4H", 50, 200, 0, 0))
         self.unread = b""
+        self.is_dumb = env.get("TERM") == "dumb"
         self.process = cleanup.enter_context(
             started(
                 *arguments,
@@ -62,7 +63,8 @@ class Terminal:
                 data = data[os.write(self.keyboard, data) :]
 
     def type_at_prompt(self, keys):
-        self.expect("> ")
+        # Editing can redraw the prompt, but only a new line asks for marked pastes.
+        self.expect("> " if self.is_dumb else r"(?s)\x1b\[\?2004h.*?> ")
         self.wait_until(lambda: not termios.tcgetattr(self.device)[3] & termios.ICANON)
         self.press(keys)
 
