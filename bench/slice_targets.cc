@@ -46,7 +46,7 @@ Ceilings measure_ceilings(const std::filesystem::path& slice, const ModelConfig&
 }  // namespace
 
 void report_slice_targets(const std::filesystem::path& slice, size_t threads) {
-  Engine engine({.model_root = slice, .threads = threads});
+  Engine engine({.model_root = slice, .threads = threads, .streaming = {.cache_bytes = 0, .read_ahead = 0}});
   const ModelConfig& config = engine.config();
   const Ceilings ceilings = measure_ceilings(slice, config, threads);
   fmt::print("Random checkpoint, {}\n  Ceilings: disk {}, memory {}, {:.0f} GFLOP/s\n", engine.description(),
@@ -59,23 +59,23 @@ void report_slice_targets(const std::filesystem::path& slice, size_t threads) {
     request.prompt.push_back(static_cast<TokenId>(random.below(config.vocab_size)));
   NeededExperts needed;
   const GenerationStats stats = Generator(engine).generate(request, needed).stats;
-  require(stats.decode_passes > 0, "the slice does not stop at once");
+  require(stats.decode.passes > 0, "the slice does not stop at once");
 
   const size_t expert_bytes = expert_layout(config.moe).size_bytes;
   const size_t token_bytes = (config.layers() - config.dense_layers) * config.moe.experts_per_token * expert_bytes;
   const Floor decode = floor_of(pass_work(config, 1, 1, static_cast<double>(token_bytes)), ceilings);
-  const double token_seconds = stats.decode_seconds / static_cast<double>(stats.decode_passes);
-  fmt::print("  Decode, no cache: {:.3f} s a token (reads {:.3f} s, compute {:.3f} s)\n", token_seconds,
+  const double token_seconds = stats.decode.seconds / static_cast<double>(stats.decode.passes);
+  fmt::print("  Decode, no cache or read-ahead: {:.3f} s a token (reads {:.3f} s, compute {:.3f} s)\n", token_seconds,
              decode.read_seconds, decode.compute_seconds());
   report_ratio("the speed of reads plus compute", (decode.read_seconds + decode.compute_seconds()) / token_seconds, 1);
 
   const Floor prompt =
       floor_of(pass_work(config, 1, kPromptTokens, static_cast<double>(needed.count * expert_bytes)), ceilings);
-  const uint64_t prompt_reads = (stats.experts.bytes_read - stats.decode_passes * token_bytes) / expert_bytes;
+  const uint64_t prompt_reads = stats.prefill.reads.expert_bytes_read / expert_bytes;
   fmt::print("  A {}-token prompt: {:.1f} s (reads {:.1f} s, compute {:.1f} s); {} experts needed, {} read\n",
-             kPromptTokens, stats.prefill_seconds, prompt.read_seconds, prompt.compute_seconds(), needed.count,
+             kPromptTokens, stats.prefill.seconds, prompt.read_seconds, prompt.compute_seconds(), needed.count,
              prompt_reads);
-  report_ratio("the floor", prompt.seconds() / stats.prefill_seconds, 0.55);
+  report_ratio("the floor", prompt.seconds() / stats.prefill.seconds, 0.55);
 }
 
 }  // namespace millrace

@@ -70,6 +70,7 @@ struct RouterWeights {
 struct Route {
   uint32_t expert = 0;
   float share = 0;
+  float score = 0;  // With the bias: what the choice went by.
 };
 
 // One routed expert and the rows that chose it.

@@ -3,9 +3,39 @@
 #include <fmt/core.h>
 
 #include <array>
+#include <cctype>
 #include <cmath>
 
+#include "base/error.h"
+
 namespace millrace {
+
+uint64_t parse_bytes(std::string_view text) {
+  constexpr double kMaxBytes = 1e18;
+  const std::string_view number = text.substr(0, text.find_first_not_of("0123456789."));
+  std::string unit;
+  for (const char letter : text.substr(number.size())) {
+    if (letter != ' ' || !unit.empty()) unit += static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  }
+  if (unit.ends_with('b')) unit.pop_back();
+  const bool is_binary = unit.size() == 2 && unit[1] == 'i';
+  const size_t prefix = unit.size() == 1 || is_binary ? std::string_view("kmgt").find(unit[0]) : std::string_view::npos;
+
+  double digits = 0;
+  double divisor = 1;
+  const size_t point = number.find('.');
+  for (size_t index = 0; index < number.size(); ++index) {
+    if (index == point) continue;
+    digits = digits * 10 + (number[index] - '0');
+    if (index > point) divisor *= 10;
+  }
+  const double bytes = digits * (unit.empty() ? 1 : std::pow(is_binary ? 1024 : 1000, prefix + 1)) / divisor;
+  if (number.empty() || number == "." || point != number.rfind('.') ||
+      (!unit.empty() && prefix == std::string_view::npos) || !(bytes <= kMaxBytes)) {
+    fail("{} is not a size such as 500MB, 8G or 7.5GiB", quote(text));
+  }
+  return static_cast<uint64_t>(bytes);
+}
 
 std::string format_bytes(uint64_t bytes) {
   if (bytes < 1000) return fmt::format("{} B", bytes);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 namespace millrace {
 
@@ -12,6 +13,15 @@ inline constexpr uint64_t kGiB = 1024 * kMiB;
 constexpr uint64_t divide_up(uint64_t value, uint64_t divisor) { return (value + divisor - 1) / divisor; }
 constexpr uint64_t round_up(uint64_t value, uint64_t multiple) { return divide_up(value, multiple) * multiple; }
 constexpr uint64_t round_down(uint64_t value, uint64_t multiple) { return value / multiple * multiple; }
+
+// 0 if there is no `whole`.
+template <typename Part, typename Whole>
+constexpr double ratio(Part part, Whole whole) {
+  return whole > 0 ? static_cast<double>(part) / static_cast<double>(whole) : 0;
+}
+
+// "8G", "8GB" and "7.5g" are decimal, "8GiB" is binary, and a bare number is bytes. Anything else is an Error.
+uint64_t parse_bytes(std::string_view text);
 
 // Decimal units, as drives are sold: "17.5 MB".
 std::string format_bytes(uint64_t bytes);

@@ -24,6 +24,9 @@ struct SynthOptions {
 void synthesize_checkpoint(const std::filesystem::path& folder, const SynthOptions& options,
                            const ByteProgress& progress = {});
 
+// Whether synthesize_checkpoint() has written to this folder.
+bool is_synthetic(const std::filesystem::path& folder);
+
 // `base` with other counts, the released pattern of attention kinds, and the generated tokenizer's stop token.
 ModelConfig resized_config(ModelConfig base, size_t layers, size_t experts, size_t vocab_size);
 

@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "base/units.h"
 #include "checkpoint/model_folder.h"
+#include "checkpoint/synth.h"
 
 namespace millrace {
 namespace {
@@ -68,6 +69,8 @@ int open_folder(const std::filesystem::path& path) {
 }
 
 }  // namespace
+
+bool is_synthetic(const std::filesystem::path& folder) { return !is_absent(folder / kRecordName); }
 
 SynthFolder::Lock::Lock(const std::filesystem::path& folder) : descriptor_(open_folder(folder)) {
   // Any other failure means a file system without locks, which is no reason to stop.

@@ -11,6 +11,7 @@
 #include "cli/line_editor.h"
 #include "cli/pass_reporter.h"
 #include "cli/prompt_input.h"
+#include "cli/stats_report.h"
 
 namespace millrace {
 namespace {
@@ -113,7 +114,7 @@ class ChatCommand final : public Command {
       return;
     }
     printer.finish();
-    if (options_.stats) print_stats(engine, request.prompt.size(), generation);
+    if (options_.stats) print_stats(engine, generation);
     if (generation.finish_reason == FinishReason::kLength) console().note("[cut short by --max-new or a full context]");
     if (generation.finish_reason == FinishReason::kInterrupted) {
       if (!interactive_) throw Cancelled();

@@ -64,6 +64,21 @@ std::vector<std::string> words_for_parser(int argc, char** argv, const std::set<
 
 }  // namespace
 
+std::string_view trimmed(std::string_view text) {
+  text.remove_prefix(std::min(text.size(), text.find_first_not_of(" \t\r\n")));
+  return text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
+}
+
+std::vector<std::string_view> split_list(std::string_view list) {
+  std::vector<std::string_view> words;
+  for (size_t start = 0; start <= list.size();) {
+    const size_t end = std::min(list.find(',', start), list.size());
+    words.push_back(trimmed(list.substr(start, end - start)));
+    start = end + 1;
+  }
+  return words;
+}
+
 std::optional<uint64_t> parse_whole_number(std::string_view text) {
   uint64_t value = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);

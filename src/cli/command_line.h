@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "base/error.h"
 
@@ -13,6 +14,10 @@ namespace millrace {
 inline constexpr int kExitFailure = 1;
 inline constexpr int kExitUsage = 2;
 inline constexpr int kExitInterrupted = 130;
+
+std::string_view trimmed(std::string_view text);
+// The trimmed words between commas. Empty ones count.
+std::vector<std::string_view> split_list(std::string_view list);
 
 // Decimal digits and nothing else, or nothing.
 std::optional<uint64_t> parse_whole_number(std::string_view text);

@@ -24,15 +24,31 @@ void declare_model_root(Options& options, std::filesystem::path& model_root) {
                "The model's folder (default: MILLRACE_ROOT, DELTAFIN_ROOT, then your data folder)");
 }
 
+std::optional<size_t> parse_read_ahead(std::string_view depth) {
+  if (depth == "auto") return std::nullopt;
+  const std::optional<uint64_t> experts = depth == "off" ? 0 : parse_whole_number(depth);
+  if (!experts || *experts > kMaxCount) fail("{} is not auto, off or a number of experts", quote(depth));
+  return experts;
+}
+
 void declare_engine_options(Options& options, EngineOptions& engine) {
   declare_model_root(options, engine.model_root);
   options.text("--device", "NAME", engine.device, "What computes: auto (the default) or cpu");
   options.whole("--threads", engine.threads, 0, kMaxThreads, "Threads that compute (default: one for each core)");
   options.whole("--pass-rows", engine.pass_rows, 0, kMaxCount, "The most rows of a pass (default: as memory allows)");
+  options.option(
+      "--mirror", "PATH", "A folder with plain copies of shards, to read from as well (repeatable)",
+      [&engine](const std::string& path) { engine.mirrors.emplace_back(path); }, Options::Count::kRepeated);
+  options.option("--cache", "SIZE", "Memory for experts, such as 16GB (default: half of what is spare)",
+                 [&engine](const std::string& size) { engine.streaming.cache_bytes = parse_bytes(size); });
+  options.option("--read-ahead", "DEPTH", "Experts to read ahead for a layer: auto (the default), off or a number",
+                 [&engine](const std::string& depth) { engine.streaming.read_ahead = parse_read_ahead(depth); });
+  engine.notice = [](const std::string& line) { console().note(line); };
 }
 
 void GenerationOptions::declare(Options& options) {
   declare_engine_options(options, engine);
+  engine.keeps_usage = true;
   options.option("--system", "TEXT", "The chat's system message", [this](const std::string& text) {
     check_utf8(text, "the text");
     system = text;

@@ -13,6 +13,9 @@ namespace millrace {
 // Sets the default too: MILLRACE_ROOT, DELTAFIN_ROOT, then the user's data folder.
 void declare_model_root(Options& options, std::filesystem::path& model_root);
 
+// "auto", "off" or a number, as StreamingOptions holds it.
+std::optional<size_t> parse_read_ahead(std::string_view depth);
+
 void declare_engine_options(Options& options, EngineOptions& engine);
 
 // What `run` and `chat` have in common.

@@ -1,9 +1,11 @@
 #include "cli/pass_reporter.h"
 
 #include <bit>
+#include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "cli/console.h"
+#include "cli/stats_report.h"
 
 namespace millrace {
 namespace {
@@ -24,7 +26,14 @@ std::string route_lines(const PassInfo& pass, const LayerReport& report) {
   return lines;
 }
 
-double per_second(size_t count, double seconds) { return seconds > 0 ? static_cast<double>(count) / seconds : 0; }
+// The layer has just ended.
+void add_layer_spans(Timeline& timeline, const LayerReport& report) {
+  const double end_seconds = now_seconds();
+  const double middle_seconds = end_seconds - report.feed_forward_seconds;
+  timeline.add_span("layers", fmt::format("layer {} attention", report.layer),
+                    middle_seconds - report.attention_seconds, middle_seconds);
+  timeline.add_span("layers", fmt::format("layer {} feed-forward", report.layer), middle_seconds, end_seconds);
+}
 
 }  // namespace
 
@@ -33,10 +42,11 @@ PassReporter::PassReporter(const Engine& engine, ReplyPrinter& printer, const Pa
 
 void PassReporter::on_pass(const PassInfo& /*pass*/) {
   pass_time_ = {};
-  bytes_before_pass_ = engine_.expert_counters().bytes_read;
+  bytes_before_pass_ = engine_.read_counters().expert_bytes_read;
 }
 
 void PassReporter::on_layer(const PassInfo& pass, const LayerReport& report) {
+  if (records_.timeline) add_layer_spans(*records_.timeline, report);
   if (records_.routes) records_.routes->append(bytes_of(route_lines(pass, report)));
   std::vector<LayerTime>& times = layer_times_[pass.is_prefill() ? 0 : 1];
   times.resize(engine_.config().layers());
@@ -44,6 +54,26 @@ void PassReporter::on_layer(const PassInfo& pass, const LayerReport& report) {
   times[report.layer].feed_forward_seconds += report.feed_forward_seconds - report.read_wait_seconds;
   times[report.layer].read_wait_seconds += report.read_wait_seconds;
   show_progress(pass, report.layer + 1);
+}
+
+void PassReporter::on_pass_end(const PassInfo& pass, const PhaseStats& of_this_pass) {
+  const char* phase = pass.is_prefill() ? "prefill" : "decode";
+  if (records_.timeline) {
+    const double end_seconds = now_seconds();
+    records_.timeline->add_span("passes", fmt::format("{} from position {}", phase, pass.first_position),
+                                end_seconds - of_this_pass.seconds, end_seconds);
+    records_.timeline->flush();
+  }
+  if (records_.events) {
+    nlohmann::ordered_json event = {{"event", "pass"}, {"phase", phase}, {"first_position", pass.first_position}};
+    event.update(phase_json(of_this_pass, engine_.drives()));
+    records_.events->append(bytes_of(json_line(event)));
+  }
+}
+
+void PassReporter::on_token(TokenId token) {
+  if (records_.events) records_.events->append(bytes_of(json_line({{"event", "token"}, {"id", token}})));
+  printer_.push(token);
 }
 
 void PassReporter::on_logits(std::span<const float> logits) {
@@ -61,7 +91,7 @@ void PassReporter::show_progress(const PassInfo& pass, size_t layers_done) const
                                              : fmt::format("token {}", pass.first_position - pass.prompt_tokens + 2);
   console().show_status(
       fmt::format("{}: layer {} of {}, {}, {} left", work, layers_done, layers,
-                  format_rate(per_second(engine_.expert_counters().bytes_read - bytes_before_pass_, seconds)),
+                  format_rate(ratio(engine_.read_counters().expert_bytes_read - bytes_before_pass_, seconds)),
                   format_duration(seconds * static_cast<double>(passes * layers - layers_done) /
                                   static_cast<double>(layers_done))));
 }
@@ -77,20 +107,6 @@ void PassReporter::print_layer_profile() const {
                                  time.read_wait_seconds * 1e3));
     }
   }
-}
-
-void print_stats(const Engine& engine, size_t prompt_tokens, const Generation& generation) {
-  const GenerationStats& stats = generation.stats;
-  console().note("model: " + engine.description());
-  console().note(fmt::format("prompt: {} tokens ({} reused) in {}, {:.2f} tokens/s; passes: {}", prompt_tokens,
-                             stats.reused_tokens, format_duration(stats.prefill_seconds),
-                             per_second(prompt_tokens - stats.reused_tokens, stats.prefill_seconds),
-                             stats.passes - stats.decode_passes));
-  console().note(fmt::format("decode: {} tokens in {}, {:.2f} tokens/s after the first; passes: {}",
-                             generation.ids.size(), format_duration(stats.decode_seconds),
-                             per_second(stats.decode_passes, stats.decode_seconds), stats.decode_passes));
-  console().note(fmt::format("experts: {} read, {} spent waiting for them", format_bytes(stats.experts.bytes_read),
-                             format_duration(stats.experts.wait_seconds)));
 }
 
 }  // namespace millrace

@@ -16,6 +16,8 @@ namespace millrace {
 struct PassRecords {
   std::optional<File> logits;
   std::optional<File> routes;
+  std::optional<File> events;
+  std::shared_ptr<Timeline> timeline;
 };
 
 // Follows a generation for the user: text, progress, records, and time by layer.
@@ -26,7 +28,8 @@ class PassReporter final : public GenerationObserver {
   void on_pass(const PassInfo& pass) override;
   void on_layer(const PassInfo& pass, const LayerReport& report) override;
   void on_logits(std::span<const float> logits) override;
-  void on_token(TokenId token) override { printer_.push(token); }
+  void on_pass_end(const PassInfo& pass, const PhaseStats& of_this_pass) override;
+  void on_token(TokenId token) override;
 
   void print_layer_profile() const;
 
@@ -46,8 +49,5 @@ class PassReporter final : public GenerationObserver {
   uint64_t bytes_before_pass_ = 0;
   std::array<std::vector<LayerTime>, 2> layer_times_;  // Prompt, then decode.
 };
-
-// The lines of --stats.
-void print_stats(const Engine& engine, size_t prompt_tokens, const Generation& generation);
 
 }  // namespace millrace

@@ -15,21 +15,15 @@ namespace {
 
 // Takes "1,2,3", and also the JSON array that `tokenize` prints.
 std::vector<TokenId> parse_ids(std::string_view list) {
-  const auto trim = [](std::string_view text) {
-    text.remove_prefix(std::min(text.size(), text.find_first_not_of(" \t\r\n")));
-    return text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
-  };
-  list = trim(list);
-  if (list.starts_with('[') && list.ends_with(']')) list = trim(list.substr(1, list.size() - 2));
+  list = trimmed(list);
+  if (list.starts_with('[') && list.ends_with(']')) list = trimmed(list.substr(1, list.size() - 2));
   std::vector<TokenId> ids;
-  for (size_t start = 0; !list.empty() && start <= list.size();) {
-    const size_t end = std::min(list.find(',', start), list.size());
-    const std::string_view word = trim(list.substr(start, end - start));
+  if (list.empty()) return ids;
+  for (const std::string_view word : split_list(list)) {
     const std::optional<uint64_t> id = parse_whole_number(word);
     if (!id || *id > std::numeric_limits<TokenId>::max())
       fail("token id {} is out of range or not a whole number", quote(word));
     ids.push_back(static_cast<TokenId>(*id));
-    start = end + 1;
   }
   return ids;
 }

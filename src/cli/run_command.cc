@@ -8,6 +8,7 @@
 #include "cli/output_files.h"
 #include "cli/pass_reporter.h"
 #include "cli/prompt_input.h"
+#include "cli/stats_report.h"
 
 namespace millrace {
 namespace {
@@ -31,6 +32,8 @@ class RunCommand final : public Command {
     options.flag("--layer-profile", layer_profile_, "Report each layer's time on standard error");
     options.text("--logits-out", "FILE", logits_path_, "Write every position's logits as little-endian float32");
     options.text("--router-trace", "FILE", routes_path_, "Write the chosen experts as JSON lines");
+    options.text("--events-jsonl", "FILE", events_path_, "Stream each pass's counters as JSON lines");
+    options.text("--trace", "FILE", timeline_path_, "Write a timeline that Perfetto opens");
   }
 
   void check() const override {
@@ -50,6 +53,7 @@ class RunCommand final : public Command {
     const GenerationRequest request = make_request(tokenizer, chat);
     check_prompt(config, request.prompt);
     const PassRecords records = create_records();
+    options_.engine.timeline = records.timeline;
     options_.note_idle_filters();
 
     const InterruptScope interrupts;
@@ -59,9 +63,15 @@ class RunCommand final : public Command {
     const Generation generation = Generator(*engine).generate(request, reporter);
     printer.finish();
 
-    if (json_) print_json(request, generation, printer.message());
+    const nlohmann::ordered_json stats = stats_json(generation.stats, engine->drives());
+    if (records.timeline) records.timeline->close();
+    if (records.events) {
+      records.events->append(bytes_of(
+          json_line({{"event", "end"}, {"finish_reason", name_of(generation.finish_reason)}, {"stats", stats}})));
+    }
+    if (json_) print_json(request, generation, printer.message(), stats);
     if (layer_profile_) reporter.print_layer_profile();
-    if (options_.stats) print_stats(*engine, request.prompt.size(), generation);
+    if (options_.stats) print_stats(*engine, generation);
     if (generation.finish_reason == FinishReason::kInterrupted) throw Cancelled();
     if (generation.finish_reason == FinishReason::kLength) explain_cut(request, generation);
     return 0;
@@ -76,7 +86,11 @@ class RunCommand final : public Command {
   PassRecords create_records() const {
     OutputFiles outputs(options_.engine.model_root);
     if (prompt_.file) outputs.protect(*prompt_.file, "the prompt file");
-    return {outputs.create("--logits-out", logits_path_), outputs.create("--router-trace", routes_path_)};
+    PassRecords records{outputs.create("--logits-out", logits_path_), outputs.create("--router-trace", routes_path_),
+                        outputs.create("--events-jsonl", events_path_)};
+    if (auto file = outputs.create("--trace", timeline_path_))
+      records.timeline = std::make_shared<Timeline>(std::move(*file));
+    return records;
   }
 
   // `tokenizer` may be null for a prompt of ids.
@@ -105,17 +119,14 @@ class RunCommand final : public Command {
     }
   }
 
-  void print_json(const GenerationRequest& request, const Generation& generation, const ChatMessage& reply) const {
-    const GenerationStats& stats = generation.stats;
+  void print_json(const GenerationRequest& request, const Generation& generation, const ChatMessage& reply,
+                  const nlohmann::ordered_json& stats) const {
     nlohmann::ordered_json result = {{"prompt_ids", request.prompt}, {"ids", generation.ids}, {"text", reply.content}};
     if (chat_) result["reasoning"] = reply.reasoning;
     result["finish_reason"] = name_of(generation.finish_reason);
     if (request.sampling.temperature > 0) result["seed"] = request.sampling.seed;
-    result["stats"] = {{"prefill_seconds", stats.prefill_seconds},
-                       {"decode_seconds", stats.decode_seconds},
-                       {"passes", stats.passes},
-                       {"expert_bytes_read", stats.experts.bytes_read}};
-    console().print(result.dump(-1, ' ', true) + "\n");
+    result["stats"] = stats;
+    console().print(json_line(result));
   }
 
   PromptInput prompt_;
@@ -126,6 +137,8 @@ class RunCommand final : public Command {
   bool layer_profile_ = false;
   std::optional<std::filesystem::path> logits_path_;
   std::optional<std::filesystem::path> routes_path_;
+  std::optional<std::filesystem::path> events_path_;
+  std::optional<std::filesystem::path> timeline_path_;
 };
 
 }  // namespace

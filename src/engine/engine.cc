@@ -4,35 +4,87 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "base/error.h"
-#include "base/system.h"
 
 namespace millrace {
 namespace {
 
-std::unique_ptr<Backend> make_backend(const EngineOptions& options, const Cancellation& cancellation) {
+std::unique_ptr<Backend> make_backend(const EngineOptions& options, size_t threads, const Cancellation& cancellation) {
   if (options.device == "cuda" || options.device.starts_with("cuda:")) {
     fail("this build has no CUDA backend for --device {}; use --device cpu", quote(options.device));
   }
   if (options.device != "auto" && options.device != "cpu")
     fail("unknown device {}; use auto or cpu", quote(options.device));
-  return std::make_unique<CpuBackend>(options.threads > 0 ? options.threads : usable_cores(), cancellation);
+  return std::make_unique<CpuBackend>(threads, cancellation);
 }
 
 }  // namespace
 
 Engine::Engine(const EngineOptions& options, const Cancellation& cancellation, const ByteProgress& progress)
     : options_(options),
-      backend_(make_backend(options, cancellation)),
-      stored_(open_stored_model(options.model_root)),
-      plan_(plan_memory(stored_.config, stored_.catalogue, available_memory_bytes())),
-      scheduler_(*stored_.map, make_drives(*stored_.map), cancellation),
-      experts_(scheduler_, stored_.catalogue, expert_layout(stored_.config.moe).size_bytes, plan_.expert_buffers),
-      model_(stored_.config, stored_.catalogue, scheduler_, experts_, *backend_, progress) {}
+      cancellation_(cancellation),
+      backend_(make_backend(options, threads(), cancellation)),
+      stored_(open_stored_model(options.model_root, options.mirrors, options.notice)),
+      available_bytes_(available_memory_bytes()),
+      plan_(plan_memory(stored_.config, stored_.catalogue, available_bytes_, options.streaming.cache_bytes)),
+      store_(open_store(stored_.map, make_drives(*stored_.map))),
+      model_(stored_.config, stored_.catalogue, *store_, *backend_, progress) {
+  if (options.notice && options.streaming.cache_bytes > 0U && plan_.cache_slots == 0) {
+    options.notice(
+        fmt::format("a cache of {} holds no expert, so none is kept", format_bytes(*options.streaming.cache_bytes)));
+  }
+}
+
+std::unique_ptr<WeightStore> Engine::open_store(std::shared_ptr<const WeightMap> map,
+                                                std::vector<std::unique_ptr<Drive>> drives) const {
+  const UsageCounts earlier_runs =
+      options_.keeps_usage
+          ? load_usage_counts(default_usage_path(config(), stored_.catalogue), config(), options_.notice)
+          : UsageCounts(config());
+  return std::make_unique<WeightStore>(
+      stored_, std::move(map), std::move(drives), cancellation_, SchedulerOptions{options_.notice, options_.timeline},
+      StreamOptions{plan_.expert_buffers, plan_.cache_slots, options_.streaming.read_ahead}, earlier_runs);
+}
+
+void Engine::reopen(std::shared_ptr<const WeightMap> map, std::vector<std::unique_ptr<Drive>> drives,
+                    const StreamingOptions& streaming) {
+  plan_ = plan_memory(config(), stored_.catalogue, available_bytes_, streaming.cache_bytes);
+  options_.streaming = streaming;
+  store_.reset();  // Never hold two caches.
+  store_ = open_store(std::move(map), std::move(drives));
+  model_.use_store(*store_);
+}
+
+void Engine::save_usage() {
+  if (!options_.keeps_usage) return;
+  try {
+    add_usage_counts(default_usage_path(config(), stored_.catalogue), store_->experts.take_usage());
+  } catch (const Error& error) {
+    options_.keeps_usage = false;
+    if (options_.notice) options_.notice(fmt::format("the experts' usage counts are not saved: {}", error.what()));
+  }
+}
+
+PhaseStats Engine::timed_pass(std::span<const PassShare> shares, PassObserver& observer) {
+  size_t rows = 0;
+  for (const PassShare& share : shares) rows += share.tokens.size();
+  const ReadCounters before = read_counters();
+  const Stopwatch time;
+  model_.forward(shares, observer);
+  return {1, rows, time.seconds(), read_counters() - before};
+}
+
+std::string Engine::compute_description() const {
+  return fmt::format("{} layers on {}; trunk {} in memory", config().layers(), backend_->description(),
+                     format_bytes(plan_.trunk_bytes));
+}
 
 std::string Engine::description() const {
-  return fmt::format("{} layers on {}; trunk {} in memory; experts streamed by {}{}", stored_.config.layers(),
-                     backend_->description(), format_bytes(plan_.trunk_bytes), scheduler_.method(0),
-                     stored_.map->drives()[0].bypasses_cache ? "" : " (no direct I/O here)");
+  const bool all_direct =
+      std::all_of(drives().begin(), drives().end(), [](const DriveInfo& drive) { return drive.bypasses_cache; });
+  return fmt::format("{}; experts streamed by {} from {} drive{}{}; expert cache {}", compute_description(),
+                     store_->scheduler.method(0), drives().size(), drives().size() == 1 ? "" : "s",
+                     all_direct ? "" : " (not all with direct I/O)",
+                     format_bytes(plan_.cache_slots * expert_layout(config().moe).size_bytes));
 }
 
 size_t Engine::rows_per_pass(size_t positions) const {

@@ -5,17 +5,38 @@
 #include <string>
 
 #include "base/cancellation.h"
+#include "base/system.h"
 #include "engine/memory_plan.h"
 #include "model/model.h"
 #include "storage/stored_model.h"
 
 namespace millrace {
 
+struct StreamingOptions {
+  std::optional<uint64_t> cache_bytes;  // By default, half of the spare memory.
+  std::optional<size_t> read_ahead;     // Experts a layer. By default, as many as pay.
+};
+
 struct EngineOptions {
   std::filesystem::path model_root;
   std::string device = "auto";
   size_t threads = 0;    // 0 is one for each usable core.
   size_t pass_rows = 0;  // 0 is as many as memory allows.
+  std::vector<std::filesystem::path> mirrors;
+  StreamingOptions streaming;
+  bool keeps_usage = false;  // Reads and adds to this user's usage counts.
+  Notice notice;
+  std::shared_ptr<Timeline> timeline;
+};
+
+// What one pass or several took.
+struct PhaseStats {
+  size_t passes = 0;
+  size_t rows = 0;
+  double seconds = 0;
+  ReadCounters reads;
+
+  double compute_seconds() const { return seconds - reads.wait_seconds; }
 };
 
 // An opened checkpoint, with its drives, its backend and its trunk in memory.
@@ -27,20 +48,39 @@ class Engine {
 
   const ModelConfig& config() const { return stored_.config; }
   Model& model() { return model_; }
-  const ExpertCounters& expert_counters() const { return experts_.counters(); }
-  // One line on what computes and how the experts are read.
+  const StoredModel& stored() const { return stored_; }
+  const std::vector<DriveInfo>& drives() const { return store_->map->drives(); }
+  ReadCounters read_counters() const { return store_->experts.counters(); }
+  size_t threads() const { return options_.threads > 0 ? options_.threads : usable_cores(); }
+  const Cancellation& cancellation() const { return cancellation_; }
+  // One line on what computes, and the same with how the experts are read.
+  std::string compute_description() const;
   std::string description() const;
+
+  // Model::forward(), measured.
+  PhaseStats timed_pass(std::span<const PassShare> shares, PassObserver& observer);
 
   // The most rows of a pass while the context holds `positions`. Throws an Error if memory allows none.
   size_t rows_per_pass(size_t positions) const;
 
+  // Adds the experts used since the last call to the saved counts. A failure is only a notice.
+  void save_usage();
+
+  // Reads the same weights another way from now on, with an empty cache. Benchmarks compare arms with it.
+  void reopen(std::shared_ptr<const WeightMap> map, std::vector<std::unique_ptr<Drive>> drives,
+              const StreamingOptions& streaming);
+
  private:
+  std::unique_ptr<WeightStore> open_store(std::shared_ptr<const WeightMap> map,
+                                          std::vector<std::unique_ptr<Drive>> drives) const;
+
   EngineOptions options_;
+  const Cancellation& cancellation_;
   std::unique_ptr<Backend> backend_;
   StoredModel stored_;
+  uint64_t available_bytes_;
   MemoryPlan plan_;
-  ReadScheduler scheduler_;
-  ExpertStream experts_;
+  std::unique_ptr<WeightStore> store_;
   Model model_;
 };
 

@@ -1,6 +1,7 @@
 #include "engine/generator.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "base/stopwatch.h"
@@ -37,7 +38,6 @@ class Generator::Run final : private PassObserver {
       if (result_.ids.size() == request_.max_new_tokens || position == owner_.engine_.config().max_positions) break;
       owner_.engine_.rows_per_pass(position + 1);  // Refuses a context that has outgrown memory.
       pass({&token, 1}, 1);
-      ++result_.stats.decode_passes;
     }
     return FinishReason::kLength;
   }
@@ -54,9 +54,12 @@ class Generator::Run final : private PassObserver {
     pass_ = {owner_.tokens_.size(), tokens.size(), request_.prompt.size()};
     observer_.on_pass(pass_);
     const PassShare share{&owner_.sequence_, tokens, logit_rows};
-    owner_.engine_.model().forward({&share, 1}, *this);
+    const PhaseStats stats = owner_.engine_.timed_pass({&share, 1}, *this);
     owner_.tokens_.insert(owner_.tokens_.end(), tokens.begin(), tokens.end());
-    ++result_.stats.passes;
+    PhaseStats& phase = pass_.is_prefill() ? result_.stats.prefill : result_.stats.decode;
+    ++phase.passes;
+    phase.rows += tokens.size();
+    observer_.on_pass_end(pass_, stats);
   }
 
   void on_layer(const LayerReport& report) override { observer_.on_layer(pass_, report); }
@@ -93,25 +96,27 @@ void Generator::rewind_for(const GenerationRequest& request) {
 Generation Generator::generate(const GenerationRequest& request, GenerationObserver& observer) {
   check_prompt(engine_.config(), request.prompt);
   Generation result;
-  const ExpertCounters counters_before = engine_.expert_counters();
-  const Stopwatch time;
+  PhaseStats* phase = &result.stats.prefill;
+  ReadCounters before = engine_.read_counters();
+  Stopwatch time;
+  const auto end_phase = [&] {
+    const ReadCounters now = engine_.read_counters();
+    phase->reads = now - std::exchange(before, now);
+    phase->seconds = std::exchange(time, {}).seconds();
+    phase = &result.stats.decode;
+  };
   Run run(*this, request, observer, result);
-  bool prefilled = false;
   try {
     rewind_for(request);
     result.stats.reused_tokens = tokens_.size();
     run.prefill();
-    result.stats.prefill_seconds = time.seconds();
-    prefilled = true;
+    end_phase();
     result.finish_reason = run.decode();
   } catch (const Cancelled&) {
     result.finish_reason = FinishReason::kInterrupted;
   }
-  (prefilled ? result.stats.decode_seconds : result.stats.prefill_seconds) =
-      time.seconds() - result.stats.prefill_seconds;
-  const ExpertCounters& counters = engine_.expert_counters();
-  result.stats.experts = {counters.bytes_read - counters_before.bytes_read,
-                          counters.wait_seconds - counters_before.wait_seconds};
+  end_phase();
+  engine_.save_usage();
   return result;
 }
 

@@ -21,11 +21,8 @@ enum class FinishReason : uint8_t { kStop, kLength, kInterrupted };
 
 struct GenerationStats {
   size_t reused_tokens = 0;  // Of the prompt, left by the generation before.
-  size_t passes = 0;
-  size_t decode_passes = 0;
-  double prefill_seconds = 0;
-  double decode_seconds = 0;
-  ExpertCounters experts;
+  PhaseStats prefill;
+  PhaseStats decode;
 };
 
 struct Generation {
@@ -48,6 +45,7 @@ class GenerationObserver {
   virtual void on_pass(const PassInfo& /*pass*/) {}
   virtual void on_layer(const PassInfo& /*pass*/, const LayerReport& /*report*/) {}
   virtual void on_logits(std::span<const float> /*logits*/) {}
+  virtual void on_pass_end(const PassInfo& /*pass*/, const PhaseStats& /*of_this_pass*/) {}
   // Not called for the stop token.
   virtual void on_token(TokenId /*token*/) {}
 };

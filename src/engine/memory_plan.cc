@@ -10,8 +10,6 @@ namespace {
 
 // The tokenizer, the kernels' scratch, logits, and buffers for reading the trunk.
 constexpr uint64_t kOverheadBytes = 384 * kMiB;
-// Enough to keep the drives reading while a prompt's shared expert is computed.
-constexpr size_t kMaxExpertBuffers = 64;
 constexpr size_t kMinExpertBuffers = 4;
 
 }  // namespace
@@ -25,11 +23,13 @@ size_t MemoryPlan::rows_per_pass(size_t positions) const {
   return (flexible_bytes - cache_bytes) / bytes_per_row;
 }
 
-MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, uint64_t available_bytes) {
+MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, uint64_t available_bytes,
+                       std::optional<uint64_t> cache_bytes) {
   MemoryPlan plan{.trunk_bytes = trunk_bytes(catalogue),
                   .bytes_per_position = latent_bytes_per_position(config),
                   .bytes_per_row = Model::workspace_bytes_per_row(config)};
-  const uint64_t buffer_bytes = ReadScheduler::buffer_bytes_for(expert_layout(config.moe).size_bytes);
+  const uint64_t expert_bytes = expert_layout(config.moe).size_bytes;
+  const uint64_t buffer_bytes = ReadScheduler::buffer_bytes_for(expert_bytes);
   // A conversation holds its KDA state and one snapshot of it.
   const uint64_t fixed_bytes = plan.trunk_bytes + 2 * kda_state_bytes(config) + kOverheadBytes;
   const uint64_t minimum_bytes =
@@ -40,10 +40,22 @@ MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, ui
         "larger machine",
         format_bytes(minimum_bytes), format_bytes(plan.trunk_bytes), format_bytes(available_bytes));
   }
-  const uint64_t spare_bytes = available_bytes - minimum_bytes;
-  plan.expert_buffers = std::min<uint64_t>(kMaxExpertBuffers, kMinExpertBuffers + spare_bytes / 4 / buffer_bytes);
-  // A tenth of the spare memory is left to other programs.
-  plan.flexible_bytes = available_bytes - spare_bytes / 10 - fixed_bytes - plan.expert_buffers * buffer_bytes;
+  uint64_t spare_bytes = available_bytes - minimum_bytes;
+  const uint64_t all_experts = (config.layers() - config.dense_layers) * config.moe.experts;
+  plan.cache_slots = std::min(all_experts, cache_bytes.value_or(spare_bytes / 2) / expert_bytes);
+  if (plan.cache_slots * buffer_bytes > spare_bytes && cache_bytes) {
+    fail("an expert cache of {} does not fit, since {} of memory is spare; lower --cache", format_bytes(*cache_bytes),
+         format_bytes(spare_bytes));
+  }
+  // A buffer is a little larger than its expert.
+  if (!cache_bytes) plan.cache_slots = std::min(plan.cache_slots, spare_bytes / 2 / buffer_bytes);
+  spare_bytes -= plan.cache_slots * buffer_bytes;
+  // With room for a whole layer, a prompt's next layer can be read while this one computes.
+  plan.expert_buffers = kMinExpertBuffers + std::min<uint64_t>(config.moe.experts + config.moe.experts_per_token,
+                                                               spare_bytes / 3 / buffer_bytes);
+  // A tenth of the rest is left to other programs.
+  plan.flexible_bytes =
+      available_bytes - spare_bytes / 10 - fixed_bytes - (plan.expert_buffers + plan.cache_slots) * buffer_bytes;
   return plan;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "checkpoint/catalogue.h"
 
@@ -10,6 +11,7 @@ namespace millrace {
 struct MemoryPlan {
   uint64_t trunk_bytes = 0;
   size_t expert_buffers = 0;
+  size_t cache_slots = 0;
   // The rest is shared by the latent cache and a pass's rows.
   uint64_t flexible_bytes = 0;
   uint64_t bytes_per_position = 0;
@@ -19,7 +21,9 @@ struct MemoryPlan {
   size_t rows_per_pass(size_t positions) const;
 };
 
-// Throws an Error that gives the minimum if `available_bytes` is too little.
-MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, uint64_t available_bytes);
+// Throws an Error that gives the minimum if `available_bytes` is too little. Without `cache_bytes`, the expert cache
+// gets half of what is spare.
+MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, uint64_t available_bytes,
+                       std::optional<uint64_t> cache_bytes = std::nullopt);
 
 }  // namespace millrace

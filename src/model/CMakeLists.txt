@@ -1,3 +1,3 @@
 millrace_layer(model
-  SOURCES attention.cc feed_forward.cc model.cc sequence.cc trunk.cc
+  SOURCES attention.cc feed_forward.cc model.cc routing.cc sequence.cc trunk.cc
   USES backend storage)

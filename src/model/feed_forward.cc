@@ -1,7 +1,7 @@
 #include "model/feed_forward.h"
 
 #include <algorithm>
-#include <cmath>
+
 #include <numeric>
 
 namespace millrace {
@@ -9,16 +9,13 @@ namespace {
 
 // A pass's routes regrouped by expert. Each route has a slot, and an expert's slots are consecutive.
 struct Dispatch {
-  std::vector<uint32_t> experts;      // Those with rows, the busiest first.
   std::vector<uint32_t> first_slots;  // By expert number, and one more for the end.
   std::vector<uint32_t> slot_rows;    // The row that each slot computes.
   std::vector<WeightedRow> terms;     // Each route's slot and share, in the routes' order.
 
   Dispatch(std::span<const Route> routes, const MoeConfig& moe)
       : first_slots(moe.experts + 1), slot_rows(routes.size()) {
-    for (const Route& route : routes) {
-      if (first_slots[route.expert + 1]++ == 0) experts.push_back(route.expert);
-    }
+    for (const Route& route : routes) ++first_slots[route.expert + 1];
     std::partial_sum(first_slots.begin(), first_slots.end(), first_slots.begin());
     std::vector<uint32_t> next_slots = first_slots;
     for (const Route& route : routes) {
@@ -26,9 +23,6 @@ struct Dispatch {
       slot_rows[slot] = static_cast<uint32_t>(terms.size() / moe.experts_per_token);
       terms.push_back({slot, route.share});
     }
-    // The last expert to land is computed with the drives idle, so it should be a quick one.
-    std::stable_sort(experts.begin(), experts.end(),
-                     [&](uint32_t left, uint32_t right) { return rows_of(left).size() > rows_of(right).size(); });
   }
 
   std::span<const uint32_t> rows_of(uint32_t expert) const {
@@ -63,19 +57,6 @@ void run_routed_experts(const LayerContext& context, const Dispatch& dispatch, E
   context.backend.sum_rows(slots, dispatch.terms, output);
 }
 
-std::vector<Route> choose_experts(const LayerContext& context, const MoeBranch& weights, Rows input,
-                                  Workspace workspace) {
-  std::vector<Route> routes =
-      context.backend.route(weights.routing, project(context.backend, weights.router, input, workspace));
-  if (std::any_of(routes.begin(), routes.end(), [](const Route& route) { return std::isnan(route.share); })) {
-    fail(
-        "NaN reached the router of layer {}, so the logits would be NaN: a weight of that layer or the one before is "
-        "damaged; download or copy their shards again",
-        context.layer);
-  }
-  return routes;
-}
-
 }  // namespace
 
 void run_glu(const LayerContext& context, const GluBranch& weights, Rows input, Rows output, Workspace workspace) {
@@ -85,22 +66,17 @@ void run_glu(const LayerContext& context, const GluBranch& weights, Rows input, 
   backend.multiply(weights.down, gate, output);
 }
 
-std::vector<Route> run_moe(const LayerContext& context, const MoeBranch& weights, ExpertStream& experts, Rows input,
-                           Rows output, Workspace workspace) {
+void run_moe(const LayerContext& context, const MoeBranch& weights, std::span<const Route> routes,
+             ExpertStream& experts, Rows input, Rows output, Workspace workspace) {
   Backend& backend = context.backend;
-  std::vector<Route> routes = choose_experts(context, weights, input, workspace);
-  const Dispatch dispatch(routes, context.config.moe);
-  experts.request(context.layer, dispatch.experts);
-
   // All that needs no routed expert comes first, while the drives read.
   const Rows latent = project(backend, weights.latent_down, input, workspace);
   run_glu(context, weights.shared, input, output, workspace);
 
   const Rows mixed = workspace.take(latent.count, latent.width);
-  run_routed_experts(context, dispatch, experts, latent, mixed, workspace);
+  run_routed_experts(context, Dispatch(routes, context.config.moe), experts, latent, mixed, workspace);
   backend.rms_norm(mixed, weights.latent_norm, context.config.norm_epsilon, mixed);
   backend.add(project(backend, weights.latent_up, mixed, workspace), output);
-  return routes;
 }
 
 size_t feed_forward_floats_per_row(const ModelConfig& config) {

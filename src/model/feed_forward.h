@@ -9,9 +9,9 @@ namespace millrace {
 
 void run_glu(const LayerContext& context, const GluBranch& weights, Rows input, Rows output, Workspace workspace);
 
-// Returns the routes that it took.
-std::vector<Route> run_moe(const LayerContext& context, const MoeBranch& weights, ExpertStream& experts, Rows input,
-                           Rows output, Workspace workspace);
+// `experts` must already have been asked for those that the routes name.
+void run_moe(const LayerContext& context, const MoeBranch& weights, std::span<const Route> routes,
+             ExpertStream& experts, Rows input, Rows output, Workspace workspace);
 
 // The most that either takes from the workspace.
 size_t feed_forward_floats_per_row(const ModelConfig& config);

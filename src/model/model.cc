@@ -8,6 +8,7 @@
 #include "base/stopwatch.h"
 #include "model/attention.h"
 #include "model/feed_forward.h"
+#include "model/routing.h"
 
 namespace millrace {
 namespace {
@@ -51,14 +52,13 @@ void check_tokens(const ModelConfig& config, std::span<const TokenId> tokens, si
   }
 }
 
-Model::Model(const ModelConfig& config, const Catalogue& catalogue, ReadScheduler& scheduler, ExpertStream& experts,
-             Backend& backend, const ByteProgress& progress)
+Model::Model(const ModelConfig& config, const Catalogue& catalogue, WeightStore& store, Backend& backend,
+             const ByteProgress& progress)
     : config_(config),
       backend_(backend),
-      experts_(experts),
-      trunk_(load_trunk(config, catalogue, scheduler, backend, progress)),
-      embedding_(catalogue.trunk.at(std::string(kEmbeddingTensor)).range),
-      embedding_reader_(scheduler) {}
+      store_(&store),
+      trunk_(load_trunk(config, catalogue, store.ranges, backend, progress)),
+      embedding_(catalogue.trunk.at(std::string(kEmbeddingTensor)).range) {}
 
 uint64_t Model::workspace_bytes_per_row(const ModelConfig& config) {
   // The blocks, the running sum, and a branch's input and output.
@@ -96,7 +96,7 @@ void Model::forward(std::span<const PassShare> shares, PassObserver& observer) {
   std::vector<Rows> residuals = {workspace.take(rows, config_.hidden_width)};
   embed(shares, residuals.back());
   for (size_t layer = 0; layer < config_.layers(); ++layer)
-    run_layer({config_, backend_, shares, layer}, residuals, workspace, observer);
+    run_layer({config_, backend_, injection_, shares, layer}, residuals, workspace, observer);
   report_logits(shares, residuals, workspace, observer);
 
   backend_.finish();
@@ -115,10 +115,10 @@ void Model::embed(std::span<const PassShare> shares, Rows output) {
   for (size_t first = 0; first < ranges.size(); first += kTransferRows) {
     const size_t count = std::min(kTransferRows, ranges.size() - first);
     std::vector<std::byte> stored(count * row_bytes);
-    embedding_reader_.read(std::span(ranges).subspan(first, count),
-                           [&](size_t row, uint64_t offset, std::span<const std::byte> bytes) {
-                             std::memcpy(stored.data() + row * row_bytes + offset, bytes.data(), bytes.size());
-                           });
+    store_->ranges.read(std::span(ranges).subspan(first, count),
+                        [&](size_t row, uint64_t offset, std::span<const std::byte> bytes) {
+                          std::memcpy(stored.data() + row * row_bytes + offset, bytes.data(), bytes.size());
+                        });
     std::vector<float> values(count * output.width);
     widen_bf16(stored, values.data());
     // Left to a router, this would be blamed on the first layers, whose shards are others.
@@ -164,19 +164,44 @@ void Model::run_layer(const LayerContext& context, std::vector<Rows>& residuals,
   report.attention_seconds = attention_time.seconds();
 
   const Stopwatch feed_forward_time;
-  const double earlier_wait_seconds = experts_.counters().wait_seconds;
-  std::vector<Route> routes;
-  make_input(weights.feed_forward_input, residuals, input);
-  if (const auto* moe = std::get_if<MoeBranch>(&weights.feed_forward)) {
-    routes = run_moe(context, *moe, experts_, input, output, branch_workspace);
-  } else {
-    run_glu(context, std::get<GluBranch>(weights.feed_forward), input, output, branch_workspace);
-  }
+  const double earlier_wait_seconds = store_->scheduler.wait_seconds();
+  const std::vector<Route> routes = run_feed_forward(context, residuals, input, output, branch_workspace);
   backend_.add(output, running_sum);
   report.routes = routes;
   report.feed_forward_seconds = feed_forward_time.seconds();
-  report.read_wait_seconds = experts_.counters().wait_seconds - earlier_wait_seconds;
+  report.read_wait_seconds = store_->scheduler.wait_seconds() - earlier_wait_seconds;
   observer.on_layer(report);
+}
+
+std::vector<Route> Model::run_feed_forward(const LayerContext& context, std::span<const Rows> residuals, Rows input,
+                                           Rows output, Workspace workspace) {
+  const Layer& weights = trunk_.layers[context.layer];
+  const auto* moe = std::get_if<MoeBranch>(&weights.feed_forward);
+  make_input(weights.feed_forward_input, residuals, input);
+  std::vector<Route> routes;
+  if (moe != nullptr) {
+    routes = choose_experts(context, *moe, input, workspace);
+    store_->experts.request(context.layer, experts_of(routes));
+  }
+  // The drives have their demands by now, so the prediction costs them no time.
+  read_next_layer_ahead(context, residuals, output, workspace);
+  if (moe != nullptr) {
+    run_moe(context, *moe, routes, store_->experts, input, output, workspace);
+  } else {
+    run_glu(context, std::get<GluBranch>(weights.feed_forward), input, output, workspace);
+  }
+  return routes;
+}
+
+// The next layer's own mix and router, on residuals that still lack two branches.
+void Model::read_next_layer_ahead(LayerContext context, std::span<const Rows> residuals, Rows scratch,
+                                  Workspace workspace) {
+  if (++context.layer == config_.layers() || !store_->experts.wants_predictions()) return;
+  const Layer& weights = trunk_.layers[context.layer];
+  if (const auto* moe = std::get_if<MoeBranch>(&weights.feed_forward)) {
+    make_input(weights.feed_forward_input, residuals, scratch);
+    store_->experts.read_ahead(context.layer, predict_experts(context, *moe, scratch, workspace));
+  }
 }
 
 void Model::report_logits(std::span<const PassShare> shares, std::span<const Rows> residuals, Workspace workspace,

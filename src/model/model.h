@@ -2,7 +2,7 @@
 
 #include "model/pass.h"
 #include "model/workspace.h"
-#include "storage/expert_stream.h"
+#include "storage/weight_store.h"
 
 namespace millrace {
 
@@ -10,8 +10,12 @@ namespace millrace {
 class Model {
  public:
   // Loads the trunk.
-  Model(const ModelConfig& config, const Catalogue& catalogue, ReadScheduler& scheduler, ExpertStream& experts,
-        Backend& backend, const ByteProgress& progress = {});
+  Model(const ModelConfig& config, const Catalogue& catalogue, WeightStore& store, Backend& backend,
+        const ByteProgress& progress = {});
+
+  // Later passes read the same weights from here.
+  void use_store(WeightStore& store) { store_ = &store; }
+  void inject_routes(RouteInjection injection) { injection_ = std::move(injection); }
 
   Sequence new_sequence() const { return {trunk_, backend_}; }
 
@@ -29,17 +33,21 @@ class Model {
   // `residuals` is the finished blocks, then the running sum.
   void run_layer(const LayerContext& context, std::vector<Rows>& residuals, Workspace& workspace,
                  PassObserver& observer);
+  std::vector<Route> run_feed_forward(const LayerContext& context, std::span<const Rows> residuals, Rows input,
+                                      Rows output, Workspace workspace);
+  void read_next_layer_ahead(LayerContext context, std::span<const Rows> residuals, Rows scratch, Workspace workspace);
   void make_input(const BranchInput& weights, std::span<const Rows> residuals, Rows input);
   void report_logits(std::span<const PassShare> shares, std::span<const Rows> residuals, Workspace workspace,
                      PassObserver& observer);
 
   const ModelConfig& config_;
   Backend& backend_;
-  ExpertStream& experts_;
+  WeightStore* store_;
+  RouteInjection injection_;
   Trunk trunk_;
   // A pass needs a few rows of the embedding table, so it stays on disk.
   ShardRange embedding_;
-  RangeReader embedding_reader_;
+
   std::unique_ptr<Buffer> workspace_;
 };
 

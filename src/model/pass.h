@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "backend/backend.h"
@@ -37,10 +38,19 @@ class PassObserver {
   virtual void on_logits(size_t share, size_t position, std::span<const float> logits) = 0;
 };
 
+// For benchmarks, since random weights route without locality: the routers still run, but these name the experts.
+struct RouteInjection {
+  using Source = std::function<std::vector<uint32_t>(size_t layer, size_t position)>;
+
+  Source routes;       // Ascending.
+  Source predictions;  // The surest first.
+};
+
 // What the branches of one layer work with.
 struct LayerContext {
   const ModelConfig& config;
   Backend& backend;
+  const RouteInjection& injection;
   std::span<const PassShare> shares;
   size_t layer = 0;
 };

@@ -10,8 +10,8 @@ namespace {
 
 class TrunkLoader {
  public:
-  TrunkLoader(const ModelConfig& config, const Catalogue& catalogue, ReadScheduler& scheduler, Backend& backend)
-      : config_(config), catalogue_(catalogue), reader_(scheduler), backend_(backend) {}
+  TrunkLoader(const ModelConfig& config, const Catalogue& catalogue, RangeReader& reader, Backend& backend)
+      : config_(config), catalogue_(catalogue), reader_(reader), backend_(backend) {}
 
   Trunk load(const ByteProgress& progress) {
     for (size_t layer = 0; layer < config_.layers(); ++layer) {
@@ -158,7 +158,7 @@ class TrunkLoader {
 
   const ModelConfig& config_;
   const Catalogue& catalogue_;
-  RangeReader reader_;
+  RangeReader& reader_;
   Backend& backend_;
 
   std::string prefix_;  // Of the names being loaded.
@@ -177,9 +177,9 @@ uint64_t trunk_bytes(const Catalogue& catalogue) {
   return total;
 }
 
-Trunk load_trunk(const ModelConfig& config, const Catalogue& catalogue, ReadScheduler& scheduler, Backend& backend,
+Trunk load_trunk(const ModelConfig& config, const Catalogue& catalogue, RangeReader& reader, Backend& backend,
                  const ByteProgress& progress) {
-  return TrunkLoader(config, catalogue, scheduler, backend).load(progress);
+  return TrunkLoader(config, catalogue, reader, backend).load(progress);
 }
 
 }  // namespace millrace

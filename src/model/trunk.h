@@ -75,7 +75,7 @@ struct Trunk {
 // The memory that load_trunk() takes.
 uint64_t trunk_bytes(const Catalogue& catalogue);
 
-Trunk load_trunk(const ModelConfig& config, const Catalogue& catalogue, ReadScheduler& scheduler, Backend& backend,
+Trunk load_trunk(const ModelConfig& config, const Catalogue& catalogue, RangeReader& reader, Backend& backend,
                  const ByteProgress& progress);
 
 }  // namespace millrace

@@ -6,9 +6,16 @@ millrace_layer(storage
     cache_policy.cc
     checksum.cc
     drive.cc
+    drive_meter.cc
+    emulated_drive.cc
     expert_stream.cc
+    fetch.cc
     pread_drive.cc
     range_reader.cc
+    read_ahead_advisor.cc
+    read_counters.cc
+    read_dispatcher.cc
+    read_outcomes.cc
     read_scheduler.cc
     stored_model.cc
     usage_counts.cc

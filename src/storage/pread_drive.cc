@@ -1,13 +1,9 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <condition_variable>
-#include <deque>
-#include <mutex>
-#include <vector>
 
 #include "base/host_memory.h"
-#include "base/io_thread.h"
+#include "base/work_queue.h"
 #include "storage/drive.h"
 
 namespace millrace {
@@ -30,55 +26,16 @@ int64_t read_fully(const DriveRead& read) {
   return static_cast<int64_t>(done);
 }
 
-struct ReadQueue {
-  std::mutex mutex;
-  std::condition_variable changed;
-  std::deque<DriveRead> reads;
-  bool stopping = false;
-
-  void serve() {
-    while (true) {
-      std::unique_lock lock(mutex);
-      changed.wait(lock, [this] { return stopping || !reads.empty(); });
-      if (stopping) return;
-      const DriveRead read = std::move(reads.front());
-      reads.pop_front();
-      lock.unlock();
-      read.done(read_fully(read));
-    }
-  }
-};
-
 class PreadDrive final : public Drive {
  public:
-  PreadDrive() {
-    for (size_t index = 0; index < kThreads; ++index) threads_.emplace_back([queue = queue_] { queue->serve(); });
-  }
-
-  ~PreadDrive() override {
-    {
-      const std::lock_guard lock(queue_->mutex);
-      queue_->stopping = true;
-    }
-    queue_->changed.notify_all();
-    const IoThread::Deadline deadline = IoThread::brief_deadline();
-    for (IoThread& thread : threads_) thread.join_or_abandon(deadline);
-  }
-
   std::string_view method() const override { return "pread"; }
 
   void submit(DriveRead read) override {
-    {
-      const std::lock_guard lock(queue_->mutex);
-      queue_->reads.push_back(std::move(read));
-    }
-    // Waking every thread for one read leaves the drive idle while they fight over the lock.
-    queue_->changed.notify_one();
+    threads_.post([read = std::move(read)] { read.done(read_fully(read)); });
   }
 
  private:
-  std::shared_ptr<ReadQueue> queue_ = std::make_shared<ReadQueue>();
-  std::vector<IoThread> threads_;
+  WorkQueue threads_{kThreads};
 };
 
 }  // namespace

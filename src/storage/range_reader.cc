@@ -18,8 +18,9 @@ struct Part {
 
 }  // namespace
 
+// The extents that cover a part may reach beyond both of its ends.
 RangeReader::RangeReader(ReadScheduler& scheduler)
-    : scheduler_(scheduler), buffers_(ReadScheduler::buffer_bytes_for(kPartBytes)) {}
+    : scheduler_(scheduler), buffers_(ReadScheduler::buffer_bytes_for(kPartBytes + 2 * kMaxExtentBytes)) {}
 
 void RangeReader::read(std::span<const NamedRange> ranges, const Sink& sink) {
   std::deque<Part> parts;

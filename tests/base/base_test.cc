@@ -23,6 +23,16 @@ TEST(Units, FormatsSizesAndDurations) {
   EXPECT_EQ(format_duration(7500), "2 h 5 min");
 }
 
+TEST(Units, ParsesSizesAsPeopleTypeThem) {
+  for (const char* text : {"8G", "8GB", "8g", "8 gb", "8000M", "8000000000"})
+    EXPECT_EQ(parse_bytes(text), 8'000'000'000U) << text;
+  EXPECT_EQ(parse_bytes("7.5GiB"), 15 * kGiB / 2);
+  EXPECT_EQ(parse_bytes("0"), 0U);
+  for (const char* text : {"", "G", "-1G", "1.2.3G", "8X", "8GG", "7,5G", "1e9", "9999999999T"}) {
+    EXPECT_THAT(error_of([&] { parse_bytes(text); }), HasSubstr("is not a size")) << text;
+  }
+}
+
 TEST(TextFile, ReadsEveryByteOrderMark) {
   const TemporaryFolder folder;
   for (const auto saved : {"\xef\xbb\xbfh\xc3\xa9\xf0\x9f\x98\x80"sv, "\xff\xfeh\0\xe9\0\x3d\xd8\0\xde"sv,

@@ -5,6 +5,14 @@ pytest.register_assert_rewrite("harness")
 from harness import CLOSE, END_OF_MESSAGE, SEPARATOR, TINY, copy_model, scripted_model  # noqa: E402
 
 
+@pytest.fixture(autouse=True)
+def state_folder(tmp_path_factory, monkeypatch):
+    """Keeps each test's usage counts from the user's, and from other tests."""
+    folder = tmp_path_factory.mktemp("state")
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
+    return folder
+
+
 @pytest.fixture
 def model(tmp_path):
     """A copy of the tiny golden checkpoint, to damage."""

@@ -155,14 +155,15 @@ class Generating : public testing::Test {
 
 TEST_F(Generating, CountsItsWork) {
   generate(generator_, turn(more_));
-  const uint64_t bytes_before = engine_.expert_counters().bytes_read;
+  const uint64_t bytes_before = engine_.read_counters().expert_bytes_read;
   const Transcript run = generate(generator_, turn(prompt_));
   EXPECT_EQ(run.result.finish_reason, FinishReason::kLength);
   EXPECT_EQ(run.streamed, run.result.ids);
   EXPECT_EQ(run.logits.size(), kReplyTokens);
-  EXPECT_EQ(run.result.stats.decode_passes, kReplyTokens - 1);
-  EXPECT_EQ(run.result.stats.passes, 2 + kReplyTokens - 1);
-  EXPECT_EQ(run.result.stats.experts.bytes_read, engine_.expert_counters().bytes_read - bytes_before);
+  EXPECT_EQ(run.result.stats.decode.passes, kReplyTokens - 1);
+  EXPECT_EQ(run.result.stats.prefill.passes, 2U);
+  EXPECT_EQ((run.result.stats.prefill.reads + run.result.stats.decode.reads).expert_bytes_read,
+            engine_.read_counters().expert_bytes_read - bytes_before);
 }
 
 TEST_F(Generating, EachTokenIsDrawnForItsOwnPosition) {

@@ -64,8 +64,8 @@ TEST_F(Plan, NeverPromisesMoreThanThereIs) {
   const uint64_t least_bytes = least_accepted_bytes();
   for (uint64_t spare_bytes = 1; spare_bytes < 4000 * kGB; spare_bytes *= 3) {
     const MemoryPlan made = plan(least_bytes + spare_bytes);
-    const uint64_t fixed_bytes =
-        made.trunk_bytes + 2 * kda_state_bytes(config_) + made.expert_buffers * expert_layout(config_.moe).size_bytes;
+    const uint64_t fixed_bytes = made.trunk_bytes + 2 * kda_state_bytes(config_) +
+                                 (made.expert_buffers + made.cache_slots) * expert_layout(config_.moe).size_bytes;
     EXPECT_GE(made.expert_buffers, 1U);
     EXPECT_LE(fixed_bytes + 100 * made.bytes_per_position + made.rows_per_pass(100) * made.bytes_per_row,
               least_bytes + spare_bytes);

@@ -6,18 +6,14 @@ struct LoadedModel::Parts {
   // Fewer than a pass needs, so that buffers are used again within a layer.
   static constexpr size_t kExpertBuffers = 12;
 
-  Parts(const std::filesystem::path& root, const ModelConfig& config, Backend& backend,
-        const Cancellation& cancellation)
-      : catalogue(read_catalogue(root, config)),
-        map(root, catalogue),
-        scheduler(map, make_drives(map), cancellation),
-        experts(scheduler, catalogue, expert_layout(config.moe).size_bytes, kExpertBuffers),
-        model(config, catalogue, scheduler, experts, backend) {}
+  Parts(const std::filesystem::path& root, Backend& backend, const Cancellation& cancellation)
+      : stored(open_stored_model(root)),
+        store(stored, stored.map, make_drives(*stored.map), cancellation, {}, {.buffers = kExpertBuffers},
+              UsageCounts(stored.config)),
+        model(stored.config, stored.catalogue, store, backend) {}
 
-  Catalogue catalogue;
-  WeightMap map;
-  ReadScheduler scheduler;
-  ExpertStream experts;
+  StoredModel stored;
+  WeightStore store;
   Model model;
 };
 
@@ -42,11 +38,11 @@ struct Recorder final : PassObserver {
 LoadedModel::LoadedModel(const std::filesystem::path& root, const BackendKind& kind, size_t threads)
     : config_(read_config(root)),
       backend_(kind.make(threads, cancellation_)),
-      parts_(std::make_unique<Parts>(root, config_, *backend_, cancellation_)) {}
+      parts_(std::make_unique<Parts>(root, *backend_, cancellation_)) {}
 
 LoadedModel::~LoadedModel() = default;
 
-uint64_t LoadedModel::expert_bytes_read() const { return parts_->experts.counters().bytes_read; }
+uint64_t LoadedModel::expert_bytes_read() const { return parts_->store.experts.counters().expert_bytes_read; }
 
 Sequence LoadedModel::new_sequence() { return parts_->model.new_sequence(); }
 

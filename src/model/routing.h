@@ -1,0 +1,21 @@
+#pragma once
+
+#include <vector>
+
+#include "model/pass.h"
+#include "model/workspace.h"
+
+// Which experts a pass's rows take, or are likely to. Both give experts_per_token experts for each row.
+namespace millrace {
+
+// Each row's are ascending.
+std::vector<Route> choose_experts(const LayerContext& context, const MoeBranch& weights, Rows input,
+                                  Workspace workspace);
+
+// From an estimate of the layer's input. Each row's surest comes first.
+std::vector<uint32_t> predict_experts(const LayerContext& context, const MoeBranch& weights, Rows early_input,
+                                      Workspace workspace);
+
+std::vector<uint32_t> experts_of(std::span<const Route> routes);
+
+}  // namespace millrace

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "storage/cache_policy.h"
+#include "storage/fetch.h"
+#include "storage/usage_counts.h"
+
+namespace millrace {
+
+// Keeps the buffers of the experts that the policy chooses. Nothing is copied: an expert stays where it landed, and an
+// evicted one lives on for as long as a pass still holds it.
+class ExpertCache {
+ public:
+  ExpertCache(const ModelConfig& config, size_t slots, const UsageCounts& earlier_runs)
+      : experts_per_layer_(config.moe.experts),
+        policy_(config, slots, earlier_runs),
+        held_(slots > 0 ? config.layers() * config.moe.experts : 0) {}
+
+  void observe(size_t layer, std::span<const ExpertDemand> needed, size_t pass_rows) {
+    policy_.observe(layer, needed, pass_rows);
+  }
+
+  const Landed* find(ExpertKey key) const { return policy_.contains(key) ? &held_[index_of(key)] : nullptr; }
+
+  void offer(ExpertKey key, const Landed& expert) {
+    const auto [admitted, evicted] = policy_.offer(key);
+    if (evicted) held_[index_of(*evicted)] = {};
+    if (admitted) held_[index_of(key)] = expert;
+  }
+
+ private:
+  size_t index_of(ExpertKey key) const { return key.layer * experts_per_layer_ + key.expert; }
+
+  size_t experts_per_layer_;
+  CachePolicy policy_;
+  std::vector<Landed> held_;
+};
+
+}  // namespace millrace

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace millrace {
+
+struct DriveCounters {
+  uint64_t bytes_read = 0;
+  double busy_seconds = 0;  // With a read in flight.
+  uint64_t layers_finished_last = 0;
+  uint64_t faults = 0;
+  uint64_t stragglers = 0;  // Reads that were asked of another drive as well.
+};
+
+// Totals since the weights were opened. Subtract two to get a stretch of work.
+struct ReadCounters {
+  uint64_t experts_needed = 0;  // Once for each pass.
+  uint64_t cache_hits = 0;
+  uint64_t expert_bytes_read = 0;  // Of the experts that were needed and not cached.
+
+  uint64_t experts_read_ahead = 0;  // Those whose reading began before their layer had routed.
+  uint64_t experts_read_ahead_in_vain = 0;
+  uint64_t bytes_read_in_vain = 0;
+
+  double wait_seconds = 0;
+  uint64_t layers_read = 0;  // Layers that needed a drive.
+  std::vector<DriveCounters> drives;
+
+  double hit_rate() const;
+  double read_ahead_precision() const;
+};
+
+ReadCounters operator+(ReadCounters left, const ReadCounters& right);
+ReadCounters operator-(ReadCounters later, const ReadCounters& earlier);
+
+}  // namespace millrace
