@@ -37,7 +37,7 @@ class ParserOptions final : public Options {
         parser_.add_option(name, handle_all, help)->type_name(value_name)->required(count == Count::kRequired);
     if (count != Count::kRepeated) return;
     added->take_all();
-    if (added->get_positional()) added->expected(1, CLI::detail::expected_max_vector_size);
+    if (added->get_positional()) added->expected(1, CLI::detail::expected_max_vector_size)->allow_extra_args();
   }
 
  private:
