@@ -3,9 +3,22 @@ find_library(EDIT_LIBRARY edit REQUIRED)
 
 millrace_layer(cli
   SOURCES
-    chat_command.cc command_line.cc console.cc generation_options.cc interrupt.cc line_editor.cc output_files.cc
-    pass_reporter.cc prompt_input.cc reply_printer.cc run_command.cc stats_report.cc synth_command.cc tokenize_command.cc
-  USES engine text
+    chat_command.cc
+    command_line.cc
+    console.cc
+    drives_command.cc
+    generation_options.cc
+    interrupt.cc
+    line_editor.cc
+    output_files.cc
+    pass_reporter.cc
+    prompt_input.cc
+    reply_printer.cc
+    run_command.cc
+    stats_report.cc
+    synth_command.cc
+    tokenize_command.cc
+  USES engine measure text
   LIBRARIES CLI11::CLI11 nlohmann_json::nlohmann_json ${EDIT_LIBRARY})
 set_source_files_properties(command_line.cc PROPERTIES COMPILE_DEFINITIONS MILLRACE_VERSION="${PROJECT_VERSION}")
 

@@ -33,6 +33,7 @@ int main(int argc, char** argv) {
         CommandEntry{"chat", "Hold a conversation", make_chat_command()},
         CommandEntry{"tokenize", "Turn standard input into token ids", make_tokenize_command()},
         CommandEntry{"synth", "Write a checkpoint of random weights", make_synth_command()},
+        CommandEntry{"drives", "Measure drives, alone and together", make_drives_command()},
     };
     return run_command_line(argc, argv, commands);
   } catch (const Cancelled&) {

@@ -24,10 +24,11 @@ DriveProbe::DriveProbe(DriveSample sample)
 
 double DriveProbe::bytes_per_second(ReadPattern pattern, double seconds, const Cancellation& cancellation) {
   require(pattern.read_bytes <= kMinSampleFileBytes, "every file of a sample holds a whole read");
-  for (const auto& file : sample_.files) {
-    if (!file->bypasses_cache()) file->drop_cached(0, 0);
-  }
   try {
+    for (const auto& file : sample_.files) {
+      if (file->size_bytes() < pattern.read_bytes) fail("{} has shrunk meanwhile; try again", quote_path(file->path()));
+      if (!file->bypasses_cache()) file->drop_cached(0, 0);
+    }
     const double rate = measure_read_bytes_per_second(*drive_, sample_.files, pattern, seconds, cancellation);
     if (rate <= 0) fail("its files were emptied meanwhile; try again");
     return rate;
