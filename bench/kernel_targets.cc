@@ -100,11 +100,9 @@ class KernelBench {
 
     double seconds = INFINITY;
     double ggml_seconds = INFINITY;
-    double memory_rate = 0;
-    double arithmetic_rate = 0;
+    Ceilings ceilings;
     for (size_t round = 0; round < kRounds; ++round) {
-      memory_rate = std::max(memory_rate, measure_memory_bytes_per_second(pool_, trial_memory_));
-      arithmetic_rate = std::max(arithmetic_rate, measure_operations_per_second(pool_));
+      raise_to_trial(ceilings, pool_, trial_memory_);
       const Stopwatch time;
       for (const Matrix& matrix : weights.matrices) backend_.multiply(matrix, input, output);
       seconds = std::min(seconds, time.seconds());
@@ -122,10 +120,12 @@ class KernelBench {
       return fmt::format("{:.1f} GB/s, {:.0f} GFLOP/s", bytes / time / 1e9, operations / time / 1e9);
     };
     fmt::print("{} (ggml {}; ceilings {:.1f} GB/s, {:.0f} GFLOP/s)\n", rates(seconds),
-               ggml != nullptr ? rates(ggml_seconds) : "not run", memory_rate / 1e9, arithmetic_rate / 1e9);
-    if (test.least_of_memory > 0) report_ratio("memory bandwidth", bytes / seconds / memory_rate, test.least_of_memory);
+               ggml != nullptr ? rates(ggml_seconds) : "not run", ceilings.memory_bytes_per_second / 1e9,
+               ceilings.operations_per_second / 1e9);
+    if (test.least_of_memory > 0)
+      report_ratio("memory bandwidth", bytes / seconds / ceilings.memory_bytes_per_second, test.least_of_memory);
     if (test.least_of_arithmetic > 0)
-      report_ratio("the FMA peak", operations / seconds / arithmetic_rate, test.least_of_arithmetic);
+      report_ratio("the FMA peak", operations / seconds / ceilings.operations_per_second, test.least_of_arithmetic);
     if (test.least_of_ggml > 0 && ggml != nullptr)
       report_ratio("ggml's speed", ggml_seconds / seconds, test.least_of_ggml);
   }

@@ -10,6 +10,7 @@ std::unique_ptr<Command> make_run_command();
 std::unique_ptr<Command> make_chat_command();
 std::unique_ptr<Command> make_tokenize_command();
 std::unique_ptr<Command> make_synth_command();
+std::unique_ptr<Command> make_benchmark_command();
 std::unique_ptr<Command> make_drives_command();
 
 }  // namespace millrace

@@ -32,6 +32,7 @@ int main(int argc, char** argv) {
         CommandEntry{"run", "Continue a prompt", make_run_command()},
         CommandEntry{"chat", "Hold a conversation", make_chat_command()},
         CommandEntry{"tokenize", "Turn standard input into token ids", make_tokenize_command()},
+        CommandEntry{"benchmark", "Measure prompt and decode speed against the floor", make_benchmark_command()},
         CommandEntry{"synth", "Write a checkpoint of random weights", make_synth_command()},
         CommandEntry{"drives", "Measure drives, alone and together", make_drives_command()},
     };

@@ -36,10 +36,13 @@ Engine::Engine(const EngineOptions& options, const Cancellation& cancellation, c
 
 std::unique_ptr<WeightStore> Engine::open_store(std::shared_ptr<const WeightMap> map,
                                                 std::vector<std::unique_ptr<Drive>> drives) const {
-  const UsageCounts earlier_runs =
-      options_.keeps_usage
-          ? load_usage_counts(default_usage_path(config(), stored_.catalogue), config(), options_.notice)
-          : UsageCounts(config());
+  UsageCounts earlier_runs(config());
+  try {
+    if (options_.keeps_usage)
+      earlier_runs = load_usage_counts(default_usage_path(config(), stored_.catalogue), config(), options_.notice);
+  } catch (const Error&) {
+    // There is no state folder. save_usage() will say so.
+  }
   return std::make_unique<WeightStore>(
       stored_, std::move(map), std::move(drives), cancellation_, SchedulerOptions{options_.notice, options_.timeline},
       StreamOptions{plan_.expert_buffers, plan_.cache_slots, options_.streaming.read_ahead}, earlier_runs);

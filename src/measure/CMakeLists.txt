@@ -1,4 +1,15 @@
 millrace_layer(measure
-  SOURCES ceilings.cc drive_rate.cc drive_sample.cc floor.cc route_generator.cc
-    drive_analysis.cc drive_report.cc drive_survey.cc drive_topology.cc
+  SOURCES
+    benchmark.cc
+    ceilings.cc
+    drive_analysis.cc
+    drive_rate.cc
+    drive_report.cc
+    drive_sample.cc
+    drive_survey.cc
+    drive_topology.cc
+    floor.cc
+    model_drives.cc
+    route_generator.cc
+    workload.cc
   USES engine)

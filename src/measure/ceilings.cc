@@ -106,6 +106,11 @@ double measure_operations_per_second(ThreadPool& pool) {
   return static_cast<double>(operations) / time.seconds();
 }
 
+void raise_to_trial(Ceilings& best, ThreadPool& pool, const HostMemory& memory) {
+  best.memory_bytes_per_second = std::max(best.memory_bytes_per_second, measure_memory_bytes_per_second(pool, memory));
+  best.operations_per_second = std::max(best.operations_per_second, measure_operations_per_second(pool));
+}
+
 double measure_read_bytes_per_second(Drive& drive, std::span<const std::shared_ptr<const File>> files,
                                      ReadPattern pattern, double seconds, const Cancellation& cancellation) {
   constexpr double kHungSeconds = 30;

@@ -6,6 +6,7 @@
 #include "base/cancellation.h"
 #include "base/host_memory.h"
 #include "base/thread_pool.h"
+#include "measure/floor.h"
 #include "storage/drive.h"
 
 // What this machine allows. Each call is one short trial; callers interleave them with the work that they judge.
@@ -19,6 +20,9 @@ double measure_memory_bytes_per_second(ThreadPool& pool, const HostMemory& memor
 
 // Float32 multiply-adds count as two.
 double measure_operations_per_second(ThreadPool& pool);
+
+// One trial of each of those two, kept where it beats the best so far.
+void raise_to_trial(Ceilings& best, ThreadPool& pool, const HostMemory& memory);
 
 struct ReadPattern {
   size_t read_bytes = 0;

@@ -1,0 +1,140 @@
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "checkpoint/synth.h"
+#include "cli/benchmark_report.h"
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/generation_options.h"
+#include "cli/interrupt.h"
+
+namespace millrace {
+namespace {
+
+constexpr size_t kMaxEmulatedDrives = 16;
+constexpr uint64_t kMaxTokens = 1'000'000;
+constexpr uint64_t kMaxRepetitions = 1000;
+
+double parse_positive(std::string_view text, const char* what) {
+  constexpr double kLeast = 1e-6;
+  constexpr double kMost = 1e4;
+  const std::optional<double> value = parse_real_number(std::string(text));
+  if (!value || *value < kLeast || *value > kMost) fail("{} is not {} from {} to {}", quote(text), what, kLeast, kMost);
+  return *value;
+}
+
+class BenchmarkCommand final : public Command {
+ public:
+  void declare(Options& options) override {
+    declare_engine_options(options, engine_);
+    options.whole("--prompt-tokens", benchmark_.prompt_tokens, 1, kMaxTokens,
+                  "Length of the random prompt (default: 128)");
+    options.whole("--max-new", benchmark_.decode_tokens, 1, kMaxTokens, "Decode passes to time (default: 16)");
+    options.whole("--reps", benchmark_.repetitions, 1, kMaxRepetitions, "Timed runs of each arm (default: 3)");
+    options.whole("--seed", benchmark_.seed, 0, std::numeric_limits<uint64_t>::max(),
+                  "Chooses the prompt and generated routes");
+    options.option(
+        "--arm", "KEY=VALUE,...", "An arm to compare, by cache, read-ahead, drives, copies or slow (repeatable)",
+        [this](const std::string& text) { arm_texts_.push_back(text); }, Options::Count::kRepeated);
+    options.option("--emulate-drives", "RATES", "Stripe over emulated drives of these GB/s, such as 13.6,7.1,7.1,5.7",
+                   [this](const std::string& list) {
+                     for (const std::string_view rate : split_list(list))
+                       benchmark_.emulated_bytes_per_second.push_back(parse_positive(rate, "a rate in GB/s") * 1e9);
+                     if (benchmark_.emulated_bytes_per_second.size() > kMaxEmulatedDrives)
+                       fail("the limit is {} drives", kMaxEmulatedDrives);
+                   });
+    options.option("--emulate-scale", "X", "Multiply those rates; auto makes reading take four times the compute",
+                   [this](const std::string& scale) {
+                     benchmark_.scale =
+                         scale == "auto" ? std::nullopt : std::optional(parse_positive(scale, "auto or a factor"));
+                   });
+    options.flag("--generated-routes", benchmark_.generated_routes,
+                 "Inject routes and predictions with the released model's locality");
+    options.flag("--json", json_, "Print one JSON object in place of the text");
+  }
+
+  void check() const override {
+    if (benchmark_.emulated_bytes_per_second.empty() && benchmark_.scale != 1.0)
+      fail("--emulate-scale needs --emulate-drives");
+    parse_arms();
+  }
+
+  int run() override {
+    benchmark_.arms = parse_arms();
+    const InterruptScope interrupts;
+    engine_.streaming.cache_bytes = 0;  // Each arm makes its own.
+    const std::unique_ptr<Engine> engine = open_engine(engine_);
+    const std::string model = engine->compute_description();
+    const BenchmarkResult result =
+        run_benchmark(*engine, benchmark_, {show_step(), byte_progress("computing checksums")});
+    const StoredModel& stored = engine->stored();
+    const bool checked = !benchmark_.emulated_bytes_per_second.empty() ||
+                         stored.map->extents_of(stored.catalogue.experts.back().front()).front().checksum.has_value();
+    const BenchmarkReport report{model, is_synthetic(engine_.model_root), checked, benchmark_, result};
+    console().print(json_ ? report.json() : report.text());
+    return 0;
+  }
+
+ private:
+  static std::function<void(const std::string&, double)> show_step() {
+    return [current = std::string(), time = Stopwatch()](const std::string& activity, double share_done) mutable {
+      if (std::exchange(current, activity) != activity) time = {};
+      console().show_status(
+          fmt::format("{}: {:.0f}%, {} left", activity, 100 * share_done,
+                      share_done > 0 ? format_duration(time.seconds() * (1 - share_done) / share_done) : "some time"));
+    };
+  }
+
+  std::vector<BenchmarkArm> parse_arms() const {
+    // A short run would flatter a cache, so there is none unless one is asked for.
+    const BenchmarkArm plain{"default", {engine_.streaming.cache_bytes.value_or(0), engine_.streaming.read_ahead}};
+    std::vector<BenchmarkArm> arms;
+    for (const std::string& text : arm_texts_) {
+      BenchmarkArm& arm = arms.emplace_back(plain);
+      arm.name = text;
+      if (text == plain.name) continue;
+      for (const std::string_view setting : split_list(text)) apply(setting, arm);
+      const size_t drives = arm.drives > 0 ? arm.drives : benchmark_.emulated_bytes_per_second.size();
+      if (arm.copies > std::max<size_t>(drives, 1) || arm.slowed_drive >= drives)
+        fail("--arm {} needs more drives than it has", quote(text));
+    }
+    return arms.empty() ? std::vector{plain} : arms;
+  }
+
+  void apply(std::string_view setting, BenchmarkArm& arm) const {
+    const std::string_view key = setting.substr(0, setting.find('='));
+    const std::string_view value = setting.substr(std::min(setting.size(), key.size() + 1));
+    const auto drive_number = [&] {
+      const size_t drives = benchmark_.emulated_bytes_per_second.size();
+      if (drives == 0) fail("--arm {} needs --emulate-drives", quote(setting));
+      const uint64_t number = parse_whole_number(value).value_or(0);
+      if (number < 1 || number > drives) fail("--arm {} needs a number from 1 to {}", quote(setting), drives);
+      return number;
+    };
+    if (key == "cache") {
+      arm.streaming.cache_bytes = parse_bytes(value);
+    } else if (key == "read-ahead") {
+      arm.streaming.read_ahead = parse_read_ahead(value);
+    } else if (key == "drives") {
+      arm.drives = drive_number();
+    } else if (key == "copies") {
+      arm.copies = drive_number();
+    } else if (key == "slow") {
+      arm.slowed_drive = drive_number() - 1;
+    } else {
+      fail("--arm knows cache, read-ahead, drives, copies and slow, but not {}", quote(key));
+    }
+  }
+
+  EngineOptions engine_;
+  BenchmarkOptions benchmark_;
+  std::vector<std::string> arm_texts_;
+  bool json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_benchmark_command() { return std::make_unique<BenchmarkCommand>(); }
+
+}  // namespace millrace

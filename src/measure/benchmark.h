@@ -1,0 +1,71 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/generator.h"
+#include "measure/floor.h"
+
+namespace millrace {
+
+// One way to read the weights. Arms take turns, so that a machine's changing mood falls on all alike.
+struct BenchmarkArm {
+  std::string name;
+  StreamingOptions streaming;
+  // The rest is for emulated drives.
+  size_t drives = 0;  // Use only the first so many; 0 is all.
+  size_t copies = 1;
+  // This drive falls to a quarter of its rate halfway through decoding, and only the second half is reported.
+  std::optional<size_t> slowed_drive;
+};
+
+struct BenchmarkOptions {
+  size_t prompt_tokens = 128;
+  size_t decode_tokens = 16;
+  size_t repetitions = 3;
+  uint64_t seed = 0;
+  bool generated_routes = false;
+  std::vector<double> emulated_bytes_per_second;  // Empty for the real drives.
+  // Emulated rates are multiplied by this, and their latency divided. Without one, each phase gets the scale at which
+  // the floor's read term, over all the drives, is kAutoReadToCompute times its compute term.
+  std::optional<double> scale = 1;
+  std::vector<BenchmarkArm> arms;
+};
+
+inline constexpr double kAutoReadToCompute = 4;
+inline constexpr double kEmulatedLatencySeconds = 100e-6;
+
+struct PhaseResult {
+  PhaseStats stats;  // Of the median repetition.
+  std::vector<double> seconds;
+  double scale = 1;
+  double drive_bytes_per_second = 0;  // Summed.
+  Floor floor;
+
+  double share_of_floor() const { return ratio(floor.seconds(), stats.seconds); }
+  double useful_bytes_per_second() const { return ratio(stats.reads.expert_bytes_read, stats.seconds); }
+};
+
+struct ArmResult {
+  std::vector<DriveInfo> drives;
+  PhaseResult prompt;
+  PhaseResult decode;
+};
+
+struct BenchmarkResult {
+  Ceilings ceilings;  // Of this machine, and of its real drives unless others are emulated.
+  std::vector<ArmResult> arms;
+};
+
+struct BenchmarkProgress {
+  std::function<void(const std::string& activity, double share_done)> step;
+  ByteProgress checksums;
+};
+
+// Every arm must give the same logits as plain reads of the real drives, in a short trial before it is timed and in
+// every timed run. One that does not is an Error.
+BenchmarkResult run_benchmark(Engine& engine, const BenchmarkOptions& options, const BenchmarkProgress& progress);
+
+}  // namespace millrace

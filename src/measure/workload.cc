@@ -1,0 +1,84 @@
+#include "measure/workload.h"
+
+#include <algorithm>
+
+#include "base/random.h"
+#include "measure/route_generator.h"
+#include "storage/checksum.h"
+
+namespace millrace {
+namespace {
+
+struct Follower final : PassObserver {
+  std::function<void()> after_layer;
+  TokenId likeliest = 0;
+  uint64_t checksum = 0;
+
+  void on_layer(const LayerReport& /*report*/) override { after_layer(); }
+  void on_logits(size_t /*share*/, size_t position, std::span<const float> logits) override {
+    likeliest = sample_token(logits, {}, position + 1);
+    checksum = checksum_of(std::as_bytes(logits));
+  }
+};
+
+}  // namespace
+
+Workload::Workload(Engine& engine, size_t prompt_tokens, size_t decode_tokens, uint64_t seed, bool generated_routes)
+    : engine_(engine), decode_tokens_(decode_tokens) {
+  const ModelConfig& config = engine.config();
+  Random random(seed);
+  while (prompt_.size() < prompt_tokens) prompt_.push_back(static_cast<TokenId>(random.below(config.vocab_size)));
+  check_tokens(config, prompt_, decode_tokens);
+  if (!generated_routes) return;
+  const auto generator = std::make_shared<RouteGenerator>(config, seed);
+  engine.model().inject_routes(
+      {[generator](size_t layer, size_t position) { return generator->routes(layer, position); },
+       [generator](size_t layer, size_t position) { return generator->prediction(layer, position); }});
+}
+
+Workload::~Workload() { engine_.model().inject_routes({}); }
+
+std::vector<Workload::Pass> Workload::run_briefly() const {
+  return run(std::span(prompt_).first(std::min<size_t>(2, prompt_.size())), 1, {});
+}
+
+std::vector<Workload::Pass> Workload::run(std::span<const TokenId> prompt, size_t decode_tokens,
+                                          const Hooks& hooks) const {
+  const size_t most_rows = engine_.rows_per_pass(prompt.size() + decode_tokens);
+  const size_t prompt_passes = divide_up(prompt.size(), most_rows);
+  Sequence sequence = engine_.model().new_sequence();
+  Follower follower;
+  size_t layers_done = 0;
+  follower.after_layer = [&] {
+    if (hooks.progress)
+      hooks.progress(ratio(++layers_done, (prompt_passes + decode_tokens) * engine_.config().layers()));
+  };
+  const auto timed_pass = [&](std::span<const TokenId> tokens) {
+    const PassShare share{&sequence, tokens};
+    return Pass{engine_.timed_pass({&share, 1}, follower), follower.checksum};
+  };
+
+  std::vector<Pass> parts;
+  for (const size_t rows = divide_up(prompt.size(), prompt_passes); !prompt.empty();
+       prompt = prompt.subspan(parts.back().stats.rows)) {
+    parts.push_back(timed_pass(prompt.first(std::min(rows, prompt.size()))));
+  }
+  std::vector<Pass> passes = {{total_of(parts), follower.checksum}};
+  for (size_t index = 0; index < decode_tokens; ++index) {
+    if (hooks.before_decoding) hooks.before_decoding(index);
+    const TokenId token = follower.likeliest;
+    passes.push_back(timed_pass({&token, 1}));
+  }
+  return passes;
+}
+
+PhaseStats total_of(std::span<const Workload::Pass> passes) {
+  PhaseStats total;
+  for (const Workload::Pass& pass : passes) {
+    total = {total.passes + pass.stats.passes, total.rows + pass.stats.rows, total.seconds + pass.stats.seconds,
+             total.reads + pass.stats.reads};
+  }
+  return total;
+}
+
+}  // namespace millrace
