@@ -81,6 +81,11 @@ void Console::show_status(std::string_view line) {
   if (since_status_.seconds() < (can_move_cursor_ ? kTerminalStatusSeconds : kLoggedStatusSeconds)) return;
   since_status_ = {};
   if (!can_move_cursor_) return note(line);
+  announce(line);
+}
+
+void Console::announce(std::string_view line) {
+  if (!can_move_cursor_) return;
   if (line_open_) end_line();
   // Wrapping is off, so that a narrow window cuts the line and it can still be erased.
   write_error_stream(fmt::format("\r\x1b[K\x1b[?7l{}\x1b[?7h", with_visible_controls(line, "")));

@@ -26,6 +26,8 @@ class Console {
 
   // Progress. A terminal rewrites one line; a log gets a line every few seconds.
   void show_status(std::string_view line);
+  // For the start of work that has no progress to show yet: at once, and only on a terminal.
+  void announce(std::string_view line);
   void clear_status();
   // Whether a status would have to break a line of text.
   bool in_terminal_line() const { return line_open_ && errors_to_terminal_; }

@@ -40,7 +40,11 @@ void add_layer_spans(Timeline& timeline, const LayerReport& report) {
 PassReporter::PassReporter(const Engine& engine, ReplyPrinter& printer, const PassRecords& records)
     : engine_(engine), printer_(printer), records_(records) {}
 
-void PassReporter::on_pass(const PassInfo& /*pass*/) {
+void PassReporter::on_pass(const PassInfo& pass) {
+  // The first layer of a long prompt can take minutes.
+  if (layer_times_[0].empty()) {
+    console().announce(fmt::format("prompt of {} tokens: starting", pass.prompt_tokens));
+  }
   pass_time_ = {};
   bytes_before_pass_ = engine_.read_counters().expert_bytes_read;
 }

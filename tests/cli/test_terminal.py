@@ -173,6 +173,7 @@ def test_control_characters_from_the_model_do_not_reach_the_terminal(terminal, t
 
 def test_progress_names_the_layer_the_rate_and_the_time_left(terminal):
     screen = terminal("run", "--model-root", TINY, "--prompt", "x" * 100_000, "--pass-rows", 1)
+    screen.expect("prompt of 100000 tokens: starting")
     screen.expect(r"\r\x1b\[K\S*prompt tokens \d+-\d+ of 100000: layer \d of 9, [\d.]+ .?B/s, [^,]+ left")
     screen.press(CTRL_C)
     assert "\r\x1b[K" in screen.expect("interrupted")
