@@ -10,10 +10,12 @@ millrace_layer(cli
     console.cc
     drives_command.cc
     generation_options.cc
+    index_command.cc
     interrupt.cc
     line_editor.cc
     output_files.cc
     pass_reporter.cc
+    place_command.cc
     prompt_input.cc
     reply_printer.cc
     run_command.cc

@@ -8,6 +8,8 @@ namespace millrace {
 
 std::unique_ptr<Command> make_run_command();
 std::unique_ptr<Command> make_chat_command();
+std::unique_ptr<Command> make_place_command();
+std::unique_ptr<Command> make_index_command();
 std::unique_ptr<Command> make_tokenize_command();
 std::unique_ptr<Command> make_synth_command();
 std::unique_ptr<Command> make_benchmark_command();

@@ -31,6 +31,8 @@ int main(int argc, char** argv) {
     const std::array commands = {
         CommandEntry{"run", "Continue a prompt", make_run_command()},
         CommandEntry{"chat", "Hold a conversation", make_chat_command()},
+        CommandEntry{"place", "Stripe the weights over several drives", make_place_command()},
+        CommandEntry{"index", "Record checksums, so that reads of the shards are checked", make_index_command()},
         CommandEntry{"tokenize", "Turn standard input into token ids", make_tokenize_command()},
         CommandEntry{"benchmark", "Measure prompt and decode speed against the floor", make_benchmark_command()},
         CommandEntry{"synth", "Write a checkpoint of random weights", make_synth_command()},

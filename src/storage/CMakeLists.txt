@@ -8,6 +8,7 @@ millrace_layer(storage
     drive.cc
     drive_meter.cc
     emulated_drive.cc
+    emulated_striping.cc
     expert_stream.cc
     fetch.cc
     pread_drive.cc
@@ -21,6 +22,8 @@ millrace_layer(storage
     usage_counts.cc
   USES checkpoint
   LIBRARIES PkgConfig::XXHASH)
+
+add_subdirectory(placement)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(millrace_storage PRIVATE checksum_avx2.cc)

@@ -49,8 +49,8 @@ class EmulatedStriping final : public WeightMap {
   void compute_missing_checksums(const ByteProgress& progress) {
     std::vector<size_t> missing;
     uint64_t missing_bytes = 0;
-    for (const Segment& segment : grid_.segments()) {
-      if (segment.kind == Segment::Kind::kFiller) continue;
+    for (const ShardSegment& segment : grid_.segments()) {
+      if (segment.kind == ShardSegment::Kind::kFiller) continue;
       size_t index = segment.extents.first;
       for (const Extent& extent : real_->extents_of(segment.range)) {
         if (!extent.checksum) {

@@ -30,7 +30,7 @@ class StoredMap final : public WeightMap {
   std::vector<Extent> extents_of(const ShardRange& range) const override {
     const IndexRange indices = manifest_.grid.extents_of(range);
     if (indices.size() == 0) return {};
-    const Segment& segment = manifest_.grid.segment_of(indices.first);
+    const ShardSegment& segment = manifest_.grid.segment_of(indices.first);
     std::vector<Extent> extents;
     extents.reserve(indices.size());
     for (size_t index = indices.first; index < indices.end; ++index) {
@@ -95,9 +95,9 @@ class StoredMap final : public WeightMap {
   }
 
   void check_every_weight_has_a_home(const Notice& notice) const {
-    for (const Segment& segment : manifest_.grid.segments()) {
+    for (const ShardSegment& segment : manifest_.grid.segments()) {
       const size_t shard = segment.range.shard;
-      if (segment.kind == Segment::Kind::kFiller || sources_[shard].file || !mirrors_[shard].empty()) continue;
+      if (segment.kind == ShardSegment::Kind::kFiller || sources_[shard].file || !mirrors_[shard].empty()) continue;
       const std::optional<size_t> lost = first_unplaced(segment.extents);
       if (!lost) continue;
       const std::string weight = name_of(segment, manifest_.catalogue);

@@ -29,7 +29,7 @@ Likeness compare_shard(const std::filesystem::path& path, uint64_t size_bytes, I
     // Headers and the smallest tensors can be the same in two checkpoints.
     extent = std::max(extent, extents.first + extents.size() * sample / (kSamplesPerShard + 1));
     while (extent < extents.end &&
-           (grid.segment_of(extent).kind == Segment::Kind::kFiller || grid.range_of(extent).size_bytes < kKiB)) {
+           (grid.segment_of(extent).kind == ShardSegment::Kind::kFiller || grid.range_of(extent).size_bytes < kKiB)) {
       ++extent;
     }
     if (extent == extents.end || checksums.extents[extent] == kUnknownChecksum) continue;

@@ -17,17 +17,17 @@ bool lies_before(const ShardRange& left, const ShardRange& right) {
   return std::tie(left.shard, left.offset) < std::tie(right.shard, right.offset);
 }
 
-std::vector<Segment> weights_in_file_order(const Catalogue& catalogue) {
-  std::vector<Segment> weights;
-  for (const auto& [name, tensor] : catalogue.trunk) weights.push_back({tensor.range, Segment::Kind::kTrunk});
+std::vector<ShardSegment> weights_in_file_order(const Catalogue& catalogue) {
+  std::vector<ShardSegment> weights;
+  for (const auto& [name, tensor] : catalogue.trunk) weights.push_back({tensor.range, ShardSegment::Kind::kTrunk});
   for (uint32_t layer = 0; layer < catalogue.experts.size(); ++layer) {
     for (uint32_t expert = 0; expert < catalogue.experts[layer].size(); ++expert) {
-      weights.push_back({catalogue.experts[layer][expert], Segment::Kind::kExpert, layer, expert});
+      weights.push_back({catalogue.experts[layer][expert], ShardSegment::Kind::kExpert, layer, expert});
     }
   }
-  std::erase_if(weights, [](const Segment& weight) { return weight.range.size_bytes == 0; });
+  std::erase_if(weights, [](const ShardSegment& weight) { return weight.range.size_bytes == 0; });
   std::sort(weights.begin(), weights.end(),
-            [](const Segment& left, const Segment& right) { return lies_before(left.range, right.range); });
+            [](const ShardSegment& left, const ShardSegment& right) { return lies_before(left.range, right.range); });
   return weights;
 }
 
@@ -43,7 +43,7 @@ uint64_t extent_bytes_for(const Catalogue& catalogue) {
 }
 
 ExtentGrid::ExtentGrid(const Catalogue& catalogue, uint64_t extent_bytes) : extent_bytes_(extent_bytes) {
-  const std::vector<Segment> weights = weights_in_file_order(catalogue);
+  const std::vector<ShardSegment> weights = weights_in_file_order(catalogue);
   auto weight = weights.begin();
   for (uint32_t shard = 0; shard < catalogue.shards.size(); ++shard) {
     const uint64_t shard_bytes = catalogue.shards[shard].size_bytes;
@@ -64,7 +64,7 @@ ExtentGrid::ExtentGrid(const Catalogue& catalogue, uint64_t extent_bytes) : exte
   require(weight == weights.end(), "every weight lies in a shard");
 }
 
-void ExtentGrid::append(Segment segment) {
+void ExtentGrid::append(ShardSegment segment) {
   if (segment.range.size_bytes == 0) return;
   segment.extents = {size(), size() + divide_up(paged_bytes(segment.range), extent_bytes_)};
   total_bytes_ += paged_bytes(segment.range);
@@ -73,10 +73,11 @@ void ExtentGrid::append(Segment segment) {
 
 IndexRange ExtentGrid::extents_of(const ShardRange& range) const {
   if (range.size_bytes == 0) return {};
-  const auto after = std::partition_point(segments_.begin(), segments_.end(),
-                                          [&](const Segment& segment) { return !lies_before(range, segment.range); });
+  const auto after = std::partition_point(segments_.begin(), segments_.end(), [&](const ShardSegment& segment) {
+    return !lies_before(range, segment.range);
+  });
   require(after != segments_.begin(), "a range lies in a shard with weights");
-  const Segment& segment = *std::prev(after);
+  const ShardSegment& segment = *std::prev(after);
   const uint64_t end = range.offset + range.size_bytes;
   require(segment.range.shard == range.shard && end <= segment.range.offset + segment.range.size_bytes,
           "a range lies within one weight");
@@ -85,21 +86,21 @@ IndexRange ExtentGrid::extents_of(const ShardRange& range) const {
           segment.extents.first + divide_up(end - origin, extent_bytes_)};
 }
 
-const Segment& ExtentGrid::segment_of(size_t extent) const {
+const ShardSegment& ExtentGrid::segment_of(size_t extent) const {
   require(extent < size(), "an extent exists");
   return *std::partition_point(segments_.begin(), segments_.end(),
-                               [&](const Segment& segment) { return segment.extents.end <= extent; });
+                               [&](const ShardSegment& segment) { return segment.extents.end <= extent; });
 }
 
-ShardRange ExtentGrid::range_of(const Segment& segment, size_t extent) const {
+ShardRange ExtentGrid::range_of(const ShardSegment& segment, size_t extent) const {
   const ShardRange& whole = segment.range;
   const uint64_t cut = round_down(whole.offset, kPageBytes) + (extent - segment.extents.first) * extent_bytes_;
   const uint64_t offset = std::max(cut, whole.offset);
   return {whole.shard, offset, std::min(cut + extent_bytes_, whole.offset + whole.size_bytes) - offset};
 }
 
-std::string name_of(const Segment& segment, const Catalogue& catalogue) {
-  if (segment.kind == Segment::Kind::kExpert)
+std::string name_of(const ShardSegment& segment, const Catalogue& catalogue) {
+  if (segment.kind == ShardSegment::Kind::kExpert)
     return fmt::format("expert {} of layer {}", segment.expert, segment.layer);
   for (const auto& [name, tensor] : catalogue.trunk) {
     if (tensor.range.shard == segment.range.shard && tensor.range.offset == segment.range.offset) {

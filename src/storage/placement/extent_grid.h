@@ -18,7 +18,7 @@ struct IndexRange {
 };
 
 // A weight, or the bytes between two weights: a header, or tensors that Millrace ignores.
-struct Segment {
+struct ShardSegment {
   enum class Kind : uint8_t { kFiller, kTrunk, kExpert };
 
   ShardRange range;
@@ -47,20 +47,20 @@ class ExtentGrid {
   size_t size() const { return segments_.empty() ? 0 : segments_.back().extents.end; }
   // The paged_bytes() of all extents.
   uint64_t total_bytes() const { return total_bytes_; }
-  const std::vector<Segment>& segments() const { return segments_; }
+  const std::vector<ShardSegment>& segments() const { return segments_; }
 
   // Empty for a shard without weights.
   IndexRange extents_of_shard(size_t shard) const { return shards_.at(shard); }
   // For a range within one segment.
   IndexRange extents_of(const ShardRange& range) const;
-  const Segment& segment_of(size_t extent) const;
+  const ShardSegment& segment_of(size_t extent) const;
   ShardRange range_of(size_t extent) const { return range_of(segment_of(extent), extent); }
-  ShardRange range_of(const Segment& segment, size_t extent) const;
+  ShardRange range_of(const ShardSegment& segment, size_t extent) const;
 
   // Calls visit(extent, range) for each, in order.
   template <typename Visit>
   void for_each(Visit visit) const {
-    for (const Segment& segment : segments_) {
+    for (const ShardSegment& segment : segments_) {
       for (size_t extent = segment.extents.first; extent < segment.extents.end; ++extent) {
         visit(extent, range_of(segment, extent));
       }
@@ -68,15 +68,15 @@ class ExtentGrid {
   }
 
  private:
-  void append(Segment segment);
+  void append(ShardSegment segment);
 
   uint64_t extent_bytes_;
   uint64_t total_bytes_ = 0;
-  std::vector<Segment> segments_;
+  std::vector<ShardSegment> segments_;
   std::vector<IndexRange> shards_;
 };
 
 // For messages: "expert 7 of layer 3".
-std::string name_of(const Segment& segment, const Catalogue& catalogue);
+std::string name_of(const ShardSegment& segment, const Catalogue& catalogue);
 
 }  // namespace millrace

@@ -40,13 +40,13 @@ size_t best_of(DriveSet set, Score score) {
 // is owed in the next.
 class Spreader {
  public:
-  Spreader(const ExtentGrid& grid, std::span<const Segment* const> segments, const std::vector<double>& shares,
+  Spreader(const ExtentGrid& grid, std::span<const ShardSegment* const> segments, const std::vector<double>& shares,
            size_t copies, std::vector<DriveSet>& homes)
       : grid_(grid), shares_(shares), copies_(copies), homes_(homes), unit_(static_cast<double>(grid.extent_bytes())) {
     for (size_t drive = 0; drive < shares.size(); ++drive) {
       if (shares[drive] > 1e-9) usable_ |= only_drive(drive);
     }
-    for (const Segment* segment : segments) {
+    for (const ShardSegment* segment : segments) {
       for (size_t first = segment->extents.first; first < segment->extents.end; first += kRunExtents) {
         runs_.push_back({segment, {first, std::min(first + kRunExtents, segment->extents.end)}});
       }
@@ -64,7 +64,7 @@ class Spreader {
 
  private:
   struct Run {
-    const Segment* segment;
+    const ShardSegment* segment;
     IndexRange extents;
   };
 
@@ -169,16 +169,16 @@ class Spreader {
 };
 
 // In the order in which they deserve a home beyond `base_homes`. Without counts, every layer gets as many.
-std::vector<const Segment*> rank_segments(const ExtentGrid& grid, const std::vector<DriveSet>& homes, size_t base_homes,
-                                          const UsageCounts* usage) {
-  const auto rank = [&](const Segment* segment) {
-    const bool is_expert = segment->kind == Segment::Kind::kExpert;
+std::vector<const ShardSegment*> rank_segments(const ExtentGrid& grid, const std::vector<DriveSet>& homes,
+                                               size_t base_homes, const UsageCounts* usage) {
+  const auto rank = [&](const ShardSegment* segment) {
+    const bool is_expert = segment->kind == ShardSegment::Kind::kExpert;
     const uint64_t uses = is_expert && usage != nullptr ? usage->at(segment->layer, segment->expert) : 0;
     return std::tuple(count_drives(homes[segment->extents.first]) <= base_homes, !is_expert, ~uses, segment->expert,
                       segment->extents.first);
   };
-  std::vector<const Segment*> ranked;
-  for (const Segment& segment : grid.segments()) ranked.push_back(&segment);
+  std::vector<const ShardSegment*> ranked;
+  for (const ShardSegment& segment : grid.segments()) ranked.push_back(&segment);
   std::sort(ranked.begin(), ranked.end(), [&](auto* left, auto* right) { return rank(left) < rank(right); });
   return ranked;
 }
@@ -209,7 +209,7 @@ std::vector<DriveSet> plan_homes(const ExtentGrid& grid, std::span<const PlanDri
   }
 
   const auto base_homes = static_cast<size_t>(copies);
-  std::vector<const Segment*> ranked = rank_segments(grid, homes, base_homes, usage);
+  std::vector<const ShardSegment*> ranked = rank_segments(grid, homes, base_homes, usage);
   auto split = ranked.begin();
   double extra_bytes = 0;
   for (; split != ranked.end(); ++split) {

@@ -1,0 +1,125 @@
+#include <algorithm>
+#include <array>
+#include <cctype>
+
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/generation_options.h"
+#include "cli/interrupt.h"
+#include "measure/drive_rate.h"
+#include "storage/placement/place.h"
+#include "storage/placement/planner.h"
+
+namespace millrace {
+namespace {
+
+constexpr double kLeastRate = 1e6;
+constexpr double kMostRate = 1e12;
+
+// "7.1", "7.1GB/s", "550M", "6.6 GiB/s".
+std::optional<double> parse_rate(std::string text) {
+  // Drive links are sold in bits, so "Gb" cannot be taken for bytes.
+  if (text.find("Gb") != std::string::npos || text.find("Mb") != std::string::npos) return std::nullopt;
+  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  if (text.ends_with("/s")) text.resize(text.size() - 2);
+  constexpr std::array<std::pair<std::string_view, double>, 7> kUnits = {
+      {{"gib", 0x1p30}, {"mib", 0x1p20}, {"gb", 1e9}, {"mb", 1e6}, {"g", 1e9}, {"m", 1e6}, {"", 1e9}}};
+  const auto [unit, scale] =
+      *std::find_if(kUnits.begin(), kUnits.end(), [&](const auto& entry) { return text.ends_with(entry.first); });
+  text.resize(text.size() - unit.size());
+  if (text.ends_with(' ')) text.pop_back();
+  const double rate = parse_real_number(text).value_or(0) * scale;
+  if (rate < kLeastRate || rate > kMostRate) return std::nullopt;
+  return rate;
+}
+
+DriveRequest parse_drive(const std::string& text) {
+  const size_t equals = text.rfind('=');
+  std::error_code ignored;
+  if (equals == std::string::npos || std::filesystem::is_directory(text, ignored)) return {text};
+  const std::optional<double> rate = parse_rate(text.substr(equals + 1));
+  if (!rate) {
+    fail("{} is not a rate from 1 MB/s to 1000 GB/s, such as 7.1 (GB/s) or 550MB/s", quote(text.substr(equals + 1)));
+  }
+  return {text.substr(0, equals), rate};
+}
+
+double parse_copies(const std::string& text) {
+  if (text == "max") return kCopiesThatFit;
+  const double copies = parse_real_number(text).value_or(0);
+  if (copies < 1 || copies > kMaxDrives) fail("{} is neither max nor a number from 1 to {}", quote(text), kMaxDrives);
+  return copies;
+}
+
+void print_plan(const PlanSummary& plan) {
+  constexpr const char* kRow = "{:>11}  {:>9}  {:>9}  {:>6}  {}\n";
+  std::string table = fmt::format(fmt::runtime(kRow), "rate", "before", "after", "share", "drive");
+  double stored_bytes = 0;
+  for (const PlanSummary::Drive& drive : plan.drives) stored_bytes += static_cast<double>(drive.bytes_after);
+  for (const PlanSummary::Drive& drive : plan.drives) {
+    table += fmt::format(
+        fmt::runtime(kRow), drive.bytes_per_second > 0 ? format_rate(drive.bytes_per_second) : "leaves",
+        format_bytes(drive.bytes_before), format_bytes(drive.bytes_after),
+        fmt::format("{:.1f}%", 100 * static_cast<double>(drive.bytes_after) / stored_bytes), drive.path.native());
+  }
+  table += fmt::format("{:.2f} copies of {}; {} to write{}\n", stored_bytes / static_cast<double>(plan.model_bytes),
+                       format_bytes(plan.model_bytes),
+                       plan.bytes_to_write > 0 ? format_bytes(plan.bytes_to_write) : "nothing",
+                       plan.shards_to_remove > 0 ? fmt::format("; shards to remove: {}", plan.shards_to_remove) : "");
+  console().print(table);
+}
+
+class PlaceCommand final : public Command {
+ public:
+  void declare(Options& options) override {
+    declare_model_root(options, request_.model_root);
+    options.option(
+        "--drive", "PATH[=RATE]", "A folder on a drive, and its GB/s (default: measured). Give every drive to be used",
+        [this](const std::string& text) { request_.drives.push_back(parse_drive(text)); }, Options::Count::kRepeated);
+    options.option("--copies", "N", "Copies of each weight, such as 2 or 1.3, or max (default: as before, or 1)",
+                   [this](const std::string& text) { request_.copies = parse_copies(text); });
+    options.flag("--move", request_.move, "Remove each shard once all of it is placed and verified");
+    options.flag("--dry-run", request_.dry_run, "Print the plan and change nothing");
+    options.flag("--restore", restore_, "Write moved shards back, and delete the placement");
+  }
+
+  void check() const override {
+    if (!restore_ && request_.drives.empty()) fail("--drive is required");
+    if (restore_ && (!request_.drives.empty() || request_.copies || request_.move || request_.dry_run)) {
+      fail("--restore goes with no option but --model-root");
+    }
+  }
+
+  int run() override {
+    const InterruptScope interrupts;
+    request_.notice = [](const std::string& line) { console().note(line); };
+    request_.progress = byte_progress;
+    request_.on_plan = print_plan;
+    request_.measure_rate = [](const std::filesystem::path& folder) {
+      console().note(fmt::format("measuring {}", quote_path(folder)));
+      return measure_drive_rate(folder, interruption());
+    };
+    const std::string root = quote_path(request_.model_root);
+    DiskAccess disk;
+    if (restore_) {
+      restore_shards(request_, disk);
+      console().note(fmt::format("{} has its shards and no placement", root));
+    } else if (!place_model(request_, disk)) {
+      console().note("all is placed, but a running model keeps the old copies; run this again once it has ended");
+    } else {
+      console().note(request_.dry_run ? "a dry run: nothing was changed"
+                                      : fmt::format("placed; --model-root {} now reads from these drives", root));
+    }
+    return 0;
+  }
+
+ private:
+  PlaceRequest request_;
+  bool restore_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_place_command() { return std::make_unique<PlaceCommand>(); }
+
+}  // namespace millrace

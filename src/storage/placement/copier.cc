@@ -1,0 +1,74 @@
+#include "storage/placement/copier.h"
+
+#include "base/error.h"
+
+namespace millrace {
+namespace {
+
+using Spaces = std::span<const std::unique_ptr<DriveSpace>>;
+
+void write_copies(CopyJob& job, const ShardRange& range, PlacementFiles& files, Spaces spaces,
+                  const HostMemory& buffer) {
+  uint64_t& checksum = files.manifest.checksums.extents[job.extent];
+  for_each_drive(job.homes_to_verify, [&](size_t drive) {
+    const PageNumber page = files.manifest.drives[drive].pages[job.extent];
+    if (try_checksum(spaces[drive]->file(), home_offset(page, range), range.size_bytes, buffer) != checksum) {
+      job.writes.push_back({drive, page});
+    }
+  });
+  if (job.writes.empty()) return;
+  const PlacementFiles::GoodCopy copy = files.read_good_copy(job.extent, buffer);
+  checksum = copy.checksum;
+  if (copy.is_checked_source) job.verifies_source = false;
+  for (const CopyJob::Write& write : job.writes) {
+    files.disk.write(spaces[write.drive]->file(), write.page * kPageBytes, copy.pages);
+  }
+}
+
+void sync_drives(std::span<const CopyJob> jobs, DiskAccess& disk, Spaces spaces) {
+  DriveSet written = 0;
+  for (const CopyJob& job : jobs) {
+    for (const CopyJob::Write& write : job.writes) written |= only_drive(write.drive);
+  }
+  for_each_drive(written, [&](size_t drive) { disk.sync(spaces[drive]->file()); });
+}
+
+void verify_copies(const CopyJob& job, const ShardRange& range, const PlacementFiles& files, Spaces spaces,
+                   const HostMemory& buffer) {
+  const Manifest& manifest = files.manifest;
+  const uint64_t checksum = manifest.checksums.extents[job.extent];
+  const auto weight = [&] { return name_of(manifest.grid.segment_of(job.extent), manifest.catalogue); };
+  for (const CopyJob::Write& write : job.writes) {
+    if (try_checksum(spaces[write.drive]->file(), home_offset(write.page, range), range.size_bytes, buffer) !=
+        checksum) {
+      fail("{} reads back wrong from the drive {}; check the drive and its cable, or place without it", weight(),
+           quote_path(manifest.drives[write.drive].path));
+    }
+  }
+  const std::optional<File>& source = files.sources[range.shard].file;
+  if (job.verifies_source && source && try_checksum(*source, range.offset, range.size_bytes, buffer) != checksum) {
+    fail("{} in {} no longer reads as it did, so the shard is kept; check its drive, or download it again", weight(),
+         quote_path(source->path()));
+  }
+}
+
+}  // namespace
+
+void run_copy_jobs(std::span<CopyJob> jobs, PlacementFiles& files, Spaces spaces, BulkWorkers& workers) {
+  for (const auto& space : spaces) {
+    if (space) space->grow();
+  }
+  workers.for_each({0, jobs.size()}, [&](size_t index, const HostMemory& buffer) {
+    const ShardRange range = files.manifest.grid.range_of(jobs[index].extent);
+    write_copies(jobs[index], range, files, spaces, buffer);
+    return range.size_bytes / 2;
+  });
+  sync_drives(jobs, files.disk, spaces);
+  workers.for_each({0, jobs.size()}, [&](size_t index, const HostMemory& buffer) {
+    const ShardRange range = files.manifest.grid.range_of(jobs[index].extent);
+    verify_copies(jobs[index], range, files, spaces, buffer);
+    return range.size_bytes - range.size_bytes / 2;
+  });
+}
+
+}  // namespace millrace

@@ -1,0 +1,144 @@
+#include "storage/placement/disk_access.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "base/error.h"
+#include "base/units.h"
+#include "storage/placement/drive_folder.h"
+
+namespace millrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+void check(const std::error_code& error, std::string_view action, const fs::path& path) {
+  if (!error) return;
+  fail("cannot {} {}: {}; {}", action, quote_path(path), error.message(),
+       error == std::errc::no_space_on_device ? "free some space" : "check the drive and its permissions");
+}
+
+// Some file systems cannot sync a folder, and need not.
+void sync_folder_of(const fs::path& path) {
+  const int folder = ::open(fs::absolute(path).parent_path().c_str(), O_RDONLY | O_CLOEXEC);
+  if (folder < 0) return;
+  int result = -1;
+#ifdef __APPLE__
+  result = ::fcntl(folder, F_FULLFSYNC);
+#endif
+  if (result != 0) result = ::fsync(folder);
+  const int code = errno;
+  ::close(folder);
+  if (result != 0 && (code == EIO || code == ENOSPC)) check({code, std::generic_category()}, "record", path);
+}
+
+bool reads_back_as(const fs::path& path, std::string_view content) {
+  const File file = File::open(path);
+  file.drop_cached(0, 0);
+  std::string chunk;
+  for (size_t offset = 0; offset < content.size(); offset += chunk.size()) {
+    chunk.resize(std::min<size_t>(kMiB, content.size() - offset));
+    file.read_at(offset, std::as_writable_bytes(std::span(chunk)));
+    if (content.substr(offset, chunk.size()) != chunk) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+uint64_t DiskAccess::device(const fs::path& path) { return device_of(path); }
+
+uint64_t DiskAccess::free_bytes(const fs::path& folder) {
+  std::error_code error;
+  const fs::space_info space = fs::space(folder, error);
+  check(error, "find the free space of", folder);
+  return space.available;
+}
+
+void DiskAccess::create_folder(const fs::path& path) {
+  millrace::create_folder(path);
+  sync_folder_of(path);
+}
+
+File DiskAccess::create(const fs::path& path) { return File::create(path); }
+
+File DiskAccess::open_for_update(const fs::path& path) {
+  File file = File::open_for_update(path);
+  sync_folder_of(path);
+  return file;
+}
+
+void DiskAccess::rename(const fs::path& from, const fs::path& to) {
+  std::error_code error;
+  fs::rename(from, to, error);
+  check(error, "replace", to);
+  sync_folder_of(to);
+}
+
+void DiskAccess::remove(const fs::path& path) {
+  std::error_code error;
+  if (fs::remove(path, error)) sync_folder_of(path);
+  check(error, "remove", path);
+}
+
+void DiskAccess::write(const File& file, uint64_t offset, std::span<const std::byte> bytes) {
+  file.write_at(offset, bytes);
+  // This starts the write-back, so that unwritten pages do not pile up.
+  if (!file.bypasses_cache()) file.drop_cached(offset, bytes.size());
+}
+
+void DiskAccess::sync(const File& file) {
+  file.sync();
+  file.drop_cached(0, 0);
+}
+
+void DiskAccess::resize(const File& file, uint64_t size_bytes) {
+#ifdef __linux__
+  // Direct writes run side by side only into space that the file has already. The writes report a lack of it.
+  if (const uint64_t old_bytes = file.size_bytes(); size_bytes > old_bytes) {
+    ::fallocate(file.descriptor(), 0, static_cast<off_t>(old_bytes), static_cast<off_t>(size_bytes - old_bytes));
+  }
+#endif
+  file.resize(size_bytes);
+}
+
+bool DiskAccess::punch_hole(const File& file, uint64_t offset, uint64_t size_bytes) {
+#ifdef __APPLE__
+  fpunchhole_t hole = {.fp_offset = static_cast<off_t>(offset), .fp_length = static_cast<off_t>(size_bytes)};
+  return ::fcntl(file.descriptor(), F_PUNCHHOLE, &hole) == 0;
+#else
+  return ::fallocate(file.descriptor(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+                     static_cast<off_t>(size_bytes)) == 0;
+#endif
+}
+
+void DiskAccess::replace(const fs::path& path, std::string_view content) {
+  const fs::path partial = partial_path(path);
+  try {
+    const File file = create(partial);
+    write(file, 0, bytes_of(content));
+    sync(file);
+    if (!reads_back_as(partial, content)) {
+      fail("{} reads back wrong after writing; check the drive and its cable", quote_path(partial));
+    }
+    rename(partial, path);
+  } catch (const Error&) {
+    ::unlink(partial.c_str());
+    throw;
+  }
+}
+
+fs::path partial_path(const fs::path& path) { return path.native() + ".partial"; }
+
+uint64_t bytes_freed_by_removing(const fs::path& path) {
+  constexpr uint64_t kBlockBytes = 512;
+  struct stat status {};
+  if (::lstat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode) || status.st_nlink != 1) return 0;
+  return static_cast<uint64_t>(status.st_blocks) * kBlockBytes;
+}
+
+}  // namespace millrace

@@ -1,0 +1,290 @@
+#include "storage/placement/mover.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <utility>
+
+#include "base/error.h"
+#include "storage/placement/copier.h"
+#include "storage/placement/drive_folder.h"
+#include "storage/placement/locks.h"
+
+namespace millrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Each batch rewrites the manifest, and a kill loses one batch at most.
+constexpr uint64_t kMostBatches = 100;
+constexpr uint64_t kLeastBatchBytes = kGiB;
+
+class Mover {
+ public:
+  Mover(PlacementFiles& files, const std::vector<DriveSet>& planned, const PlaceRequest& request)
+      : files_(files),
+        manifest_(files.manifest),
+        grid_(files.manifest.grid),
+        planned_(planned),
+        request_(request),
+        batch_bytes_(request.batch_bytes.value_or(std::max(kLeastBatchBytes, grid_.total_bytes() / kMostBatches))),
+        waiting_in_shard_(files.sources.size()) {}
+
+  bool run() {
+    // The manifest comes first, so that nothing is ever on a drive that it does not list.
+    manifest_.settled = false;
+    files_.commit();
+    open_drives();
+    files_.write_spare_manifests();
+    files_.write_spare_model_files();
+
+    BulkWorkers workers(list_waiting_extents(), request_.progress("placing"), request_.threads);
+    bool is_unshared = give_back();
+    while (!waiting_.empty()) {
+      std::vector<CopyJob> jobs = take_batch();
+      if (jobs.empty()) fail_without_room(is_unshared);
+      finish(jobs, workers);
+      for (const CopyJob& job : jobs) --waiting_in_shard_[grid_.range_of(job.extent).shard];
+      is_unshared = give_back();
+    }
+    for (size_t drive = 0; is_unshared && drive < spaces_.size(); ++drive) is_unshared = compact(drive);
+    if (!is_unshared && has_anything_to_free()) return false;
+
+    spaces_.clear();
+    for (size_t drive = manifest_.drives.size(); drive-- > 0;) {
+      if (stays(drive)) continue;
+      files_.erase_drive(drive);
+      files_.forget_drive(drive);
+    }
+    manifest_.settled = true;
+    files_.commit();
+    return true;
+  }
+
+ private:
+  bool stays(size_t drive) const { return manifest_.drives[drive].bytes_per_second > 0; }
+  bool removes(size_t shard) const { return request_.move && files_.sources[shard].file; }
+
+  void open_drives() {
+    DiskAccess& disk = files_.disk;
+    spaces_.resize(manifest_.drives.size());
+    devices_.resize(manifest_.drives.size());
+    for (size_t drive = 0; drive < spaces_.size(); ++drive) {
+      const PlacedDrive& placed = manifest_.drives[drive];
+      const fs::path folder = files_.folder_of(drive);
+      if (stays(drive)) {
+        if (read_drive_id(placed.path, manifest_.id) != placed.id) {
+          disk.create_folder(folder);
+          disk.replace(folder / kLabelName, encode_label(manifest_.id, placed.id));
+        }
+        spaces_[drive] = std::make_unique<DriveSpace>(disk, disk.open_for_update(folder / kDataName));
+        files_.drives[drive] = {true, File::open_uncached(folder / kDataName)};
+        devices_[drive] = disk.device(placed.path);
+      }
+    }
+    // A drive that leaves may be failing, so it is written to only if another one needs its space.
+    for (size_t drive = 0; drive < spaces_.size(); ++drive) {
+      if (!stays(drive) && files_.drives[drive].data && is_staying_device(disk.device(manifest_.drives[drive].path))) {
+        spaces_[drive] = std::make_unique<DriveSpace>(disk, disk.open_for_update(files_.folder_of(drive) / kDataName));
+      }
+    }
+  }
+
+  bool is_staying_device(uint64_t device) const {
+    for (size_t drive = 0; drive < devices_.size(); ++drive) {
+      if (stays(drive) && devices_[drive] == device) return true;
+    }
+    return false;
+  }
+
+  // Shards whose removal makes room on a drive go first, taking turns among those drives.
+  std::vector<size_t> shards_in_order() const {
+    std::vector<size_t> shards(files_.sources.size());
+    std::iota(shards.begin(), shards.end(), 0);
+    std::vector<size_t> turns(shards.size(), shards.size());
+    std::map<uint64_t, size_t> next_turns;
+    for (const size_t shard : shards) {
+      if (!removes(shard) || bytes_freed_by_removing(files_.shard_path(shard)) == 0) continue;
+      const uint64_t device = files_.disk.device(files_.shard_path(shard));
+      if (is_staying_device(device)) turns[shard] = next_turns[device]++;
+    }
+    std::sort(shards.begin(), shards.end(),
+              [&](size_t left, size_t right) { return std::pair(turns[left], left) < std::pair(turns[right], right); });
+    return shards;
+  }
+
+  // Returns their bytes.
+  uint64_t list_waiting_extents() {
+    uint64_t bytes = 0;
+    for (const size_t shard : shards_in_order()) {
+      const IndexRange extents = grid_.extents_of_shard(shard);
+      for (size_t extent = extents.first; extent < extents.end; ++extent) {
+        if (manifest_.homes_of(extent) == planned_[extent] && !removes(shard)) continue;
+        waiting_.push_back(extent);
+        ++waiting_in_shard_[shard];
+        bytes += grid_.range_of(extent).size_bytes;
+      }
+    }
+    return bytes;
+  }
+
+  // The next extents for which there is room. It passes over others only if the very first has none: later ones may
+  // then make that room, but they could also use up what an earlier shard needs in order to be removed.
+  std::vector<CopyJob> take_batch() {
+    room_.clear();
+    for (size_t drive = 0; drive < spaces_.size(); ++drive) {
+      if (!stays(drive)) continue;
+      const uint64_t free_bytes = files_.disk.free_bytes(manifest_.drives[drive].path);
+      room_[devices_[drive]] = free_bytes - std::min(free_bytes, reserve_bytes(grid_) / 2);
+    }
+    std::vector<CopyJob> jobs;
+    uint64_t bytes = 0;
+    size_t passed_over = 0;
+    size_t next = 0;
+    for (; next < waiting_.size() && bytes < batch_bytes_; ++next) {
+      const size_t extent = waiting_[next];
+      const ShardRange range = grid_.range_of(extent);
+      if (claim_room(planned_[extent] & ~manifest_.homes_of(extent), range)) {
+        jobs.push_back(make_job(extent, range));
+        bytes += range.size_bytes;
+      } else if (next == 0 || passed_over > 0) {
+        waiting_[passed_over++] = extent;
+      } else {
+        break;
+      }
+    }
+    waiting_.erase(waiting_.begin() + static_cast<ptrdiff_t>(passed_over),
+                   waiting_.begin() + static_cast<ptrdiff_t>(next));
+    return jobs;
+  }
+
+  bool claim_room(DriveSet takers, const ShardRange& range) {
+    std::map<uint64_t, uint64_t> needs;
+    bool fits = true;
+    for_each_drive(takers, [&](size_t drive) {
+      if (spaces_[drive]->has_unreturned_gap(pages_of(range))) return;
+      if ((needs[devices_[drive]] += paged_bytes(range)) <= room_[devices_[drive]]) return;
+      fits = false;
+      full_drive_ = drive;
+    });
+    if (!fits) return false;
+    for (const auto& [device, bytes] : needs) room_[device] -= bytes;
+    return true;
+  }
+
+  CopyJob make_job(size_t extent, const ShardRange& range) {
+    const DriveSet old_homes = manifest_.homes_of(extent);
+    CopyJob job{.extent = extent, .homes = planned_[extent], .verifies_source = removes(range.shard)};
+    for_each_drive(job.homes & ~old_homes, [&](size_t drive) {
+      job.writes.push_back({drive, spaces_[drive]->take(pages_of(range))});
+    });
+    if (job.verifies_source || (old_homes & ~job.homes) != 0) job.homes_to_verify = old_homes & job.homes;
+    return job;
+  }
+
+  [[noreturn]] void fail_without_room(bool is_unshared) const {
+    fail("the drive {} has no room to go on; {}, then run the same command again",
+         quote_path(manifest_.drives[full_drive_].path),
+         is_unshared ? "free some space there" : "stop the running model, which keeps old copies from being freed");
+  }
+
+  void finish(std::span<CopyJob> jobs, BulkWorkers& workers) {
+    run_copy_jobs(jobs, files_, spaces_, workers);
+    for (const CopyJob& job : jobs) {
+      const auto set_page = [&](size_t drive, PageNumber page) {
+        const PageNumber old_page = std::exchange(manifest_.drives[drive].pages[job.extent], page);
+        if (old_page == kNoPage || old_page == page) return;
+        if (spaces_[drive]) spaces_[drive]->retire({old_page, pages_of(grid_.range_of(job.extent))});
+      };
+      for_each_drive(manifest_.homes_of(job.extent) & ~job.homes, [&](size_t drive) { set_page(drive, kNoPage); });
+      for (const CopyJob::Write& write : job.writes) set_page(write.drive, write.page);
+    }
+    files_.commit();
+  }
+
+  // Frees what the committed manifest no longer needs. False if a running model may still read it.
+  bool give_back() {
+    if (has_readers(files_.root)) return false;
+    for (size_t drive = 0; drive < spaces_.size(); ++drive) {
+      if (spaces_[drive]) spaces_[drive]->give_back(manifest_, drive);
+    }
+    for (size_t shard = 0; shard < files_.sources.size(); ++shard) {
+      if (!removes(shard) || waiting_in_shard_[shard] > 0) continue;
+      files_.sources[shard].file.reset();
+      files_.disk.remove(files_.shard_path(shard));
+    }
+    return true;
+  }
+
+  bool has_anything_to_free() const {
+    for (size_t drive = 0; drive < spaces_.size(); ++drive) {
+      if (!stays(drive) || spaces_[drive]->file().size_bytes() > manifest_.bytes_on(drive)) return true;
+    }
+    for (size_t shard = 0; shard < files_.sources.size(); ++shard) {
+      if (removes(shard)) return true;
+    }
+    return false;
+  }
+
+  // Where a file system has no holes, moves the file's last extents into its gaps, so that it can be cut short.
+  bool compact(size_t drive) {
+    if (!stays(drive)) return true;
+    std::vector<PageRun> gaps = spaces_[drive]->unreturned_gaps();
+    if (gaps.empty()) return true;
+    const PlacedDrive& placed = manifest_.drives[drive];
+    std::vector<std::pair<PageNumber, size_t>> last_first;
+    for (size_t extent = 0; extent < grid_.size(); ++extent) {
+      if (placed.holds(extent)) last_first.emplace_back(placed.pages[extent], extent);
+    }
+    std::sort(last_first.rbegin(), last_first.rend());
+    std::vector<CopyJob> jobs;
+    uint64_t bytes = 0;
+    std::map<uint64_t, size_t> first_fits;  // For each count of pages, the first gap that may hold it.
+    for (const auto& [old_page, extent] : last_first) {
+      const ShardRange range = grid_.range_of(extent);
+      const uint64_t pages = pages_of(range);
+      size_t& gap = first_fits[pages];
+      while (gap < gaps.size() && gaps[gap].count < pages) ++gap;
+      if (gap == gaps.size() || gaps[gap].first > old_page) break;
+      jobs.push_back({extent, manifest_.homes_of(extent), {{drive, static_cast<PageNumber>(gaps[gap].first)}}});
+      gaps[gap] = {gaps[gap].first + pages, gaps[gap].count - pages};
+      bytes += range.size_bytes;
+    }
+    BulkWorkers workers(bytes, request_.progress("compacting"), request_.threads);
+    const size_t batch_jobs = divide_up(batch_bytes_, grid_.extent_bytes());
+    for (size_t first = 0; first < jobs.size(); first += batch_jobs) {
+      finish(std::span(jobs).subspan(first, std::min(batch_jobs, jobs.size() - first)), workers);
+    }
+    return give_back();
+  }
+
+  PlacementFiles& files_;
+  Manifest& manifest_;
+  const ExtentGrid& grid_;
+  const std::vector<DriveSet>& planned_;
+  const PlaceRequest& request_;
+  uint64_t batch_bytes_;
+
+  std::vector<std::unique_ptr<DriveSpace>> spaces_;  // [drive]; null for one that is not written to.
+  std::vector<uint64_t> devices_;                    // [drive], for those that stay.
+  std::map<uint64_t, uint64_t> room_;                // By device, the bytes that this batch may still take.
+  size_t full_drive_ = 0;
+
+  std::vector<size_t> waiting_;  // Extents, in the order of their turns.
+  std::vector<size_t> waiting_in_shard_;
+};
+
+}  // namespace
+
+uint64_t reserve_bytes(const ExtentGrid& grid) {
+  // Half of it holds two manifests and their successors: the model's folder may be there too.
+  constexpr uint64_t kBytesPerExtent = 256;
+  constexpr uint64_t kBytesPerSegment = 1024;
+  return grid.size() * kBytesPerExtent + grid.segments().size() * kBytesPerSegment + grid.total_bytes() / 2000;
+}
+
+bool carry_out_plan(PlacementFiles& files, const std::vector<DriveSet>& planned, const PlaceRequest& request) {
+  return Mover(files, planned, request).run();
+}
+
+}  // namespace millrace

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "storage/placement/place.h"
+#include "storage/placement/placement_files.h"
+
+namespace millrace {
+
+// What a plan leaves free on each file system: room for manifests, and for the file system's own needs.
+uint64_t reserve_bytes(const ExtentGrid& grid);
+
+// Brings every extent to its planned drives, a batch at a time: copy, sync, verify, commit, and only then free what
+// the batch replaced. Returns false if a running model kept something from being freed.
+bool carry_out_plan(PlacementFiles& files, const std::vector<DriveSet>& planned, const PlaceRequest& request);
+
+}  // namespace millrace

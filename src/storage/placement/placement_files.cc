@@ -1,0 +1,247 @@
+#include "storage/placement/placement_files.h"
+
+#include <array>
+#include <random>
+
+#include "base/error.h"
+#include "checkpoint/model_folder.h"
+#include "storage/checksum.h"
+#include "storage/placement/drive_folder.h"
+#include "storage/placement/extent_io.h"
+
+namespace millrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array<std::string_view, 4> kModelFiles = {"config.json", "generation_config.json", "tiktoken.model",
+                                                         "tokenizer_config.json"};
+constexpr uint64_t kMaxModelFileBytes = 256 * kMiB;
+
+Manifest new_manifest(const fs::path& root, const ModelConfig& config, const Notice& notice) {
+  Catalogue catalogue = read_catalogue(root, config);
+  ExtentGrid grid(catalogue);
+  LoadedTable table = load_checksum_table(root, catalogue, grid);
+  if (!table.fault.empty()) notice(table.fault + "; the shards are taken as they are");
+  for (size_t shard = 0; shard < catalogue.shards.size(); ++shard) {
+    if (grid.extents_of_shard(shard).size() == 0) continue;
+    table.checksums.headers[shard] = header_checksum(root / catalogue.shards[shard].file_name);
+  }
+  return {std::move(catalogue), std::move(grid), std::move(table.checksums), new_random_id()};
+}
+
+Manifest load_manifest(const fs::path& root, const ModelConfig& config, const Notice& notice) {
+  if (is_absent(root / kManifestName)) return new_manifest(root, config, notice);
+  Manifest manifest = read_manifest(root / kManifestName);
+  if (is_superseded(manifest, root, config)) {
+    fail("{} holds other weights than were placed; to give up the old ones, delete {} and the folder {} on each drive",
+         quote_path(root), quote_path(root / kManifestName), quote_path(drive_folder({}, manifest.id)));
+  }
+  if (!is_absent(root / kDataName) && !is_absent(root / kLabelName)) {
+    fail("{} is a drive's folder; copy all its files but {} and {} to a new folder, and give that as --model-root",
+         quote_path(root), quote(kDataName), quote(kLabelName));
+  }
+  return manifest;
+}
+
+// Only damage leaves data without a sound label, and the checksums will tell if it is another drive's.
+bool has_lost_its_label(const PlacedDrive& drive, uint64_t placement_id) {
+  std::error_code ignored;
+  return !read_drive_id(drive.path, placement_id) &&
+         fs::is_regular_file(drive_folder(drive.path, placement_id) / kDataName, ignored);
+}
+
+std::string read_whole_file(const fs::path& path) {
+  const File file = File::open(path);
+  if (file.size_bytes() > kMaxModelFileBytes) {
+    fail("{} is larger than the limit of {}; check that it is the right file", quote_path(path),
+         format_bytes(kMaxModelFileBytes));
+  }
+  std::string content(file.size_bytes(), '\0');
+  file.read_at(0, std::as_writable_bytes(std::span(content)));
+  return content;
+}
+
+}  // namespace
+
+uint64_t new_random_id() {
+  std::random_device device;
+  return std::uniform_int_distribution<uint64_t>()(device);
+}
+
+PlacementFiles::PlacementFiles(const fs::path& model_root, std::span<const fs::path> first_choices,
+                               DiskAccess& used_disk, Notice on_notice)
+    : root(model_root),
+      disk(used_disk),
+      notice(on_notice ? std::move(on_notice) : [](const std::string&) {}),
+      config(read_config(model_root)),
+      manifest(load_manifest(model_root, config, notice)),
+      drives(manifest.drives.size()) {
+  for (const fs::path& path : first_choices) check_up_to_date(manifest, root, path);
+  const auto paths = find_drives(manifest, root, first_choices);
+  for (size_t drive = 0; drive < paths.size(); ++drive) {
+    PlacedDrive& placed = manifest.drives[drive];
+    if (!paths[drive] && !has_lost_its_label(placed, manifest.id)) continue;
+    const fs::path path = paths[drive].value_or(placed.path);
+    check_up_to_date(manifest, root, path);
+    if (!paths[drive]) manifest.settled = false;
+    has_unrecorded_changes |= path != placed.path;
+    placed.path = path;
+    drives[drive].is_present = true;
+    open_data_file(drive);
+  }
+  open_sources();
+}
+
+void PlacementFiles::open_data_file(size_t drive) {
+  const fs::path path = folder_of(drive) / kDataName;
+  std::optional<File>& data = drives[drive].data;
+  if (!is_absent(path)) data = File::open_uncached(path);
+  const uint64_t file_bytes = data ? data->size_bytes() : 0;
+  std::vector<PageNumber>& pages = manifest.drives[drive].pages;
+  uint64_t lost_bytes = 0;
+  manifest.grid.for_each([&](size_t extent, const ShardRange& range) {
+    if (pages[extent] == kNoPage || pages[extent] * kPageBytes + paged_bytes(range) <= file_bytes) return;
+    pages[extent] = kNoPage;
+    lost_bytes += range.size_bytes;
+  });
+  if (lost_bytes == 0) return;
+  manifest.settled = false;
+  notice(fmt::format("{} has lost {} of its weights", quote_path(path), format_bytes(lost_bytes)));
+}
+
+void PlacementFiles::open_sources() {
+  sources.resize(manifest.catalogue.shards.size());
+  for (size_t shard = 0; shard < sources.size(); ++shard) {
+    const fs::path path = shard_path(shard);
+    if (manifest.grid.extents_of_shard(shard).size() == 0 || is_absent(path)) continue;
+    try {
+      const uint64_t header = header_checksum(path);
+      File file = File::open_uncached(path);
+      if (header != manifest.checksums.headers[shard] ||
+          file.size_bytes() != manifest.catalogue.shards[shard].size_bytes) {
+        fail("{} has changed since it was placed; download it again, or delete it", quote_path(path));
+      }
+      sources[shard].file = std::move(file);
+    } catch (const Error& error) {
+      sources[shard].fault = error.what();
+    }
+  }
+}
+
+fs::path PlacementFiles::folder_of(size_t drive) const {
+  return drive_folder(manifest.drives[drive].path, manifest.id);
+}
+
+void PlacementFiles::add_drive(PlacedDrive placed, bool is_present) {
+  if (drives.size() == kMaxRecordedDrives) {
+    fail("the placement would list more than {} drives, old and new; finish placing on the last ones first",
+         kMaxRecordedDrives);
+  }
+  placed.pages.assign(manifest.grid.size(), kNoPage);
+  manifest.drives.push_back(std::move(placed));
+  drives.push_back({is_present});
+}
+
+void PlacementFiles::forget_drive(size_t drive) {
+  manifest.drives.erase(manifest.drives.begin() + static_cast<ptrdiff_t>(drive));
+  drives.erase(drives.begin() + static_cast<ptrdiff_t>(drive));
+}
+
+void PlacementFiles::check_nothing_is_lost() const {
+  DriveSet readable = 0;
+  for (size_t drive = 0; drive < drives.size(); ++drive) readable |= drives[drive].data ? only_drive(drive) : 0;
+  manifest.grid.for_each([&](size_t extent, const ShardRange& range) {
+    const Source& source = sources[range.shard];
+    const DriveSet homes = manifest.homes_of(extent);
+    if (source.file || (homes & readable) != 0) return;
+    const std::string weight = name_of(manifest.grid.segment_of(extent), manifest.catalogue);
+    if (!source.fault.empty()) fail("{} is on no drive, and {}", weight, source.fault);
+    const std::string shard = quote_path(shard_path(range.shard));
+    if (homes == 0) fail("{} is on no drive, and {} is missing; put it back", weight, shard);
+    fail("the drive {} is missing, and {} has no other home; connect the drive and give its path, or put back {}",
+         quote_path(manifest.drives[std::countr_zero(homes)].path), weight, shard);
+  });
+}
+
+PlacementFiles::GoodCopy PlacementFiles::read_good_copy(size_t extent, const HostMemory& buffer) const {
+  const ShardRange range = manifest.grid.range_of(extent);
+  const uint64_t known = manifest.checksums.extents[extent];
+  const auto pages = buffer.bytes().first(paged_bytes(range));
+  std::string bad_files;
+  for (size_t drive = 0; drive < drives.size(); ++drive) {
+    const std::optional<File>& data = drives[drive].data;
+    if (!data || !manifest.drives[drive].holds(extent)) continue;
+    const uint64_t offset = home_offset(manifest.drives[drive].pages[extent], range);
+    if (try_checksum(*data, offset, range.size_bytes, buffer) == known) return {pages, known};
+    bad_files += (bad_files.empty() ? "" : " and ") + quote_path(data->path());
+  }
+  if (const std::optional<File>& source = sources[range.shard].file) {
+    const uint64_t checksum = checksum_of(read_extent(*source, range.offset, range.size_bytes, buffer));
+    if (known == kUnknownChecksum || checksum == known) return {pages, checksum, checksum == known};
+    bad_files += (bad_files.empty() ? "" : " and ") + quote_path(source->path());
+  }
+  fail("{} is damaged or unreadable in {}; check the drive, or download {} again",
+       name_of(manifest.grid.segment_of(extent), manifest.catalogue), bad_files, quote_path(shard_path(range.shard)));
+}
+
+void PlacementFiles::commit() {
+  ++manifest.generation;
+  std::string content = encode_manifest(manifest);
+  disk.replace(root / kManifestName, content);
+  write_spares(std::move(content));
+}
+
+void PlacementFiles::for_each_spare_folder(const std::function<void(const fs::path& folder)>& write) {
+  for (size_t drive = 0; drive < drives.size(); ++drive) {
+    const PlacedDrive& placed = manifest.drives[drive];
+    if (!drives[drive].data || placed.bytes_per_second == 0) continue;
+    try {
+      write(folder_of(drive));
+    } catch (const Error& error) {
+      if (drives_without_spare_.insert(placed.id).second) notice(fmt::format("no spare was made: {}", error.what()));
+    }
+  }
+}
+
+void PlacementFiles::write_spares(std::string content) {
+  for_each_spare_folder([&](const fs::path& folder) {
+    if (peek_generation(folder / kManifestName) == manifest.generation) return;
+    if (content.empty()) content = encode_manifest(manifest);
+    disk.replace(folder / kManifestName, content);
+  });
+}
+
+void PlacementFiles::write_spare_manifests() { write_spares({}); }
+
+void PlacementFiles::write_spare_model_files() {
+  for_each_spare_folder([&](const fs::path& folder) {
+    for (const std::string_view name : kModelFiles) {
+      if (is_absent(root / name)) continue;
+      const std::string content = read_whole_file(root / name);
+      if (is_absent(folder / name) || read_whole_file(folder / name) != content) disk.replace(folder / name, content);
+    }
+  });
+}
+
+void PlacementFiles::erase_drive(size_t drive) {
+  const fs::path folder = folder_of(drive);
+  // A folder without a label is another drive's to keep, unless it is empty.
+  std::error_code error;
+  if (!drives[drive].is_present && !(fs::is_empty(folder, error) && !error)) return;
+  drives[drive].data.reset();
+  std::vector<std::string_view> names(kModelFiles.begin(), kModelFiles.end());
+  // The label goes last, so that a run after a kill knows the rest for its own.
+  names.insert(names.end(), {kManifestName, kDataName, kLabelName});
+  try {
+    for (const std::string_view name : names) {
+      disk.remove(partial_path(folder / name));
+      disk.remove(folder / name);
+    }
+    disk.remove(folder);
+  } catch (const Error& failure) {
+    notice(fmt::format("{} is no longer needed, but is left: {}", quote_path(folder), failure.what()));
+  }
+}
+
+}  // namespace millrace
