@@ -26,13 +26,11 @@ std::string route_lines(const PassInfo& pass, const LayerReport& report) {
   return lines;
 }
 
-// The layer has just ended.
 void add_layer_spans(Timeline& timeline, const LayerReport& report) {
-  const double end_seconds = now_seconds();
-  const double middle_seconds = end_seconds - report.feed_forward_seconds;
-  timeline.add_span("layers", fmt::format("layer {} attention", report.layer),
-                    middle_seconds - report.attention_seconds, middle_seconds);
-  timeline.add_span("layers", fmt::format("layer {} feed-forward", report.layer), middle_seconds, end_seconds);
+  const double middle_seconds = report.start_seconds + report.attention_seconds;
+  timeline.add_span("layers", fmt::format("layer {} attention", report.layer), report.start_seconds, middle_seconds);
+  timeline.add_span("layers", fmt::format("layer {} feed-forward", report.layer), middle_seconds,
+                    middle_seconds + report.feed_forward_seconds);
 }
 
 }  // namespace
@@ -45,7 +43,7 @@ void PassReporter::on_pass(const PassInfo& pass) {
   if (layer_times_[0].empty()) {
     console().announce(fmt::format("prompt of {} tokens: starting", pass.prompt_tokens));
   }
-  pass_time_ = {};
+  pass_start_seconds_ = now_seconds();
   bytes_before_pass_ = engine_.read_counters().expert_bytes_read;
 }
 
@@ -63,9 +61,8 @@ void PassReporter::on_layer(const PassInfo& pass, const LayerReport& report) {
 void PassReporter::on_pass_end(const PassInfo& pass, const PhaseStats& of_this_pass) {
   const char* phase = pass.is_prefill() ? "prefill" : "decode";
   if (records_.timeline) {
-    const double end_seconds = now_seconds();
     records_.timeline->add_span("passes", fmt::format("{} from position {}", phase, pass.first_position),
-                                end_seconds - of_this_pass.seconds, end_seconds);
+                                pass_start_seconds_, now_seconds());
     records_.timeline->flush();
   }
   if (records_.events) {
@@ -86,7 +83,7 @@ void PassReporter::on_logits(std::span<const float> logits) {
 }
 
 void PassReporter::show_progress(const PassInfo& pass, size_t layers_done) const {
-  const double seconds = pass_time_.seconds();
+  const double seconds = now_seconds() - pass_start_seconds_;
   if (console().in_terminal_line() && seconds < kSlowPassSeconds) return;
   const size_t layers = engine_.config().layers();
   const size_t passes = pass.is_prefill() ? divide_up(pass.prompt_tokens - pass.first_position, pass.rows) : 1;

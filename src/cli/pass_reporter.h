@@ -45,7 +45,7 @@ class PassReporter final : public GenerationObserver {
   const Engine& engine_;
   ReplyPrinter& printer_;
   const PassRecords& records_;
-  Stopwatch pass_time_;
+  double pass_start_seconds_ = 0;
   uint64_t bytes_before_pass_ = 0;
   std::array<std::vector<LayerTime>, 2> layer_times_;  // Prompt, then decode.
 };

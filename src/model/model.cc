@@ -149,7 +149,7 @@ void Model::run_layer(const LayerContext& context, std::vector<Rows>& residuals,
   const Rows output = branch_workspace.take(rows, config_.hidden_width);
   LayerReport report{context.layer, running_sum};
 
-  const Stopwatch attention_time;
+  report.start_seconds = now_seconds();
   make_input(weights.attention_input, residuals, input);
   std::visit(
       [&](const auto& branch) {
@@ -161,14 +161,13 @@ void Model::run_layer(const LayerContext& context, std::vector<Rows>& residuals,
   } else {
     backend_.add(output, running_sum);
   }
-  report.attention_seconds = attention_time.seconds();
+  report.attention_seconds = now_seconds() - report.start_seconds;
 
-  const Stopwatch feed_forward_time;
   const double earlier_wait_seconds = store_->scheduler.wait_seconds();
   const std::vector<Route> routes = run_feed_forward(context, residuals, input, output, branch_workspace);
   backend_.add(output, running_sum);
   report.routes = routes;
-  report.feed_forward_seconds = feed_forward_time.seconds();
+  report.feed_forward_seconds = now_seconds() - report.start_seconds - report.attention_seconds;
   report.read_wait_seconds = store_->scheduler.wait_seconds() - earlier_wait_seconds;
   observer.on_layer(report);
 }

@@ -24,6 +24,7 @@ struct LayerReport {
   Rows running_sum;               // In the backend's memory.
   std::span<const Route> routes;  // An equal number for each row. None in a dense layer.
   // With a backend that queues its work, these cover only the time that the host spent.
+  double start_seconds = 0;  // By now_seconds().
   double attention_seconds = 0;
   double feed_forward_seconds = 0;  // Includes the wait.
   double read_wait_seconds = 0;

@@ -68,9 +68,10 @@ class ReadDispatcher : public std::enable_shared_from_this<ReadDispatcher> {
     Queue read_ahead;
     std::list<std::shared_ptr<Read>> in_flight;  // Oldest first.
     double planned_bytes_per_second = 0;
+    double last_end_seconds = 0;
     // From bad to worse. A lane is used only for pieces that have no home in a better state.
     bool set_aside = false;  // It has failed a read. This lasts.
-    bool stalled = false;    // It has a straggler, and has delivered nothing since.
+    bool stalled = false;    // It has a straggler, and has delivered nothing lately.
     bool hung = false;       // The same, for so long that it is not used at all.
     DriveCounters counters;
   };

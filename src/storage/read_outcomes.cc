@@ -28,6 +28,7 @@ void ReadDispatcher::on_read_ended(const std::shared_ptr<Read>& read, int64_t re
   const double now = now_seconds();
   const bool recovered = lane.stalled;
   lane.stalled = lane.hung = false;
+  lane.last_end_seconds = now;
   if (read->abandoned) return plan_anew();
   retire(lane, read, now);
   lane.counters.bytes_read += static_cast<uint64_t>(std::max<int64_t>(result, 0));
@@ -124,6 +125,8 @@ void ReadDispatcher::watch_overdue_reads() {
         ask_elsewhere(lane, *read);
         changed = true;
       }
+      // One late delivery does not show that a drive works while its other reads stay out.
+      if (now > lane.last_end_seconds + options_.straggler_seconds) changed |= !std::exchange(lane.stalled, true);
       read->overdue_seconds += step_seconds;
       if (read->overdue_seconds > options_.hung_seconds) hung.push_back(read);
     }
@@ -139,7 +142,6 @@ void ReadDispatcher::watch_overdue_reads() {
 }
 
 void ReadDispatcher::ask_elsewhere(Lane& lane, const Read& straggler) {
-  lane.stalled = true;
   const std::shared_ptr<Fetch> fetch = straggler.order.fetch.lock();
   if (!fetch) return;
   Fetch::Piece& piece = fetch->pieces[straggler.order.piece];

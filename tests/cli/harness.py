@@ -56,8 +56,9 @@ def started(*arguments, env=None, **streams):
 
 
 def notes(stderr):
-    """The lines of standard error, without the progress that a slow machine adds."""
-    return [line for line in stderr.decode(errors="replace").splitlines() if not line.endswith(" left")]
+    """The lines of standard error, without the progress that a slow machine adds or the word on unchecked reads."""
+    lines = stderr.decode(errors="replace").splitlines()
+    return [line for line in lines if not line.endswith(" left") and not line.startswith("reads are unchecked")]
 
 
 def refusal(*arguments, status=1, **options):

@@ -76,7 +76,8 @@ def test_a_nan_weight(tensor, named, model):
 
 
 def test_a_shard_that_is_cut_while_the_model_runs(model):
-    with started("chat", "--model-root", model, "--max-new", 1, "--reasoning-effort", "none") as process:
+    options = ["--max-new", 1, "--reasoning-effort", "none", "--cache", 0]
+    with started("chat", "--model-root", model, *options) as process:
         process.stdin.write(b"first\n")
         process.stdin.flush()
         assert any(b"cut short" in line for line in process.stderr)

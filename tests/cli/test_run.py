@@ -38,11 +38,11 @@ def prompt_of(*arguments, **options):
 
 
 def test_json_fields_and_each_expert_read_once_a_pass(tmp_path):
-    reply = run_json(TINY, *SHORT, "--router-trace", tmp_path / "trace", "--device", "cpu")
+    reply = run_json(TINY, *SHORT, "--router-trace", tmp_path / "trace", "--device", "cpu", "--cache", 0)
     assert list(reply) == ["prompt_ids", "ids", "text", "finish_reason", "stats"]
     assert (reply["prompt_ids"], len(reply["ids"]), reply["finish_reason"]) == (list(b"hello"), 4, "length")
     stats = reply["stats"]
-    assert set(stats) == {"prefill_seconds", "decode_seconds", "passes", "expert_bytes_read"}
+    assert set(stats) == {"prefill_seconds", "decode_seconds", "passes", "expert_bytes_read", "prefill", "decode"}
     assert min(stats["prefill_seconds"], stats["decode_seconds"]) > 0
     assert stats["passes"] == 4
 
@@ -224,7 +224,8 @@ def test_a_filter_without_a_temperature_is_greedy_and_says_so():
 def test_stats_and_the_layer_profile_go_to_standard_error():
     process = millrace("run", "--model-root", TINY, *SHORT, "--json", "--stats", "--layer-profile", "--threads", 3)
     assert len(json.loads(process.stdout)["ids"]) == 4
-    heading, *rows, model, prompt, decode, experts = notes(process.stderr)
+    lines = notes(process.stderr)
+    heading, *rows, model, prompt, decode = (line for line in lines if not line.startswith("  "))
     assert heading.split() == ["phase", "layer", "kind", "attention_ms", "feed_forward_ms", "read_wait_ms"]
     assert [row.split()[:3] for row in rows] == [
         [phase, str(layer), "MLA" if layer in (3, 7, 8) else "KDA"]
@@ -234,7 +235,11 @@ def test_stats_and_the_layer_profile_go_to_standard_error():
     assert re.match("model: 9 layers on CPU .*3 threads", model)
     assert re.fullmatch(r"prompt: 5 tokens \(0 reused\) .* passes: 1", prompt)
     assert re.fullmatch("decode: 4 tokens .* passes: 3", decode)
-    assert re.match(r"experts: [\d.]+ .B read", experts)
+    time, experts, read_ahead, drive = lines[-4:]
+    assert re.fullmatch(r"  time: [\d.]+ s read wait, [\d.]+ s compute", time)
+    assert re.fullmatch(r"  experts: [\d.]+ .B read, [\d.]+ .B a token; cache hit rate [\d.]+%", experts)
+    assert re.fullmatch(r"  read-ahead: \d+ experts, precision [\d.]+%, .* read in vain", read_ahead)
+    assert re.fullmatch(r"  drive 1 '.*': [\d.]+ GB/s .* share 100.0%, last in (\d+) of \1 layers", drive)
 
 
 def test_text_streams_and_ctrl_c_stops_it(endless):

@@ -15,6 +15,11 @@ std::filesystem::path golden_path(std::string_view name) {
 
 std::optional<std::filesystem::path> released_files() { return environment_variable("MILLRACE_K3_FILES"); }
 
+size_t fault_seeds(size_t usual) {
+  const std::optional<std::string> given = environment_variable("MILLRACE_FAULT_SEEDS");
+  return given ? std::stoul(*given) : usual;
+}
+
 std::string read_bytes(const std::filesystem::path& path) {
   const File file = File::open(path);
   std::string bytes(file.size_bytes(), '\0');

@@ -16,6 +16,9 @@ std::filesystem::path golden_path(std::string_view name);
 // The folder in MILLRACE_K3_FILES, with the released config, tokenizer and index. Tests that need it skip without it.
 std::optional<std::filesystem::path> released_files();
 
+// How many seeds a fault test tries: MILLRACE_FAULT_SEEDS, or else `usual`.
+size_t fault_seeds(size_t usual);
+
 std::string read_bytes(const std::filesystem::path& path);
 void write_bytes(const std::filesystem::path& path, std::string_view bytes);
 
