@@ -23,7 +23,6 @@ HWY_INLINE void multiply_segment(const TileWeights& tile, size_t first_group, si
                                  size_t rows, size_t ahead_bytes, float* totals) {
   for (; rows >= kRows; rows -= kRows, totals += kRows * kTileOutputs) {
     TileSums<kRows> sums;
-    sums.clear();
     for (size_t group = first_group; group < end_group; ++group, packed += kRows * kGroupColumns) {
       MILLRACE_UNROLL
       for (size_t output = 0; output < kTileOutputs; ++output) {

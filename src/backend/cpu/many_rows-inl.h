@@ -64,7 +64,6 @@ HWY_INLINE void multiply_tile(const float* decoded, const float* packed, size_t 
                               float* totals) {
   const Wide d;
   TileSums<kRows> sums;
-  sums.clear();
   for (size_t group = 0; group < groups; ++group) {
     coming.step();
     MILLRACE_UNROLL

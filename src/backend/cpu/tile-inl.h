@@ -62,7 +62,7 @@ template <size_t kRows>
 struct TileSums {
   Vector sums[kRows][kTileOutputs];
 
-  HWY_INLINE void clear() {
+  HWY_INLINE TileSums() {
     MILLRACE_UNROLL
     for (size_t index = 0; index < kRows * kTileOutputs; ++index)
       sums[index / kTileOutputs][index % kTileOutputs] = hn::Zero(Wide());
