@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "checkpoint/model_folder.h"
+#include "storage/placement/drive_folder.h"
 
 namespace millrace {
 namespace {
@@ -9,7 +10,7 @@ namespace {
 // Not all that the folder holds: earlier output may lie there too.
 bool is_model_file(std::string_view name) {
   return name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json") || name.ends_with("config.json") ||
-         name == "tiktoken.model";
+         name == "tiktoken.model" || name == kManifestName || name == kChecksumTableName;
 }
 
 }  // namespace
@@ -32,6 +33,10 @@ std::optional<File> OutputFiles::create(std::string_view option, const std::opti
     if (std::filesystem::is_regular_file(*path, ignored) && std::filesystem::equivalent(*path, other.path, ignored)) {
       fail("{} {} would overwrite {}; choose another file", option, quote_path(*path), other.role);
     }
+  }
+  if (std::filesystem::is_regular_file(*path, ignored) &&
+      is_drive_folder(std::filesystem::canonical(*path, ignored).parent_path())) {
+    fail("{} {} would overwrite a file of a placed drive; choose another file", option, quote_path(*path));
   }
   protect(*path, fmt::format("the file of {}", option));
   return File::create(*path);

@@ -5,7 +5,6 @@ import shutil
 import subprocess
 
 import pytest
-
 from harness import GOLDEN, TINY, command, copy_model, environment, millrace, notes, refusal
 
 
@@ -69,7 +68,7 @@ def test_logits_are_the_same_bytes_in_every_layout(name, drives, tmp_path):
 
 
 def test_reads_are_said_to_be_unchecked_once_until_indexed(model):
-    assert sum("unchecked" in line for line in notes(millrace(*run_arguments(model)).stderr)) == 1
+    assert millrace(*run_arguments(model)).stderr.count(b"unchecked") == 1
     assert "checked from now on" in notes(millrace("index", "--model-root", model).stderr)[-1]
     assert b"unchecked" not in millrace(*run_arguments(model)).stderr
     assert "already" in notes(millrace("index", "--model-root", model).stderr)[-1]
@@ -140,6 +139,12 @@ def test_a_read_only_folder_is_explained(model, drives):
     assert "ln -s" in refusal("index", "--model-root", model)
     assert "ln -s" in refusal("place", "--model-root", model, *drive_options(drives))
     model.chmod(0o755)
+
+
+def test_output_never_overwrites_a_placement(model, drives):
+    place(model, drives[:1], "--move")
+    for path in [model / "millrace.placement", *drives[0].glob("millrace-*/extents")]:
+        assert "would overwrite" in refusal(*run_arguments(model), "--logits-out", path)
 
 
 def test_a_second_place_is_refused(model, drives):

@@ -1,6 +1,5 @@
 #include <array>
 
-#include "base/system.h"
 #include "checkpoint/model_folder.h"
 #include "placement/rig.h"
 #include "storage/placement/planner.h"
@@ -13,7 +12,7 @@ using Fault = FaultyDisk::Fault;
 enum class Change : uint8_t { kFirstPlacing, kMove, kAddDrive, kRemoveDrive, kReplaceDrive, kLoseDrive, kRestore };
 constexpr uint64_t kChanges = 7;
 
-uint64_t seed_count() { return std::stoull(environment_variable("MILLRACE_FAULT_SEEDS").value_or("350")); }
+uint64_t seed_count() { return fault_seeds(350); }
 
 // Runs the work under seeded faults, checking after each that every weight is still right, and then lets it finish.
 // Returns how many faults struck.

@@ -105,6 +105,22 @@ TEST_F(Placing, FreedSpaceIsGivenBackWithOrWithoutHoles) {
   }
 }
 
+TEST_F(Placing, ExtentsOfSeveralPagesShareGapsAndAreCompacted) {
+  write_small_model(at("wide"), 3, 416);
+  fs::copy(at("wide"), root = at("home/wide"));
+  disk.has_holes = false;
+  for (const Rates& rates : {Rates{{"a", 1}}, three_, Rates{{"a", 1}, {"b", 5}}, Rates{{"a", 1}, {"c", 1}}}) {
+    PlaceRequest wish = request(rates, 1, true);
+    wish.batch_bytes = kMiB;
+    place_model(wish, disk);
+    EXPECT_EQ(first_wrong_home(open(), at("wide")), "");
+    const Manifest placed = manifest();
+    ASSERT_EQ(placed.grid.extent_bytes(), 2 * kPageBytes);
+    // Gaps that are smaller than the file's last extent remain.
+    EXPECT_LT(allocated_bytes(folder_on("a") / kDataName), placed.bytes_on(0) + placed.grid.total_bytes() / 50);
+  }
+}
+
 TEST_F(Placing, MoveFitsWhereACopyWouldNot) {
   const Rates rates = {{"home", 3}, {"a", 1}};
   disk.capacities = {{"home", allocated_bytes(at("home")) + grid_.total_bytes() / 2}, {"a", grid_.total_bytes() / 2}};

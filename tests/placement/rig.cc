@@ -154,7 +154,7 @@ void flip_bit(const Path& file, uint64_t offset) {
   write_bytes(file, bytes);
 }
 
-void write_small_model(const Path& folder, uint64_t seed) {
+void write_small_model(const Path& folder, uint64_t seed, size_t expert_width) {
   ModelConfig config = resized_config(released_config(), 4, 12, kMinTokenizerVocabSize);
   config.stop_tokens = {0};
   config.hidden_width = 48;
@@ -163,8 +163,8 @@ void write_small_model(const Path& folder, uint64_t seed) {
   config.kda.head_width = 16;
   config.mla = {2, 24, 16, 16, 8, 16};
   config.moe.experts_per_token = 2;
-  config.moe.latent_width = 96;
-  config.moe.inner_width = 96;
+  config.moe.latent_width = expert_width;
+  config.moe.inner_width = expert_width;
   synthesize_checkpoint(folder, {config, seed});
 }
 

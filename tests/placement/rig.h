@@ -65,7 +65,7 @@ class FaultyDisk final : public DiskAccess {
 // The space that the files under a folder take.
 uint64_t allocated_bytes(const Path& path);
 void flip_bit(const Path& file, uint64_t offset);
-void write_small_model(const Path& folder, uint64_t seed);
+void write_small_model(const Path& folder, uint64_t seed, size_t expert_width = 96);
 
 // A small model in "home/model", and empty drives "a" to "e".
 class Rig {

@@ -13,6 +13,7 @@
 #include <memory>
 
 #include "base/error.h"
+#include "checkpoint/model_folder.h"
 #include "storage/placement/record.h"
 
 namespace millrace {
@@ -35,6 +36,10 @@ std::vector<fs::path> endings_of(fs::path path) {
 
 fs::path drive_folder(const fs::path& drive_path, uint64_t placement_id) {
   return drive_path / fmt::format("millrace-{:016x}", placement_id);
+}
+
+bool is_drive_folder(const fs::path& folder) {
+  return !is_absent(folder / kLabelName) && !is_absent(folder / kDataName);
 }
 
 std::string encode_label(uint64_t placement_id, uint64_t drive_id) {

@@ -16,6 +16,8 @@ inline constexpr std::string_view kDataName = "extents";
 // Named after the placement, so that models can share a drive.
 std::filesystem::path drive_folder(const std::filesystem::path& drive_path, uint64_t placement_id);
 
+bool is_drive_folder(const std::filesystem::path& folder);
+
 std::string encode_label(uint64_t placement_id, uint64_t drive_id);
 // The id of the drive at this path. Nothing if it has no sound label of this placement.
 std::optional<uint64_t> read_drive_id(const std::filesystem::path& drive_path, uint64_t placement_id);

@@ -1,6 +1,9 @@
 #include "storage/placement/place.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <cerrno>
 #include <map>
 
 #include "base/error.h"
@@ -33,6 +36,9 @@ std::vector<fs::path> checked_paths(const PlaceRequest& request) {
     std::error_code error;
     if (!fs::is_directory(drive.path, error)) {
       fail("{} is not a folder; mount the drive, or create the folder on it", quote_path(drive.path));
+    }
+    if (::access(drive.path.c_str(), W_OK) != 0) {
+      fail("cannot write in {}: {}; check its permissions", quote_path(drive.path), describe_errno(errno));
     }
     paths.push_back(fs::canonical(drive.path));
     if (std::count(paths.begin(), paths.end(), paths.back()) > 1) {

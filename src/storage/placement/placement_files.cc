@@ -37,7 +37,7 @@ Manifest load_manifest(const fs::path& root, const ModelConfig& config, const No
     fail("{} holds other weights than were placed; to give up the old ones, delete {} and the folder {} on each drive",
          quote_path(root), quote_path(root / kManifestName), quote_path(drive_folder({}, manifest.id)));
   }
-  if (!is_absent(root / kDataName) && !is_absent(root / kLabelName)) {
+  if (is_drive_folder(root)) {
     fail("{} is a drive's folder; copy all its files but {} and {} to a new folder, and give that as --model-root",
          quote_path(root), quote(kDataName), quote(kLabelName));
   }
