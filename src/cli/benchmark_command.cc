@@ -24,6 +24,17 @@ double parse_positive(std::string_view text, const char* what) {
   return *value;
 }
 
+bool all_experts_have_checksums(const StoredModel& model) {
+  for (const std::vector<ShardRange>& layer : model.catalogue.experts) {
+    for (const ShardRange& expert : layer) {
+      for (const Extent& extent : model.map->extents_of(expert)) {
+        if (!extent.checksum) return false;
+      }
+    }
+  }
+  return true;
+}
+
 class BenchmarkCommand final : public Command {
  public:
   void declare(Options& options) override {
@@ -68,9 +79,7 @@ class BenchmarkCommand final : public Command {
     const std::string model = engine->compute_description();
     const BenchmarkResult result =
         run_benchmark(*engine, benchmark_, {show_step(), byte_progress("computing checksums")});
-    const StoredModel& stored = engine->stored();
-    const bool checked = !benchmark_.emulated_bytes_per_second.empty() ||
-                         stored.map->extents_of(stored.catalogue.experts.back().front()).front().checksum.has_value();
+    const bool checked = !benchmark_.emulated_bytes_per_second.empty() || all_experts_have_checksums(engine->stored());
     const BenchmarkReport report{model, is_synthetic(engine_.model_root), checked, benchmark_, result};
     console().print(json_ ? report.json() : report.text());
     return 0;

@@ -1,6 +1,8 @@
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <new>
@@ -19,11 +21,21 @@ void occupy_closed_streams() {
   }
 }
 
+// Every shard of every mirror stays open, which passes the usual soft limits. macOS refuses much more than this.
+void allow_many_open_files() {
+  constexpr rlim_t kOpenFiles = 10240;
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = std::max(limit.rlim_cur, std::min(limit.rlim_max, kOpenFiles));
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   using namespace millrace;
   occupy_closed_streams();
+  allow_many_open_files();
   // A file size limit or a closed pipe should be a failed write with a message, as a full disk is.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);

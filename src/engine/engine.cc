@@ -54,6 +54,7 @@ void Engine::reopen(std::shared_ptr<const WeightMap> map, std::vector<std::uniqu
   options_.streaming = streaming;
   store_.reset();  // Never hold two caches.
   store_ = open_store(std::move(map), std::move(drives));
+  store_->experts.take_all_memory();
   model_.use_store(*store_);
 }
 
@@ -69,7 +70,12 @@ void Engine::save_usage() {
 
 PhaseStats Engine::timed_pass(std::span<const PassShare> shares, PassObserver& observer) {
   size_t rows = 0;
-  for (const PassShare& share : shares) rows += share.tokens.size();
+  size_t positions = 0;
+  for (const PassShare& share : shares) {
+    rows += share.tokens.size();
+    positions += share.sequence->length() + share.tokens.size();
+  }
+  store_->experts.resize_cache(plan_.cache_slots_beside(positions, rows));
   const ReadCounters before = read_counters();
   const Stopwatch time;
   model_.forward(shares, observer);

@@ -57,7 +57,7 @@ class Engine {
   std::string compute_description() const;
   std::string description() const;
 
-  // Model::forward(), measured.
+  // Model::forward(), with room made for it, and measured.
   PhaseStats timed_pass(std::span<const PassShare> shares, PassObserver& observer);
 
   // The most rows of a pass while the context holds `positions`. Throws an Error if memory allows none.

@@ -15,12 +15,20 @@ constexpr size_t kMinExpertBuffers = 4;
 }  // namespace
 
 size_t MemoryPlan::rows_per_pass(size_t positions) const {
-  const uint64_t cache_bytes = round_up(positions, kPagePositions) * bytes_per_position;
-  if (cache_bytes + bytes_per_row > flexible_bytes) {
-    fail("a context of {} tokens needs {} of memory and {} is left for it; shorten it or close other programs",
-         positions, format_bytes(cache_bytes + bytes_per_row), format_bytes(flexible_bytes));
+  const uint64_t latent_bytes = round_up(positions, kPagePositions) * bytes_per_position;
+  const uint64_t room_bytes = flexible_bytes + (cache_yields ? cache_slots * bytes_per_slot : 0);
+  if (latent_bytes + bytes_per_row > room_bytes) {
+    fail("a context of {} tokens needs {} of memory and {} is left for it; shorten it{} or close other programs",
+         positions, format_bytes(latent_bytes + bytes_per_row), format_bytes(room_bytes),
+         !cache_yields && cache_slots > 0 ? ", lower --cache" : "");
   }
-  return (flexible_bytes - cache_bytes) / bytes_per_row;
+  return (room_bytes - latent_bytes) / bytes_per_row;
+}
+
+size_t MemoryPlan::cache_slots_beside(size_t positions, size_t rows) const {
+  const uint64_t needed_bytes = round_up(positions, kPagePositions) * bytes_per_position + rows * bytes_per_row;
+  if (!cache_yields || needed_bytes <= flexible_bytes) return cache_slots;
+  return cache_slots - std::min<uint64_t>(cache_slots, divide_up(needed_bytes - flexible_bytes, bytes_per_slot));
 }
 
 MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, uint64_t available_bytes,
@@ -48,7 +56,9 @@ MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, ui
          format_bytes(spare_bytes));
   }
   // A buffer is a little larger than its expert.
-  if (!cache_bytes) plan.cache_slots = std::min(plan.cache_slots, spare_bytes / 2 / buffer_bytes);
+  if (!cache_bytes) plan.cache_slots = std::min<uint64_t>(plan.cache_slots, spare_bytes / 2 / buffer_bytes);
+  plan.cache_yields = !cache_bytes;
+  plan.bytes_per_slot = buffer_bytes;
   spare_bytes -= plan.cache_slots * buffer_bytes;
   // With room for a whole layer, a prompt's next layer can be read while this one computes.
   plan.expert_buffers = kMinExpertBuffers + std::min<uint64_t>(config.moe.experts + config.moe.experts_per_token,

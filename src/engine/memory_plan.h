@@ -12,13 +12,18 @@ struct MemoryPlan {
   uint64_t trunk_bytes = 0;
   size_t expert_buffers = 0;
   size_t cache_slots = 0;
+  // A cache whose size the user did not choose gives way to a long context or a wide pass, which save far more reading.
+  bool cache_yields = false;
   // The rest is shared by the latent cache and a pass's rows.
   uint64_t flexible_bytes = 0;
+  uint64_t bytes_per_slot = 0;
   uint64_t bytes_per_position = 0;
   uint64_t bytes_per_row = 0;
 
   // The most rows of a pass while the context holds `positions`. Throws an Error if that is none.
   size_t rows_per_pass(size_t positions) const;
+  // What is left of the cache during such a pass.
+  size_t cache_slots_beside(size_t positions, size_t rows) const;
 };
 
 // Throws an Error that gives the minimum if `available_bytes` is too little. Without `cache_bytes`, the expert cache

@@ -33,8 +33,8 @@ class Benchmark {
     engine_.reopen(engine_.stored().map, make_drives(*engine_.stored().map), {.cache_bytes = 0, .read_ahead = 0});
     const Passes brief = workload_.run_briefly();
     const Passes expected = workload_.run({.progress = progress_of("reference run")});
-    prompt_scale_ = scale_for(expected.front().stats);
-    decode_scale_ = scale_for(total_of(std::span(expected).subspan(1)));
+    prompt_scale_ = scale_for(expected.front().stats, 0);
+    decode_scale_ = scale_for(total_of(std::span(expected).subspan(1)), options_.prompt_tokens);
 
     for (const BenchmarkArm& arm : options_.arms) {
       progress_of("checking " + quote(arm.name))(0);
@@ -74,17 +74,17 @@ class Benchmark {
     if (!emulates()) ceilings_.read_bytes_per_second = measure_model_drives(engine_.stored(), engine_.cancellation());
   }
 
-  Floor floor_for(const PhaseStats& stats, double drive_bytes_per_second) const {
+  Floor floor_for(const PhaseStats& stats, size_t context, double drive_bytes_per_second) const {
     const auto needed_bytes =
         static_cast<double>(stats.reads.experts_needed * expert_layout(engine_.config().moe).size_bytes);
-    PassWork work = pass_work(engine_.config(), stats.passes, stats.rows, needed_bytes);
+    PassWork work = pass_work(engine_.config(), stats.passes, context, stats.rows, needed_bytes);
     work.read_bytes = static_cast<double>(stats.reads.expert_bytes_read);
     return floor_of(work, {drive_bytes_per_second, ceilings_.memory_bytes_per_second, ceilings_.operations_per_second});
   }
 
-  double scale_for(const PhaseStats& uncached) const {
+  double scale_for(const PhaseStats& uncached, size_t context) const {
     if (options_.scale || !emulates()) return options_.scale.value_or(1);
-    const Floor floor = floor_for(uncached, sum_of(options_.emulated_bytes_per_second));
+    const Floor floor = floor_for(uncached, context, sum_of(options_.emulated_bytes_per_second));
     return floor.read_seconds / (kAutoReadToCompute * floor.compute_seconds());
   }
 
@@ -156,7 +156,8 @@ class Benchmark {
       std::sort(totals.begin(), totals.end(),
                 [](const auto& left, const auto& right) { return left.seconds < right.seconds; });
       result.stats = totals[totals.size() / 2];
-      result.floor = floor_for(result.stats, result.drive_bytes_per_second);
+      result.floor =
+          floor_for(result.stats, first == 0 ? 0 : options_.prompt_tokens + first - 1, result.drive_bytes_per_second);
       return result;
     };
     const size_t skipped = first_reported_token(arm);

@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "base/stopwatch.h"
+#include "base/system.h"
 
 namespace millrace {
 namespace {
@@ -75,6 +76,9 @@ struct ReadTrial : std::enable_shared_from_this<ReadTrial> {
 }  // namespace
 
 HostMemory make_trial_memory(ThreadPool& pool) {
+  if (available_memory_bytes() < kTrialMemoryBytes)
+    fail("measuring memory bandwidth takes {} more than is available; close other programs",
+         format_bytes(kTrialMemoryBytes));
   HostMemory memory(kTrialMemoryBytes);
   pool.for_each(kTrialMemoryBytes / kTaskBytes,
                 [&](size_t task, size_t) { std::memset(memory.data() + task * kTaskBytes, 1, kTaskBytes); });

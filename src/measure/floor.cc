@@ -1,10 +1,11 @@
 #include "measure/floor.h"
 
 #include "checkpoint/layout.h"
+#include "model/sequence.h"
 
 namespace millrace {
 
-PassWork pass_work(const ModelConfig& config, size_t passes, size_t rows, double expert_bytes) {
+PassWork pass_work(const ModelConfig& config, size_t passes, size_t context, size_t rows, double expert_bytes) {
   size_t trunk_weights = 0;
   for (size_t layer = 0; layer < config.layers(); ++layer) {
     for (const TensorSpec& tensor : layer_tensors(config, layer)) {
@@ -15,10 +16,18 @@ PassWork pass_work(const ModelConfig& config, size_t passes, size_t rows, double
   const size_t head_weights = config.vocab_size * config.hidden_width;
   const size_t routed_weights =
       (config.layers() - config.dense_layers) * moe.experts_per_token * 3 * moe.latent_width * moe.inner_width;
+  const MlaConfig& mla = config.mla;
+  const auto mla_layers =
+      static_cast<size_t>(std::count(config.attention.begin(), config.attention.end(), AttentionKind::kMla));
+  const size_t seen_positions = context + (rows + 1) / 2;  // By the average row.
+  const size_t attention_products =
+      mla_layers * seen_positions * mla.heads * (2 * mla.latent_width + mla.shared_key_width);
+  const size_t pass_bytes =
+      (trunk_weights + head_weights) * sizeof(uint16_t) + seen_positions * latent_bytes_per_position(config);
   return {.read_bytes = expert_bytes,
-          .multiplied_bytes =
-              expert_bytes + static_cast<double>(passes * (trunk_weights + head_weights) * sizeof(uint16_t)),
-          .operations = 2 * static_cast<double>(rows * (trunk_weights + routed_weights) + passes * head_weights)};
+          .multiplied_bytes = expert_bytes + static_cast<double>(passes * pass_bytes),
+          .operations = 2 * static_cast<double>(rows * (trunk_weights + routed_weights + attention_products) +
+                                                passes * head_weights)};
 }
 
 Floor floor_of(const PassWork& work, const Ceilings& ceilings) {

@@ -12,15 +12,16 @@ struct Ceilings {
   double operations_per_second = 0;
 };
 
-// What passes cannot avoid. Only products with weights count, so the floor errs low.
+// What passes cannot avoid. Only products with weights and with the latent cache count, so the floor errs low.
 struct PassWork {
   double read_bytes = 0;
   double multiplied_bytes = 0;
   double operations = 0;
 };
 
-// For passes that each make one row of logits, with `rows` rows among them, using `expert_bytes` of experts in all.
-PassWork pass_work(const ModelConfig& config, size_t passes, size_t rows, double expert_bytes);
+// For passes that each make one row of logits, over `rows` consecutive positions that follow `context` others, using
+// `expert_bytes` of experts in all.
+PassWork pass_work(const ModelConfig& config, size_t passes, size_t context, size_t rows, double expert_bytes);
 
 struct Floor {
   double read_seconds = 0;

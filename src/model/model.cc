@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <map>
 
 #include "base/bf16.h"
 #include "base/stopwatch.h"
@@ -13,12 +14,16 @@
 namespace millrace {
 namespace {
 
-// Logits and embeddings go between host and backend this many rows at a time, which bounds their memory.
-constexpr size_t kTransferRows = 128;
+// Logits are made this many rows at a time, which bounds their memory.
+constexpr size_t kLogitRows = 128;
 // No branch has more rows than this taken from the workspace at once.
 constexpr size_t kMaxBranchTakes = 16;
 
 size_t block_count(const ModelConfig& config) { return divide_up(config.layers(), config.layers_per_block); }
+
+bool all_finite(std::span<const float> values) {
+  return std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); });
+}
 
 struct LogitRow {
   size_t share;
@@ -69,7 +74,7 @@ uint64_t Model::workspace_bytes_per_row(const ModelConfig& config) {
 }
 
 Workspace Model::prepare_workspace(size_t rows) {
-  const size_t logit_floats = std::min(rows, kTransferRows) * config_.vocab_size;
+  const size_t logit_floats = std::min(rows, kLogitRows) * config_.vocab_size;
   const size_t padding_floats = (block_count(config_) + kMaxBranchTakes) * Workspace::kAlignmentFloats;
   const size_t size_bytes = rows * workspace_bytes_per_row(config_) + (logit_floats + padding_floats) * sizeof(float);
   // A long prompt's workspace is given back, since the latent cache grows into that memory.
@@ -103,33 +108,33 @@ void Model::forward(std::span<const PassShare> shares, PassObserver& observer) {
   for (const PassShare& share : shares) share.sequence->end_pass(share.committed_rows());
 }
 
+// A row costs a whole extent to read and check, so each distinct token is read once.
 void Model::embed(std::span<const PassShare> shares, Rows output) {
+  std::map<TokenId, std::vector<size_t>> rows_by_token;
+  size_t next_row = 0;
+  for (const PassShare& share : shares) {
+    for (const TokenId token : share.tokens) rows_by_token[token].push_back(next_row++);
+  }
   const size_t row_bytes = output.width * sizeof(uint16_t);
   std::vector<NamedRange> ranges;
-  for (const PassShare& share : shares) {
-    for (const TokenId token : share.tokens) {
-      ranges.push_back({{embedding_.shard, embedding_.offset + token * row_bytes, row_bytes},
-                        fmt::format("the embedding of token {}", token)});
-    }
+  ranges.reserve(rows_by_token.size());
+  for (const auto& [token, rows] : rows_by_token) {
+    ranges.push_back({{embedding_.shard, embedding_.offset + token * row_bytes, row_bytes},
+                      fmt::format("the embedding of token {}", token)});
   }
-  for (size_t first = 0; first < ranges.size(); first += kTransferRows) {
-    const size_t count = std::min(kTransferRows, ranges.size() - first);
-    std::vector<std::byte> stored(count * row_bytes);
-    store_->ranges.read(std::span(ranges).subspan(first, count),
-                        [&](size_t row, uint64_t offset, std::span<const std::byte> bytes) {
-                          std::memcpy(stored.data() + row * row_bytes + offset, bytes.data(), bytes.size());
-                        });
-    std::vector<float> values(count * output.width);
+
+  auto next = rows_by_token.begin();
+  std::vector<std::byte> stored(row_bytes);
+  std::vector<float> values(output.width);
+  store_->ranges.read(ranges, [&](size_t index, uint64_t offset, std::span<const std::byte> bytes) {
+    std::memcpy(stored.data() + offset, bytes.data(), bytes.size());
+    if (offset + bytes.size() < row_bytes) return;
     widen_bf16(stored, values.data());
     // Left to a router, this would be blamed on the first layers, whose shards are others.
-    const auto damaged =
-        std::find_if_not(values.begin(), values.end(), [](float value) { return std::isfinite(value); });
-    if (damaged != values.end()) {
-      fail("{} is NaN or infinite, so it is damaged; download or copy the last shards again",
-           ranges[first + static_cast<size_t>(damaged - values.begin()) / output.width].name);
-    }
-    backend_.upload(std::as_bytes(std::span(values)), output.row(first));
-  }
+    if (!all_finite(values))
+      fail("{} is NaN or infinite, so it is damaged; download or copy the last shards again", ranges[index].name);
+    for (const size_t row : (next++)->second) backend_.upload(std::as_bytes(std::span(values)), output.row(row));
+  });
 }
 
 void Model::make_input(const BranchInput& weights, std::span<const Rows> residuals, Rows input) {
@@ -214,15 +219,15 @@ void Model::report_logits(std::span<const PassShare> shares, std::span<const Row
     make_input(trunk_.head_input, sources, inputs.rows(first, count));
   }
 
-  const Rows logits = workspace.take(std::min(wanted.size(), kTransferRows), config_.vocab_size);
+  const Rows logits = workspace.take(std::min(wanted.size(), kLogitRows), config_.vocab_size);
   std::vector<float> row(config_.vocab_size);
   for (size_t index = 0; index < wanted.size(); ++index) {
-    if (index % kTransferRows == 0) {
-      const size_t count = std::min(kTransferRows, wanted.size() - index);
+    if (index % kLogitRows == 0) {
+      const size_t count = std::min(kLogitRows, wanted.size() - index);
       backend_.multiply(trunk_.head, inputs.rows(index, count), logits.rows(0, count));
     }
-    backend_.download(logits.row(index % kTransferRows), std::as_writable_bytes(std::span(row)));
-    if (!std::all_of(row.begin(), row.end(), [](float logit) { return std::isfinite(logit); })) {
+    backend_.download(logits.row(index % kLogitRows), std::as_writable_bytes(std::span(row)));
+    if (!all_finite(row)) {
       fail(
           "a logit at position {} is NaN or infinite, so a weight of the last layer or the head is damaged; download "
           "or copy the last shards again",

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/units.h"
 
 namespace millrace {
 
@@ -104,6 +105,9 @@ void Sequence::restore(const Snapshot& snapshot) {
     }
   }
   length_ = snapshot.length;
+  backend_->finish();
+  page_sets_.resize(divide_up(length_, kPagePositions));
+  for (LayerState& layer : layers_) layer.pages.resize(std::min(layer.pages.size(), page_sets_.size()));
   provisional_rows_ = 0;
   intact_ = true;
 }

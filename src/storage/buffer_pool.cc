@@ -20,6 +20,11 @@ void BufferPool::stock(size_t count) const {
   while (buffers.size() < count) buffers.emplace_back(take())->touch();
 }
 
+void BufferPool::trim(size_t count) const {
+  const std::lock_guard lock(shelf_->mutex);
+  if (shelf_->free.size() > count) shelf_->free.resize(count);
+}
+
 std::shared_ptr<HostMemory> BufferPool::take() const {
   std::unique_ptr<HostMemory> buffer;
   {

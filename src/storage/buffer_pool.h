@@ -17,6 +17,8 @@ class BufferPool {
   std::shared_ptr<HostMemory> take() const;
   // Makes this many buffers ready ahead of need.
   void stock(size_t count) const;
+  // Frees all but this many of the buffers that nobody holds.
+  void trim(size_t count) const;
 
  private:
   struct Shelf;

@@ -16,7 +16,7 @@ class ExpertCache {
   ExpertCache(const ModelConfig& config, size_t slots, const UsageCounts& earlier_runs)
       : experts_per_layer_(config.moe.experts),
         policy_(config, slots, earlier_runs),
-        held_(slots > 0 ? config.layers() * config.moe.experts : 0) {}
+        held_(config.layers() * config.moe.experts) {}
 
   void observe(size_t layer, std::span<const ExpertDemand> needed, size_t pass_rows) {
     policy_.observe(layer, needed, pass_rows);
@@ -28,6 +28,10 @@ class ExpertCache {
     const auto [admitted, evicted] = policy_.offer(key);
     if (evicted) held_[index_of(*evicted)] = {};
     if (admitted) held_[index_of(key)] = expert;
+  }
+
+  void resize(size_t slots) {
+    for (const ExpertKey evicted : policy_.resize(slots)) held_[index_of(evicted)] = {};
   }
 
  private:

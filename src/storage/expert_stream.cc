@@ -9,7 +9,8 @@
 namespace millrace {
 namespace {
 
-// Decoding needs no more than these, so they are made ready at start-up; a prompt takes the others as it goes.
+// Enough to decode with, made ready at start-up. Prompts and a filling cache take the others as they go, so that a
+// short run does not first wait for memory that it will never use.
 constexpr size_t kStockedBuffers = 48;
 // Taking every buffer at once would leave the drives idle until all were computed.
 constexpr size_t kMaxBatchExperts = 16;
@@ -149,7 +150,7 @@ std::vector<LandedExpert> ExpertStream::take_landed() {
   for (const Reading& reading : demanded_) fetches.push_back(reading.fetch);
   scheduler_.wait_for_any(fetches);
 
-  const size_t most = std::min(kMaxBatchExperts, divide_up(options_.buffers, 4));
+  const size_t most = std::min<uint64_t>(kMaxBatchExperts, divide_up(options_.buffers, 4));
   std::vector<LandedExpert> landed;
   for (auto reading = demanded_.begin(); reading != demanded_.end() && landed.size() < most;) {
     if (scheduler_.status_of(*reading->fetch).ended) {
@@ -175,6 +176,14 @@ LandedExpert ExpertStream::take(const Reading& reading) {
   cache_.offer({static_cast<uint32_t>(layer_), reading.expert}, landed.data);
   return landed;
 }
+
+void ExpertStream::resize_cache(size_t slots) {
+  if (std::exchange(options_.cache_slots, slots) == slots) return;
+  cache_.resize(slots);
+  buffers_.trim(options_.buffers);
+}
+
+void ExpertStream::take_all_memory() const { buffers_.stock(options_.buffers + options_.cache_slots); }
 
 ReadCounters ExpertStream::counters() const {
   return counters_ + ReadCounters{.wait_seconds = scheduler_.wait_seconds(), .drives = scheduler_.drive_counters()};

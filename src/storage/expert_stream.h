@@ -38,6 +38,11 @@ class ExpertStream {
   // Reads the likeliest of these whenever a drive has nothing better to do. Within a row, the surest comes first.
   void read_ahead(size_t layer, std::span<const uint32_t> predicted);
 
+  // Between passes. The memory of evicted experts goes back to the system.
+  void resize_cache(size_t slots);
+  // Before the first request, so that no later read waits for fresh pages.
+  void take_all_memory() const;
+
   ReadCounters counters() const;
   // How many rows chose each expert since the last call.
   UsageCounts take_usage();

@@ -121,7 +121,13 @@ void ReadDispatcher::feed(Lane& lane) {
             2 * lane.meter.latency_seconds() + (is_guess ? kGuessQueueSeconds : kChoiceQueueSeconds);
         if (static_cast<double>(lane.meter.bytes_in_flight()) > queue_seconds * lane.meter.bytes_per_second()) return;
       }
-      submit(lane, *fetch, order);
+      try {
+        submit(lane, *fetch, order);
+      } catch (const Error& no_memory) {
+        // This may be a drive's thread, so the pass has to hear of it through the fetch.
+        fetch->failure = no_memory.what();
+        fetch_ended.notify_one();
+      }
     }
     queue.size_bytes -= order.read_bytes;
     queue.orders.pop_front();
@@ -131,15 +137,17 @@ void ReadDispatcher::feed(Lane& lane) {
 void ReadDispatcher::submit(Lane& lane, Fetch& fetch, const Order& order) {
   Fetch::Piece& piece = fetch.pieces[order.piece];
   const Home& home = piece.extent.homes[order.home];
+  const bool lands_aside = std::exchange(piece.buffer_in_use, true);
+  const std::shared_ptr<HostMemory> buffer =
+      lands_aside ? std::make_shared<HostMemory>(order.read_bytes) : fetch.buffer;
   const double now = now_seconds();
   lane.meter.begin_read(order.read_bytes, now);
   const double expected_seconds =
       lane.meter.latency_seconds() + static_cast<double>(lane.meter.bytes_in_flight()) / lane.meter.bytes_per_second();
 
-  const bool lands_aside = std::exchange(piece.buffer_in_use, true);
-  const auto read = std::make_shared<Read>(
-      Read{order, home.drive, lands_aside ? std::make_shared<HostMemory>(order.read_bytes) : fetch.buffer, lands_aside,
-           now, now + options_.straggler_seconds + kStragglerFactor * expected_seconds});
+  const auto read =
+      std::make_shared<Read>(Read{order, home.drive, buffer, lands_aside, now,
+                                  now + options_.straggler_seconds + kStragglerFactor * expected_seconds});
   piece.wanted = false;
   piece.tries[order.home].under_way = true;
   fetch.bytes_begun += piece.extent.size_bytes;

@@ -106,8 +106,9 @@ void ReadDispatcher::give_up(Fetch& fetch, const Fetch::Piece& piece) {
   const std::string cause = !piece.last_fault.empty() ? piece.last_fault
                                                       : fmt::format("drive {}: {}", quote(lanes_[home.drive].name),
                                                                     home.file ? "it does not answer" : "it is missing");
-  fetch.failure = fmt::format("cannot read {} from {}; {}check the drive, or restore that data from a copy", fetch.name,
-                              cause, piece.tries.size() > 1 ? "its other homes failed too, so " : "");
+  fetch.failure =
+      fmt::format("cannot read {} from {}; {}check the drive, or give a good copy of the shards with --mirror",
+                  fetch.name, cause, piece.tries.size() > 1 ? "its other homes failed too, so " : "");
   fetch_ended.notify_one();
 }
 

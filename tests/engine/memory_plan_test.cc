@@ -65,11 +65,26 @@ TEST_F(Plan, NeverPromisesMoreThanThereIs) {
   for (uint64_t spare_bytes = 1; spare_bytes < 4000 * kGB; spare_bytes *= 3) {
     const MemoryPlan made = plan(least_bytes + spare_bytes);
     const uint64_t fixed_bytes = made.trunk_bytes + 2 * kda_state_bytes(config_) +
-                                 (made.expert_buffers + made.cache_slots) * expert_layout(config_.moe).size_bytes;
+                                 (made.expert_buffers + made.cache_slots_beside(100, made.rows_per_pass(100))) *
+                                     expert_layout(config_.moe).size_bytes;
     EXPECT_GE(made.expert_buffers, 1U);
     EXPECT_LE(fixed_bytes + 100 * made.bytes_per_position + made.rows_per_pass(100) * made.bytes_per_row,
               least_bytes + spare_bytes);
   }
+}
+
+TEST_F(Plan, OnlyTheDefaultCacheGivesWayToALongPrompt) {
+  const MemoryPlan by_default = plan(134 * kGB);
+  EXPECT_GT(by_default.rows_per_pass(100'000), 15'000U);
+  EXPECT_EQ(by_default.cache_slots_beside(100'000, by_default.rows_per_pass(100'000)), 0U);
+  EXPECT_EQ(by_default.cache_slots_beside(4096, 4096), by_default.cache_slots);
+  EXPECT_GT(by_default.cache_slots, 500U);
+
+  const MemoryPlan chosen = plan_memory(config_, catalogue_, 134 * kGB, 16 * kGB);
+  EXPECT_EQ(chosen.cache_slots_beside(4096, chosen.rows_per_pass(4096)), 911U);
+  EXPECT_THAT(error_of([&] { chosen.rows_per_pass(100'000); }), HasSubstr("lower --cache"));
+  EXPECT_THAT(error_of([&] { plan_memory(config_, catalogue_, 134 * kGB, 32 * kGB); }),
+              HasSubstr("an expert cache of 32.0 GB does not fit"));
 }
 
 TEST_F(Plan, ALongerContextLeavesFewerRowsAndAtLastNone) {

@@ -79,6 +79,17 @@ TEST(DriveMeter, FollowsADriveThatThrottlesAndIgnoresIdleTime) {
   }
 }
 
+TEST(DriveMeter, ForgivesOnePause) {
+  DriveMeter meter(7e9);
+  double now = 100;
+  for (int read = 0; read < 148; ++read) {
+    const double start = now;
+    meter.begin_read(kMaxExtentBytes, start);
+    meter.end_read(kMaxExtentBytes, start, now += read == 100 ? 5 : kMaxExtentBytes / 7e9);
+  }
+  EXPECT_GT(meter.bytes_per_second(), 2e9);
+}
+
 TEST(Checksum, IsXxh3) {
   EXPECT_EQ(checksum_of({}), 0x2d06800538d394c2U);
   EXPECT_EQ(checksum_of(bytes_of(std::string(100000, 'a'))), 0x8f809ef04c54838U);

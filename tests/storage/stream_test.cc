@@ -106,6 +106,11 @@ TEST_F(Stream, NeitherReadsNorGuessesWhatIsCached) {
   EXPECT_THAT(take_all(stream, 1, 2), ElementsAre(3, 4));
   EXPECT_THAT(pages_read_, ElementsAre(12));
   EXPECT_EQ(stream.counters().hit_rate(), 0.25);
+
+  stream.resize_cache(0);
+  stream.request(1, Experts{3, 4});
+  EXPECT_THAT(take_all(stream, 1, 2), ElementsAre(3, 4));
+  EXPECT_THAT(pages_read_, ElementsAre(12, 11, 12));
 }
 
 TEST_F(Stream, AdvisorTrustsAnExpertThatSeveralRowsPredict) {

@@ -1,0 +1,28 @@
+#include "measure/floor.h"
+
+#include <gtest/gtest.h>
+
+namespace millrace {
+namespace {
+
+constexpr double kTokenExpertBytes = 1472.0 * 17547264;
+
+TEST(Floor, KnowsWhatAReleasedTokenCosts) {
+  const PassWork work = pass_work(released_config(), 1, 0, 1, kTokenExpertBytes);
+  EXPECT_NEAR(work.multiplied_bytes - kTokenExpertBytes, 111.2e9, 0.2e9);
+  EXPECT_NEAR(work.operations, 111e9 + 97e9, 1e9);
+
+  const Floor floor = floor_of(work, {33.5e9, 500e9, 1e12});
+  EXPECT_NEAR(1 / floor.seconds(), 1.3, 0.01);
+  EXPECT_EQ(floor.compute_seconds(), floor.memory_seconds);
+}
+
+TEST(Floor, CountsAttentionOverTheContext) {
+  const PassWork first = pass_work(released_config(), 1, 0, 1, 0);
+  const PassWork later = pass_work(released_config(), 1, 100'000, 1, 0);
+  EXPECT_EQ(later.multiplied_bytes - first.multiplied_bytes, 1e5 * 24 * 576 * 4);
+  EXPECT_EQ(later.operations - first.operations, 1e5 * 24 * 96 * (576 + 512) * 2);
+}
+
+}  // namespace
+}  // namespace millrace
