@@ -5,7 +5,6 @@ import re
 from itertools import pairwise
 
 import pytest
-
 from harness import TINY, copy_model, millrace, notes, refusal, run_json
 
 PROMPT = ["--prompt", "hello there", "--max-new", 12]
