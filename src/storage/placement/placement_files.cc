@@ -226,9 +226,9 @@ void PlacementFiles::write_spare_model_files() {
 
 void PlacementFiles::erase_drive(size_t drive) {
   const fs::path folder = folder_of(drive);
-  // A folder without a label is another drive's to keep, unless it is empty.
-  std::error_code error;
-  if (!drives[drive].is_present && !(fs::is_empty(folder, error) && !error)) return;
+  // Another drive may lie at a missing one's path. What a kill left of a folder has neither label nor data.
+  const bool is_litter = !is_absent(folder) && is_absent(folder / kLabelName) && is_absent(folder / kDataName);
+  if (!drives[drive].is_present && !is_litter) return;
   drives[drive].data.reset();
   std::vector<std::string_view> names(kModelFiles.begin(), kModelFiles.end());
   // The label goes last, so that a run after a kill knows the rest for its own.
