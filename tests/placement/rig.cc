@@ -57,8 +57,11 @@ void FaultyDisk::act_out_fault(bool takes_space) {
     if (is_absent(path) || random_.below(2) == 0) continue;
     const File file = File::open_for_update(path);
     const HostMemory zeros(kPageBytes);
+    const std::string content = read_bytes(path);
     for (const auto& [offset, size] : writes) {
-      if (size > 0 && random_.below(2) == 0) file.write_at(offset, zeros.bytes());
+      // A page that was freed since is gone already.
+      const bool still_exists = content.find_first_not_of('\0', offset) < offset + size;
+      if (random_.below(2) == 0 && still_exists) file.write_at(offset, zeros.bytes());
     }
   }
   throw Killed();
