@@ -227,6 +227,8 @@ bool place_model(const PlaceRequest& request, DiskAccess& disk) {
 
   if (!files.manifest.settled || summary.shards_to_remove > 0) return carry_out_plan(files, planned, request);
   if (files.has_unrecorded_changes) files.commit();
+  // A kill can leave this behind with the placement still settled.
+  if (const fs::path partial = partial_path(files.root / kManifestName); !is_absent(partial)) disk.remove(partial);
   files.write_spare_manifests();
   files.write_spare_model_files();
   return true;
