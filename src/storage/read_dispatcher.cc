@@ -11,7 +11,7 @@ namespace {
 
 constexpr size_t kDeepQueueReads = 48;
 // Reads in flight cannot be taken back. So guesses, and pieces that another drive might yet do sooner, are sent only
-// as far ahead as keeps a drive busy: twice its latency and this much more.
+// as far ahead as keeps a drive busy: its latency and this much more.
 constexpr double kGuessQueueSeconds = 1e-3;
 constexpr double kChoiceQueueSeconds = 4e-3;
 constexpr size_t kShallowQueueReads = 3;
@@ -118,7 +118,7 @@ void ReadDispatcher::feed(Lane& lane) {
       const bool is_guess = fetch->priority == Priority::kGuess;
       if ((is_guess || fetch->pieces[order.piece].tries.size() > 1) && lane.in_flight.size() >= kShallowQueueReads) {
         const double queue_seconds =
-            2 * lane.meter.latency_seconds() + (is_guess ? kGuessQueueSeconds : kChoiceQueueSeconds);
+            lane.meter.latency_seconds() + (is_guess ? kGuessQueueSeconds : kChoiceQueueSeconds);
         if (static_cast<double>(lane.meter.bytes_in_flight()) > queue_seconds * lane.meter.bytes_per_second()) return;
       }
       try {
