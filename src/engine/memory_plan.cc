@@ -50,13 +50,12 @@ MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, ui
   }
   uint64_t spare_bytes = available_bytes - minimum_bytes;
   const uint64_t all_experts = (config.layers() - config.dense_layers) * config.moe.experts;
-  plan.cache_slots = std::min(all_experts, cache_bytes.value_or(spare_bytes / 2) / expert_bytes);
-  if (plan.cache_slots * buffer_bytes > spare_bytes && cache_bytes) {
+  // A chosen size counts the experts alone; the default counts their buffers, which are a little larger.
+  plan.cache_slots = std::min(all_experts, cache_bytes ? *cache_bytes / expert_bytes : spare_bytes / 2 / buffer_bytes);
+  if (cache_bytes && plan.cache_slots * buffer_bytes > spare_bytes) {
     fail("an expert cache of {} does not fit, since {} of memory is spare; lower --cache", format_bytes(*cache_bytes),
          format_bytes(spare_bytes));
   }
-  // A buffer is a little larger than its expert.
-  if (!cache_bytes) plan.cache_slots = std::min<uint64_t>(plan.cache_slots, spare_bytes / 2 / buffer_bytes);
   plan.cache_yields = !cache_bytes;
   plan.bytes_per_slot = buffer_bytes;
   spare_bytes -= plan.cache_slots * buffer_bytes;
