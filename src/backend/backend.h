@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/link.h"
 #include "backend/operands.h"
 #include "backend/views.h"
 
@@ -29,6 +30,8 @@ class Backend {
 
   // For people: "CPU (AVX2, 8 threads)".
   virtual std::string description() const = 0;
+  // Null where operations can read the host's memory, and have done so when they return.
+  virtual Link* link() { return nullptr; }
 
   // Zeroed, and aligned to at least 256 bytes.
   virtual std::unique_ptr<Buffer> allocate(size_t size_bytes) = 0;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <memory>
 #include <span>
 #include <vector>
 
@@ -75,10 +74,9 @@ struct Route {
 
 // One routed expert and the rows that chose it.
 struct ExpertWork {
-  Matrix gate;  // These three point into host memory, where the drives put them...
+  Matrix gate;
   Matrix up;
   Matrix down;
-  std::shared_ptr<const void> lease;  // ...which stays valid for as long as the backend holds a copy of this.
   std::span<const uint32_t> input_rows;
   Rows output;  // One row for each input row.
 };

@@ -20,14 +20,17 @@ HostMemory::HostMemory(size_t size_bytes) {
   bytes_ = {static_cast<std::byte*>(address), size_bytes};
 }
 
-HostMemory::HostMemory(HostMemory&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
+HostMemory::HostMemory(HostMemory&& other) noexcept
+    : bytes_(std::exchange(other.bytes_, {})), pin_(std::move(other.pin_)) {}
 
 HostMemory& HostMemory::operator=(HostMemory&& other) noexcept {
   std::swap(bytes_, other.bytes_);
+  std::swap(pin_, other.pin_);
   return *this;
 }
 
 HostMemory::~HostMemory() {
+  pin_.reset();
   if (!bytes_.empty()) ::munmap(bytes_.data(), bytes_.size());
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <span>
 
 namespace millrace {
@@ -31,8 +32,13 @@ class HostMemory {
   // Makes room for `size_bytes`. If that takes new memory, the content is lost.
   void reserve(size_t size_bytes);
 
+  // A device's claim on these pages, dropped just before they go back to the system. One thread sets and tests it.
+  void set_pin(std::shared_ptr<const void> pin) const { pin_ = std::move(pin); }
+  bool is_pinned() const { return pin_ != nullptr; }
+
  private:
   std::span<std::byte> bytes_;
+  mutable std::shared_ptr<const void> pin_;
 };
 
 }  // namespace millrace

@@ -22,10 +22,14 @@ struct ShardRange {
   uint64_t size_bytes = 0;
 };
 
+// A matrix in another form than the shipped one is laid out as Matrix::over() expects.
+enum class MatrixForm : uint8_t { kShipped, kPacked, kInt8 };
+
 struct TrunkTensor {
   TensorType type = TensorType::kBf16;
   std::vector<size_t> shape;
   ShardRange range;
+  MatrixForm form = MatrixForm::kShipped;
 };
 
 // Where every weight of the language model lies. Each has the type and shape that the config implies.

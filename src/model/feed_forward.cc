@@ -44,12 +44,12 @@ void run_routed_experts(const LayerContext& context, const Dispatch& dispatch, E
   const Rows slots = workspace.take(dispatch.slot_rows.size(), output.width);
   while (true) {
     std::vector<ExpertWork> work;
-    for (const auto& [expert, data] : experts.take_landed()) {
+    const std::vector<LandedExpert> landed = experts.take_landed();
+    for (const auto& [expert, data] : landed) {
       const std::byte* bytes = data.bytes.data();
       const std::span<const uint32_t> rows = dispatch.rows_of(expert);
       work.push_back({expert_matrix(layout.gate, bytes), expert_matrix(layout.up, bytes),
-                      expert_matrix(layout.down, bytes), data.buffer, rows,
-                      slots.rows(dispatch.first_slots[expert], rows.size())});
+                      expert_matrix(layout.down, bytes), rows, slots.rows(dispatch.first_slots[expert], rows.size())});
     }
     if (work.empty()) break;
     context.backend.run_experts(work, input, caps_of(context.config));

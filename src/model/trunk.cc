@@ -8,6 +8,11 @@
 namespace millrace {
 namespace {
 
+WeightFormat format_of(MatrixForm form) {
+  if (form == MatrixForm::kShipped) return WeightFormat::kBf16;
+  return form == MatrixForm::kPacked ? WeightFormat::kPackedBf16 : WeightFormat::kInt8;
+}
+
 class TrunkLoader {
  public:
   TrunkLoader(const ModelConfig& config, const Catalogue& catalogue, RangeReader& reader, Backend& backend)
@@ -113,7 +118,7 @@ class TrunkLoader {
     const TrunkTensor& tensor = catalogue_.trunk.at(name);
     matrix_ranges_.push_back({tensor.range, name});
     matrix_addresses_.push_back(allocate(tensor.range.size_bytes));
-    return {WeightFormat::kBf16, tensor.shape.at(0), tensor.shape.at(1), matrix_addresses_.back()};
+    return Matrix::over(format_of(tensor.form), tensor.shape.at(0), tensor.shape.at(1), matrix_addresses_.back());
   }
 
   void read_matrices(const ByteProgress& progress) {

@@ -53,9 +53,9 @@ class Experts : public OperationTest {
         const size_t begin = std::max(start, first);
         const size_t end = std::min(start + row_counts[index], first + count);
         if (begin >= end) continue;
-        work.push_back({stage.host_matrix(experts[index].gate), stage.host_matrix(experts[index].up),
-                        stage.host_matrix(experts[index].down), nullptr,
-                        std::span(input_rows).subspan(begin, end - begin), output.rows(begin - first, end - begin)});
+        work.push_back({stage.matrix(experts[index].gate), stage.matrix(experts[index].up),
+                        stage.matrix(experts[index].down), std::span(input_rows).subspan(begin, end - begin),
+                        output.rows(begin - first, end - begin)});
       }
       stage.backend().run_experts(work, stage.rows(input), kCaps);
       return stage.read(output);

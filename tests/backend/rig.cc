@@ -60,11 +60,6 @@ Matrix Stage::matrix(const HostMatrix& weights) {
           place(as_bytes(weights.scales))};
 }
 
-Matrix Stage::host_matrix(const HostMatrix& weights) {
-  return {weights.format, weights.rows, weights.columns, place_before_guard(as_bytes(weights.values)),
-          place_before_guard(as_bytes(weights.scales))};
-}
-
 Matrix Stage::unaligned_matrix(const HostMatrix& weights, size_t offset_bytes) {
   return {weights.format, weights.rows, weights.columns, place_at_offset(as_bytes(weights.values), offset_bytes),
           place_at_offset(as_bytes(weights.scales), offset_bytes)};

@@ -27,8 +27,6 @@ class Stage {
   // Where the backend addresses host memory, these end at a page that faults.
   float* floats(const Floats& values);
   Matrix matrix(const HostMatrix& weights);
-  // In host memory on every backend, and ending at such a page.
-  Matrix host_matrix(const HostMatrix& weights);
   // Starts `offset_bytes` past an aligned address.
   Matrix unaligned_matrix(const HostMatrix& weights, size_t offset_bytes);
 

@@ -60,7 +60,7 @@ void CpuBackend::run_experts(std::span<const ExpertWork> experts, Rows input, Gl
         round.clear();
         round_rows = 0;
       }
-      round.push_back({expert.gate, expert.up, expert.down, nullptr, expert.input_rows.subspan(first, count),
+      round.push_back({expert.gate, expert.up, expert.down, expert.input_rows.subspan(first, count),
                        expert.output.rows(first, count)});
       round_rows += count;
     }

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "base/host_memory.h"
+
+namespace millrace {
+
+// A point in a backend's operations or copies. Null is one that has passed. It must not outlive the backend.
+using Fence = std::shared_ptr<const void>;
+
+// Copies between the host's memory and a backend's own, beside its operations. Uploads take effect in order, and so do
+// downloads; only fences order them against each other and against operations. The backend's thread calls it.
+class Link {
+ public:
+  virtual ~Link() = default;
+
+  // What Backend::allocate() can still give.
+  virtual uint64_t free_memory_bytes() const = 0;
+
+  // Lets copies use this memory directly, for as long as it lives. Slow the first time, and free afterwards.
+  virtual void pin(const HostMemory& memory) = 0;
+  // These start once `after` has passed. `host` is pinned, and the caller keeps it until the result has passed.
+  virtual Fence start_upload(std::span<const std::byte> host, void* destination, const Fence& after) = 0;
+  virtual Fence start_download(const void* source, std::span<std::byte> host, const Fence& after) = 0;
+
+  // The end of the operations that are queued so far.
+  virtual Fence mark_operations() = 0;
+  // Operations that are queued from now on wait for it. The caller does not.
+  virtual void hold_operations(const Fence& until) = 0;
+
+  virtual bool has_passed(const Fence& fence) = 0;
+  virtual void wait_for(const Fence& fence) = 0;
+};
+
+}  // namespace millrace
