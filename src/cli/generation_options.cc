@@ -31,6 +31,13 @@ std::optional<size_t> parse_read_ahead(std::string_view depth) {
   return experts;
 }
 
+void declare_memory_budgets(Options& options, EngineOptions& engine) {
+  options.option("--memory", "SIZE", "The most memory to use, such as 8G or 7.5GiB (default: what is available)",
+                 [&engine](const std::string& size) { engine.memory_bytes = parse_bytes(size); });
+  options.option("--gpu-memory", "SIZE", "The most GPU memory to use (default: what is free)",
+                 [&engine](const std::string& size) { engine.gpu_memory_bytes = parse_bytes(size); });
+}
+
 void declare_engine_options(Options& options, EngineOptions& engine) {
   declare_model_root(options, engine.model_root);
   options.text("--device", "NAME", engine.device, "What computes: auto (the default) or cpu");
@@ -39,6 +46,7 @@ void declare_engine_options(Options& options, EngineOptions& engine) {
   options.option(
       "--mirror", "PATH", "A folder with plain copies of shards, to read from as well (repeatable)",
       [&engine](const std::string& path) { engine.mirrors.emplace_back(path); }, Options::Count::kRepeated);
+  declare_memory_budgets(options, engine);
   options.option("--cache", "SIZE", "Memory for experts, such as 16GB (default: half of what is spare)",
                  [&engine](const std::string& size) { engine.streaming.cache_bytes = parse_bytes(size); });
   options.option("--read-ahead", "DEPTH", "Experts to read ahead for a layer: auto (the default), off or a number",

@@ -16,6 +16,7 @@ void declare_model_root(Options& options, std::filesystem::path& model_root);
 // "auto", "off" or a number, as StreamingOptions holds it.
 std::optional<size_t> parse_read_ahead(std::string_view depth);
 
+void declare_memory_budgets(Options& options, EngineOptions& engine);
 void declare_engine_options(Options& options, EngineOptions& engine);
 
 // What `run` and `chat` have in common.

@@ -24,7 +24,7 @@ Engine::Engine(const EngineOptions& options, const Cancellation& cancellation, c
       cancellation_(cancellation),
       backend_(make_backend(options, threads(), cancellation)),
       stored_(open_stored_model(options.model_root, options.mirrors, options.notice)),
-      available_bytes_(available_memory_bytes()),
+      available_bytes_(options.memory_bytes.value_or(available_memory_bytes())),
       plan_(plan_memory(stored_.config, stored_.catalogue, available_bytes_, options.streaming.cache_bytes)),
       store_(open_store(stored_.map, make_drives(*stored_.map))),
       model_(stored_.config, stored_.catalogue, *store_, *backend_, progress) {

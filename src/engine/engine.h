@@ -22,6 +22,9 @@ struct EngineOptions {
   std::string device = "auto";
   size_t threads = 0;    // 0 is one for each usable core.
   size_t pass_rows = 0;  // 0 is as many as memory allows.
+  // The budgets of the memory plan. By default, what is available.
+  std::optional<uint64_t> memory_bytes;
+  std::optional<uint64_t> gpu_memory_bytes;  // Only for a backend with a Link.
   std::vector<std::filesystem::path> mirrors;
   StreamingOptions streaming;
   bool keeps_usage = false;  // Reads and adds to this user's usage counts.
@@ -48,6 +51,7 @@ class Engine {
 
   const ModelConfig& config() const { return stored_.config; }
   Model& model() { return model_; }
+  const MemoryPlan& plan() const { return plan_; }
   const StoredModel& stored() const { return stored_; }
   const std::vector<DriveInfo>& drives() const { return store_->map->drives(); }
   ReadCounters read_counters() const { return store_->experts.counters(); }

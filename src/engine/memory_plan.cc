@@ -31,6 +31,8 @@ size_t MemoryPlan::cache_slots_beside(size_t positions, size_t rows) const {
   return cache_slots - std::min<uint64_t>(cache_slots, divide_up(needed_bytes - flexible_bytes, bytes_per_slot));
 }
 
+size_t MemoryPlan::gpu_cache_slots_beside(size_t /*positions*/, size_t /*rows*/) const { return gpu_cache_slots; }
+
 MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, uint64_t available_bytes,
                        std::optional<uint64_t> cache_bytes) {
   MemoryPlan plan{.trunk_bytes = trunk_bytes(catalogue),
@@ -62,6 +64,7 @@ MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, ui
   // With room for a whole layer, a prompt's next layer can be read while this one computes.
   plan.expert_buffers = kMinExpertBuffers + std::min<uint64_t>(config.moe.experts + config.moe.experts_per_token,
                                                                spare_bytes / 3 / buffer_bytes);
+  plan.gpu_expert_buffers = kMinExpertBuffers;
   // A tenth of the rest is left to other programs.
   plan.flexible_bytes =
       available_bytes - spare_bytes / 10 - fixed_bytes - (plan.expert_buffers + plan.cache_slots) * buffer_bytes;

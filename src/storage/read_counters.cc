@@ -15,6 +15,8 @@ void combine(ReadCounters& into, const ReadCounters& other, Apply apply) {
   apply(into.experts_read_ahead, other.experts_read_ahead);
   apply(into.experts_read_ahead_in_vain, other.experts_read_ahead_in_vain);
   apply(into.bytes_read_in_vain, other.bytes_read_in_vain);
+  apply(into.trunk_bytes_read, other.trunk_bytes_read);
+  apply(into.trunk_bytes_uploaded, other.trunk_bytes_uploaded);
   apply(into.wait_seconds, other.wait_seconds);
   apply(into.layers_read, other.layers_read);
   into.drives.resize(std::max(into.drives.size(), other.drives.size()));

@@ -23,6 +23,9 @@ struct ReadCounters {
   uint64_t experts_read_ahead_in_vain = 0;
   uint64_t bytes_read_in_vain = 0;
 
+  uint64_t trunk_bytes_read = 0;      // Of the part of the trunk that streams from the drives.
+  uint64_t trunk_bytes_uploaded = 0;  // Of the part that crosses a Link in every pass.
+
   double wait_seconds = 0;
   uint64_t layers_read = 0;  // Layers that needed a drive.
   std::vector<DriveCounters> drives;
