@@ -33,6 +33,10 @@ class Link {
 
   virtual bool has_passed(const Fence& fence) = 0;
   virtual void wait_for(const Fence& fence) = 0;
+
+  // One short trial each, of the backend's own memory and of its float32-accurate products (a multiply-add is two).
+  virtual double measure_memory_bytes_per_second() = 0;
+  virtual double measure_operations_per_second() = 0;
 };
 
 }  // namespace millrace
