@@ -5,7 +5,7 @@ target_include_directories(test_support PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_compile_definitions(test_support PRIVATE MILLRACE_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 target_link_libraries(test_support PUBLIC millrace_base GTest::gmock GTest::gtest GTest::gtest_main)
 
-add_library(backend_support STATIC support/backends.cc support/tables.cc)
+add_library(backend_support STATIC support/backends.cc support/fake_gpu.cc support/fake_link.cc support/tables.cc)
 target_link_libraries(backend_support PUBLIC millrace_backend test_support)
 
 add_library(model_support STATIC support/checkpoints.cc support/loaded_model.cc)

@@ -9,6 +9,7 @@ namespace millrace {
 namespace {
 
 std::unique_ptr<Backend> make_backend(const EngineOptions& options, size_t threads, const Cancellation& cancellation) {
+  if (options.make_backend) return options.make_backend(threads, cancellation);
   if (options.device == "cuda" || options.device.starts_with("cuda:")) {
     fail("this build has no CUDA backend for --device {}; use --device cpu", quote(options.device));
   }

@@ -30,6 +30,8 @@ struct EngineOptions {
   bool keeps_usage = false;  // Reads and adds to this user's usage counts.
   Notice notice;
   std::shared_ptr<Timeline> timeline;
+  // Takes the place of `device`, for a backend that the caller provides.
+  std::function<std::unique_ptr<Backend>(size_t threads, const Cancellation& cancellation)> make_backend;
 };
 
 // What one pass or several took.

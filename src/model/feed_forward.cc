@@ -45,14 +45,20 @@ void run_routed_experts(const LayerContext& context, const Dispatch& dispatch, E
   while (true) {
     std::vector<ExpertWork> work;
     const std::vector<LandedExpert> landed = experts.take_landed();
+    std::vector<std::unique_ptr<Buffer>> uploaded;
     for (const auto& [expert, data] : landed) {
       const std::byte* bytes = data.bytes.data();
+      if (context.backend.link() != nullptr) {
+        bytes = uploaded.emplace_back(context.backend.allocate(data.bytes.size()))->address();
+        context.backend.upload(data.bytes, uploaded.back()->address());
+      }
       const std::span<const uint32_t> rows = dispatch.rows_of(expert);
       work.push_back({expert_matrix(layout.gate, bytes), expert_matrix(layout.up, bytes),
                       expert_matrix(layout.down, bytes), rows, slots.rows(dispatch.first_slots[expert], rows.size())});
     }
     if (work.empty()) break;
     context.backend.run_experts(work, input, caps_of(context.config));
+    if (!uploaded.empty()) context.backend.finish();
   }
   context.backend.sum_rows(slots, dispatch.terms, output);
 }

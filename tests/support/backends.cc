@@ -3,6 +3,7 @@
 #include <cctype>
 
 #include "backend/cpu/cpu_backend.h"
+#include "support/fake_gpu.h"
 
 namespace millrace {
 
@@ -16,6 +17,9 @@ const std::vector<BackendKind>& backend_kinds() {
                          return std::make_unique<CpuBackend>(threads, cancellation, *set);
                        }});
     }
+    found.push_back({"FakeGpu", false, [](size_t threads, const Cancellation& cancellation) {
+                       return std::make_unique<FakeGpu>(threads, cancellation);
+                     }});
     return found;
   }();
   return kinds;
