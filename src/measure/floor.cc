@@ -1,11 +1,20 @@
 #include "measure/floor.h"
 
-#include "checkpoint/layout.h"
+#include "base/units.h"
 #include "model/sequence.h"
 
 namespace millrace {
 
-PassWork pass_work(const ModelConfig& config, size_t passes, size_t context, size_t rows, double expert_bytes) {
+uint64_t multiplied_trunk_bytes(const Catalogue& catalogue) {
+  uint64_t total = 0;
+  for (const auto& [name, tensor] : catalogue.trunk) {
+    if (tensor.shape.size() == 2 && name != kEmbeddingTensor) total += tensor.range.size_bytes;
+  }
+  return total;
+}
+
+PassWork pass_work(const ModelConfig& config, size_t passes, size_t context, size_t rows, double expert_bytes,
+                   std::optional<uint64_t> trunk_bytes) {
   size_t trunk_weights = 0;
   for (size_t layer = 0; layer < config.layers(); ++layer) {
     for (const TensorSpec& tensor : layer_tensors(config, layer)) {
@@ -22,8 +31,8 @@ PassWork pass_work(const ModelConfig& config, size_t passes, size_t context, siz
   const size_t seen_positions = context + (rows + 1) / 2;  // By the average row.
   const size_t attention_products =
       mla_layers * seen_positions * mla.heads * (2 * mla.latent_width + mla.shared_key_width);
-  const size_t pass_bytes =
-      (trunk_weights + head_weights) * sizeof(uint16_t) + seen_positions * latent_bytes_per_position(config);
+  const size_t pass_bytes = trunk_bytes.value_or((trunk_weights + head_weights) * sizeof(uint16_t)) +
+                            seen_positions * latent_bytes_per_position(config);
   return {.read_bytes = expert_bytes,
           .multiplied_bytes = expert_bytes + static_cast<double>(passes * pass_bytes),
           .operations = 2 * static_cast<double>(rows * (trunk_weights + routed_weights + attention_products) +
@@ -32,7 +41,7 @@ PassWork pass_work(const ModelConfig& config, size_t passes, size_t context, siz
 
 Floor floor_of(const PassWork& work, const Ceilings& ceilings) {
   return {work.read_bytes / ceilings.read_bytes_per_second, work.multiplied_bytes / ceilings.memory_bytes_per_second,
-          work.operations / ceilings.operations_per_second};
+          work.operations / ceilings.operations_per_second, ratio(work.uploaded_bytes, ceilings.link_bytes_per_second)};
 }
 
 }  // namespace millrace

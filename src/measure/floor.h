@@ -1,8 +1,9 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 
-#include "checkpoint/config.h"
+#include "checkpoint/catalogue.h"
 
 namespace millrace {
 
@@ -10,6 +11,7 @@ struct Ceilings {
   double read_bytes_per_second = 0;
   double memory_bytes_per_second = 0;
   double operations_per_second = 0;
+  double link_bytes_per_second = 0;  // Uploads to a backend with a Link; 0 for any other.
 };
 
 // What passes cannot avoid. Only products with weights and with the latent cache count, so the floor errs low.
@@ -17,19 +19,26 @@ struct PassWork {
   double read_bytes = 0;
   double multiplied_bytes = 0;
   double operations = 0;
+  double uploaded_bytes = 0;
 };
 
+// The trunk's matrices in the form in which they are stored. A pass multiplies each once.
+uint64_t multiplied_trunk_bytes(const Catalogue& catalogue);
+
 // For passes that each make one row of logits, over `rows` consecutive positions that follow `context` others, using
-// `expert_bytes` of experts in all.
-PassWork pass_work(const ModelConfig& config, size_t passes, size_t context, size_t rows, double expert_bytes);
+// `expert_bytes` of experts in all. Without `trunk_bytes`, from multiplied_trunk_bytes(), the trunk is BF16. Every
+// expert counts as read and nothing as uploaded: the caller knows what caches save and what of the trunk streams.
+PassWork pass_work(const ModelConfig& config, size_t passes, size_t context, size_t rows, double expert_bytes,
+                   std::optional<uint64_t> trunk_bytes = std::nullopt);
 
 struct Floor {
   double read_seconds = 0;
   double memory_seconds = 0;
   double arithmetic_seconds = 0;
+  double link_seconds = 0;
 
   double compute_seconds() const { return std::max(memory_seconds, arithmetic_seconds); }
-  double seconds() const { return std::max(read_seconds, compute_seconds()); }
+  double seconds() const { return std::max({read_seconds, link_seconds, compute_seconds()}); }
 };
 
 Floor floor_of(const PassWork& work, const Ceilings& ceilings);

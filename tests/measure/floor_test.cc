@@ -24,5 +24,24 @@ TEST(Floor, CountsAttentionOverTheContext) {
   EXPECT_EQ(later.operations - first.operations, 1e5 * 24 * 96 * (576 + 512) * 2);
 }
 
+TEST(Floor, IsTheLinkWhereThatIsSlowerThanTheDrives) {
+  PassWork work = pass_work(released_config(), 1, 0, 1, kTokenExpertBytes);
+  work.uploaded_bytes = kTokenExpertBytes;
+  EXPECT_DOUBLE_EQ(floor_of(work, {33.5e9, 900e9, 1e13, 12e9}).seconds(), kTokenExpertBytes / 12e9);
+  EXPECT_DOUBLE_EQ(floor_of(work, {33.5e9, 900e9, 1e13, 50e9}).seconds(), kTokenExpertBytes / 33.5e9);
+}
+
+TEST(Floor, CountsTheTrunkAsItIsStored) {
+  Catalogue catalogue;
+  catalogue.trunk[std::string(kHeadTensor)] = {TensorType::kBf16, {10, 32}, {0, 0, 524}, MatrixForm::kPacked};
+  catalogue.trunk[std::string(kEmbeddingTensor)] = {TensorType::kBf16, {10, 32}, {0, 1000, 640}};
+  catalogue.trunk["norm"] = {TensorType::kBf16, {32}, {0, 2000, 64}};
+  EXPECT_EQ(multiplied_trunk_bytes(catalogue), 524);
+
+  const PassWork packed = pass_work(released_config(), 2, 0, 2, 0, 83'000'000'000);
+  EXPECT_NEAR(packed.multiplied_bytes, 2 * 83e9, 1e6);
+  EXPECT_EQ(packed.operations, pass_work(released_config(), 2, 0, 2, 0).operations);
+}
+
 }  // namespace
 }  // namespace millrace
