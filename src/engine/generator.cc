@@ -16,11 +16,9 @@ class Generator::Run final : private PassObserver {
 
   void prefill() {
     const size_t most_rows = owner_.engine_.rows_per_pass(request_.prompt.size());
-    for (auto rest = std::span(request_.prompt).subspan(owner_.tokens_.size()); !rest.empty();) {
-      // Equal passes: each reads nearly every expert, so a short last one would cost as much and hide less of it.
-      const size_t rows = divide_up(rest.size(), divide_up(rest.size(), most_rows));
-      pass(rest.first(rows), request_.logits_for_prompt ? rows : rows == rest.size() ? 1 : 0);
-      rest = rest.subspan(rows);
+    for (const auto part : split_into_passes(std::span(request_.prompt).subspan(owner_.tokens_.size()), most_rows)) {
+      const bool is_last = owner_.tokens_.size() + part.size() == request_.prompt.size();
+      pass(part, request_.logits_for_prompt ? part.size() : is_last ? 1 : 0);
     }
     if (request_.expect_follow_up) {
       owner_.snapshot_ = {};
@@ -76,6 +74,13 @@ class Generator::Run final : private PassObserver {
   PassInfo pass_;
   std::vector<float> last_logits_;
 };
+
+std::vector<std::span<const TokenId>> split_into_passes(std::span<const TokenId> tokens, size_t most_rows) {
+  std::vector<std::span<const TokenId>> passes;
+  for (; !tokens.empty(); tokens = tokens.subspan(passes.back().size()))
+    passes.push_back(tokens.first(divide_up(tokens.size(), divide_up(tokens.size(), most_rows))));
+  return passes;
+}
 
 void check_prompt(const ModelConfig& config, std::span<const TokenId> prompt) {
   if (prompt.empty()) fail("the prompt is empty; give at least one token");

@@ -44,25 +44,21 @@ std::vector<Workload::Pass> Workload::run_briefly() const {
 
 std::vector<Workload::Pass> Workload::run(std::span<const TokenId> prompt, size_t decode_tokens,
                                           const Hooks& hooks) const {
-  const size_t most_rows = engine_.rows_per_pass(prompt.size() + decode_tokens);
-  const size_t prompt_passes = divide_up(prompt.size(), most_rows);
+  const auto prompt_passes = split_into_passes(prompt, engine_.rows_per_pass(prompt.size() + decode_tokens));
   Sequence sequence = engine_.model().new_sequence();
   Follower follower;
   size_t layers_done = 0;
   follower.after_layer = [&] {
     if (hooks.progress)
-      hooks.progress(ratio(++layers_done, (prompt_passes + decode_tokens) * engine_.config().layers()));
+      hooks.progress(ratio(++layers_done, (prompt_passes.size() + decode_tokens) * engine_.config().layers()));
   };
   const auto timed_pass = [&](std::span<const TokenId> tokens) {
     const PassShare share{&sequence, tokens};
     return Pass{engine_.timed_pass({&share, 1}, follower), follower.checksum};
   };
 
-  std::vector<Pass> parts;
-  for (const size_t rows = divide_up(prompt.size(), prompt_passes); !prompt.empty();
-       prompt = prompt.subspan(parts.back().stats.rows)) {
-    parts.push_back(timed_pass(prompt.first(std::min(rows, prompt.size()))));
-  }
+  std::vector<Pass> parts(prompt_passes.size());
+  std::transform(prompt_passes.begin(), prompt_passes.end(), parts.begin(), timed_pass);
   std::vector<Pass> passes = {{total_of(parts), follower.checksum}};
   for (size_t index = 0; index < decode_tokens; ++index) {
     if (hooks.before_decoding) hooks.before_decoding(index);
