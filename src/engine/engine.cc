@@ -20,14 +20,16 @@ std::unique_ptr<Backend> make_backend(const EngineOptions& options, size_t threa
 
 }  // namespace
 
-Engine::Engine(const EngineOptions& options, const Cancellation& cancellation, const ByteProgress& progress)
+Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
+               std::vector<std::unique_ptr<Drive>> drives, const Cancellation& cancellation,
+               const ByteProgress& progress)
     : options_(options),
       cancellation_(cancellation),
       backend_(make_backend(options, threads(), cancellation)),
-      stored_(open_stored_model(options.model_root, options.mirrors, options.notice)),
+      stored_(stored ? std::move(*stored) : open_stored_model(options.model_root, options.mirrors, options.notice)),
       available_bytes_(options.memory_bytes.value_or(available_memory_bytes())),
       plan_(plan_memory(stored_.config, stored_.catalogue, available_bytes_, options.streaming.cache_bytes)),
-      store_(open_store(stored_.map, make_drives(*stored_.map))),
+      store_(open_store(stored_.map, drives.empty() ? make_drives(*stored_.map) : std::move(drives))),
       model_(stored_.config, stored_.catalogue, *store_, *backend_, progress) {
   if (options.notice && options.streaming.cache_bytes > 0U && plan_.cache_slots == 0) {
     options.notice(

@@ -49,10 +49,15 @@ class Engine {
  public:
   // `cancellation` stops loading and any later pass, and must outlive the engine.
   explicit Engine(const EngineOptions& options, const Cancellation& cancellation = Cancellation::never(),
-                  const ByteProgress& progress = {});
+                  const ByteProgress& progress = {})
+      : Engine(options, std::nullopt, {}, cancellation, progress) {}
+  // `stored` takes the place of the model root. `drives` has one for each of its map's, or none for the usual ones.
+  Engine(const EngineOptions& options, std::optional<StoredModel> stored, std::vector<std::unique_ptr<Drive>> drives,
+         const Cancellation& cancellation, const ByteProgress& progress);
 
   const ModelConfig& config() const { return stored_.config; }
   Model& model() { return model_; }
+  Backend& backend() { return *backend_; }
   const MemoryPlan& plan() const { return plan_; }
   const StoredModel& stored() const { return stored_; }
   const std::vector<DriveInfo>& drives() const { return store_->map->drives(); }
