@@ -37,6 +37,20 @@ struct PackedPatch {
   constexpr uint32_t high_byte() const { return word & 255; }
 };
 
+// Packs a matrix some rows at a time. Its columns are whole groups.
+class Bf16Packer {
+ public:
+  // `values` gets these rows' part of Matrix::values.
+  void add_rows(const Matrix& bf16, std::span<std::byte> values);
+  size_t patch_count() const { return patches_.size(); }
+  // What follows the values. The patches must be at most kMaxPatches.
+  void append_tables(std::vector<std::byte>& bytes) const;
+
+ private:
+  std::vector<PackedRow> rows_;
+  std::vector<PackedPatch> patches_;
+};
+
 // The bytes for Matrix::over(), however many patches that takes. None if the columns are not whole groups, or the
 // patches are more than kMaxPatches.
 std::optional<std::vector<std::byte>> pack_bf16(const Matrix& bf16);

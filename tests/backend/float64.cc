@@ -6,6 +6,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 namespace millrace::float64 {
@@ -54,7 +55,30 @@ double glu(double gate, double up, GluCaps caps) {
   return caps.gate * std::tanh(gate / caps.gate) * sigmoid(gate) * caps.up * std::tanh(up / caps.up);
 }
 
+uint32_t word_at(const std::vector<uint8_t>& bytes, size_t index) {
+  uint32_t word = 0;
+  std::memcpy(&word, &bytes.at(4 * index), 4);
+  return word;
+}
+
+double packed_weight_at(const HostMatrix& matrix, size_t row, size_t column) {
+  constexpr std::array<size_t, 4> kRunStarts = {0, 16, 8, 24};
+  const size_t group = (row * matrix.columns + column) / 32 * 48;
+  const size_t place = kRunStarts[column % 32 / 8] + column % 8;
+  const uint32_t code = place < 16 ? matrix.values[group + 32 + place] % 16 : matrix.values[group + 16 + place] / 16;
+  uint32_t high_byte = code / 8 * 128 + word_at(matrix.scales, row) % 128 + code % 8;
+  for (size_t patch = word_at(matrix.scales, row) / 128; patch < word_at(matrix.scales, row + 1) / 128; ++patch) {
+    if (word_at(matrix.patches, patch) / 256 == column) high_byte = word_at(matrix.patches, patch) % 256;
+  }
+  return std::bit_cast<float>(high_byte << 24 | uint32_t{matrix.values[group + place]} << 16);
+}
+
 double weight_at(const HostMatrix& matrix, size_t index) {
+  const size_t row = index / matrix.columns;
+  if (matrix.format == WeightFormat::kPackedBf16) return packed_weight_at(matrix, row, index % matrix.columns);
+  if (matrix.format == WeightFormat::kInt8) {
+    return static_cast<int8_t>(matrix.values[index]) * double{std::bit_cast<float>(word_at(matrix.scales, row))};
+  }
   if (matrix.format == WeightFormat::kMxfp4) {
     constexpr std::array<double, 16> kCodes = {0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6};
     const int scale = matrix.scales[index / 32];

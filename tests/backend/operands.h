@@ -23,7 +23,10 @@ struct HostMatrix {
   size_t columns = 0;
   std::vector<uint8_t> values;
   std::vector<uint8_t> scales;
+  std::vector<uint8_t> patches;
 };
+
+HostMatrix packed_matrix(const HostMatrix& bf16);
 
 // Its products are about as large as their inputs.
 HostMatrix random_matrix(Random& random, WeightFormat format, size_t rows, size_t columns);

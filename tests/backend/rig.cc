@@ -56,13 +56,22 @@ Table Stage::read(Rows rows) {
 float* Stage::floats(const Floats& values) { return reinterpret_cast<float*>(place(std::as_bytes(std::span(values)))); }
 
 Matrix Stage::matrix(const HostMatrix& weights) {
-  return {weights.format, weights.rows, weights.columns, place(as_bytes(weights.values)),
-          place(as_bytes(weights.scales))};
+  return {weights.format,
+          weights.rows,
+          weights.columns,
+          place(as_bytes(weights.values)),
+          place(as_bytes(weights.scales)),
+          place(as_bytes(weights.patches))};
 }
 
 Matrix Stage::unaligned_matrix(const HostMatrix& weights, size_t offset_bytes) {
-  return {weights.format, weights.rows, weights.columns, place_at_offset(as_bytes(weights.values), offset_bytes),
-          place_at_offset(as_bytes(weights.scales), offset_bytes)};
+  const size_t table_offset_bytes = weights.format == WeightFormat::kMxfp4 ? offset_bytes : offset_bytes * 4;
+  return {weights.format,
+          weights.rows,
+          weights.columns,
+          place_at_offset(as_bytes(weights.values), offset_bytes),
+          place_at_offset(as_bytes(weights.scales), table_offset_bytes),
+          place_at_offset(as_bytes(weights.patches), table_offset_bytes)};
 }
 
 std::byte* Stage::place(std::span<const std::byte> bytes) {

@@ -27,7 +27,7 @@ class Stage {
   // Where the backend addresses host memory, these end at a page that faults.
   float* floats(const Floats& values);
   Matrix matrix(const HostMatrix& weights);
-  // Starts `offset_bytes` past an aligned address.
+  // Starts `offset_bytes` past an aligned address; tables of words start that many words past one.
   Matrix unaligned_matrix(const HostMatrix& weights, size_t offset_bytes);
 
  private:

@@ -58,6 +58,22 @@ struct Bf16Decoder {
   }
 };
 
+// The row's scale is left for its finished sums.
+struct Int8Decoder {
+  static constexpr size_t kGroupBytes = kGroupColumns;
+
+  static constexpr size_t column_at(size_t position) { return position; }
+
+  static HWY_INLINE void decode(const std::byte* values, const std::byte* /*scale*/, Vector* weights) {
+    MILLRACE_UNROLL
+    for (size_t index = 0; index < kGroupVectors; ++index) {
+      const auto bytes =
+          hn::LoadU(hn::Rebind<int8_t, Wide>(), reinterpret_cast<const int8_t*>(values) + index * kLanes);
+      weights[index] = hn::ConvertTo(Wide(), hn::PromoteTo(hn::RebindToSigned<Wide>(), bytes));
+    }
+  }
+};
+
 struct Mxfp4Decoder {
   static constexpr size_t kGroupBytes = kGroupColumns / 2;
 

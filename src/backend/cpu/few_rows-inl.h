@@ -17,20 +17,25 @@ constexpr size_t kMaxDirectRows = !std::is_same_v<Decoder, Mxfp4Decoder> ? 3 * k
                                   : kHas32Registers                      ? 4
                                                                          : 2;
 
+// MXFP4's groups are so small that a segment's are fetched together.
+template <typename Decoder>
+constexpr bool kPrefetchesByGroup = !std::is_same_v<Decoder, Mxfp4Decoder>;
+
 // One segment of one tile, for whole tiles of rows and then the rest as a smaller one.
 template <typename Decoder, size_t kRows>
-HWY_INLINE void multiply_segment(const TileWeights& tile, size_t first_group, size_t end_group, const float* packed,
+HWY_INLINE void multiply_segment(TileWeights<Decoder>& tile, size_t first_group, size_t end_group, const float* packed,
                                  size_t rows, size_t ahead_bytes, float* totals) {
   for (; rows >= kRows; rows -= kRows, totals += kRows * kTileOutputs) {
+    const TileWeights<Decoder> at_start = tile;
     TileSums<kRows> sums;
     for (size_t group = first_group; group < end_group; ++group, packed += kRows * kGroupColumns) {
       MILLRACE_UNROLL
       for (size_t output = 0; output < kTileOutputs; ++output) {
-        if constexpr (Decoder::kGroupBytes >= kCacheLineBytes) {
+        if constexpr (kPrefetchesByGroup<Decoder>) {
           prefetch(tile.values[output], group * Decoder::kGroupBytes + ahead_bytes);
         }
         Vector decoded[kGroupVectors];
-        tile.decode<Decoder>(output, group, decoded);
+        tile.decode(output, group, decoded);
         MILLRACE_UNROLL
         for (size_t index = 0; index < kGroupVectors * kRows; ++index) {
           Vector& sum = sums.sums[index % kRows][output];
@@ -39,6 +44,7 @@ HWY_INLINE void multiply_segment(const TileWeights& tile, size_t first_group, si
       }
     }
     sums.add_to(totals, kTileOutputs);
+    if (rows > kRows) tile = at_start;
   }
   if constexpr (kRows > 1) {
     if (rows > 0) multiply_segment<Decoder, kRows - 1>(tile, first_group, end_group, packed, rows, ahead_bytes, totals);
@@ -52,10 +58,10 @@ HWY_NOINLINE void multiply_from_registers(const Matrix& weights, const float* pa
   const size_t groups = weights.columns / kGroupColumns;
   const size_t quarter = divide_up(weights.rows, kTileOutputs);
   for (size_t first_output = 0; first_output < quarter; ++first_output) {
-    const TileWeights tile(weights, first_output, quarter);
+    TileWeights<Decoder> tile(weights, first_output, quarter);
     float tile_totals[kMaxDirectRows<Decoder> * kTileOutputs] = {};
     for (size_t first_group = 0; first_group < groups; first_group += kSegmentGroups) {
-      if constexpr (std::is_same_v<Decoder, Mxfp4Decoder>) {
+      if constexpr (!kPrefetchesByGroup<Decoder>) {
         MILLRACE_UNROLL
         for (size_t output = 0; output < kTileOutputs; ++output) {
           prefetch(tile.scales[output], first_group + 2 * kCacheLineBytes);

@@ -15,11 +15,11 @@ namespace millrace::HWY_NAMESPACE {
 
 // Fills `decoded` in the order [vector][output][lane].
 template <typename Decoder>
-HWY_INLINE void decode_group(const TileWeights& tile, size_t group, float* HWY_RESTRICT decoded) {
+HWY_INLINE void decode_group(TileWeights<Decoder>& tile, size_t group, float* HWY_RESTRICT decoded) {
   MILLRACE_UNROLL
   for (size_t output = 0; output < kTileOutputs; ++output) {
     Vector vectors[kGroupVectors];
-    tile.decode<Decoder>(output, group, vectors);
+    tile.decode(output, group, vectors);
     MILLRACE_UNROLL
     for (size_t index = 0; index < kGroupVectors; ++index) {
       hn::Store(vectors[index], Wide(), decoded + (index * kTileOutputs + output) * kLanes);
@@ -28,21 +28,21 @@ HWY_INLINE void decode_group(const TileWeights& tile, size_t group, float* HWY_R
 }
 
 template <typename Decoder>
-HWY_NOINLINE void decode_tile(const Matrix& weights, size_t first_output, size_t first_group, size_t end_group,
-                              float* HWY_RESTRICT decoded) {
-  TileWeights tile(weights, first_output, 1);
+HWY_NOINLINE void decode_tile(const Matrix& weights, TileWeights<Decoder>& HWY_RESTRICT tile, size_t first_group,
+                              size_t end_group, float* HWY_RESTRICT decoded) {
   const size_t whole_groups = std::min(end_group, weights.columns / kGroupColumns);
   for (size_t group = first_group; group < whole_groups; ++group, decoded += kTileOutputs * kGroupColumns) {
     decode_group<Decoder>(tile, group, decoded);
   }
   if (whole_groups == end_group) return;
   alignas(64) std::byte padded[kTileOutputs][Decoder::kGroupBytes] = {};
+  TileWeights<Decoder> last = tile;
   for (size_t output = 0; output < kTileOutputs; ++output) {
     const size_t offset = whole_groups * Decoder::kGroupBytes;
     std::memcpy(padded[output], tile.values[output] + offset, weights.row_bytes() - offset);
-    tile.values[output] = padded[output];
+    last.values[output] = padded[output];
   }
-  decode_group<Decoder>(tile, 0, decoded);
+  decode_group<Decoder>(last, 0, decoded);
 }
 
 // Fetches the weights of a coming tile, a cache line for each call of step(), so that the misses overlap arithmetic.
@@ -100,6 +100,9 @@ void multiply_from_tiles(const Matrix& weights, const float* packed, size_t rows
   constexpr size_t kAheadOutputs = 2 * kTileOutputs;
   constexpr size_t kSegmentBytes = kSegmentGroups * Decoder::kGroupBytes;
   alignas(64) float decoded[kTileOutputs * kSegmentColumns];
+  TileWeights<Decoder> tiles[kMaxPanelOutputs / kTileOutputs];
+  for (size_t first_output = 0; first_output < weights.rows; first_output += kTileOutputs)
+    tiles[first_output / kTileOutputs] = TileWeights<Decoder>(weights, first_output, 1);
   const size_t groups = divide_up(weights.columns, kGroupColumns);
   for (size_t first_group = 0; first_group < groups; first_group += kSegmentGroups) {
     const size_t end_group = std::min(groups, first_group + kSegmentGroups);
@@ -114,7 +117,7 @@ void multiply_from_tiles(const Matrix& weights, const float* packed, size_t rows
       // One line more for each row, since a segment need not start on a line.
       const TilePrefetch coming{ahead.values + ahead_group * Decoder::kGroupBytes, weights.row_bytes(),
                                 kTileOutputs * (kSegmentBytes / kCacheLineBytes + 1)};
-      decode_tile<Decoder>(weights, first_output, first_group, end_group, decoded);
+      decode_tile<Decoder>(weights, tiles[first_output / kTileOutputs], first_group, end_group, decoded);
       multiply_decoded(decoded, packed + first_group * kGroupColumns * rows, end_group - first_group, rows, coming,
                        totals + first_output);
     }

@@ -49,11 +49,23 @@ void multiply_as(const Matrix& weights, const float* packed, size_t rows, float*
   }
 }
 
+inline void apply_row_scales(const Matrix& weights, size_t rows, float* totals) {
+  const auto* scales = reinterpret_cast<const float*>(weights.scales);
+  for (size_t row = 0; row < rows; ++row, totals += kMaxPanelOutputs) {
+    for_each_vector(weights.rows, [&](auto d, size_t index) HWY_ATTR {
+      hn::StoreU(hn::Mul(hn::LoadU(d, totals + index), hn::LoadU(d, scales + index)), d, totals + index);
+    });
+  }
+}
+
 inline void pack(WeightFormat format, Rows input, float* packed) {
   switch (format) {
     case WeightFormat::kF32:
       return pack_for<F32Decoder>(input, packed);
+    case WeightFormat::kInt8:
+      return pack_for<Int8Decoder>(input, packed);
     case WeightFormat::kBf16:
+    case WeightFormat::kPackedBf16:
       return pack_for<Bf16Decoder>(input, packed);
     case WeightFormat::kMxfp4:
       return pack_for<Mxfp4Decoder>(input, packed);
@@ -73,6 +85,13 @@ inline void multiply(const Matrix& weights, const float* packed, Rows output) {
       break;
     case WeightFormat::kMxfp4:
       multiply_as<Mxfp4Decoder>(weights, packed, output.count, totals);
+      break;
+    case WeightFormat::kPackedBf16:
+      multiply_as<PackedDecoder>(weights, packed, output.count, totals);
+      break;
+    case WeightFormat::kInt8:
+      multiply_as<Int8Decoder>(weights, packed, output.count, totals);
+      apply_row_scales(weights, output.count, totals);
       break;
   }
   for (size_t row = 0; row < output.count; ++row)

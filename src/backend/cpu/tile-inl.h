@@ -10,6 +10,7 @@
 #include <type_traits>
 
 #include "backend/cpu/decode-inl.h"
+#include "backend/cpu/packed_decode-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace millrace::HWY_NAMESPACE {
@@ -73,24 +74,36 @@ struct TileSums {
   }
 };
 
-// The weight rows of one tile. Past the matrix's end its last row repeats, and those sums are dropped.
+// The weight rows of one tile. Past the matrix's end its last row repeats, and those sums are dropped. Each row's
+// groups are decoded once and in order; to decode some again, keep a copy.
+template <typename Decoder>
 struct TileWeights {
-  const std::byte* values[kTileOutputs];
-  const std::byte* scales[kTileOutputs];
+  static constexpr bool kPacked = std::is_same_v<Decoder, PackedDecoder>;
 
+  const std::byte* values[kTileOutputs];
+  std::conditional_t<kPacked, PackedRowCursor, const std::byte*> scales[kTileOutputs];
+
+  TileWeights() = default;
   HWY_INLINE TileWeights(const Matrix& weights, size_t first_output, size_t spacing) {
     MILLRACE_UNROLL
     for (size_t output = 0; output < kTileOutputs; ++output) {
       const Matrix row = weights.row_range(std::min(first_output + output * spacing, weights.rows - 1), 1);
       values[output] = row.values;
-      scales[output] = row.scales;
+      if constexpr (kPacked) {
+        scales[output] = PackedRowCursor(row);
+      } else {
+        scales[output] = row.scales;
+      }
     }
   }
 
-  template <typename Decoder>
-  HWY_INLINE void decode(size_t output, size_t group, Vector* decoded) const {
-    constexpr bool kScaled = std::is_same_v<Decoder, Mxfp4Decoder>;
-    Decoder::decode(values[output] + group * Decoder::kGroupBytes, kScaled ? scales[output] + group : nullptr, decoded);
+  HWY_INLINE void decode(size_t output, size_t group, Vector* decoded) {
+    const std::byte* bytes = values[output] + group * Decoder::kGroupBytes;
+    if constexpr (kPacked) {
+      Decoder::decode(bytes, group, scales[output], decoded);
+    } else {
+      Decoder::decode(bytes, std::is_same_v<Decoder, Mxfp4Decoder> ? scales[output] + group : nullptr, decoded);
+    }
   }
 };
 
