@@ -15,6 +15,11 @@ void combine(ReadCounters& into, const ReadCounters& other, Apply apply) {
   apply(into.experts_read_ahead, other.experts_read_ahead);
   apply(into.experts_read_ahead_in_vain, other.experts_read_ahead_in_vain);
   apply(into.bytes_read_in_vain, other.bytes_read_in_vain);
+  apply(into.gpu_cache_hits, other.gpu_cache_hits);
+  apply(into.expert_bytes_uploaded, other.expert_bytes_uploaded);
+  apply(into.bytes_uploaded_early, other.bytes_uploaded_early);
+  apply(into.bytes_uploaded_in_vain, other.bytes_uploaded_in_vain);
+  apply(into.expert_bytes_downloaded, other.expert_bytes_downloaded);
   apply(into.trunk_bytes_read, other.trunk_bytes_read);
   apply(into.trunk_bytes_uploaded, other.trunk_bytes_uploaded);
   apply(into.wait_seconds, other.wait_seconds);

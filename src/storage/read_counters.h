@@ -23,6 +23,13 @@ struct ReadCounters {
   uint64_t experts_read_ahead_in_vain = 0;
   uint64_t bytes_read_in_vain = 0;
 
+  // With a Link. Of `cache_hits`, the first are those that needed no upload.
+  uint64_t gpu_cache_hits = 0;
+  uint64_t expert_bytes_uploaded = 0;    // Of the experts that were needed and not on the GPU.
+  uint64_t bytes_uploaded_early = 0;     // The part of those that was sent before their layer had routed.
+  uint64_t bytes_uploaded_in_vain = 0;   // Sent early and not needed.
+  uint64_t expert_bytes_downloaded = 0;  // From the GPU's cache to the host's.
+
   uint64_t trunk_bytes_read = 0;      // Of the part of the trunk that streams from the drives.
   uint64_t trunk_bytes_uploaded = 0;  // Of the part that crosses a Link in every pass.
 
