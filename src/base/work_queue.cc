@@ -1,5 +1,6 @@
 #include "base/work_queue.h"
 
+#include <algorithm>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -11,21 +12,28 @@ struct WorkQueue::Jobs {
   std::condition_variable changed;
   std::deque<std::function<void()>> waiting;
   bool stopping = false;
+  bool are_brief = false;
+  size_t sleepers = 0;
 
   void serve() {
     while (true) {
       std::unique_lock lock(mutex);
+      ++sleepers;
       changed.wait(lock, [this] { return stopping || !waiting.empty(); });
+      --sleepers;
       if (stopping) return;
       const std::function<void()> job = std::move(waiting.front());
       waiting.pop_front();
+      const size_t helpers = are_brief ? std::min<size_t>({waiting.size(), sleepers, 2}) : 0;
       lock.unlock();
+      for (size_t woken = 0; woken < helpers; ++woken) changed.notify_one();
       job();
     }
   }
 };
 
-WorkQueue::WorkQueue(size_t threads) : jobs_(std::make_shared<Jobs>()) {
+WorkQueue::WorkQueue(size_t threads, Kind kind) : jobs_(std::make_shared<Jobs>()) {
+  jobs_->are_brief = kind == Kind::kBriefJobs;
   for (size_t index = 0; index < threads; ++index) threads_.emplace_back([jobs = jobs_] { jobs->serve(); });
 }
 
@@ -43,6 +51,7 @@ void WorkQueue::post(std::function<void()> job) {
   {
     const std::lock_guard lock(jobs_->mutex);
     jobs_->waiting.push_back(std::move(job));
+    if (jobs_->are_brief && jobs_->sleepers < threads_.size()) return;
   }
   // Waking every thread for one job leaves the drives idle while they fight over the lock.
   jobs_->changed.notify_one();

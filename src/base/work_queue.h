@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -12,7 +13,11 @@ namespace millrace {
 // must share ownership of all that it touches, since one that hangs is left behind.
 class WorkQueue {
  public:
-  explicit WorkQueue(size_t threads);
+  // Waking a thread can cost its caller a tenth of a brief job, which is too much under a busy lock. So for jobs that
+  // never block, post() wakes one only if all sleep, and the threads wake each other as jobs pile up.
+  enum class Kind : uint8_t { kBlockingJobs, kBriefJobs };
+
+  explicit WorkQueue(size_t threads, Kind kind = Kind::kBlockingJobs);
   ~WorkQueue();
 
   // Thread-safe.

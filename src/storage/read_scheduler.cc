@@ -12,8 +12,8 @@ namespace {
 // How often a waiting pass looks for stragglers and for a cancellation.
 constexpr std::chrono::milliseconds kWatchInterval(5);
 
-// One thread checks about as fast as the fastest drive reads.
-size_t checker_count(size_t drives) { return std::clamp<size_t>(usable_cores() / 2, 1, drives + 1); }
+// A desktop's core checks about as fast as the fastest drive reads, and a server's half as fast.
+size_t checker_count(size_t drives) { return std::clamp<size_t>(usable_cores() * 3 / 4, 1, 2 * drives); }
 
 }  // namespace
 
@@ -22,7 +22,7 @@ ReadScheduler::ReadScheduler(const WeightMap& map, std::vector<std::unique_ptr<D
     : map_(map),
       cancellation_(cancellation),
       options_(options),
-      checkers_(checker_count(drives.size())),
+      checkers_(checker_count(drives.size()), WorkQueue::Kind::kBriefJobs),
       drives_(std::move(drives)),
       dispatcher_(std::make_shared<ReadDispatcher>(map.drives(), drives_, checkers_, options)) {}
 
