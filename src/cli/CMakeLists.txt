@@ -9,6 +9,8 @@ millrace_layer(cli
     command_line.cc
     console.cc
     drives_command.cc
+    full_depth_command.cc
+    full_depth_report.cc
     generation_options.cc
     index_command.cc
     interrupt.cc

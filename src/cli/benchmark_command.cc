@@ -6,6 +6,7 @@
 #include "cli/benchmark_report.h"
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/full_depth_command.h"
 #include "cli/generation_options.h"
 #include "cli/interrupt.h"
 
@@ -39,10 +40,10 @@ class BenchmarkCommand final : public Command {
  public:
   void declare(Options& options) override {
     declare_engine_options(options, engine_);
-    options.whole("--prompt-tokens", benchmark_.prompt_tokens, 1, kMaxTokens,
-                  "Length of the random prompt (default: 128)");
-    options.whole("--max-new", benchmark_.decode_tokens, 1, kMaxTokens, "Decode passes to time (default: 16)");
-    options.whole("--reps", benchmark_.repetitions, 1, kMaxRepetitions, "Timed runs of each arm (default: 3)");
+    default_model_root_ = engine_.model_root;
+    options.whole("--prompt-tokens", prompt_tokens_, 1, kMaxTokens, "Length of the random prompt (default: 128)");
+    options.whole("--max-new", decode_tokens_, 1, kMaxTokens, "Decode passes to time (default: 16)");
+    options.whole("--reps", repetitions_, 1, kMaxRepetitions, "Timed runs of each arm (default: 3)");
     options.whole("--seed", benchmark_.seed, 0, std::numeric_limits<uint64_t>::max(),
                   "Chooses the prompt and generated routes");
     options.option(
@@ -62,18 +63,35 @@ class BenchmarkCommand final : public Command {
                    });
     options.flag("--generated-routes", benchmark_.generated_routes,
                  "Inject routes and predictions with the released model's locality");
-    options.flag("--json", json_, "Print one JSON object in place of the text");
+    options.flag("--json", json_, "Print one JSON object in place of the text; with --full-depth, one for each case");
+    full_depth_.declare(options);
   }
 
   void check() const override {
+    full_depth_.check();
+    for (const auto& [name, given] : {std::pair("--arm", !arm_texts_.empty()),
+                                      {"--reps", repetitions_.has_value()},
+                                      {"--emulate-scale", benchmark_.scale != 1.0},
+                                      {"--mirror", !engine_.mirrors.empty()},
+                                      {"--model-root", engine_.model_root != default_model_root_}}) {
+      if (given && full_depth_.is_chosen()) fail("{} does not go with --full-depth", name);
+    }
     if (benchmark_.emulated_bytes_per_second.empty() && benchmark_.scale != 1.0)
       fail("--emulate-scale needs --emulate-drives");
     parse_arms();
   }
 
   int run() override {
-    benchmark_.arms = parse_arms();
     const InterruptScope interrupts;
+    if (full_depth_.is_chosen()) {
+      full_depth_.run({engine_, benchmark_.seed, benchmark_.emulated_bytes_per_second, prompt_tokens_, decode_tokens_},
+                      json_);
+      return 0;
+    }
+    benchmark_.arms = parse_arms();
+    benchmark_.prompt_tokens = prompt_tokens_.value_or(benchmark_.prompt_tokens);
+    benchmark_.decode_tokens = decode_tokens_.value_or(benchmark_.decode_tokens);
+    benchmark_.repetitions = repetitions_.value_or(benchmark_.repetitions);
     engine_.streaming.cache_bytes = 0;  // Each arm makes its own.
     const std::unique_ptr<Engine> engine = open_engine(engine_);
     const std::string model = engine->compute_description();
@@ -137,7 +155,12 @@ class BenchmarkCommand final : public Command {
   }
 
   EngineOptions engine_;
+  std::filesystem::path default_model_root_;
   BenchmarkOptions benchmark_;
+  std::optional<size_t> prompt_tokens_;
+  std::optional<size_t> decode_tokens_;
+  std::optional<size_t> repetitions_;
+  FullDepthCommand full_depth_;
   std::vector<std::string> arm_texts_;
   bool json_ = false;
 };

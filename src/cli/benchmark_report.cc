@@ -13,35 +13,45 @@ double share_of_drives(const PhaseResult& phase) {
   return ratio(phase.useful_bytes_per_second(), phase.drive_bytes_per_second);
 }
 
-std::string phase_text(std::string_view name, const PhaseResult& phase, const ArmResult& arm, bool emulated) {
+}  // namespace
+
+std::string ceilings_text(const Ceilings& ceilings) {
+  return fmt::format("ceilings: memory {}, {:.0f} GFLOP/s{}\n", format_rate(ceilings.memory_bytes_per_second),
+                     ceilings.operations_per_second / 1e9,
+                     ceilings.link_bytes_per_second > 0 ? ", link " + format_rate(ceilings.link_bytes_per_second) : "");
+}
+
+std::string result_text(std::string_view name, const PhaseResult& phase, std::span<const DriveInfo> drives,
+                        bool emulated) {
   const PhaseStats& stats = phase.stats;
   std::string text = fmt::format(
-      "  {}: {} tokens in {}, {:.2f} tokens/s; {:.1f}% of the floor (reads {}, compute {})\n", name, stats.rows,
+      "  {}: {} tokens in {}, {:.2f} tokens/s; {:.1f}% of the floor (reads {}, {}compute {})\n", name, stats.rows,
       format_duration(stats.seconds), ratio(stats.rows, stats.seconds), 100 * phase.share_of_floor(),
-      format_duration(phase.floor.read_seconds), format_duration(phase.floor.compute_seconds()));
+      format_duration(phase.floor.read_seconds),
+      phase.floor.link_seconds > 0 ? fmt::format("link {}, ", format_duration(phase.floor.link_seconds)) : "",
+      format_duration(phase.floor.compute_seconds()));
   text +=
       fmt::format("    useful bytes: {}, {:.1f}% of the drives' {}{}\n", format_rate(phase.useful_bytes_per_second()),
                   100 * share_of_drives(phase), format_rate(phase.drive_bytes_per_second),
                   emulated ? fmt::format(" (emulated, at scale {:.3g})", phase.scale) : "");
-  for (const std::string& line : phase_lines(stats, arm.drives)) text += "    " + line + "\n";
+  for (const std::string& line : phase_lines(stats, drives)) text += "    " + line + "\n";
   return text;
 }
 
-nlohmann::ordered_json result_json(const PhaseResult& phase, const ArmResult& arm) {
+nlohmann::ordered_json result_json(const PhaseResult& phase, std::span<const DriveInfo> drives) {
   nlohmann::ordered_json value = {{"tokens_per_second", ratio(phase.stats.rows, phase.stats.seconds)},
                                   {"share_of_floor", phase.share_of_floor()},
                                   {"floor_read_seconds", phase.floor.read_seconds},
+                                  {"floor_link_seconds", phase.floor.link_seconds},
                                   {"floor_compute_seconds", phase.floor.compute_seconds()},
                                   {"useful_bytes_per_second", phase.useful_bytes_per_second()},
                                   {"drive_bytes_per_second", phase.drive_bytes_per_second},
                                   {"share_of_drives", share_of_drives(phase)},
                                   {"scale", phase.scale},
                                   {"repetition_seconds", phase.seconds}};
-  value.update(phase_json(phase.stats, arm.drives));
+  value.update(phase_json(phase.stats, drives));
   return value;
 }
-
-}  // namespace
 
 std::string BenchmarkReport::text() const {
   const bool emulated = !options.emulated_bytes_per_second.empty();
@@ -56,14 +66,14 @@ std::string BenchmarkReport::text() const {
       fmt::format("routes: {}\n", options.generated_routes
                                       ? "INJECTED, with their predictions, from a generator fitted to published figures"
                                       : "the model's own");
-  text += fmt::format("ceilings: memory {}, {:.0f} GFLOP/s\n", format_rate(result.ceilings.memory_bytes_per_second),
-                      result.ceilings.operations_per_second / 1e9);
+  text += ceilings_text(result.ceilings);
   text += fmt::format("Every run gave the logits of plain reads. Times are the median of {}.\n", options.repetitions);
   for (size_t index = 0; index < result.arms.size(); ++index) {
     const ArmResult& arm = result.arms[index];
-    text += fmt::format("\narm {}\n", options.arms[index].name) + phase_text("prompt", arm.prompt, arm, emulated);
-    text += phase_text(options.arms[index].slowed_drive ? "decode after the slowdown" : "decode", arm.decode, arm,
-                       emulated);
+    text +=
+        fmt::format("\narm {}\n", options.arms[index].name) + result_text("prompt", arm.prompt, arm.drives, emulated);
+    text += result_text(options.arms[index].slowed_drive ? "decode after the slowdown" : "decode", arm.decode,
+                        arm.drives, emulated);
   }
   return text;
 }
@@ -73,8 +83,8 @@ std::string BenchmarkReport::json() const {
   for (size_t index = 0; index < result.arms.size(); ++index) {
     const ArmResult& arm = result.arms[index];
     arms.push_back({{"name", options.arms[index].name},
-                    {"prompt", result_json(arm.prompt, arm)},
-                    {"decode", result_json(arm.decode, arm)}});
+                    {"prompt", result_json(arm.prompt, arm.drives)},
+                    {"decode", result_json(arm.decode, arm.drives)}});
   }
   return json_line({{"model", model},
                     {"synthetic_weights", synthetic},
@@ -83,6 +93,7 @@ std::string BenchmarkReport::json() const {
                     {"reads_checked", checked},
                     {"memory_bytes_per_second", result.ceilings.memory_bytes_per_second},
                     {"operations_per_second", result.ceilings.operations_per_second},
+                    {"link_bytes_per_second", result.ceilings.link_bytes_per_second},
                     {"arms", arms}});
 }
 

@@ -1,11 +1,19 @@
 #pragma once
 
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 
 #include "measure/benchmark.h"
 
 // Both forms say what was emulated or injected.
 namespace millrace {
+
+// Whole lines.
+std::string ceilings_text(const Ceilings& ceilings);
+std::string result_text(std::string_view name, const PhaseResult& phase, std::span<const DriveInfo> drives,
+                        bool emulated);
+
+nlohmann::ordered_json result_json(const PhaseResult& phase, std::span<const DriveInfo> drives);
 
 struct BenchmarkReport {
   std::string model;       // The engine's description.

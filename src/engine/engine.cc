@@ -6,7 +6,6 @@
 #include "base/error.h"
 
 namespace millrace {
-namespace {
 
 std::unique_ptr<Backend> make_backend(const EngineOptions& options, size_t threads, const Cancellation& cancellation) {
   if (options.make_backend) return options.make_backend(threads, cancellation);
@@ -17,8 +16,6 @@ std::unique_ptr<Backend> make_backend(const EngineOptions& options, size_t threa
     fail("unknown device {}; use auto or cpu", quote(options.device));
   return std::make_unique<CpuBackend>(threads, cancellation);
 }
-
-}  // namespace
 
 Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
                std::vector<std::unique_ptr<Drive>> drives, const Cancellation& cancellation,

@@ -34,6 +34,9 @@ struct EngineOptions {
   std::function<std::unique_ptr<Backend>(size_t threads, const Cancellation& cancellation)> make_backend;
 };
 
+// The one that an engine with these options computes on.
+std::unique_ptr<Backend> make_backend(const EngineOptions& options, size_t threads, const Cancellation& cancellation);
+
 // What one pass or several took.
 struct PhaseStats {
   size_t passes = 0;

@@ -9,7 +9,12 @@ millrace_layer(measure
     drive_survey.cc
     drive_topology.cc
     floor.cc
+    full_depth.cc
+    full_depth_cases.cc
     model_drives.cc
     route_generator.cc
+    route_table.cc
+    stand_in.cc
+    stand_in_weights.cc
     workload.cc
   USES engine)

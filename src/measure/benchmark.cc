@@ -14,7 +14,6 @@ namespace millrace {
 namespace {
 
 constexpr double kSlowdown = 4;
-constexpr size_t kCeilingTrials = 3;
 
 using Passes = std::vector<Workload::Pass>;
 
@@ -29,9 +28,11 @@ class Benchmark {
         workload_(engine, options.prompt_tokens, options.decode_tokens, options.seed, options.generated_routes) {}
 
   BenchmarkResult run() {
-    measure_ceilings();
+    ceilings_ = measure_ceilings(engine_.backend(), engine_.threads(), engine_.cancellation(),
+                                 progress_of("measuring the ceilings"));
+    if (!emulates()) ceilings_.read_bytes_per_second = measure_model_drives(engine_.stored(), engine_.cancellation());
     engine_.reopen(engine_.stored().map, make_drives(*engine_.stored().map), {.cache_bytes = 0, .read_ahead = 0});
-    const Passes brief = workload_.run_briefly();
+    const Passes brief = workload_.run_briefly({});
     const Passes expected = workload_.run({.progress = progress_of("reference run")});
     prompt_scale_ = scale_for(expected.front().stats, 0);
     decode_scale_ = scale_for(total_of(std::span(expected).subspan(1)), options_.prompt_tokens);
@@ -40,7 +41,7 @@ class Benchmark {
       progress_of("checking " + quote(arm.name))(0);
       maps_.push_back(map_for(arm));
       open(maps_.size() - 1);
-      check(arm, workload_.run_briefly(), brief);
+      check(arm, workload_.run_briefly({}), brief);
     }
     std::vector<std::vector<Passes>> runs(options_.arms.size());
     for (size_t repetition = 0; repetition < options_.repetitions; ++repetition) {
@@ -64,22 +65,10 @@ class Benchmark {
     };
   }
 
-  void measure_ceilings() {
-    ThreadPool pool(engine_.threads(), engine_.cancellation());
-    const HostMemory memory = make_trial_memory(pool);
-    for (size_t trial = 0; trial < kCeilingTrials; ++trial) {
-      progress_of("measuring the ceilings")(ratio(trial, kCeilingTrials));
-      raise_to_trial(ceilings_, pool, memory);
-    }
-    if (!emulates()) ceilings_.read_bytes_per_second = measure_model_drives(engine_.stored(), engine_.cancellation());
-  }
-
   Floor floor_for(const PhaseStats& stats, size_t context, double drive_bytes_per_second) const {
-    const auto needed_bytes =
-        static_cast<double>(stats.reads.experts_needed * expert_layout(engine_.config().moe).size_bytes);
-    PassWork work = pass_work(engine_.config(), stats.passes, context, stats.rows, needed_bytes);
-    work.read_bytes = static_cast<double>(stats.reads.expert_bytes_read);
-    return floor_of(work, {drive_bytes_per_second, ceilings_.memory_bytes_per_second, ceilings_.operations_per_second});
+    Ceilings ceilings = ceilings_;
+    ceilings.read_bytes_per_second = drive_bytes_per_second;
+    return floor_of(work_done(engine_, stats, context), ceilings);
   }
 
   double scale_for(const PhaseStats& uncached, size_t context) const {
@@ -106,12 +95,7 @@ class Benchmark {
   // Emulated drives start with no limit.
   void open(size_t index) {
     std::vector<std::unique_ptr<Drive>> drives = make_drives(*maps_[index]);
-    emulated_.clear();
-    for (size_t drive = 0; emulates() && drive < drives.size(); ++drive) {
-      auto emulated = std::make_unique<EmulatedDrive>(std::move(drives[drive]), DriveEmulation{});
-      emulated_.push_back(emulated.get());
-      drives[drive] = std::move(emulated);
-    }
+    if (emulates()) emulated_ = emulate_in_place(drives);
     engine_.reopen(maps_[index], std::move(drives), options_.arms[index].streaming);
   }
 

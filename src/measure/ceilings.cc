@@ -18,6 +18,8 @@ namespace {
 
 constexpr size_t kTrialMemoryBytes = kGiB;
 constexpr size_t kTaskBytes = 2 * kMiB;
+constexpr size_t kUploadPieceBytes = 16 * kMiB;  // About an expert.
+constexpr size_t kUploadPieces = 16;
 
 // Keeps a queue full until the time is up.
 struct ReadTrial : std::enable_shared_from_this<ReadTrial> {
@@ -73,6 +75,20 @@ struct ReadTrial : std::enable_shared_from_this<ReadTrial> {
   std::string failure;
 };
 
+// Every piece goes to the same place, so that this needs little of the backend's memory.
+double measure_upload_bytes_per_second(Backend& backend, const HostMemory& memory) {
+  const std::unique_ptr<Buffer> destination = backend.allocate(kUploadPieceBytes);
+  Link& link = *backend.link();
+  link.pin(memory);
+  backend.finish();
+  const Stopwatch time;
+  Fence last;
+  for (size_t offset = 0; offset < memory.size_bytes(); offset += kUploadPieceBytes)
+    last = link.start_upload(memory.bytes().subspan(offset, kUploadPieceBytes), destination->address(), {});
+  link.wait_for(last);
+  return static_cast<double>(memory.size_bytes()) / time.seconds();
+}
+
 }  // namespace
 
 HostMemory make_trial_memory(ThreadPool& pool) {
@@ -113,6 +129,28 @@ double measure_operations_per_second(ThreadPool& pool) {
 void raise_to_trial(Ceilings& best, ThreadPool& pool, const HostMemory& memory) {
   best.memory_bytes_per_second = std::max(best.memory_bytes_per_second, measure_memory_bytes_per_second(pool, memory));
   best.operations_per_second = std::max(best.operations_per_second, measure_operations_per_second(pool));
+}
+
+Ceilings measure_ceilings(Backend& backend, size_t threads, const Cancellation& cancellation,
+                          const std::function<void(double share_done)>& progress) {
+  constexpr size_t kTrials = 3;
+  Link* link = backend.link();
+  ThreadPool pool(link != nullptr ? 1 : threads, cancellation);
+  const HostMemory memory = link != nullptr ? HostMemory(kUploadPieces * kUploadPieceBytes) : make_trial_memory(pool);
+  if (link != nullptr) memory.touch();
+  Ceilings best;
+  const auto raise = [](double& ceiling, double trial) { ceiling = std::max(ceiling, trial); };
+  for (size_t trial = 0; trial < kTrials; ++trial) {
+    progress(ratio(trial, kTrials));
+    if (link == nullptr) {
+      raise_to_trial(best, pool, memory);
+    } else {
+      raise(best.memory_bytes_per_second, link->measure_memory_bytes_per_second());
+      raise(best.operations_per_second, link->measure_operations_per_second());
+      raise(best.link_bytes_per_second, measure_upload_bytes_per_second(backend, memory));
+    }
+  }
+  return best;
 }
 
 double measure_read_bytes_per_second(Drive& drive, std::span<const std::shared_ptr<const File>> files,

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 
+#include "backend/backend.h"
 #include "base/cancellation.h"
 #include "base/host_memory.h"
 #include "base/thread_pool.h"
@@ -23,6 +25,10 @@ double measure_operations_per_second(ThreadPool& pool);
 
 // One trial of each of those two, kept where it beats the best so far.
 void raise_to_trial(Ceilings& best, ThreadPool& pool, const HostMemory& memory);
+
+// The best of a few trials of what a backend computes with: its Link, or else that many threads. No drive is read.
+Ceilings measure_ceilings(Backend& backend, size_t threads, const Cancellation& cancellation,
+                          const std::function<void(double share_done)>& progress);
 
 struct ReadPattern {
   size_t read_bytes = 0;

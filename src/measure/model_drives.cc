@@ -1,10 +1,13 @@
 #include "measure/model_drives.h"
 
 #include <algorithm>
+#include <deque>
 #include <future>
 #include <set>
 
+#include "base/stopwatch.h"
 #include "measure/ceilings.h"
+#include "storage/read_scheduler.h"
 
 namespace millrace {
 namespace {
@@ -60,6 +63,29 @@ double measure_model_drives(const StoredModel& model, const Cancellation& cancel
     best = std::max(best, total);
   }
   return best;
+}
+
+double measure_checked_bytes_per_second(const StoredModel& model, const WeightMap& map,
+                                        std::vector<std::unique_ptr<Drive>> drives, const Cancellation& cancellation) {
+  constexpr double kSeconds = 0.3;
+  constexpr size_t kExpertsInFlight = 16;
+  const BufferPool buffers(ReadScheduler::buffer_bytes_for(expert_layout(model.config.moe).size_bytes));
+  buffers.stock(kExpertsInFlight);
+  ReadScheduler scheduler(map, std::move(drives), cancellation);
+  std::deque<std::shared_ptr<Fetch>> fetches;
+  uint64_t bytes = 0;
+  const auto finish_all_but = [&](size_t count) {
+    for (; fetches.size() > count; fetches.pop_front()) bytes += scheduler.finish(fetches.front()).bytes.size();
+  };
+  const Stopwatch time;
+  for (const std::vector<ShardRange>& layer : model.catalogue.experts) {
+    for (size_t expert = 0; expert < layer.size() && time.seconds() < kSeconds; ++expert) {
+      finish_all_but(kExpertsInFlight - 1);
+      fetches.push_back(scheduler.start(layer[expert], "an expert", buffers));
+    }
+  }
+  finish_all_but(0);
+  return static_cast<double>(bytes) / time.seconds();
 }
 
 }  // namespace millrace

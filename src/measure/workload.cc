@@ -4,17 +4,20 @@
 
 #include "base/random.h"
 #include "measure/route_generator.h"
+#include "measure/route_table.h"
 #include "storage/checksum.h"
 
 namespace millrace {
 namespace {
 
+constexpr size_t kBriefPromptTokens = 2;
+
 struct Follower final : PassObserver {
-  std::function<void()> after_layer;
+  std::function<void(const LayerReport&)> after_layer;
   TokenId likeliest = 0;
   uint64_t checksum = 0;
 
-  void on_layer(const LayerReport& /*report*/) override { after_layer(); }
+  void on_layer(const LayerReport& report) override { after_layer(report); }
   void on_logits(size_t /*share*/, size_t position, std::span<const float> logits) override {
     likeliest = sample_token(logits, {}, position + 1);
     checksum = checksum_of(std::as_bytes(logits));
@@ -23,32 +26,38 @@ struct Follower final : PassObserver {
 
 }  // namespace
 
-Workload::Workload(Engine& engine, size_t prompt_tokens, size_t decode_tokens, uint64_t seed, bool generated_routes)
+Workload::Workload(Engine& engine, size_t prompt_tokens, size_t decode_tokens, uint64_t seed, bool generated_routes,
+                   size_t routed_experts)
     : engine_(engine), decode_tokens_(decode_tokens) {
   const ModelConfig& config = engine.config();
   Random random(seed);
   while (prompt_.size() < prompt_tokens) prompt_.push_back(static_cast<TokenId>(random.below(config.vocab_size)));
   check_tokens(config, prompt_, decode_tokens);
   if (!generated_routes) return;
-  const auto generator = std::make_shared<RouteGenerator>(config, seed);
-  engine.model().inject_routes(
-      {[generator](size_t layer, size_t position) { return generator->routes(layer, position); },
-       [generator](size_t layer, size_t position) { return generator->prediction(layer, position); }});
+  ModelConfig routed = config;
+  if (routed_experts > 0) routed.moe.experts = routed_experts;
+  ThreadPool pool(engine.threads(), engine.cancellation());
+  const size_t positions = prompt_tokens + decode_tokens;
+  routes_ = tabulate_routes(routed, seed, 0, positions, pool);
+  const size_t next_text = round_up(positions, RouteGenerator::kTextPositions);
+  brief_routes_ = tabulate_routes(routed, seed, next_text, kBriefPromptTokens + 1, pool);
 }
 
 Workload::~Workload() { engine_.model().inject_routes({}); }
 
-std::vector<Workload::Pass> Workload::run_briefly() const {
-  return run(std::span(prompt_).first(std::min<size_t>(2, prompt_.size())), 1, {});
+std::vector<Workload::Pass> Workload::run_briefly(const Hooks& hooks) const {
+  return run(std::span(prompt_).first(std::min(kBriefPromptTokens, prompt_.size())), 1, brief_routes_, hooks);
 }
 
 std::vector<Workload::Pass> Workload::run(std::span<const TokenId> prompt, size_t decode_tokens,
-                                          const Hooks& hooks) const {
+                                          const RouteInjection& routes, const Hooks& hooks) const {
+  engine_.model().inject_routes(routes);
   const auto prompt_passes = split_into_passes(prompt, engine_.rows_per_pass(prompt.size() + decode_tokens));
   Sequence sequence = engine_.model().new_sequence();
   Follower follower;
   size_t layers_done = 0;
-  follower.after_layer = [&] {
+  follower.after_layer = [&](const LayerReport& report) {
+    if (hooks.after_layer) hooks.after_layer(report);
     if (hooks.progress)
       hooks.progress(ratio(++layers_done, (prompt_passes.size() + decode_tokens) * engine_.config().layers()));
   };
@@ -75,6 +84,16 @@ PhaseStats total_of(std::span<const Workload::Pass> passes) {
              total.reads + pass.stats.reads};
   }
   return total;
+}
+
+PassWork work_done(const Engine& engine, const PhaseStats& stats, size_t context) {
+  const ReadCounters& reads = stats.reads;
+  const auto needed_bytes = static_cast<double>(reads.experts_needed * expert_layout(engine.config().moe).size_bytes);
+  PassWork work = pass_work(engine.config(), stats.passes, context, stats.rows, needed_bytes,
+                            multiplied_trunk_bytes(engine.stored().catalogue));
+  work.read_bytes = static_cast<double>(reads.expert_bytes_read + reads.trunk_bytes_read);
+  work.uploaded_bytes = static_cast<double>(reads.expert_bytes_uploaded + reads.trunk_bytes_uploaded);
+  return work;
 }
 
 }  // namespace millrace

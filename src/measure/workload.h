@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/generator.h"
+#include "measure/floor.h"
 
 namespace millrace {
 
@@ -19,27 +20,35 @@ class Workload {
   struct Hooks {
     std::function<void(size_t token)> before_decoding;
     std::function<void(double share_done)> progress;
+    std::function<void(const LayerReport&)> after_layer;
   };
 
-  // With `generated_routes`, the engine's model takes those for as long as this lives.
-  Workload(Engine& engine, size_t prompt_tokens, size_t decode_tokens, uint64_t seed, bool generated_routes);
+  // Generated routes keep to each layer's first `routed_experts`; 0 is all.
+  Workload(Engine& engine, size_t prompt_tokens, size_t decode_tokens, uint64_t seed, bool generated_routes,
+           size_t routed_experts = 0);
   Workload(const Workload&) = delete;
   Workload& operator=(const Workload&) = delete;
   ~Workload();
 
   // The prompt's passes as one entry, then an entry for each decoded token.
-  std::vector<Pass> run(const Hooks& hooks) const { return run(prompt_, decode_tokens_, hooks); }
-  // The same with two tokens and one.
-  std::vector<Pass> run_briefly() const;
+  std::vector<Pass> run(const Hooks& hooks) const { return run(prompt_, decode_tokens_, routes_, hooks); }
+  // The same with two tokens and one. Generated routes are those of another text, so a cache learns little from them.
+  std::vector<Pass> run_briefly(const Hooks& hooks) const;
 
  private:
-  std::vector<Pass> run(std::span<const TokenId> prompt, size_t decode_tokens, const Hooks& hooks) const;
+  std::vector<Pass> run(std::span<const TokenId> prompt, size_t decode_tokens, const RouteInjection& routes,
+                        const Hooks& hooks) const;
 
   Engine& engine_;
   std::vector<TokenId> prompt_;
   size_t decode_tokens_;
+  RouteInjection routes_;
+  RouteInjection brief_routes_;
 };
 
 PhaseStats total_of(std::span<const Workload::Pass> passes);
+
+// What those passes, after `context` positions, could not avoid with the hits that the engine's caches gave them.
+PassWork work_done(const Engine& engine, const PhaseStats& stats, size_t context);
 
 }  // namespace millrace

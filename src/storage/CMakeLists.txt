@@ -11,6 +11,7 @@ millrace_layer(storage
     emulated_striping.cc
     expert_stream.cc
     fetch.cc
+    memory_drives.cc
     pread_drive.cc
     range_reader.cc
     read_ahead_advisor.cc

@@ -2,13 +2,16 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cmath>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
 #include <optional>
+#include <utility>
 
 #include "base/random.h"
 #include "base/stopwatch.h"
+#include "base/units.h"
 
 namespace millrace {
 
@@ -60,6 +63,10 @@ struct EmulatedDrive::Queue {
     if (ready == arriving.end()) return false;
     const DriveRead read = std::move((*ready)->read);
     const int64_t result = spoil(read.destination, (*ready)->result.value_or(0));
+    if (std::isfinite(emulation.bytes_per_second)) {
+      ++paced_reads;
+      lateness_seconds += now - (*ready)->due_seconds;
+    }
     arriving.erase(ready);
     ++delivered;
     lock.unlock();
@@ -100,6 +107,8 @@ struct EmulatedDrive::Queue {
   Entries hung;
   double free_seconds = 0;
   uint64_t delivered = 0;
+  uint64_t paced_reads = 0;
+  double lateness_seconds = 0;  // Of those, summed.
   bool stopping = false;
 };
 
@@ -132,6 +141,21 @@ void EmulatedDrive::set_speed(double bytes_per_second, double latency_seconds) {
   const std::lock_guard lock(queue_->mutex);
   queue_->emulation.bytes_per_second = bytes_per_second;
   queue_->emulation.latency_seconds = latency_seconds;
+}
+
+double EmulatedDrive::take_mean_lateness_seconds() {
+  const std::lock_guard lock(queue_->mutex);
+  return ratio(std::exchange(queue_->lateness_seconds, 0), std::exchange(queue_->paced_reads, 0));
+}
+
+std::vector<EmulatedDrive*> emulate_in_place(std::vector<std::unique_ptr<Drive>>& drives) {
+  std::vector<EmulatedDrive*> emulated;
+  for (std::unique_ptr<Drive>& drive : drives) {
+    auto wrapper = std::make_unique<EmulatedDrive>(std::move(drive), DriveEmulation{});
+    emulated.push_back(wrapper.get());
+    drive = std::move(wrapper);
+  }
+  return emulated;
 }
 
 }  // namespace millrace

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <limits>
 #include <memory>
+#include <vector>
 
 #include "base/io_thread.h"
 #include "storage/drive.h"
@@ -42,6 +43,9 @@ class EmulatedDrive final : public Drive {
 
   // Thread-safe. The rate also holds for reads that are already queued.
   void set_speed(double bytes_per_second, double latency_seconds);
+  // How long after their time reads were delivered since the last call, on average, while the rate had a limit. It
+  // grows to the length of the queue when the real drive or the cores cannot keep up.
+  double take_mean_lateness_seconds();
 
  private:
   struct Queue;
@@ -50,5 +54,8 @@ class EmulatedDrive final : public Drive {
   std::unique_ptr<Drive> real_;
   IoThread thread_;
 };
+
+// Puts each drive behind an emulated one, with no limit yet, and returns those.
+std::vector<EmulatedDrive*> emulate_in_place(std::vector<std::unique_ptr<Drive>>& drives);
 
 }  // namespace millrace

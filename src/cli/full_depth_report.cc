@@ -1,0 +1,144 @@
+#include "cli/full_depth_report.h"
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "cli/benchmark_report.h"
+#include "cli/stats_report.h"
+
+namespace millrace {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr std::string_view kLabel = "SYNTHETIC STAND-IN, not the released model";
+
+bool is_full_size(const StandIn& stand_in) {
+  return stand_in.model.config == released_config() && stand_in.pool_bytes() >= kDefaultPoolBytes;
+}
+
+bool is_standard(const FullDepthCase& settings) {
+  const std::vector<FullDepthCase> cases = full_depth_cases();
+  return std::find(cases.begin(), cases.end(), settings) != cases.end();
+}
+
+size_t logical_experts(const ModelConfig& config) {
+  return (config.layers() - config.dense_layers) * config.moe.experts;
+}
+
+Json json_or_null(std::optional<uint64_t> value) { return value ? Json(*value) : Json(); }
+
+double total_of(const FullDepthResult& result, double LayerSeconds::*part) {
+  double total = 0;
+  for (const LayerSeconds& layer : result.layers) total += layer.*part;
+  return total;
+}
+
+// Microseconds keep the line short.
+Json by_layer(const FullDepthResult& result, double LayerSeconds::*part) {
+  Json list = Json::array();
+  for (const LayerSeconds& layer : result.layers) list.push_back(std::llround(layer.*part * 1e6));
+  return list;
+}
+
+Json stand_in_json(const StandIn& stand_in) {
+  const ModelConfig& config = stand_in.model.config;
+  return {{"full_size", is_full_size(stand_in)},
+          {"layers", config.layers()},
+          {"trunk_bytes", multiplied_trunk_bytes(stand_in.model.catalogue)},
+          {"experts", logical_experts(config)},
+          {"pool_experts", stand_in.pool_experts},
+          {"pool_bytes", stand_in.pool_bytes()}};
+}
+
+Json settings_json(const FullDepthResult& result) {
+  const FullDepthCase& settings = result.settings;
+  return {{"memory_bytes", json_or_null(settings.memory_bytes)},
+          {"gpu_memory_bytes", json_or_null(settings.gpu_memory_bytes)},
+          {"cache_slots", result.plan.cache_slots},
+          {"gpu_cache_slots", result.plan.gpu_cache_slots},
+          {"expert_buffers", result.plan.expert_buffers},
+          {"gpu_expert_buffers", result.plan.gpu_expert_buffers},
+          {"routed_experts", result.routed_experts},
+          {"prompt_tokens", settings.prompt_tokens},
+          {"warm_up_tokens", settings.warm_up_tokens}};
+}
+
+Json timed_json(const FullDepthResult& result) {
+  Json value = result_json(result.phase, result.drives);
+  value.update({{"floor_seconds", result.phase.floor.seconds()},
+                {"floor_memory_seconds", result.phase.floor.memory_seconds},
+                {"floor_arithmetic_seconds", result.phase.floor.arithmetic_seconds},
+                {"floor_uploaded_bytes", result.work.uploaded_bytes},
+                {"attention_seconds", total_of(result, &LayerSeconds::attention)},
+                {"feed_forward_seconds", total_of(result, &LayerSeconds::feed_forward)},
+                {"token_seconds", result.token_seconds},
+                {"layer_attention_microseconds", by_layer(result, &LayerSeconds::attention)},
+                {"layer_feed_forward_microseconds", by_layer(result, &LayerSeconds::feed_forward)},
+                {"layer_read_wait_microseconds", by_layer(result, &LayerSeconds::read_wait)}});
+  return value;
+}
+
+}  // namespace
+
+std::string full_depth_heading(const FullDepthBenchmark& benchmark) {
+  const StandIn& stand_in = benchmark.stand_in();
+  const ModelConfig& config = stand_in.model.config;
+  return fmt::format(
+      "{}{}\nweights: random; {} layers, a packed trunk of {}, and {} experts folded onto a pool of {} ({})\n"
+      "drives: EMULATED, from host memory; reads checked\n"
+      "routes: INJECTED, with their predictions, from a generator fitted to published figures\n{}start-up: {}\n",
+      kLabel, is_full_size(stand_in) ? "" : "; REDUCED in size", config.layers(),
+      format_bytes(multiplied_trunk_bytes(stand_in.model.catalogue)), logical_experts(config), stand_in.pool_experts,
+      format_bytes(stand_in.pool_bytes()), ceilings_text(benchmark.ceilings()),
+      format_duration(benchmark.start_up_seconds()));
+}
+
+std::string full_depth_text(const FullDepthResult& result) {
+  const FullDepthCase& settings = result.settings;
+  std::string text = fmt::format("\ncase {}{} ({})\n  engine: {}\n", settings.name,
+                                 is_standard(settings) ? "" : ", changed by options", kLabel, result.engine);
+  text += fmt::format("  set-up: {} loading, {} taking memory, {} warming up\n", format_duration(result.load_seconds),
+                      format_duration(result.buffer_seconds), format_duration(result.warm_up_seconds));
+  text += result_text(settings.times_prompt() ? "prompt" : "decode", result.phase, result.drives, true);
+  text +=
+      fmt::format("    host: {:.1f} cores busy; it can emulate {}, and reads came {:.2f} ms late\n", result.busy_cores,
+                  format_rate(result.host_bytes_per_second), 1e3 * result.drive_lateness_seconds);
+  if (result.host_is_limit()) text += "  THE HOST IS A LIMIT: real drives of these rates may do better\n";
+  if (!result.logits_agree) text += "  THE LOGITS DIFFER: these figures do not count\n";
+  return text;
+}
+
+std::string full_depth_json(const FullDepthBenchmark& benchmark, const FullDepthResult& result) {
+  const Ceilings& ceilings = benchmark.ceilings();
+  return json_line({{"label", kLabel},
+                    {"case", result.settings.name},
+                    {"standard", is_standard(result.settings)},
+                    {"model", result.engine},
+                    {"synthetic_weights", true},
+                    {"emulated_drives", result.settings.drive_bytes_per_second},
+                    {"injected_routes", true},
+                    {"reads_checked", true},
+                    {"logits_agree", result.logits_agree},
+                    {"logits_checksum", fmt::format("{:016x}", result.logits_checksum)},
+                    {"memory_bytes_per_second", ceilings.memory_bytes_per_second},
+                    {"operations_per_second", ceilings.operations_per_second},
+                    {"link_bytes_per_second", ceilings.link_bytes_per_second},
+                    {"stand_in", stand_in_json(benchmark.stand_in())},
+                    {"settings", settings_json(result)},
+                    {"set_up",
+                     {{"start_up_seconds", benchmark.start_up_seconds()},
+                      {"load_seconds", result.load_seconds},
+                      {"buffer_seconds", result.buffer_seconds},
+                      {"warm_up_seconds", result.warm_up_seconds}}},
+                    {"host",
+                     {{"is_limit", result.host_is_limit()},
+                      {"bytes_per_second", result.host_bytes_per_second},
+                      {"drive_lateness_seconds", result.drive_lateness_seconds},
+                      {"busy_cores", result.busy_cores},
+                      {"peak_resident_bytes", peak_resident_bytes()}}},
+                    {result.settings.times_prompt() ? "prompt" : "decode", timed_json(result)}});
+}
+
+}  // namespace millrace

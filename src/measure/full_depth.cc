@@ -1,0 +1,206 @@
+#include "measure/full_depth.h"
+
+#include <algorithm>
+#include <ctime>
+#include <numeric>
+
+#include "base/error.h"
+#include "measure/ceilings.h"
+#include "measure/model_drives.h"
+#include "storage/emulated_striping.h"
+
+namespace millrace {
+namespace {
+
+double processor_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
+
+}  // namespace
+
+FullDepthBenchmark::FullDepthBenchmark(EngineOptions engine, const StandInOptions& stand_in,
+                                       const Cancellation& cancellation, FullDepthProgress progress)
+    : options_(std::move(engine)), seed_(stand_in.seed), cancellation_(cancellation), progress_(std::move(progress)) {
+  if (stand_in.config.layers() == stand_in.config.dense_layers)
+    fail("this config has no routed experts to read; benchmark one that has");
+  const Stopwatch time;
+  // On a backend of its own, since an engine leaves a GPU no memory for trials.
+  const size_t threads = options_.threads > 0 ? options_.threads : usable_cores();
+  ceilings_ =
+      measure_ceilings(*make_backend(options_, threads, cancellation), threads, cancellation,
+                       [&](double share_done) { show("measuring the ceilings", share_done, 0, time.seconds()); });
+  stand_in_ = make_stand_in(stand_in, cancellation, progress_.of_bytes("making the synthetic stand-in"));
+  start_up_seconds_ = time.seconds();
+}
+
+FullDepthResult FullDepthBenchmark::run(const FullDepthCase& settings) {
+  FullDepthResult result{settings};
+  const Striping& striping = striping_for(settings.drive_bytes_per_second);
+  result.host_bytes_per_second = striping.host_bytes_per_second;
+  open(striping, result);
+  result.routed_experts = settings.is_resident ? count_resident_experts(settings) : engine_->config().moe.experts;
+
+  const Stopwatch time;
+  const size_t decode_tokens = settings.times_prompt() ? 0 : settings.warm_up_tokens + settings.decode_tokens;
+  const Workload workload(*engine_, settings.prompt_tokens, decode_tokens, seed_, true, result.routed_experts);
+  const Workload::Hooks untimed{.progress = [&](double share_done) {
+    show(settings.name + ": " + (settings.is_resident ? "filling the cache" : "checking the logits"), share_done, 0,
+         time.seconds());
+  }};
+  limit_drives({});
+  const uint64_t trial =
+      (settings.is_resident ? workload.run(untimed) : workload.run_briefly(untimed)).back().logits_checksum;
+  const std::vector<Workload::Pass> passes = timed_run(workload, result);
+  summarize(passes, result);
+  result.warm_up_seconds = time.seconds() - result.phase.stats.seconds;
+
+  if (!settings.is_resident && !trial_checksum_) trial_checksum_ = trial;
+  result.logits_agree = settings.is_resident ? trial == result.logits_checksum : trial == trial_checksum_;
+  return result;
+}
+
+const FullDepthBenchmark::Striping& FullDepthBenchmark::striping_for(const std::vector<double>& rates) {
+  if (const auto known = stripings_.find(rates); known != stripings_.end()) return known->second;
+  Striping striping{emulate_striping(stand_in_.model, rates, 1, {})};
+  std::vector<std::unique_ptr<Drive>> drives = stand_in_.make_drives(*striping.map);
+  emulate_in_place(drives);
+  striping.host_bytes_per_second =
+      measure_checked_bytes_per_second(stand_in_.model, *striping.map, std::move(drives), cancellation_);
+  return stripings_[rates] = striping;
+}
+
+std::vector<std::unique_ptr<Drive>> FullDepthBenchmark::make_emulated_drives(const WeightMap& map) {
+  std::vector<std::unique_ptr<Drive>> drives = stand_in_.make_drives(map);
+  emulated_ = emulate_in_place(drives);
+  return drives;
+}
+
+void FullDepthBenchmark::open(const Striping& striping, FullDepthResult& result) {
+  const FullDepthCase& settings = result.settings;
+  const bool keeps_engine =
+      engine_ && settings.memory_bytes == opened_.memory_bytes && settings.gpu_memory_bytes == opened_.gpu_memory_bytes;
+  // No case inherits what another has cached.
+  const bool keeps_buffers = keeps_engine && settings.drive_bytes_per_second == opened_.drive_bytes_per_second &&
+                             settings.cache_bytes == 0U && opened_.cache_bytes == 0U;
+  options_.memory_bytes = settings.memory_bytes;
+  options_.gpu_memory_bytes = settings.gpu_memory_bytes;
+  options_.streaming.cache_bytes = settings.cache_bytes;
+  opened_ = {};
+  if (!keeps_engine) {
+    const Stopwatch time;
+    engine_.reset();
+    StoredModel stored = stand_in_.model;
+    stored.map = striping.map;
+    engine_ = std::make_unique<Engine>(options_, std::move(stored), make_emulated_drives(*striping.map), cancellation_,
+                                       progress_.of_bytes(settings.name + ": loading the synthetic trunk"));
+    result.load_seconds = time.seconds();
+  }
+  if (!keeps_buffers) {
+    const Stopwatch time;
+    engine_->reopen(striping.map, make_emulated_drives(*striping.map), options_.streaming);
+    result.buffer_seconds = time.seconds();
+  }
+  opened_ = settings;
+  result.engine = engine_->description();
+  result.plan = engine_->plan();
+  result.drives = engine_->drives();
+}
+
+// Twice a token's experts are enough for routes to vary. More would only take longer to bring in.
+size_t FullDepthBenchmark::count_resident_experts(const FullDepthCase& settings) const {
+  const ModelConfig& config = engine_->config();
+  const MemoryPlan& plan = engine_->plan();
+  const size_t positions = settings.prompt_tokens + settings.warm_up_tokens + settings.decode_tokens;
+  const size_t rows = std::min(settings.prompt_tokens, engine_->rows_per_pass(positions));
+  const size_t slots = engine_->backend().link() != nullptr ? plan.gpu_cache_slots_beside(positions, rows)
+                                                            : plan.cache_slots_beside(positions, rows);
+  const size_t layers = config.layers() - config.dense_layers;
+  if (slots / layers < config.moe.experts_per_token) {
+    fail(
+        "case {} needs room for one token's {} experts beside the trunk, and this device has room for {}; choose other "
+        "cases with --case",
+        quote(settings.name), layers * config.moe.experts_per_token, slots);
+  }
+  return std::min({slots / layers, 2 * config.moe.experts_per_token, config.moe.experts});
+}
+
+// Without rates, they have no limit.
+void FullDepthBenchmark::limit_drives(std::span<const double> rates) const {
+  for (size_t drive = 0; drive < emulated_.size(); ++drive) {
+    emulated_[drive]->set_speed(rates.empty() ? DriveEmulation{}.bytes_per_second : rates[drive],
+                                kEmulatedLatencySeconds);
+  }
+}
+
+std::vector<Workload::Pass> FullDepthBenchmark::timed_run(const Workload& workload, FullDepthResult& result) const {
+  const FullDepthCase& settings = result.settings;
+  // The scheduler and read-ahead learn the drives' real pace in the last of the warm-up.
+  constexpr size_t kPacedWarmUpTokens = 2;
+  const size_t first_paced_token = settings.warm_up_tokens - std::min(settings.warm_up_tokens, kPacedWarmUpTokens);
+  Stopwatch time;
+  std::optional<double> start_share;  // Of the whole run, when timing began.
+  double share_done = 0;
+  double start_processor_seconds = 0;
+  const auto start_timing = [&] {
+    for (EmulatedDrive* drive : emulated_) drive->take_mean_lateness_seconds();
+    result.layers.resize(engine_->config().layers());
+    start_share = share_done;
+    start_processor_seconds = processor_seconds();
+    time = {};
+  };
+
+  Workload::Hooks hooks;
+  hooks.before_decoding = [&](size_t token) {
+    if (token == first_paced_token) limit_drives(settings.drive_bytes_per_second);
+    if (token == settings.warm_up_tokens) start_timing();
+  };
+  hooks.progress = [&](double share) {
+    share_done = share;
+    if (!start_share) return show(settings.name + ": warming up", share, 0, time.seconds());
+    show(settings.name + ": timing the synthetic stand-in", (share - *start_share) / (1 - *start_share),
+         settings.times_prompt() ? settings.prompt_tokens : settings.decode_tokens, time.seconds());
+  };
+  hooks.after_layer = [&](const LayerReport& report) {
+    if (!start_share) return;
+    LayerSeconds& layer = result.layers[report.layer];
+    layer.attention += report.attention_seconds;
+    layer.feed_forward += report.feed_forward_seconds;
+    layer.read_wait += report.read_wait_seconds;
+  };
+  if (settings.times_prompt()) {
+    limit_drives(settings.drive_bytes_per_second);
+    start_timing();
+  }
+  std::vector<Workload::Pass> passes = workload.run(hooks);
+  result.busy_cores = ratio(processor_seconds() - start_processor_seconds, time.seconds());
+  for (EmulatedDrive* drive : emulated_)
+    result.drive_lateness_seconds = std::max(result.drive_lateness_seconds, drive->take_mean_lateness_seconds());
+  return passes;
+}
+
+// With `tokens`, a run that is cut short has still shown its speed.
+void FullDepthBenchmark::show(const std::string& activity, double share_done, size_t tokens, double seconds) const {
+  if (share_done <= 0) return;
+  progress_.status(fmt::format(
+      "{}: {:.0f}%, {}{} left", activity, 100 * share_done,
+      tokens > 0 ? fmt::format("{:.2f} tokens/s so far, ", ratio(share_done * static_cast<double>(tokens), seconds))
+                 : "",
+      format_duration(seconds * (1 - share_done) / share_done)));
+}
+
+void FullDepthBenchmark::summarize(std::span<const Workload::Pass> passes, FullDepthResult& result) const {
+  const FullDepthCase& settings = result.settings;
+  size_t context = 0;
+  if (!settings.times_prompt()) {
+    passes = passes.last(settings.decode_tokens);
+    context = settings.prompt_tokens + settings.warm_up_tokens;
+    for (const Workload::Pass& pass : passes) result.token_seconds.push_back(pass.stats.seconds);
+  }
+  const std::vector<double>& rates = settings.drive_bytes_per_second;
+  Ceilings ceilings = ceilings_;
+  ceilings.read_bytes_per_second = std::accumulate(rates.begin(), rates.end(), 0.0);
+  const PhaseStats stats = total_of(passes);
+  result.work = work_done(*engine_, stats, context);
+  result.phase = {stats, {stats.seconds}, 1, ceilings.read_bytes_per_second, floor_of(result.work, ceilings)};
+  result.logits_checksum = passes.back().logits_checksum;
+}
+
+}  // namespace millrace

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "measure/benchmark.h"
+#include "measure/full_depth_cases.h"
+#include "measure/stand_in.h"
+#include "measure/workload.h"
+#include "storage/emulated_drive.h"
+
+namespace millrace {
+
+// The host's time in one layer, over all the timed passes.
+struct LayerSeconds {
+  double attention = 0;
+  double feed_forward = 0;  // Includes the wait.
+  double read_wait = 0;
+};
+
+struct FullDepthResult {
+  FullDepthCase settings;
+  std::string engine;  // Its description.
+  MemoryPlan plan;
+  std::vector<DriveInfo> drives;
+  size_t routed_experts = 0;  // In each layer.
+
+  PhaseResult phase;
+  PassWork work;
+  std::vector<double> token_seconds;  // Of each timed decode pass.
+  std::vector<LayerSeconds> layers;
+  double busy_cores = 0;  // The process's processor time over the timed phase's length.
+
+  // Before the timed phase. The first two are 0 for a case that shares them with the one before.
+  double load_seconds = 0;
+  double buffer_seconds = 0;
+  double warm_up_seconds = 0;
+
+  // What the cores can copy and check for these drives when they have no limit, with nothing else to do.
+  double host_bytes_per_second = 0;
+  double drive_lateness_seconds = 0;  // The worst drive's mean.
+
+  uint64_t logits_checksum = 0;  // Of the last pass.
+  // A short trial gave the logits that it gave in the first case. For a resident case: the timed run gave those of the
+  // run that filled the cache.
+  bool logits_agree = true;
+
+  // With little to spare, the emulation itself may be what the case measures.
+  bool host_is_limit() const {
+    return !settings.is_resident && host_bytes_per_second < 1.1 * phase.drive_bytes_per_second;
+  }
+};
+
+struct FullDepthProgress {
+  std::function<void(const std::string& line)> status;
+  std::function<ByteProgress(const std::string& activity)> of_bytes;
+};
+
+// Times an ordinary engine on a stand-in behind emulated drives, with generated routes.
+class FullDepthBenchmark {
+ public:
+  // Measures the ceilings, then makes the stand-in. A case brings its own budgets and cache size.
+  FullDepthBenchmark(EngineOptions engine, const StandInOptions& stand_in, const Cancellation& cancellation,
+                     FullDepthProgress progress);
+
+  const StandIn& stand_in() const { return stand_in_; }
+  const Ceilings& ceilings() const { return ceilings_; }
+  double start_up_seconds() const { return start_up_seconds_; }
+
+  FullDepthResult run(const FullDepthCase& settings);
+
+ private:
+  // The stand-in as laid over drives of certain rates.
+  struct Striping {
+    std::shared_ptr<const WeightMap> map;
+    double host_bytes_per_second = 0;
+  };
+
+  const Striping& striping_for(const std::vector<double>& rates);
+  std::vector<std::unique_ptr<Drive>> make_emulated_drives(const WeightMap& map);
+  void open(const Striping& striping, FullDepthResult& result);
+  size_t count_resident_experts(const FullDepthCase& settings) const;
+  void limit_drives(std::span<const double> rates) const;
+  std::vector<Workload::Pass> timed_run(const Workload& workload, FullDepthResult& result) const;
+  void show(const std::string& activity, double share_done, size_t tokens, double seconds) const;
+  void summarize(std::span<const Workload::Pass> passes, FullDepthResult& result) const;
+
+  EngineOptions options_;
+  uint64_t seed_;
+  const Cancellation& cancellation_;
+  FullDepthProgress progress_;
+  Ceilings ceilings_;
+  StandIn stand_in_;
+  double start_up_seconds_ = 0;
+  std::map<std::vector<double>, Striping> stripings_;
+
+  std::unique_ptr<Engine> engine_;
+  std::vector<EmulatedDrive*> emulated_;  // The engine owns them.
+  FullDepthCase opened_;                  // What the engine is set up for.
+  std::optional<uint64_t> trial_checksum_;
+};
+
+}  // namespace millrace

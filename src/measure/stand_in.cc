@@ -1,0 +1,189 @@
+#include "measure/stand_in.h"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+
+#include "backend/views.h"
+#include "base/error.h"
+#include "base/system.h"
+#include "measure/stand_in_weights.h"
+#include "storage/checksum.h"
+#include "storage/memory_drives.h"
+#include "storage/placement/extent_grid.h"
+
+namespace millrace {
+namespace {
+
+// Bytes of the content that any number of weights lead to.
+struct Source {
+  uint64_t offset = 0;
+  uint64_t size_bytes = 0;
+  std::vector<uint64_t> checksums;  // One for each extent.
+};
+
+// One shard, in which every weight begins on a page.
+class FoldedMap final : public WeightMap {
+ public:
+  FoldedMap(std::map<uint64_t, size_t> sources_by_offset, std::vector<Source> sources, uint64_t extent_bytes)
+      : sources_by_offset_(std::move(sources_by_offset)), sources_(std::move(sources)), extent_bytes_(extent_bytes) {}
+
+  const std::vector<DriveInfo>& drives() const override { return drives_; }
+
+  std::vector<Extent> extents_of(const ShardRange& range) const override {
+    const auto [weight_offset, index] = *std::prev(sources_by_offset_.upper_bound(range.offset));
+    const Source& source = sources_[index];
+    const uint64_t first = range.offset - weight_offset;
+    require(first + range.size_bytes <= source.size_bytes, "a range lies within one weight");
+    std::vector<Extent> extents;
+    extents.reserve(range.size_bytes / extent_bytes_ + 2);
+    for (uint64_t cut = round_down(first, extent_bytes_); cut < first + range.size_bytes; cut += extent_bytes_) {
+      extents.push_back({.shard_offset = weight_offset + cut,
+                         .size_bytes = std::min(extent_bytes_, source.size_bytes - cut),
+                         .checksum = source.checksums[cut / extent_bytes_],
+                         .homes = {{0, file_, source.offset + cut}}});
+    }
+    return extents;
+  }
+
+ private:
+  std::map<uint64_t, size_t> sources_by_offset_;
+  std::vector<Source> sources_;
+  uint64_t extent_bytes_;
+  std::vector<DriveInfo> drives_ = {{"the stand-in's pool", true}};
+  // A home without a file counts as missing.
+  std::shared_ptr<const File> file_ = std::make_shared<File>(File::create("/dev/null"));
+};
+
+MatrixForm form_of(const TensorSpec& tensor, MatrixForm wanted) {
+  const bool may_change = tensor.role == TensorRole::kMatrix && !tensor.name.ends_with("kv_b_proj.weight") &&
+                          tensor.shape[0] > 1 && tensor.shape[1] % kPackedGroupColumns == 0;
+  return may_change ? wanted : MatrixForm::kShipped;
+}
+
+class StandInBuilder {
+ public:
+  StandInBuilder(const StandInOptions& options, const Cancellation& cancellation, const ByteProgress& progress)
+      : options_(options), config_(options.config), progress_(progress), pool_(usable_cores(), cancellation) {}
+
+  StandIn build() {
+    lay_out_sources();
+    if (content_bytes_ > options_.room_bytes) {
+      fail(
+          "the stand-in's pool and trunk take {} of memory and {} is left for them; lower --pool or --memory, or use a "
+          "larger machine",
+          format_bytes(content_bytes_), format_bytes(options_.room_bytes));
+    }
+    content_ = std::make_shared<HostMemory>(content_bytes_);
+    generate_sources();
+    Catalogue catalogue = make_catalogue();
+    const uint64_t extent_bytes = extent_bytes_for(catalogue);
+    compute_checksums(extent_bytes);
+    auto map = std::make_shared<FoldedMap>(std::move(sources_by_offset_), std::move(sources_), extent_bytes);
+    return {{config_, std::move(catalogue), std::move(map)}, options_.form, pool_experts_, content_};
+  }
+
+ private:
+  struct Tensor {
+    TensorSpec spec;
+    MatrixForm form;
+    size_t source;
+  };
+
+  // The pool's experts, then one tensor of each kind.
+  void lay_out_sources() {
+    const uint64_t expert_bytes = expert_layout(config_.moe).size_bytes;
+    const uint64_t all_experts = (config_.layers() - config_.dense_layers) * config_.moe.experts;
+    pool_experts_ = std::min(all_experts, (std::max<uint64_t>(options_.pool_bytes, 1) - 1) / expert_bytes + 1);
+    while (sources_.size() < pool_experts_) add_source(expert_bytes);
+
+    std::map<std::tuple<TensorRole, TensorType, std::vector<size_t>, MatrixForm>, size_t> kinds;
+    for (size_t group = 0; group <= config_.layers(); ++group) {
+      for (const TensorSpec& spec : group < config_.layers() ? layer_tensors(config_, group) : outer_tensors(config_)) {
+        const MatrixForm form = form_of(spec, options_.form);
+        const auto [kind, is_new] = kinds.try_emplace({spec.role, spec.type, spec.shape, form}, sources_.size());
+        tensors_.push_back({spec, form, kind->second});
+        if (!is_new) continue;
+        add_source(spec.size_bytes());
+        originals_.push_back(tensors_.back());
+      }
+    }
+  }
+
+  void add_source(uint64_t size_bytes) {
+    sources_.push_back({content_bytes_, size_bytes});
+    content_bytes_ += round_up(size_bytes, kPageBytes);
+  }
+
+  std::span<std::byte> bytes_of(const Source& source) const {
+    return content_->bytes().subspan(source.offset, source.size_bytes);
+  }
+
+  void generate_sources() {
+    pool_.for_each(pool_experts_, [&](size_t expert, size_t worker) {
+      if (worker == 0 && progress_) progress_(sources_[expert].offset, content_bytes_);
+      generate_expert(config_, options_.seed, expert, bytes_of(sources_[expert]));
+    });
+    for (const Tensor& tensor : originals_) {
+      Source& source = sources_[tensor.source];
+      if (progress_) progress_(source.offset, content_bytes_);
+      source.size_bytes =
+          generate_trunk_tensor(config_, options_.seed, tensor.spec, tensor.form, bytes_of(source), pool_);
+    }
+  }
+
+  Catalogue make_catalogue() {
+    Catalogue catalogue{.shards = {{"stand-in"}}};
+    const auto place = [&](size_t source) {
+      const ShardRange range{0, catalogue.shards[0].size_bytes, sources_[source].size_bytes};
+      catalogue.shards[0].size_bytes += round_up(range.size_bytes, kPageBytes);
+      sources_by_offset_.emplace(range.offset, source);
+      return range;
+    };
+    for (const Tensor& tensor : tensors_)
+      catalogue.trunk[tensor.spec.name] = {tensor.spec.type, tensor.spec.shape, place(tensor.source), tensor.form};
+    catalogue.experts.resize(config_.layers());
+    size_t experts = 0;
+    for (auto& layer : std::span(catalogue.experts).subspan(config_.dense_layers)) {
+      while (layer.size() < config_.moe.experts) layer.push_back(place(experts++ % pool_experts_));
+    }
+    catalogue.tensor_count = tensors_.size() + experts * kTensorsPerExpert;
+    return catalogue;
+  }
+
+  // From the last source, since the largest lie there.
+  void compute_checksums(uint64_t extent_bytes) {
+    pool_.for_each(sources_.size(), [&](size_t task, size_t) {
+      Source& source = sources_[sources_.size() - 1 - task];
+      for (uint64_t cut = 0; cut < source.size_bytes; cut += extent_bytes) {
+        source.checksums.push_back(
+            checksum_of(bytes_of(source).subspan(cut, std::min(extent_bytes, source.size_bytes - cut))));
+      }
+    });
+  }
+
+  const StandInOptions& options_;
+  const ModelConfig& config_;
+  const ByteProgress& progress_;
+  ThreadPool pool_;
+
+  size_t pool_experts_ = 0;
+  std::vector<Source> sources_;
+  std::vector<Tensor> tensors_;
+  std::vector<Tensor> originals_;  // The first of each kind.
+  uint64_t content_bytes_ = 0;
+  std::shared_ptr<HostMemory> content_;
+  std::map<uint64_t, size_t> sources_by_offset_;  // Of each weight in the shard.
+};
+
+}  // namespace
+
+std::vector<std::unique_ptr<Drive>> StandIn::make_drives(const WeightMap& map) const {
+  return make_memory_drives(content, map.drives().size());
+}
+
+StandIn make_stand_in(const StandInOptions& options, const Cancellation& cancellation, const ByteProgress& progress) {
+  return StandInBuilder(options, cancellation, progress).build();
+}
+
+}  // namespace millrace
