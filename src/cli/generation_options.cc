@@ -94,7 +94,13 @@ ChatRequest GenerationOptions::new_chat() const {
 }
 
 std::unique_ptr<Engine> open_engine(const EngineOptions& options) {
-  auto engine = std::make_unique<Engine>(options, interruption(), byte_progress("loading the trunk"));
+  EngineOptions with_progress = options;
+  // Its clock starts with the work.
+  with_progress.pinning_progress = [show = ByteProgress()](uint64_t done_bytes, uint64_t total_bytes) mutable {
+    if (!show) show = byte_progress("pinning memory for the GPU");
+    show(done_bytes, total_bytes);
+  };
+  auto engine = std::make_unique<Engine>(with_progress, interruption(), byte_progress("loading the trunk"));
   console().clear_status();
   return engine;
 }

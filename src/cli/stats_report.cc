@@ -31,6 +31,13 @@ std::vector<std::string> phase_lines(const PhaseStats& phase, std::span<const Dr
           ? "read-ahead: none"
           : fmt::format("read-ahead: {} experts, precision {:.1f}%, {} read in vain", reads.experts_read_ahead,
                         100 * reads.read_ahead_precision(), format_bytes(reads.bytes_read_in_vain))};
+  if (reads.gpu_cache_hits + reads.expert_bytes_uploaded > 0) {
+    lines.push_back(fmt::format("GPU: cache hit rate {:.1f}%; {} uploaded ({} early) and {} in vain; {} handed down",
+                                100 * ratio(reads.gpu_cache_hits, reads.experts_needed),
+                                format_bytes(reads.expert_bytes_uploaded), format_bytes(reads.bytes_uploaded_early),
+                                format_bytes(reads.bytes_uploaded_in_vain),
+                                format_bytes(reads.expert_bytes_downloaded)));
+  }
   for (size_t index = 0; index < reads.drives.size(); ++index) {
     const DriveCounters& drive = reads.drives[index];
     lines.push_back(fmt::format(
@@ -88,6 +95,11 @@ nlohmann::ordered_json phase_json(const PhaseStats& phase, std::span<const Drive
           {"experts_read_ahead", reads.experts_read_ahead},
           {"read_ahead_precision", reads.read_ahead_precision()},
           {"bytes_read_in_vain", reads.bytes_read_in_vain},
+          {"gpu_cache_hits", reads.gpu_cache_hits},
+          {"expert_bytes_uploaded", reads.expert_bytes_uploaded},
+          {"bytes_uploaded_early", reads.bytes_uploaded_early},
+          {"bytes_uploaded_in_vain", reads.bytes_uploaded_in_vain},
+          {"expert_bytes_downloaded", reads.expert_bytes_downloaded},
           {"layers_read", reads.layers_read},
           {"drives", drive_list}};
 }

@@ -28,6 +28,7 @@ Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
       plan_(plan_memory(stored_.config, stored_.catalogue, available_bytes_, options.streaming.cache_bytes)),
       store_(open_store(stored_.map, drives.empty() ? make_drives(*stored_.map) : std::move(drives))),
       model_(stored_.config, stored_.catalogue, *store_, *backend_, progress) {
+  model_.experts().pin_buffers(options.pinning_progress);
   if (options.notice && options.streaming.cache_bytes > 0U && plan_.cache_slots == 0) {
     options.notice(
         fmt::format("a cache of {} holds no expert, so none is kept", format_bytes(*options.streaming.cache_bytes)));
@@ -35,7 +36,8 @@ Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
 }
 
 std::unique_ptr<WeightStore> Engine::open_store(std::shared_ptr<const WeightMap> map,
-                                                std::vector<std::unique_ptr<Drive>> drives) const {
+                                                std::vector<std::unique_ptr<Drive>> drives,
+                                                std::optional<BufferPool> pool) const {
   UsageCounts earlier_runs(config());
   try {
     if (options_.keeps_usage)
@@ -45,17 +47,21 @@ std::unique_ptr<WeightStore> Engine::open_store(std::shared_ptr<const WeightMap>
   }
   return std::make_unique<WeightStore>(
       stored_, std::move(map), std::move(drives), cancellation_, SchedulerOptions{options_.notice, options_.timeline},
-      StreamOptions{plan_.expert_buffers, plan_.cache_slots, options_.streaming.read_ahead}, earlier_runs);
+      StreamOptions{plan_.expert_buffers, plan_.cache_slots, options_.streaming.read_ahead, plan_.gpu_expert_buffers,
+                    plan_.gpu_cache_slots, std::move(pool)},
+      earlier_runs);
 }
 
 void Engine::reopen(std::shared_ptr<const WeightMap> map, std::vector<std::unique_ptr<Drive>> drives,
                     const StreamingOptions& streaming) {
   plan_ = plan_memory(config(), stored_.catalogue, available_bytes_, streaming.cache_bytes);
   options_.streaming = streaming;
+  BufferPool pool = store_->experts.pool();
   store_.reset();  // Never hold two caches.
-  store_ = open_store(std::move(map), std::move(drives));
+  store_ = open_store(std::move(map), std::move(drives), std::move(pool));
   store_->experts.take_all_memory();
   model_.use_store(*store_);
+  model_.experts().pin_buffers({});
 }
 
 void Engine::save_usage() {
@@ -76,6 +82,7 @@ PhaseStats Engine::timed_pass(std::span<const PassShare> shares, PassObserver& o
     positions += share.sequence->length() + share.tokens.size();
   }
   store_->experts.resize_cache(plan_.cache_slots_beside(positions, rows));
+  model_.experts().limit_gpu_cache(plan_.gpu_cache_slots_beside(positions, rows));
   const ReadCounters before = read_counters();
   const Stopwatch time;
   model_.forward(shares, observer);

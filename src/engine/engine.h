@@ -29,6 +29,7 @@ struct EngineOptions {
   StreamingOptions streaming;
   bool keeps_usage = false;  // Reads and adds to this user's usage counts.
   Notice notice;
+  ByteProgress pinning_progress;  // Of the memory that experts reach a GPU from, once the trunk is loaded.
   std::shared_ptr<Timeline> timeline;
   // Takes the place of `device`, for a backend that the caller provides.
   std::function<std::unique_ptr<Backend>(size_t threads, const Cancellation& cancellation)> make_backend;
@@ -86,7 +87,8 @@ class Engine {
 
  private:
   std::unique_ptr<WeightStore> open_store(std::shared_ptr<const WeightMap> map,
-                                          std::vector<std::unique_ptr<Drive>> drives) const;
+                                          std::vector<std::unique_ptr<Drive>> drives,
+                                          std::optional<BufferPool> pool = std::nullopt) const;
 
   EngineOptions options_;
   const Cancellation& cancellation_;

@@ -38,27 +38,19 @@ Matrix expert_matrix(const ExpertMatrixLayout& layout, const std::byte* expert) 
 }
 
 // Computes experts as they land, each into its own slots, and then adds every row's in ascending number.
-void run_routed_experts(const LayerContext& context, const Dispatch& dispatch, ExpertStream& experts, Rows input,
+void run_routed_experts(const LayerContext& context, const Dispatch& dispatch, ExpertSupply& experts, Rows input,
                         Rows output, Workspace workspace) {
   const ExpertLayout layout = expert_layout(context.config.moe);
   const Rows slots = workspace.take(dispatch.slot_rows.size(), output.width);
   while (true) {
     std::vector<ExpertWork> work;
-    const std::vector<LandedExpert> landed = experts.take_landed();
-    std::vector<std::unique_ptr<Buffer>> uploaded;
-    for (const auto& [expert, data] : landed) {
-      const std::byte* bytes = data.bytes.data();
-      if (context.backend.link() != nullptr) {
-        bytes = uploaded.emplace_back(context.backend.allocate(data.bytes.size()))->address();
-        context.backend.upload(data.bytes, uploaded.back()->address());
-      }
+    for (const auto& [expert, bytes] : experts.take_ready()) {
       const std::span<const uint32_t> rows = dispatch.rows_of(expert);
       work.push_back({expert_matrix(layout.gate, bytes), expert_matrix(layout.up, bytes),
                       expert_matrix(layout.down, bytes), rows, slots.rows(dispatch.first_slots[expert], rows.size())});
     }
     if (work.empty()) break;
     context.backend.run_experts(work, input, caps_of(context.config));
-    if (!uploaded.empty()) context.backend.finish();
   }
   context.backend.sum_rows(slots, dispatch.terms, output);
 }
@@ -73,7 +65,7 @@ void run_glu(const LayerContext& context, const GluBranch& weights, Rows input, 
 }
 
 void run_moe(const LayerContext& context, const MoeBranch& weights, std::span<const Route> routes,
-             ExpertStream& experts, Rows input, Rows output, Workspace workspace) {
+             ExpertSupply& experts, Rows input, Rows output, Workspace workspace) {
   Backend& backend = context.backend;
   // All that needs no routed expert comes first, while the drives read.
   const Rows latent = project(backend, weights.latent_down, input, workspace);

@@ -63,7 +63,16 @@ Model::Model(const ModelConfig& config, const Catalogue& catalogue, WeightStore&
       backend_(backend),
       store_(&store),
       trunk_(load_trunk(config, catalogue, store.ranges, backend, progress)),
-      embedding_(catalogue.trunk.at(std::string(kEmbeddingTensor)).range) {}
+      embedding_(catalogue.trunk.at(std::string(kEmbeddingTensor)).range),
+      experts_(make_expert_supply(config, store, backend)) {}
+
+void Model::use_store(WeightStore& store) {
+  // The new store's cache on a GPU may need the memory of both.
+  workspace_.reset();
+  experts_.reset();
+  store_ = &store;
+  experts_ = make_expert_supply(config_, store, backend_);
+}
 
 uint64_t Model::workspace_bytes_per_row(const ModelConfig& config) {
   // The blocks, the running sum, and a branch's input and output.
@@ -95,17 +104,26 @@ void Model::forward(std::span<const PassShare> shares, PassObserver& observer) {
     rows += share.tokens.size();
   }
   require(rows > 0, "a pass has rows");
-  Workspace workspace = prepare_workspace(rows);
+  const Workspace workspace = prepare_workspace(rows);
   for (const PassShare& share : shares) share.sequence->begin_pass(share.tokens.size(), share.provisional_rows);
+  try {
+    experts_->begin_pass();
+    run_pass(shares, rows, workspace, observer);
+    experts_->end_pass();
+  } catch (...) {
+    experts_->abandon_pass();
+    throw;
+  }
+  for (const PassShare& share : shares) share.sequence->end_pass(share.committed_rows());
+}
 
+void Model::run_pass(std::span<const PassShare> shares, size_t rows, Workspace workspace, PassObserver& observer) {
   std::vector<Rows> residuals = {workspace.take(rows, config_.hidden_width)};
   embed(shares, residuals.back());
   for (size_t layer = 0; layer < config_.layers(); ++layer)
     run_layer({config_, backend_, injection_, shares, layer}, residuals, workspace, observer);
   report_logits(shares, residuals, workspace, observer);
-
   backend_.finish();
-  for (const PassShare& share : shares) share.sequence->end_pass(share.committed_rows());
 }
 
 // A row costs a whole extent to read and check, so each distinct token is read once.
@@ -184,13 +202,14 @@ std::vector<Route> Model::run_feed_forward(const LayerContext& context, std::spa
   make_input(weights.feed_forward_input, residuals, input);
   std::vector<Route> routes;
   if (moe != nullptr) {
+    experts_->work_ahead();
     routes = choose_experts(context, *moe, input, workspace);
-    store_->experts.request(context.layer, experts_of(routes));
+    experts_->request(context.layer, experts_of(routes));
   }
   // The drives have their demands by now, so the prediction costs them no time.
   read_next_layer_ahead(context, residuals, output, workspace);
   if (moe != nullptr) {
-    run_moe(context, *moe, routes, store_->experts, input, output, workspace);
+    run_moe(context, *moe, routes, *experts_, input, output, workspace);
   } else {
     run_glu(context, std::get<GluBranch>(weights.feed_forward), input, output, workspace);
   }
@@ -200,11 +219,11 @@ std::vector<Route> Model::run_feed_forward(const LayerContext& context, std::spa
 // The next layer's own mix and router, on residuals that still lack two branches.
 void Model::read_next_layer_ahead(LayerContext context, std::span<const Rows> residuals, Rows scratch,
                                   Workspace workspace) {
-  if (++context.layer == config_.layers() || !store_->experts.wants_predictions()) return;
+  if (++context.layer == config_.layers() || !experts_->wants_predictions()) return;
   const Layer& weights = trunk_.layers[context.layer];
   if (const auto* moe = std::get_if<MoeBranch>(&weights.feed_forward)) {
     make_input(weights.feed_forward_input, residuals, scratch);
-    store_->experts.read_ahead(context.layer, predict_experts(context, *moe, scratch, workspace));
+    experts_->read_ahead(context.layer, predict_experts(context, *moe, scratch, workspace));
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "model/expert_supply.h"
 #include "model/pass.h"
 #include "model/workspace.h"
 #include "storage/weight_store.h"
@@ -14,7 +15,8 @@ class Model {
         const ByteProgress& progress = {});
 
   // Later passes read the same weights from here.
-  void use_store(WeightStore& store) { store_ = &store; }
+  void use_store(WeightStore& store);
+  ExpertSupply& experts() { return *experts_; }
   void inject_routes(RouteInjection injection) { injection_ = std::move(injection); }
 
   Sequence new_sequence() const { return {trunk_, backend_}; }
@@ -29,6 +31,7 @@ class Model {
 
  private:
   Workspace prepare_workspace(size_t rows);
+  void run_pass(std::span<const PassShare> shares, size_t rows, Workspace workspace, PassObserver& observer);
   void embed(std::span<const PassShare> shares, Rows output);
   // `residuals` is the finished blocks, then the running sum.
   void run_layer(const LayerContext& context, std::vector<Rows>& residuals, Workspace& workspace,
@@ -48,6 +51,7 @@ class Model {
   // A pass needs a few rows of the embedding table, so it stays on disk.
   ShardRange embedding_;
 
+  std::unique_ptr<ExpertSupply> experts_;
   std::unique_ptr<Buffer> workspace_;
 };
 

@@ -1,7 +1,12 @@
 #include "storage/buffer_pool.h"
 
+#include <algorithm>
 #include <mutex>
 #include <vector>
+
+#include "base/system.h"
+#include "base/thread_pool.h"
+#include "base/units.h"
 
 namespace millrace {
 
@@ -15,9 +20,20 @@ BufferPool::BufferPool(size_t buffer_bytes) : shelf_(std::make_shared<Shelf>()) 
 
 size_t BufferPool::buffer_bytes() const { return shelf_->buffer_bytes; }
 
-void BufferPool::stock(size_t count) const {
+void BufferPool::stock(size_t count, const Preparation& prepare) const {
+  // One core zeroes fresh pages at a few gigabytes a second, and a cache can have hundreds.
+  constexpr uint64_t kBytesPerThread = 64 * kMiB;
+  ThreadPool threads(std::clamp<uint64_t>(count * buffer_bytes() / kBytesPerThread, 1, usable_cores()));
   std::vector<std::shared_ptr<HostMemory>> buffers;
-  while (buffers.size() < count) buffers.emplace_back(take())->touch();
+  while (buffers.size() < count) {
+    const size_t first = buffers.size();
+    while (buffers.size() < std::min(count, first + 4 * threads.size())) buffers.push_back(take());
+    const auto round = std::span(buffers).subspan(first);
+    threads.for_each(round.size(), [&](size_t index, size_t /*worker*/) {
+      if (!round[index]->is_pinned()) round[index]->touch();
+    });
+    for (size_t index = 0; prepare && index < round.size(); ++index) prepare(*round[index]);
+  }
 }
 
 void BufferPool::trim(size_t count) const {

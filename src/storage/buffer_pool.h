@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "base/host_memory.h"
@@ -15,8 +16,9 @@ class BufferPool {
 
   size_t buffer_bytes() const;
   std::shared_ptr<HostMemory> take() const;
-  // Makes this many buffers ready ahead of need.
-  void stock(size_t count) const;
+  // Makes this many buffers ready ahead of need. `prepare` sees each, on the calling thread.
+  using Preparation = std::function<void(const HostMemory&)>;
+  void stock(size_t count, const Preparation& prepare = {}) const;
   // Frees all but this many of the buffers that nobody holds.
   void trim(size_t count) const;
 

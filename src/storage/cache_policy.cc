@@ -43,7 +43,8 @@ CachePolicy::CachePolicy(const ModelConfig& config, size_t slots, const UsageCou
   }
 }
 
-void CachePolicy::observe(size_t layer, std::span<const ExpertDemand> needed, size_t pass_rows) {
+void CachePolicy::observe(size_t layer, std::span<const ExpertDemand> needed, size_t pass_rows,
+                          std::span<const uint32_t> kept_above) {
   require(layer < layers_, "the cache observes a layer of the model");
   for (const ExpertDemand& demand : needed) {
     require(demand.expert < experts_ && demand.rows >= 1 && demand.rows <= pass_rows, "a demand fits its pass");
@@ -65,16 +66,19 @@ void CachePolicy::observe(size_t layer, std::span<const ExpertDemand> needed, si
     for (size_t scale = 0; scale < kPulls.size(); ++scale) averages[demand.expert][scale] += kPulls[scale] * share;
     roles_[demand.expert] = Role::kNeeded;
   }
+  for (const uint32_t expert : kept_above) roles_.at(expert) = Role::kKeptAbove;
 
   rank_residents();
   choose_among(needed);
 }
 
+bool CachePolicy::would_admit(ExpertKey key) const {
+  return !contains(key) && (has_chosen(key) || has_free_slot() || find_cheapest(worth_of(chance_of(key), key.layer)));
+}
+
 Admission CachePolicy::offer(ExpertKey key) {
   if (contains(key)) return {};
-  const bool is_current = key.layer == current_layer_;
-  const bool is_chosen = is_current && roles_[key.expert] == Role::kChosen;
-  if (!is_chosen && !reserve_slot(worth_of(chance_of(key), key.layer))) return {};
+  if (!has_chosen(key) && !reserve_slot(worth_of(chance_of(key), key.layer))) return {};
 
   Admission admission{.admitted = true};
   if (size_ == slots_) {
@@ -85,7 +89,7 @@ Admission CachePolicy::offer(ExpertKey key) {
   --reserved_slots_;
   ++size_;
   is_held_[index_of(key)] = true;
-  if (is_current && roles_[key.expert] != Role::kUnneeded) {
+  if (key.layer == current_layer_ && roles_[key.expert] != Role::kUnneeded) {
     roles_[key.expert] = Role::kNeeded;
     pinned_.push_back(key);
   } else {
@@ -132,6 +136,8 @@ void CachePolicy::rank_residents() {
     const ExpertKey key{current_layer_, resident.expert};
     if (roles_[key.expert] == Role::kUnneeded) {
       heap[kept++] = {chance_of(key), key.expert};
+    } else if (roles_[key.expert] == Role::kKeptAbove) {
+      drop(key);
     } else {
       pinned_.push_back(key);
     }
@@ -146,7 +152,7 @@ void CachePolicy::choose_among(std::span<const ExpertDemand> needed) {
   missed_.clear();
   for (const ExpertDemand& demand : needed) {
     const ExpertKey key{current_layer_, demand.expert};
-    if (!contains(key)) missed_.push_back({chance_of(key), key.expert});
+    if (!contains(key) && roles_[key.expert] != Role::kKeptAbove) missed_.push_back({chance_of(key), key.expert});
   }
   std::sort(missed_.begin(), missed_.end());
   for (const Ranked miss : missed_) {
@@ -157,7 +163,7 @@ void CachePolicy::choose_among(std::span<const ExpertDemand> needed) {
 }
 
 bool CachePolicy::reserve_slot(float worth) {
-  if (size_ + reserved_slots_ - leaving_.size() == slots_) {
+  if (!has_free_slot()) {
     const std::optional<ExpertKey> victim = take_cheapest(worth);
     if (!victim) return false;
     leaving_.push_back(*victim);
@@ -166,7 +172,7 @@ bool CachePolicy::reserve_slot(float worth) {
   return true;
 }
 
-std::optional<ExpertKey> CachePolicy::take_cheapest(float worth_bound) {
+std::optional<ExpertKey> CachePolicy::find_cheapest(float worth_bound) const {
   std::optional<ExpertKey> cheapest;
   for (uint32_t layer = 0; layer < layers_; ++layer) {
     if (evictable_[layer].empty()) continue;
@@ -176,6 +182,11 @@ std::optional<ExpertKey> CachePolicy::take_cheapest(float worth_bound) {
     worth_bound = worth;
     cheapest = ExpertKey{layer, least.expert};
   }
+  return cheapest;
+}
+
+std::optional<ExpertKey> CachePolicy::take_cheapest(float worth_bound) {
+  const std::optional<ExpertKey> cheapest = find_cheapest(worth_bound);
   if (cheapest) {
     std::vector<Ranked>& heap = evictable_[cheapest->layer];
     std::pop_heap(heap.begin(), heap.end());

@@ -43,7 +43,12 @@ class CachePolicy {
   bool contains(ExpertKey key) const { return is_held_[index_of(key)]; }
 
   // Once for each layer of a pass, before its reads. Until the next call, offer() evicts none of `needed`.
-  void observe(size_t layer, std::span<const ExpertDemand> needed, size_t pass_rows);
+  // `kept_above` are those of them that a cache above this one holds or has chosen: they leave, and get no slot.
+  void observe(size_t layer, std::span<const ExpertDemand> needed, size_t pass_rows,
+               std::span<const uint32_t> kept_above = {});
+  // Whether a slot is waiting for this missed expert.
+  bool has_chosen(ExpertKey key) const { return key.layer == current_layer_ && roles_[key.expert] == Role::kChosen; }
+  bool would_admit(ExpertKey key) const;
   // As each missed expert lands, in any order: once all are offered, the same experts are held. An expert that is
   // already held is not admitted again.
   Admission offer(ExpertKey key);
@@ -65,7 +70,7 @@ class CachePolicy {
   };
 
   // Of an expert of the current layer. A chosen one is needed, was missed, and has a slot waiting.
-  enum class Role : uint8_t { kUnneeded, kNeeded, kChosen };
+  enum class Role : uint8_t { kUnneeded, kNeeded, kChosen, kKeptAbove };
 
   size_t index_of(ExpertKey key) const;
   float chance_of(ExpertKey key) const;
@@ -74,7 +79,9 @@ class CachePolicy {
   void choose_among(std::span<const ExpertDemand> needed);
   // Sets aside a free slot, or else that of an expert worth less.
   bool reserve_slot(float worth);
-  // Takes the expert of least worth out of its heap, if that is below the bound.
+  bool has_free_slot() const { return size_ + reserved_slots_ - leaving_.size() < slots_; }
+  // The expert of least worth, if that is below the bound. The second takes it out of its heap.
+  std::optional<ExpertKey> find_cheapest(float worth_bound) const;
   std::optional<ExpertKey> take_cheapest(float worth_bound);
   void drop(ExpertKey key);
   void make_evictable(ExpertKey key);

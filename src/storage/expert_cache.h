@@ -18,16 +18,22 @@ class ExpertCache {
         policy_(config, slots, earlier_runs),
         held_(config.layers() * config.moe.experts) {}
 
-  void observe(size_t layer, std::span<const ExpertDemand> needed, size_t pass_rows) {
-    policy_.observe(layer, needed, pass_rows);
+  void observe(size_t layer, std::span<const ExpertDemand> needed, size_t pass_rows,
+               std::span<const uint32_t> kept_above) {
+    policy_.observe(layer, needed, pass_rows, kept_above);
+    for (const uint32_t expert : kept_above) held_[index_of({static_cast<uint32_t>(layer), expert})] = {};
   }
+
+  const CachePolicy& policy() const { return policy_; }
 
   const Landed* find(ExpertKey key) const { return policy_.contains(key) ? &held_[index_of(key)] : nullptr; }
 
-  void offer(ExpertKey key, const Landed& expert) {
+  // Returns whether it is kept.
+  bool offer(ExpertKey key, const Landed& expert) {
     const auto [admitted, evicted] = policy_.offer(key);
     if (evicted) held_[index_of(*evicted)] = {};
     if (admitted) held_[index_of(key)] = expert;
+    return admitted;
   }
 
   void resize(size_t slots) {

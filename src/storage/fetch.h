@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <span>
 #include <string>
@@ -49,6 +50,8 @@ struct Fetch {
   Fetch(const ShardRange& wanted_range, std::string weight_name, std::vector<Extent> extents, BufferPool pool,
         Priority first_priority);
 
+  // Needs no lock, so a caller can poll it without holding up the drives.
+  bool has_landed() const { return missing == 0; }
   bool ended() const { return missing == 0 || !failure.empty(); }
   // Where a piece's pages belong.
   size_t buffer_offset(const Piece& piece) const;
@@ -61,7 +64,7 @@ struct Fetch {
   BufferPool buffers;
   std::shared_ptr<HostMemory> buffer;
   std::vector<Piece> pieces;
-  size_t missing;
+  std::atomic<size_t> missing;
   std::string failure;
 
   uint64_t bytes_begun = 0;

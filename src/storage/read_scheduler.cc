@@ -1,6 +1,7 @@
 #include "storage/read_scheduler.h"
 
 #include <algorithm>
+#include <thread>
 
 #include "base/error.h"
 #include "base/system.h"
@@ -50,7 +51,8 @@ ReadScheduler::Status ReadScheduler::status_of(const Fetch& fetch) const {
   return {fetch.ended(), fetch.bytes_begun, fetch.last_drive, fetch.last_seconds};
 }
 
-void ReadScheduler::wait_for_any(std::span<const std::shared_ptr<Fetch>> fetches) {
+void ReadScheduler::wait_for_any(std::span<const std::shared_ptr<Fetch>> fetches,
+                                 const std::function<bool()>& meanwhile) {
   const auto any_ended = [&] {
     return std::any_of(fetches.begin(), fetches.end(), [](const auto& fetch) { return fetch->ended(); });
   };
@@ -58,6 +60,12 @@ void ReadScheduler::wait_for_any(std::span<const std::shared_ptr<Fetch>> fetches
   dispatcher_->watch_overdue_reads();
   if (!any_ended()) {
     const double start_seconds = now_seconds();
+    if (meanwhile) {
+      lock.unlock();
+      while (std::none_of(fetches.begin(), fetches.end(), std::mem_fn(&Fetch::has_landed)) && meanwhile())
+        std::this_thread::yield();
+      lock.lock();
+    }
     while (!dispatcher_->fetch_ended.wait_for(lock, kWatchInterval, any_ended) && !cancellation_.requested())
       dispatcher_->watch_overdue_reads();
     const double end_seconds = now_seconds();

@@ -51,8 +51,8 @@ class ReadScheduler {
   };
   Status status_of(const Fetch& fetch) const;
 
-  // Until one of them has ended. Throws Cancelled.
-  void wait_for_any(std::span<const std::shared_ptr<Fetch>> fetches);
+  // Until one of them has ended. Throws Cancelled. Before it sleeps, it calls `meanwhile` until that returns false.
+  void wait_for_any(std::span<const std::shared_ptr<Fetch>> fetches, const std::function<bool()>& meanwhile = {});
   // Waits, and throws the Error of a fetch that failed.
   Landed finish(const std::shared_ptr<Fetch>& fetch);
 

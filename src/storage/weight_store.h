@@ -14,12 +14,14 @@ struct WeightStore {
       : map(std::move(weight_map)),
         scheduler(*map, std::move(drives), cancellation, scheduling),
         ranges(scheduler),
-        experts(model.config, model.catalogue, scheduler, streaming, earlier_runs) {}
+        experts(model.config, model.catalogue, scheduler, streaming, earlier_runs),
+        earlier_usage(earlier_runs) {}
 
   std::shared_ptr<const WeightMap> map;
   ReadScheduler scheduler;
   RangeReader ranges;
   ExpertStream experts;
+  UsageCounts earlier_usage;
 };
 
 }  // namespace millrace

@@ -37,7 +37,7 @@ class FakeLink::Allocation final : public Buffer {
   }
   // Freeing waits for operations, but is not trusted to wait for copies.
   ~Allocation() override {
-    link_.wait_for(link_.mark_operations());
+    link_.pass(link_.mark_operations());
     link_.release(link_.allocations_, memory_.bytes());
     link_.allocated_bytes -= size_bytes();
   }
@@ -158,6 +158,13 @@ bool FakeLink::has_passed(const Fence& fence) {
 }
 
 void FakeLink::wait_for(const Fence& fence) {
+  if (!is_lost) return pass(fence);
+  copies_.clear();
+  passed_ = {ends_[kOperations][kOperations], ends_[kUploads][kUploads], ends_[kDownloads][kDownloads]};
+  fail("the GPU is lost; restart");
+}
+
+void FakeLink::pass(const Fence& fence) {
   join(passed_, clock_of(fence));
   do_copies(passed_);
   std::erase_if(copies_, [&](const Copy& copy) {

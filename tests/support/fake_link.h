@@ -43,6 +43,8 @@ class FakeLink final : public Link {
   size_t denials = 3;
   // Hears the name of each operation, and "allocate", "pin", "start_upload" and "start_download". It may throw.
   std::function<void(std::string_view call)> on_call;
+  // While this is set, waiting throws, and the copies that were under way never happen.
+  bool is_lost = false;
 
   uint64_t allocated_bytes = 0;
   uint64_t peak_allocated_bytes = 0;
@@ -80,6 +82,7 @@ class FakeLink final : public Link {
   void advance(Queue queue, const Fence& after);
   void use(Queue queue, std::string_view name, Bytes bytes, bool writes, const Regions& regions);
   Fence start_copy(Queue queue, Bytes from, std::byte* to, const Fence& after);
+  void pass(const Fence& fence);
   void do_copies(const Clock& clock);
   void release(Regions& regions, Bytes bytes);
   void report(const std::string& mistake);

@@ -1,0 +1,293 @@
+#include "model/expert_relay.h"
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include "base/error.h"
+#include "checkpoint/layout.h"
+
+namespace millrace {
+namespace {
+
+constexpr size_t kMaxBatchExperts = 16;
+// An upload cannot be taken back, so a guess goes in pieces, and only so far ahead as keeps the link busy.
+constexpr size_t kPiecesPerGuess = 4;
+constexpr size_t kUploadsAhead = 2;
+// A prediction costs a second read-back, which shows only when nothing else is waited for.
+constexpr size_t kQuietLayers = 4;
+
+}  // namespace
+
+ExpertRelay::ExpertRelay(const ModelConfig& config, ExpertStream& stream, Backend& backend,
+                         const UsageCounts& earlier_runs)
+    : stream_(stream),
+      backend_(backend),
+      link_(*backend.link()),
+      expert_bytes_(expert_layout(config.moe).size_bytes),
+      batch_experts_(std::clamp<size_t>(stream.options().gpu_buffers / 4, 1, kMaxBatchExperts)),
+      // One batch is uploaded while another runs.
+      most_early_(stream.options().gpu_buffers - std::min(stream.options().gpu_buffers, 2 * batch_experts_)),
+      cache_limit_(stream.options().gpu_cache_slots),
+      cache_(config, backend, stream.options().gpu_buffers, cache_limit_, earlier_runs) {}
+
+void ExpertRelay::pin_buffers(const ByteProgress& progress) {
+  const size_t cache_slots = stream_.options().cache_slots;
+  if (pinned_cache_slots_ == cache_slots) return;
+  const uint64_t total_bytes = stream_.spare_buffers() * stream_.pool().buffer_bytes();
+  uint64_t done_bytes = 0;
+  if (progress) progress(done_bytes, total_bytes);
+  stream_.pool().stock(stream_.spare_buffers(), [&](const HostMemory& buffer) {
+    link_.pin(buffer);
+    done_bytes += buffer.size_bytes();
+    if (progress) progress(done_bytes, total_bytes);
+  });
+  pinned_cache_slots_ = cache_slots;
+}
+
+void ExpertRelay::limit_gpu_cache(size_t slots) {
+  cache_limit_ = slots;
+  try {
+    for (const GpuExpertCache::Evicted& evicted : cache_.evict_to(slots)) {
+      // One at a time, since the host's cache may evict one to make room for the next.
+      link_.wait_for(hand_down(evicted));
+      downloads_.clear();
+    }
+    cache_.release_slabs();
+  } catch (...) {
+    abandon_pass();
+    throw;
+  }
+}
+
+void ExpertRelay::begin_pass() {
+  pin_buffers({});
+  cache_.grow_to(cache_limit_);
+}
+
+void ExpertRelay::end_pass() { drain(); }
+
+void ExpertRelay::abandon_pass() noexcept {
+  try {
+    drain();
+  } catch (const std::exception&) {
+    // The pass reports its own failure. This one means that any copy may be missing from either cache.
+    cache_.evict_to(0);
+    const size_t cache_slots = stream_.options().cache_slots;
+    stream_.resize_cache(0);
+    stream_.resize_cache(cache_slots);
+    pinned_cache_slots_.reset();
+    forget_pass();
+  }
+}
+
+void ExpertRelay::drain() {
+  if (!uploads_.empty()) link_.wait_for(uploads_.back().fence);
+  if (!downloads_.empty()) link_.wait_for(downloads_.back().fence);
+  backend_.finish();
+  forget_pass();
+}
+
+void ExpertRelay::forget_pass() {
+  unobserved_.clear();
+  resident_.clear();
+  begun_.clear();
+  sent_.clear();
+  early_.clear();
+  batch_buffers_.reset();
+  last_batch_ = earlier_layers_ = nullptr;
+  uploads_.clear();
+  downloads_.clear();
+  lent_buffers_ = 0;
+  cache_.reclaim();
+  stream_.drop_requests();
+  stream_.count(std::exchange(counters_, {}));
+}
+
+void ExpertRelay::work_ahead() {
+  const auto has_work = [this] { return !uploads_.empty() || stream_.has_unshown_guesses(); };
+  if (!tend_link() && !has_work()) return;
+  const Fence queued = link_.mark_operations();
+  while (has_work() && !link_.has_passed(queued)) {
+    std::this_thread::yield();
+    tend_link();
+  }
+}
+
+void ExpertRelay::request(size_t layer, std::span<const uint32_t> chosen) {
+  layer_ = static_cast<uint32_t>(layer);
+  earlier_layers_ = last_batch_;
+  const bool all_resident = std::all_of(chosen.begin(), chosen.end(), [&](uint32_t expert) {
+    return cache_.policy().contains({layer_, expert});
+  });
+  layers_without_upload_ = all_resident ? layers_without_upload_ + 1 : 0;
+  if (all_resident && !wants_predictions()) {
+    // The backend is idle after a read-back, so bookkeeping that starts nothing waits until it has work again.
+    unobserved_.assign(chosen.begin(), chosen.end());
+  } else {
+    start_layer(chosen);
+  }
+}
+
+void ExpertRelay::start_layer(std::span<const uint32_t> chosen) {
+  for (const uint32_t expert : stream_.prepare(layer_, chosen, &cache_.policy()))
+    resident_.push_back({expert, cache_.address(cache_.slot_of({layer_, expert}))});
+  settle_early_transfers(chosen);
+  // With a warm cache the link has more to do than the drives, so it goes first.
+  send_what_is_at_hand();
+  tend_link();
+}
+
+void ExpertRelay::settle_early_transfers(std::span<const uint32_t> chosen) {
+  for (Transfer& transfer : early_) {
+    if (early_layer_ == layer_ && std::find(chosen.begin(), chosen.end(), transfer.expert) != chosen.end()) {
+      counters_.bytes_uploaded_early += transfer.bytes_sent;
+      begun_.push_back(std::move(transfer));
+    } else {
+      counters_.bytes_uploaded_in_vain += transfer.bytes_sent;
+      cache_.give_back({transfer.slot, transfer.fence});
+    }
+  }
+  early_.clear();
+}
+
+bool ExpertRelay::wants_predictions() const {
+  return stream_.wants_predictions() && layers_without_upload_ < kQuietLayers;
+}
+
+void ExpertRelay::read_ahead(size_t layer, std::span<const uint32_t> predicted) {
+  settle_early_transfers({});
+  early_layer_ = static_cast<uint32_t>(layer);
+  stream_.expect(layer, predicted, &cache_.policy());
+  send_what_is_at_hand();
+  tend_link();
+}
+
+ExpertRelay::Transfer ExpertRelay::begin_transfer(const LandedExpert& landed) {
+  // Only what was handed down a moment ago can still be on its way.
+  for (const Copy& download : downloads_) {
+    if (download.buffer == landed.data.buffer) link_.wait_for(download.fence);
+  }
+  link_.pin(*landed.data.buffer);
+  auto [slot, last_use] = cache_.take_slot();
+  return {landed.expert, slot, std::move(last_use), landed.data};
+}
+
+void ExpertRelay::upload(Transfer& transfer, size_t most_bytes) {
+  const size_t offset = transfer.bytes_sent;
+  const auto piece = transfer.source.bytes.subspan(offset, std::min(most_bytes, expert_bytes_ - offset));
+  transfer.fence =
+      link_.start_upload(piece, cache_.address(transfer.slot) + offset, offset == 0 ? transfer.fence : nullptr);
+  uploads_.push_back({transfer.fence, transfer.source.buffer});
+  transfer.bytes_sent += piece.size();
+  if (transfer.bytes_sent == expert_bytes_) transfer.source = {};
+}
+
+void ExpertRelay::send_what_is_at_hand() {
+  while (cache_.free_slots() > 0) {
+    const std::vector<LandedExpert> at_hand = stream_.take_at_hand(cache_.free_slots());
+    if (at_hand.empty()) return;
+    for (const LandedExpert& landed : at_hand) send(landed);
+  }
+}
+
+void ExpertRelay::send(const LandedExpert& landed) {
+  const auto early =
+      std::find_if(begun_.begin(), begun_.end(), [&](const Transfer& other) { return other.expert == landed.expert; });
+  Transfer transfer = early != begun_.end() ? std::move(*early) : begin_transfer(landed);
+  if (early != begun_.end()) begun_.erase(early);
+  if (transfer.bytes_sent < expert_bytes_) {
+    upload(transfer, expert_bytes_);
+    uploads_.back().is_lent = !landed.is_cached;
+    lent_buffers_ += landed.is_cached ? 0 : 1;
+  }
+  counters_.expert_bytes_uploaded += expert_bytes_;
+
+  const ExpertKey key{layer_, landed.expert};
+  transfer.is_kept = cache_.policy().has_chosen(key);
+  if (transfer.is_kept) {
+    if (const auto evicted = cache_.keep(key, transfer.slot)) cache_.give_back({evicted->slot, hand_down(*evicted)});
+  }
+  sent_.push_back(std::move(transfer));
+}
+
+// Returns the last use of its slot.
+Fence ExpertRelay::hand_down(const GpuExpertCache::Evicted& evicted) {
+  Fence last_use = earlier_layers_;
+  stream_.hand_down(evicted.key, [&](const std::shared_ptr<HostMemory>& buffer) {
+    link_.pin(*buffer);
+    last_use = link_.start_download(cache_.address(evicted.slot), buffer->bytes().first(expert_bytes_), last_use);
+    downloads_.push_back({last_use, buffer});
+    counters_.expert_bytes_downloaded += expert_bytes_;
+  });
+  return last_use;
+}
+
+void ExpertRelay::send_guesses() {
+  while (uploads_.size() < kUploadsAhead) {
+    if (early_.empty() || early_.back().bytes_sent == expert_bytes_) {
+      if (early_.size() + begun_.size() >= most_early_ || cache_.free_slots() == 0) return;
+      const std::optional<LandedExpert> guess = stream_.show_guess();
+      if (!guess) return;
+      early_.push_back(begin_transfer(*guess));
+    }
+    upload(early_.back(), round_up(divide_up(expert_bytes_, kPiecesPerGuess), kPageBytes));
+  }
+}
+
+// Gives the drives the buffers of the copies that have passed, and an idle link a guess. Returns whether it is busy.
+bool ExpertRelay::tend_link() {
+  for (std::deque<Copy>* copies : {&uploads_, &downloads_}) {
+    for (; !copies->empty() && link_.has_passed(copies->front().fence); copies->pop_front())
+      lent_buffers_ -= copies->front().is_lent ? 1 : 0;
+  }
+  stream_.start_reads(lent_buffers_);
+  send_guesses();
+  return !uploads_.empty();
+}
+
+void ExpertRelay::release_batch() {
+  if (!batch_buffers_) return;
+  last_batch_ = link_.mark_operations();
+  for (const uint32_t slot : *batch_buffers_) cache_.give_back({slot, last_batch_});
+  batch_buffers_.reset();
+}
+
+// A batch takes as many launches whatever its size, so it grows for as long as the one before has not run.
+void ExpertRelay::wait_for_batch() {
+  while (true) {
+    send_what_is_at_hand();
+    tend_link();
+    if (!stream_.has_more() || sent_.size() >= batch_experts_) return;
+    if (!sent_.empty() && (cache_.free_slots() == 0 || link_.has_passed(last_batch_))) return;
+    if (stream_.is_reading()) {
+      stream_.wait([this] { return tend_link(); });
+    } else {
+      require(!uploads_.empty(), "reads that cannot start are waiting for the buffers of uploads");
+      link_.wait_for(uploads_.front().fence);
+    }
+  }
+}
+
+std::vector<ReadyExpert> ExpertRelay::take_ready() {
+  if (!unobserved_.empty()) start_layer(std::exchange(unobserved_, {}));
+  release_batch();
+  if (!resident_.empty()) {
+    batch_buffers_.emplace();
+    return std::exchange(resident_, {});
+  }
+  wait_for_batch();
+  if (sent_.empty()) return {};
+
+  std::vector<ReadyExpert> ready;
+  batch_buffers_.emplace();
+  for (; !sent_.empty() && ready.size() < batch_experts_; sent_.pop_front()) {
+    const Transfer& transfer = sent_.front();
+    link_.hold_operations(transfer.fence);
+    ready.push_back({transfer.expert, cache_.address(transfer.slot)});
+    if (!transfer.is_kept) batch_buffers_->push_back(transfer.slot);
+  }
+  return ready;
+}
+
+}  // namespace millrace

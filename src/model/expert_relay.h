@@ -1,0 +1,93 @@
+#pragma once
+
+#include <deque>
+
+#include "model/expert_supply.h"
+#include "model/gpu_expert_cache.h"
+
+namespace millrace {
+
+// Takes experts across a Link: each is uploaded as it lands, and its buffer returns to the drives once the upload has
+// passed. Fences order the uploads, the operations and the reuse of slots, so the host waits only for the drives.
+// No copy is under way between passes.
+class ExpertRelay final : public ExpertSupply {
+ public:
+  ExpertRelay(const ModelConfig& config, ExpertStream& stream, Backend& backend, const UsageCounts& earlier_runs);
+
+  void pin_buffers(const ByteProgress& progress) override;
+  void limit_gpu_cache(size_t slots) override;
+
+  void begin_pass() override;
+  void end_pass() override;
+  void abandon_pass() noexcept override;
+
+  void work_ahead() override;
+  void request(size_t layer, std::span<const uint32_t> chosen) override;
+  bool wants_predictions() const override;
+  void read_ahead(size_t layer, std::span<const uint32_t> predicted) override;
+  std::vector<ReadyExpert> take_ready() override;
+
+  const CachePolicy& gpu_policy() { return cache_.policy(); }
+
+ private:
+  // An expert on its way into a slot.
+  struct Transfer {
+    uint32_t expert = 0;
+    uint32_t slot = 0;
+    Fence fence;  // The slot's last use, and then the last upload to it.
+    Landed source;
+    size_t bytes_sent = 0;
+    bool is_kept = false;  // By the GPU's cache.
+  };
+
+  // A copy that may not have passed, and the host memory that it needs.
+  struct Copy {
+    Fence fence;
+    std::shared_ptr<const HostMemory> buffer;
+    bool is_lent = false;  // The stream is short of a buffer until then.
+  };
+
+  void start_layer(std::span<const uint32_t> chosen);
+  void settle_early_transfers(std::span<const uint32_t> chosen);
+  Transfer begin_transfer(const LandedExpert& landed);
+  void upload(Transfer& transfer, size_t most_bytes);
+  void send_what_is_at_hand();
+  void send(const LandedExpert& landed);
+  void send_guesses();
+  Fence hand_down(const GpuExpertCache::Evicted& evicted);
+  bool tend_link();
+  void wait_for_batch();
+  void release_batch();
+  void drain();
+  void forget_pass();
+
+  ExpertStream& stream_;
+  Backend& backend_;
+  Link& link_;
+  size_t expert_bytes_;
+  size_t batch_experts_;
+  size_t most_early_;
+  size_t cache_limit_;
+  std::optional<size_t> pinned_cache_slots_;  // The size of the host's cache when its buffers were pinned.
+  GpuExpertCache cache_;
+
+  uint32_t layer_ = 0;
+  size_t layers_without_upload_ = 0;
+  std::vector<uint32_t> unobserved_;  // A request that the caches have yet to see.
+  std::vector<ReadyExpert> resident_;
+  std::vector<Transfer> begun_;  // Early ones that the layer needs, and that the stream has yet to hand over.
+  std::deque<Transfer> sent_;
+  std::optional<std::vector<uint32_t>> batch_buffers_;  // The slots that are free once the last batch has run.
+  Fence last_batch_;
+  Fence earlier_layers_;
+
+  uint32_t early_layer_ = 0;
+  std::vector<Transfer> early_;  // Only the last may be partly sent.
+
+  std::deque<Copy> uploads_;
+  std::deque<Copy> downloads_;
+  size_t lent_buffers_ = 0;
+  ReadCounters counters_;
+};
+
+}  // namespace millrace

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "backend/backend.h"
+#include "base/progress.h"
+#include "storage/weight_store.h"
+
+namespace millrace {
+
+struct ReadyExpert {
+  uint32_t expert = 0;
+  const std::byte* bytes = nullptr;  // In the backend's memory.
+};
+
+// Puts the routed experts that a pass needs where the backend's operations can read them. Routes and predictions are
+// experts_per_token experts for each row.
+class ExpertSupply {
+ public:
+  virtual ~ExpertSupply() = default;
+
+  // Before the first pass, which would otherwise do it: pins the host's buffers, if the backend needs that.
+  virtual void pin_buffers(const ByteProgress& /*progress*/) {}
+  // Between passes. The cache in the backend's own memory shrinks at once, and grows in begin_pass().
+  virtual void limit_gpu_cache(size_t /*slots*/) {}
+
+  // Once the pass has allocated all that it needs.
+  virtual void begin_pass() {}
+  virtual void end_pass() {}
+  // In its place, after a failure anywhere in the pass.
+  virtual void abandon_pass() noexcept {}
+
+  // Before a read-back: goes on with the next layer's experts while the backend does what is queued.
+  virtual void work_ahead() {}
+  virtual void request(size_t layer, std::span<const uint32_t> chosen) = 0;
+  virtual bool wants_predictions() const = 0;
+  // Within a row, the surest comes first.
+  virtual void read_ahead(size_t layer, std::span<const uint32_t> predicted) = 0;
+  // Some of the requested experts, for the operations that are queued before the next call. Empty once all were taken.
+  virtual std::vector<ReadyExpert> take_ready() = 0;
+};
+
+// Everything that it is given must outlive it.
+std::unique_ptr<ExpertSupply> make_expert_supply(const ModelConfig& config, WeightStore& store, Backend& backend);
+
+}  // namespace millrace
