@@ -11,6 +11,7 @@ namespace millrace {
 namespace {
 
 constexpr uint8_t kWindow = 8;
+constexpr size_t kRun = 8;  // Columns that keep their order.
 
 // One group's bytes, by place. Loops over these arrays have a fixed length, so that compilers vectorize them.
 using Places = std::array<uint8_t, kPackedGroupColumns>;
@@ -21,7 +22,6 @@ struct Group {
 };
 
 void split_row(const std::byte* bf16, std::span<Group> groups) {
-  constexpr size_t kRun = 8;
   for (Group& group : groups) {
     std::array<uint16_t, kPackedGroupColumns> weights;
 #pragma GCC unroll 4
@@ -85,6 +85,22 @@ bool pack_group(const Group& group, uint8_t base, std::byte* packed) {
   return all_steps >= kWindow;
 }
 
+void unpack_group(const uint8_t* packed, uint8_t base, uint8_t* bf16) {
+  Places codes;
+  for (size_t place = 0; place < kPackedGroupColumns / 2; ++place) {
+    codes[place] = packed[kPackedGroupColumns + place] & 15;
+    codes[place + 16] = packed[kPackedGroupColumns + place] >> 4;
+  }
+  std::array<uint16_t, kPackedGroupColumns> weights;
+  for (size_t place = 0; place < kPackedGroupColumns; ++place) {
+    const uint8_t high = (codes[place] & 8) << 4 | (base + (codes[place] & 7));
+    weights[place] = static_cast<uint16_t>(high << 8 | packed[place]);
+  }
+#pragma GCC unroll 4
+  for (size_t column = 0; column < kPackedGroupColumns; column += kRun)
+    std::memcpy(bf16 + 2 * column, &weights[packed_place_of(column)], 2 * kRun);
+}
+
 void list_patches(const Group& group, uint8_t base, size_t first_column, std::vector<PackedPatch>& patches) {
   for (size_t column = 0; column < kPackedGroupColumns; ++column) {
     const uint8_t high = group.high[packed_place_of(column)];
@@ -118,6 +134,11 @@ void Bf16Packer::add_rows(const Matrix& bf16, std::span<std::byte> values) {
   }
 }
 
+void Bf16Packer::add_rows_of(const Bf16Packer& other) {
+  for (const PackedRow row : other.rows_) rows_.push_back({row.word + (static_cast<uint32_t>(patches_.size()) << 7)});
+  patches_.insert(patches_.end(), other.patches_.begin(), other.patches_.end());
+}
+
 void Bf16Packer::append_tables(std::vector<std::byte>& bytes) const {
   require(patches_.size() <= PackedRow::kMaxPatches, "the rows can number the patches");
   append(bytes, rows_);
@@ -142,12 +163,9 @@ void unpack_bf16(const Matrix& packed, std::span<std::byte> bf16) {
   for (size_t row = 0; row < packed.rows; ++row) {
     const auto* source = reinterpret_cast<const uint8_t*>(packed.row_range(row, 1).values);
     auto* result = reinterpret_cast<uint8_t*>(&bf16[2 * row * packed.columns]);
-    for (size_t column = 0; column < packed.columns; ++column) {
-      const uint8_t* group = source + column / kPackedGroupColumns * kPackedGroupBytes;
-      const size_t place = packed_place_of(column);
-      const uint32_t code = group[kPackedGroupColumns + place % 16] >> (place / 16 * 4) & 15;
-      result[2 * column] = group[place];
-      result[2 * column + 1] = static_cast<uint8_t>(code >> 3 << 7 | (rows[row].base() + (code & 7)));
+    for (size_t group = 0; group < packed.columns / kPackedGroupColumns; ++group) {
+      unpack_group(source + group * kPackedGroupBytes, static_cast<uint8_t>(rows[row].base()),
+                   result + 2 * group * kPackedGroupColumns);
     }
     for (uint32_t index = rows[row].first_patch(); index < rows[row + 1].first_patch(); ++index)
       result[2 * size_t{patches[index].column()} + 1] = static_cast<uint8_t>(patches[index].high_byte());

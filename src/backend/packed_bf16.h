@@ -42,6 +42,8 @@ class Bf16Packer {
  public:
   // `values` gets these rows' part of Matrix::values.
   void add_rows(const Matrix& bf16, std::span<std::byte> values);
+  // The next rows, which were packed apart.
+  void add_rows_of(const Bf16Packer& other);
   size_t patch_count() const { return patches_.size(); }
   // What follows the values. The patches must be at most kMaxPatches.
   void append_tables(std::vector<std::byte>& bytes) const;

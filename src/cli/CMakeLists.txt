@@ -16,6 +16,7 @@ millrace_layer(cli
     interrupt.cc
     line_editor.cc
     output_files.cc
+    pack_command.cc
     pass_reporter.cc
     place_command.cc
     prompt_input.cc
@@ -24,7 +25,7 @@ millrace_layer(cli
     stats_report.cc
     synth_command.cc
     tokenize_command.cc
-  USES engine measure text
+  USES engine measure packing text
   LIBRARIES CLI11::CLI11 nlohmann_json::nlohmann_json ${EDIT_LIBRARY})
 set_source_files_properties(command_line.cc PROPERTIES COMPILE_DEFINITIONS MILLRACE_VERSION="${PROJECT_VERSION}")
 

@@ -9,6 +9,9 @@ namespace millrace {
 std::unique_ptr<Command> make_run_command();
 std::unique_ptr<Command> make_chat_command();
 std::unique_ptr<Command> make_place_command();
+std::unique_ptr<Command> make_pack_command();
+std::unique_ptr<Command> make_pack_spine_command();
+std::unique_ptr<Command> make_int8_command();
 std::unique_ptr<Command> make_index_command();
 std::unique_ptr<Command> make_tokenize_command();
 std::unique_ptr<Command> make_synth_command();

@@ -7,6 +7,7 @@
 #include "cli/console.h"
 #include "cli/interrupt.h"
 #include "cli/prompt_input.h"
+#include "storage/packs/packed_model.h"
 
 namespace millrace {
 namespace {
@@ -22,6 +23,15 @@ void declare_model_root(Options& options, std::filesystem::path& model_root) {
                    .value_or(environment_variable("DELTAFIN_ROOT").value_or(user_data_folder()));
   options.text("--model-root", "DIR", model_root,
                "The model's folder (default: MILLRACE_ROOT, DELTAFIN_ROOT, then your data folder)");
+}
+
+void declare_spine(Options& options, MatrixForm& spine) {
+  options.option(
+      "--spine", "FORM", "The trunk: auto (the default; packs where there are any), bf16, or the inexact int8",
+      [&spine](const std::string& form) {
+        if (form != "auto" && form != "bf16" && form != "int8") fail("{} is not auto, bf16 or int8", quote(form));
+        spine = form == "auto" ? MatrixForm::kPacked : form == "bf16" ? MatrixForm::kShipped : MatrixForm::kInt8;
+      });
 }
 
 std::optional<size_t> parse_read_ahead(std::string_view depth) {
@@ -46,6 +56,7 @@ void declare_engine_options(Options& options, EngineOptions& engine) {
   options.option(
       "--mirror", "PATH", "A folder with plain copies of shards, to read from as well (repeatable)",
       [&engine](const std::string& path) { engine.mirrors.emplace_back(path); }, Options::Count::kRepeated);
+  declare_spine(options, engine.spine);
   declare_memory_budgets(options, engine);
   options.option("--cache", "SIZE", "Memory for experts, such as 16GB (default: half of what is spare)",
                  [&engine](const std::string& size) { engine.streaming.cache_bytes = parse_bytes(size); });
@@ -100,7 +111,18 @@ std::unique_ptr<Engine> open_engine(const EngineOptions& options) {
     if (!show) show = byte_progress("pinning memory for the GPU");
     show(done_bytes, total_bytes);
   };
-  auto engine = std::make_unique<Engine>(with_progress, interruption(), byte_progress("loading the trunk"));
+  std::unique_ptr<Engine> engine;
+  try {
+    engine = std::make_unique<Engine>(with_progress, interruption(), byte_progress("loading the trunk"));
+  } catch (const DamagedPack& damage) {
+    if (options.spine != MatrixForm::kPacked) throw;
+    console().note(fmt::format("{}, and until then the shipped BF16 is used", damage.what()));
+    EngineOptions unpacked = options;
+    unpacked.spine = MatrixForm::kShipped;
+    return open_engine(unpacked);
+  }
+  if (options.spine == MatrixForm::kInt8)
+    console().note("the trunk is int8, so the output is inexact; without --spine int8 it is exact");
   console().clear_status();
   return engine;
 }

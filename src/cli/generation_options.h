@@ -12,6 +12,7 @@ namespace millrace {
 
 // Sets the default too: MILLRACE_ROOT, DELTAFIN_ROOT, then the user's data folder.
 void declare_model_root(Options& options, std::filesystem::path& model_root);
+void declare_spine(Options& options, MatrixForm& spine);
 
 // "auto", "off" or a number, as StreamingOptions holds it.
 std::optional<size_t> parse_read_ahead(std::string_view depth);
@@ -35,7 +36,7 @@ struct GenerationOptions {
   ChatRequest new_chat() const;
 };
 
-// Shows progress, and stops at Ctrl-C.
+// Shows progress, and stops at Ctrl-C. Does without the packs if one turns out damaged.
 std::unique_ptr<Engine> open_engine(const EngineOptions& options);
 
 }  // namespace millrace

@@ -9,6 +9,7 @@
 #include "cli/pass_reporter.h"
 #include "cli/prompt_input.h"
 #include "cli/stats_report.h"
+#include "storage/packs/packed_model.h"
 
 namespace millrace {
 namespace {
@@ -69,7 +70,7 @@ class RunCommand final : public Command {
       records.events->append(bytes_of(
           json_line({{"event", "end"}, {"finish_reason", name_of(generation.finish_reason)}, {"stats", stats}})));
     }
-    if (json_) print_json(request, generation, printer.message(), stats);
+    if (json_) print_json(*engine, request, generation, printer.message(), stats);
     if (layer_profile_) reporter.print_layer_profile();
     if (options_.stats) print_stats(*engine, generation);
     if (generation.finish_reason == FinishReason::kInterrupted) throw Cancelled();
@@ -119,12 +120,14 @@ class RunCommand final : public Command {
     }
   }
 
-  void print_json(const GenerationRequest& request, const Generation& generation, const ChatMessage& reply,
-                  const nlohmann::ordered_json& stats) const {
+  void print_json(const Engine& engine, const GenerationRequest& request, const Generation& generation,
+                  const ChatMessage& reply, const nlohmann::ordered_json& stats) const {
     nlohmann::ordered_json result = {{"prompt_ids", request.prompt}, {"ids", generation.ids}, {"text", reply.content}};
     if (chat_) result["reasoning"] = reply.reasoning;
     result["finish_reason"] = name_of(generation.finish_reason);
     if (request.sampling.temperature > 0) result["seed"] = request.sampling.seed;
+    if (const MatrixForm form = trunk_form(engine.stored().catalogue); form != MatrixForm::kShipped)
+      result.update(spine_json(form));
     result["stats"] = stats;
     console().print(json_line(result));
   }

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "cli/console.h"
+#include "storage/packs/packed_model.h"
 
 namespace millrace {
 namespace {
@@ -111,6 +112,10 @@ nlohmann::ordered_json stats_json(const GenerationStats& stats, std::span<const 
           {"expert_bytes_read", stats.prefill.reads.expert_bytes_read + stats.decode.reads.expert_bytes_read},
           {"prefill", phase_json(stats.prefill, drives)},
           {"decode", phase_json(stats.decode, drives)}};
+}
+
+nlohmann::ordered_json spine_json(MatrixForm form) {
+  return {{"spine", name_of(form)}, {"exact", form != MatrixForm::kInt8}};
 }
 
 std::string json_line(const nlohmann::ordered_json& value) {

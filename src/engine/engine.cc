@@ -4,6 +4,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "base/error.h"
+#include "storage/packs/packed_model.h"
 
 namespace millrace {
 
@@ -23,7 +24,9 @@ Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
     : options_(options),
       cancellation_(cancellation),
       backend_(make_backend(options, threads(), cancellation)),
-      stored_(stored ? std::move(*stored) : open_stored_model(options.model_root, options.mirrors, options.notice)),
+      stored_(stored ? std::move(*stored)
+                     : open_stored_model(options.model_root, options.mirrors, options.notice, options.spine,
+                                         cancellation, progress)),
       available_bytes_(options.memory_bytes.value_or(available_memory_bytes())),
       plan_(plan_memory(stored_.config, stored_.catalogue, available_bytes_, options.streaming.cache_bytes)),
       store_(open_store(stored_.map, drives.empty() ? make_drives(*stored_.map) : std::move(drives))),
@@ -90,8 +93,8 @@ PhaseStats Engine::timed_pass(std::span<const PassShare> shares, PassObserver& o
 }
 
 std::string Engine::compute_description() const {
-  return fmt::format("{} layers on {}; trunk {} in memory", config().layers(), backend_->description(),
-                     format_bytes(plan_.trunk_bytes));
+  return fmt::format("{} layers on {}; {} {} in memory", config().layers(), backend_->description(),
+                     describe_trunk(stored_.catalogue), format_bytes(plan_.trunk_bytes));
 }
 
 std::string Engine::description() const {

@@ -24,6 +24,7 @@ millrace_layer(storage
   USES checkpoint
   LIBRARIES PkgConfig::XXHASH)
 
+add_subdirectory(packs)
 add_subdirectory(placement)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

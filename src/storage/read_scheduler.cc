@@ -84,7 +84,7 @@ void ReadScheduler::wait_for_any(std::span<const std::shared_ptr<Fetch>> fetches
 Landed ReadScheduler::finish(const std::shared_ptr<Fetch>& fetch) {
   wait_for_any({&fetch, 1});
   const std::lock_guard lock(dispatcher_->mutex);
-  if (!fetch->failure.empty()) throw Error(fetch->failure);
+  if (!fetch->failure.empty()) map_.fail_read(fetch->range, fetch->failure);
   return fetch->assemble();
 }
 

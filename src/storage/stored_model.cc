@@ -5,6 +5,8 @@
 
 #include "base/error.h"
 #include "checkpoint/model_folder.h"
+#include "storage/packs/pack_file.h"
+#include "storage/packs/packed_model.h"
 #include "storage/placement/drive_folder.h"
 #include "storage/placement/extent_io.h"
 #include "storage/placement/locks.h"
@@ -23,9 +25,11 @@ class StoredMap final : public WeightMap {
         manifest_(std::move(manifest)),
         data_files_(manifest_.drives.size()),
         sources_(manifest_.catalogue.shards.size()),
-        mirrors_(manifest_.catalogue.shards.size()) {}
+        mirrors_(manifest_.catalogue.shards.size()),
+        pack_folders_{{root_ / kPackFolderName}} {}
 
   const std::vector<DriveInfo>& drives() const override { return drives_; }
+  const std::vector<PackFolder>& pack_folders() const { return pack_folders_; }
 
   std::vector<Extent> extents_of(const ShardRange& range) const override {
     const IndexRange indices = manifest_.grid.extents_of(range);
@@ -91,6 +95,7 @@ class StoredMap final : public WeightMap {
       fail("the mirror {} has no usable copy of a shard{}", quote_path(folder),
            faults.empty() ? "; copy some of the model's shards into it" : ": " + faults.front());
     }
+    add_pack_folder(folder, drive, 0);
     for (const std::string& fault : faults) notice("left out of the mirror: " + fault);
   }
 
@@ -129,6 +134,16 @@ class StoredMap final : public WeightMap {
     return {drive, std::make_shared<File>(std::move(file))};
   }
 
+  void add_pack_folder(const fs::path& parent, uint32_t drive, double bytes_per_second) {
+    std::error_code ignored;
+    const PackFolder folder{parent / kPackFolderName, drive, bytes_per_second};
+    if (!fs::equivalent(parent, root_, ignored)) {
+      pack_folders_.push_back(folder);
+    } else if (!pack_folders_.front().drive) {
+      pack_folders_.front() = folder;
+    }
+  }
+
   // Returns what is wrong with the drive, or nothing.
   std::string open_data_file(size_t drive, const fs::path& path) try {
     const PlacedDrive& placed = manifest_.drives[drive];
@@ -139,6 +154,7 @@ class StoredMap final : public WeightMap {
     }
     drives_.push_back({path.native(), true, placed.bytes_per_second});
     data_files_[drive] = on_drive(static_cast<uint32_t>(drives_.size() - 1), std::move(file));
+    add_pack_folder(drive_folder(path, manifest_.id), data_files_[drive].drive, placed.bytes_per_second);
     found_ |= only_drive(drive);
     return {};
   } catch (const Error&) {
@@ -200,6 +216,7 @@ class StoredMap final : public WeightMap {
   std::vector<Home> data_files_;            // [placed drive]
   std::vector<Home> sources_;               // [shard]
   std::vector<std::vector<Home>> mirrors_;  // [shard]
+  std::vector<PackFolder> pack_folders_;
 
   DriveSet found_ = 0;                          // Of the placed drives.
   std::map<size_t, std::string> losses_;        // For a placed drive, what happened to it.
@@ -236,7 +253,8 @@ Manifest describe_shards(const fs::path& root, const ModelConfig& config, const 
 
 }  // namespace
 
-StoredModel open_stored_model(const fs::path& model_root, std::span<const fs::path> mirrors, const Notice& notice) {
+StoredModel open_stored_model(const fs::path& model_root, std::span<const fs::path> mirrors, const Notice& notice,
+                              MatrixForm spine, const Cancellation& cancellation, const ByteProgress& progress) {
   // Held back, so that a model that fails to open gives its error alone.
   std::vector<std::string> lines;
   const Notice keep = [&](const std::string& line) { lines.push_back(line); };
@@ -256,6 +274,8 @@ StoredModel open_stored_model(const fs::path& model_root, std::span<const fs::pa
   for (const fs::path& mirror : mirrors) map->add_mirror(mirror, keep);
   map->check_every_weight_has_a_home(keep);
   model.map = map;
+  model.pack_folders = map->pack_folders();
+  if (spine != MatrixForm::kShipped) model = with_packs(std::move(model), spine, keep, cancellation, progress);
   if (notice) std::for_each(lines.begin(), lines.end(), notice);
   return model;
 }

@@ -15,6 +15,7 @@
 #include "base/stopwatch.h"
 #include "base/system.h"
 #include "storage/checksum.h"
+#include "storage/packs/pack_file.h"
 
 namespace millrace {
 namespace {
@@ -171,6 +172,7 @@ std::filesystem::path default_usage_path(const ModelConfig& config, const Catalo
     append_word(size, identity);
   }
   std::vector<Shard> shards = catalogue.shards;
+  std::erase_if(shards, [](const Shard& shard) { return shard.file_name.ends_with(kPackSuffix); });
   std::sort(shards.begin(), shards.end(), [](const Shard& a, const Shard& b) { return a.file_name < b.file_name; });
   for (const Shard& shard : shards) {
     append_word(shard.file_name.size(), identity);

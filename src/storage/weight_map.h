@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/error.h"
 #include "base/file.h"
 #include "base/units.h"
 #include "checkpoint/catalogue.h"
@@ -44,6 +45,8 @@ class WeightMap {
   // The consecutive extents that cover a weight (a trunk tensor or a whole expert) or a part of one. The first and the
   // last may reach beyond a part, but never beyond its weight.
   virtual std::vector<Extent> extents_of(const ShardRange& range) const = 0;
+  // Throws the Error for a range that none of its homes delivered.
+  virtual void fail_read(const ShardRange& /*range*/, const std::string& failure) const { throw Error(failure); }
 };
 
 }  // namespace millrace

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "checkpoint/model_folder.h"
 #include "storage/checksum.h"
+#include "storage/packs/pack_file.h"
 #include "storage/placement/drive_folder.h"
 #include "storage/placement/extent_io.h"
 
@@ -234,6 +235,7 @@ void PlacementFiles::erase_drive(size_t drive) {
   // The label goes last, so that a run after a kill knows the rest for its own.
   names.insert(names.end(), {kManifestName, kDataName, kLabelName});
   try {
+    remove_pack_files(folder / kPackFolderName, "", disk);
     for (const std::string_view name : names) {
       disk.remove(partial_path(folder / name));
       disk.remove(folder / name);

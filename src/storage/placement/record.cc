@@ -28,9 +28,10 @@ std::string RecordWriter::seal() && {
 }
 
 RecordReader::RecordReader(const std::filesystem::path& path, const RecordFormat& format)
-    : path_(path), format_(format) {
-  const File file = File::open(path);
-  const uint64_t size_bytes = file.size_bytes();
+    : RecordReader(File::open(path), format) {}
+
+RecordReader::RecordReader(const File& file, uint64_t size_bytes, const RecordFormat& format)
+    : path_(file.path()), format_(format) {
   uint64_t checksum = 0;
   check(size_bytes >= kRecordHeadBytes + sizeof checksum && size_bytes <= kMaxRecordBytes);
   bytes_.resize(size_bytes - sizeof checksum);
@@ -40,7 +41,7 @@ RecordReader::RecordReader(const std::filesystem::path& path, const RecordFormat
   check(take_bytes(format.magic.size()) == format.magic);
   const auto version = take<uint32_t>();
   if (version > format.version) {
-    fail("{} has format version {}, and this Millrace reads only version {}; upgrade Millrace", quote_path(path),
+    fail("{} has format version {}, and this Millrace reads only version {}; upgrade Millrace", quote_path(path_),
          version, format.version);
   }
   check(version == format.version && checksum == checksum_of(bytes_of(bytes_)));

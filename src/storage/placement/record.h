@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/file.h"
+
 // The frame that placement's files share: a name, a version, little-endian fields, and a checksum of all that.
 namespace millrace {
 
@@ -39,6 +41,8 @@ class RecordWriter {
 class RecordReader {
  public:
   RecordReader(const std::filesystem::path& path, const RecordFormat& format);
+  // For a record at the start of a longer file.
+  RecordReader(const File& file, uint64_t size_bytes, const RecordFormat& format);
 
   template <typename Number>
   Number take() {
@@ -55,6 +59,8 @@ class RecordReader {
   void check_end() const { check(position_ == bytes_.size()); }
 
  private:
+  RecordReader(const File& file, const RecordFormat& format) : RecordReader(file, file.size_bytes(), format) {}
+
   std::string_view take_bytes(size_t count) {
     check(count <= bytes_.size() - position_);
     position_ += count;
