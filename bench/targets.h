@@ -8,6 +8,7 @@ namespace millrace {
 // Each prints a table of measured figures against their targets.
 void report_cache_targets();
 void report_kernel_targets(size_t threads);
+void report_relay_targets();
 void report_slice_targets(const std::filesystem::path& slice, size_t threads);
 
 // One line: "  WHAT: RATIO (target LEAST: met)".
