@@ -1,7 +1,6 @@
 #include "model/expert_relay.h"
 
 #include <algorithm>
-#include <thread>
 #include <utility>
 
 #include "base/error.h"
@@ -105,12 +104,10 @@ void ExpertRelay::forget_pass() {
 }
 
 void ExpertRelay::work_ahead() {
-  const auto has_work = [this] { return !uploads_.empty() || stream_.has_unshown_guesses(); };
-  if (!tend_link() && !has_work()) return;
+  const auto has_work = [this] { return tend_link() || stream_.has_unshown_guesses(); };
+  if (!has_work()) return;
   const Fence queued = link_.mark_operations();
-  while (has_work() && !link_.has_passed(queued)) {
-    std::this_thread::yield();
-    tend_link();
+  while (!link_.has_passed(queued) && has_work()) {
   }
 }
 

@@ -1,7 +1,6 @@
 #include "storage/read_scheduler.h"
 
 #include <algorithm>
-#include <thread>
 
 #include "base/error.h"
 #include "base/system.h"
@@ -62,8 +61,8 @@ void ReadScheduler::wait_for_any(std::span<const std::shared_ptr<Fetch>> fetches
     const double start_seconds = now_seconds();
     if (meanwhile) {
       lock.unlock();
-      while (std::none_of(fetches.begin(), fetches.end(), std::mem_fn(&Fetch::has_landed)) && meanwhile())
-        std::this_thread::yield();
+      while (std::none_of(fetches.begin(), fetches.end(), std::mem_fn(&Fetch::has_landed)) && meanwhile()) {
+      }
       lock.lock();
     }
     while (!dispatcher_->fetch_ended.wait_for(lock, kWatchInterval, any_ended) && !cancellation_.requested())

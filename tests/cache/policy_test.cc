@@ -109,6 +109,16 @@ TEST(CachePolicy, TheOrderOfArrivalChangesNothing) {
   }
 }
 
+TEST(CachePolicy, WhatACacheAboveKeepsLeavesAndGetsNoSlot) {
+  const ModelConfig config = routing_shape(2, 8, 3);
+  CachePolicy policy(config, 2, UsageCounts(config));
+  take_turn(policy, 1, each_of(0, 2));
+  policy.observe(1, each_of(0, 4), 1, std::vector<uint32_t>{0, 3});
+  EXPECT_FALSE(policy.contains({1, 0}) || policy.has_chosen({1, 0}) || policy.has_chosen({1, 3}));
+  EXPECT_TRUE(policy.contains({1, 1}) && policy.has_chosen({1, 2}));
+  EXPECT_FALSE(policy.offer({1, 2}).evicted);
+}
+
 // What the holder of the bytes relies on, under offers in any order, dropped offers and changes of size.
 TEST(CachePolicy, ItsAnswersAccountForEverySlot) {
   size_t evictions = 0;
@@ -131,7 +141,9 @@ TEST(CachePolicy, ItsAnswersAccountForEverySlot) {
         const ExpertKey key{below(4) == 0 ? below(config.layers()) : layer, below(config.moe.experts)};
         const bool was_held = held.contains({key.layer, key.expert});
         ASSERT_EQ(policy.contains(key), was_held);
+        const bool would_admit = policy.would_admit(key);
         const Admission admission = policy.offer(key);
+        ASSERT_EQ(admission.admitted, would_admit);
         if (admission.evicted) {
           const ExpertKey gone = *admission.evicted;
           ASSERT_TRUE(admission.admitted && held.size() == policy.slots());
