@@ -87,7 +87,7 @@ class ReadDispatcher : public std::enable_shared_from_this<ReadDispatcher> {
   // In read_outcomes.cc: what follows from a read that ends, or does not.
   void on_read_ended(const std::shared_ptr<Read>& read, int64_t result);
   void retire(Lane& lane, const std::shared_ptr<Read>& read, double now);
-  void settle(const Read& read, const std::string& fault);
+  void settle(Read& read, const std::string& fault);
   void record_fault(Lane& lane, const std::string& fault, const Fetch* fetch);
   void ask_elsewhere(Lane& lane, const Read& straggler);
   void give_up(Fetch& fetch, const Fetch::Piece& piece);

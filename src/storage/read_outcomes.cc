@@ -61,7 +61,9 @@ void ReadDispatcher::retire(Lane& lane, const std::shared_ptr<Read>& read, doubl
   }
 }
 
-void ReadDispatcher::settle(const Read& read, const std::string& fault) {
+void ReadDispatcher::settle(Read& read, const std::string& fault) {
+  // Let go under the lock: a pass that is done with the buffer first would otherwise take, and pin, one more.
+  const std::shared_ptr<HostMemory> buffer = read.abandoned ? read.buffer : std::move(read.buffer);
   const std::shared_ptr<Fetch> fetch = read.order.fetch.lock();
   if (!fault.empty()) record_fault(lanes_[read.drive], fault, fetch.get());
   if (!fetch) return;
@@ -75,7 +77,7 @@ void ReadDispatcher::settle(const Read& read, const std::string& fault) {
   if (fault.empty()) {
     piece.landed = true;
     piece.wanted = false;
-    if (read.lands_aside) piece.landed_aside = read.buffer;
+    if (read.lands_aside) piece.landed_aside = buffer;
     if (lanes_.size() == 1 && !piece.last_fault.empty() && !std::exchange(told_of_retry_, true)) {
       notices_.push_back(
           fmt::format("reading {} took another try ({}); check the drive", fetch->name, piece.last_fault));

@@ -258,6 +258,21 @@ TEST_F(FakeRelay, LayersWhoseExpertsAreAllOnTheGpuMakeOneReadBackAndOneBatch) {
   EXPECT_EQ(calls["start_upload"], 0U);
 }
 
+TEST_F(FakeRelay, AnExpertThatIsNeededWhileItIsHandedDownWaitsForItsBytes) {
+  // The spare slot keeps expert 5 of the last layer, until the layer before takes it in the pass that needs 5 again.
+  const auto routes = [&](size_t layer, size_t position) {
+    const bool is_last = position + 1 == tokens_.size();
+    const bool is_unusual = (layer == kLayers - 1 && position == 0) || (layer >= kLayers - 2 && is_last);
+    return std::vector<uint32_t>{0, 1, is_unusual ? 5U : 2U};
+  };
+  model_->inject_routes({routes, routes});
+  expected_ = logits(1);
+  link().denials = 1000;
+  open({.cache_slots = 4, .read_ahead = 0, .gpu_cache_slots = (kLayers - 1) * kRoutedExperts + 1});
+  const ReadCounters counters = counters_of_a_run(1);
+  EXPECT_EQ(counters.cache_hits - counters.gpu_cache_hits, 1U);
+}
+
 TEST_F(FakeRelay, NoPassPinsMemory) {
   open({.buffers = 24, .cache_slots = 9, .read_ahead = 0, .gpu_cache_slots = 7});
   uint64_t pinned_bytes = 0;
