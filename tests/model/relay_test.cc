@@ -267,7 +267,7 @@ TEST_F(FakeRelay, AnExpertThatIsNeededWhileItIsHandedDownWaitsForItsBytes) {
   };
   model_->inject_routes({routes, routes});
   expected_ = logits(1);
-  link().denials = 1000;
+  link().downloads_linger = true;
   open({.cache_slots = 4, .read_ahead = 0, .gpu_cache_slots = (kLayers - 1) * kRoutedExperts + 1});
   const ReadCounters counters = counters_of_a_run(1);
   EXPECT_EQ(counters.cache_hits - counters.gpu_cache_hits, 1U);

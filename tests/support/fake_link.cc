@@ -120,7 +120,7 @@ Fence FakeLink::start_copy(Queue queue, Bytes from, std::byte* to, const Fence& 
   use(queue, name, {to, from.size()}, true, is_upload ? allocations_ : pinned_);
   (is_upload ? bytes_uploaded : bytes_downloaded) += from.size();
   copies_.push_back({queue, ends_[queue][queue], from, to});
-  return std::make_shared<Point>(Point{ends_[queue]});
+  return std::make_shared<Point>(Point{ends_[queue], !is_upload && downloads_linger});
 }
 
 Fence FakeLink::start_upload(Bytes host, void* destination, const Fence& after) {
@@ -152,7 +152,8 @@ bool FakeLink::has_passed(const Fence& fence) {
   Clock joined = clock_of(fence);
   join(joined, passed_);
   if (joined == passed_) return true;
-  if (static_cast<const Point*>(fence.get())->denials++ < denials) return false;
+  const auto& point = *static_cast<const Point*>(fence.get());
+  if (point.lingers || point.denials++ < denials) return false;
   wait_for(fence);
   return true;
 }

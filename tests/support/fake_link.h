@@ -41,6 +41,8 @@ class FakeLink final : public Link {
   uint64_t memory_bytes;
   // A fence that nothing has waited for passes once has_passed() has denied it this often.
   size_t denials = 3;
+  // Unless it is a download's, and this is set.
+  bool downloads_linger = false;
   // Hears the name of each operation, and "allocate", "pin", "start_upload" and "start_download". It may throw.
   std::function<void(std::string_view call)> on_call;
   // While this is set, waiting throws, and the copies that were under way never happen.
@@ -60,6 +62,7 @@ class FakeLink final : public Link {
 
   struct Point {
     Clock clock{};
+    bool lingers = false;
     mutable size_t denials = 0;
   };
 
