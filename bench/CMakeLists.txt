@@ -3,7 +3,8 @@ add_library(cache_study STATIC cache_study.cc route_figures.cc)
 target_include_directories(cache_study PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(cache_study PUBLIC millrace_measure)
 
-add_executable(millrace-targets cache_targets.cc kernel_targets.cc main.cc relay_targets.cc slice_targets.cc timed_gpu.cc)
+add_executable(millrace-targets
+  cache_targets.cc kernel_targets.cc main.cc relay_targets.cc scale_targets.cc slice_targets.cc timed_gpu.cc)
 target_link_libraries(millrace-targets PRIVATE cache_study millrace_measure)
 set_target_properties(millrace-targets PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 

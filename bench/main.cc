@@ -1,4 +1,4 @@
-// Measures the CPU path against its targets. Usage: millrace-targets [kernels | cache | relay | slice DIR]...
+// Measures the CPU path against its targets. Usage: millrace-targets [kernels | cache | relay | scales | slice DIR]...
 #include <cstdio>
 #include <vector>
 
@@ -19,7 +19,7 @@ int main(int argc, char** argv) {
   using namespace millrace;
   try {
     const std::vector<std::string_view> words(argv + 1, argv + argc);
-    if (words.empty()) fail("nothing to measure; give any of 'kernels', 'cache', 'relay' and 'slice DIR'");
+    if (words.empty()) fail("nothing to measure; give any of 'kernels', 'cache', 'relay', 'scales' and 'slice DIR'");
     for (size_t index = 0; index < words.size(); ++index) {
       if (words[index] == "kernels") {
         report_kernel_targets(usable_cores());
@@ -27,10 +27,13 @@ int main(int argc, char** argv) {
         report_cache_targets();
       } else if (words[index] == "relay") {
         report_relay_targets();
+      } else if (words[index] == "scales") {
+        report_scale_targets();
       } else if (words[index] == "slice" && index + 1 < words.size()) {
         report_slice_targets(words[++index], usable_cores());
       } else {
-        fail("unknown argument {}; give any of 'kernels', 'cache', 'relay' and 'slice DIR'", quote(words[index]));
+        fail("unknown argument {}; give any of 'kernels', 'cache', 'relay', 'scales' and 'slice DIR'",
+             quote(words[index]));
       }
     }
   } catch (const std::exception& error) {

@@ -9,6 +9,7 @@ namespace millrace {
 void report_cache_targets();
 void report_kernel_targets(size_t threads);
 void report_relay_targets();
+void report_scale_targets();
 void report_slice_targets(const std::filesystem::path& slice, size_t threads);
 
 // One line: "  WHAT: RATIO (target LEAST: met)".

@@ -22,6 +22,7 @@ millrace_layer(cli
     prompt_input.cc
     reply_printer.cc
     run_command.cc
+    scales_command.cc
     stats_report.cc
     synth_command.cc
     tokenize_command.cc

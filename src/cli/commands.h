@@ -13,6 +13,7 @@ std::unique_ptr<Command> make_pack_command();
 std::unique_ptr<Command> make_pack_spine_command();
 std::unique_ptr<Command> make_int8_command();
 std::unique_ptr<Command> make_index_command();
+std::unique_ptr<Command> make_scales_command();
 std::unique_ptr<Command> make_tokenize_command();
 std::unique_ptr<Command> make_synth_command();
 std::unique_ptr<Command> make_benchmark_command();

@@ -48,6 +48,8 @@ int main(int argc, char** argv) {
         CommandEntry{"pack-spine", "Pack the trunk alone", make_pack_spine_command()},
         CommandEntry{"convert-spine-int8", "Make the inexact trunk that --spine int8 uses", make_int8_command()},
         CommandEntry{"index", "Record checksums, so that reads of the shards are checked", make_index_command()},
+        CommandEntry{"convert-experts-scale4", "Pack the scales of placed experts, without loss",
+                     make_scales_command()},
         CommandEntry{"tokenize", "Turn standard input into token ids", make_tokenize_command()},
         CommandEntry{"benchmark", "Measure prompt and decode speed against the floor", make_benchmark_command()},
         CommandEntry{"synth", "Write a checkpoint of random weights", make_synth_command()},

@@ -19,6 +19,7 @@ millrace_layer(storage
     read_dispatcher.cc
     read_outcomes.cc
     read_scheduler.cc
+    scale_codec.cc
     stored_model.cc
     usage_counts.cc
   USES checkpoint

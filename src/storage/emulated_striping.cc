@@ -22,7 +22,7 @@ class EmulatedStriping final : public WeightMap {
       plan.push_back({rate});
       drives_.push_back({fmt::format("emulated drive {}", plan.size()), bypasses_cache, rate});
     }
-    homes_ = plan_homes(grid_, plan, static_cast<double>(copies));
+    homes_ = plan_homes(grid_, plan, static_cast<double>(copies), {}, nullptr, real_packed_sizes());
     compute_missing_checksums(progress);
   }
 
@@ -37,7 +37,7 @@ class EmulatedStriping final : public WeightMap {
       const Home real = std::move(extent.homes.front());
       extent.homes.clear();
       for_each_drive(homes_[index], [&](size_t drive) {
-        extent.homes.push_back({static_cast<uint32_t>(drive), real.file, real.offset});
+        extent.homes.push_back({static_cast<uint32_t>(drive), real.file, real.offset, real.packed_bytes});
       });
       if (!extent.checksum) extent.checksum = checksums_[index];
       ++index;
@@ -46,6 +46,17 @@ class EmulatedStriping final : public WeightMap {
   }
 
  private:
+  PackedSizes real_packed_sizes() const {
+    PackedSizes packed;
+    for (const ShardSegment& segment : grid_.segments()) {
+      if (segment.kind != ShardSegment::Kind::kExpert) continue;
+      size_t index = segment.extents.first;
+      for (const Extent& extent : real_->extents_of(segment.range))
+        packed.set(index++, extent.homes.front().packed_bytes);
+    }
+    return packed;
+  }
+
   void compute_missing_checksums(const ByteProgress& progress) {
     std::vector<size_t> missing;
     uint64_t missing_bytes = 0;

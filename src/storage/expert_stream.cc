@@ -239,7 +239,7 @@ LandedExpert ExpertStream::take(const Reading& reading) {
   LandedExpert landed{reading.expert, scheduler_.finish(reading.fetch)};
   const ReadScheduler::Status status = scheduler_.status_of(*reading.fetch);
   if (status.last_seconds > latest_.last_seconds) latest_ = status;
-  counters_.expert_bytes_read += landed.data.bytes.size();
+  counters_.expert_bytes_read += status.bytes_landed;
   if (std::find(kept_above_.begin(), kept_above_.end(), reading.expert) == kept_above_.end())
     landed.is_cached = cache_.offer({static_cast<uint32_t>(layer_), reading.expert}, landed.data);
   return landed;

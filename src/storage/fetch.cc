@@ -23,7 +23,7 @@ Fetch::Fetch(const ShardRange& wanted_range, std::string weight_name, std::vecto
     std::vector<Tries> tries(extent.homes.size());
     pieces.push_back({std::move(extent), std::move(tries)});
   }
-  require(!pieces.empty() && buffer_offset(pieces.back()) + pieces.back().read_bytes() <= buffer->size_bytes(),
+  require(!pieces.empty() && buffer_offset(pieces.back()) + pieces.back().buffer_bytes() <= buffer->size_bytes(),
           "a range fits its buffer");
 }
 
@@ -39,7 +39,7 @@ Landed Fetch::assemble() {
     const std::byte* source =
         piece.landed_aside ? piece.landed_aside->data() : first_buffer->data() + buffer_offset(piece);
     std::byte* destination = buffer->data() + buffer_offset(piece);
-    if (source != destination) std::copy_n(source, piece.read_bytes(), destination);
+    if (source != destination) std::copy_n(source, piece.buffer_bytes(), destination);
     piece.landed_aside.reset();
     piece.buffer_in_use = false;
   }

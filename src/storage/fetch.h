@@ -41,9 +41,13 @@ struct Fetch {
     std::shared_ptr<HostMemory> landed_aside;  // Where it is, if not in the buffer.
     std::string last_fault;
 
+    uint64_t stored_bytes(size_t home) const {
+      return extent.homes[home].packed_bytes > 0 ? extent.homes[home].packed_bytes : extent.size_bytes;
+    }
     // Direct reads are whole pages.
     uint64_t lead_bytes() const { return extent.shard_offset % kPageBytes; }
-    uint64_t read_bytes() const { return round_up(lead_bytes() + extent.size_bytes, kPageBytes); }
+    uint64_t read_bytes(size_t home) const { return round_up(lead_bytes() + stored_bytes(home), kPageBytes); }
+    uint64_t buffer_bytes() const { return round_up(lead_bytes() + extent.size_bytes, kPageBytes); }
     bool is_under_way() const;
   };
 
@@ -67,7 +71,8 @@ struct Fetch {
   std::atomic<size_t> missing;
   std::string failure;
 
-  uint64_t bytes_begun = 0;
+  uint64_t bytes_begun = 0;  // Both as stored.
+  uint64_t bytes_landed = 0;
   uint32_t last_drive = 0;  // The one that delivered the last piece, and when.
   double last_seconds = 0;
 };

@@ -17,7 +17,7 @@ struct DriveCounters {
 struct ReadCounters {
   uint64_t experts_needed = 0;  // Once for each pass.
   uint64_t cache_hits = 0;
-  uint64_t expert_bytes_read = 0;  // Of the experts that were needed and not cached.
+  uint64_t expert_bytes_read = 0;  // Of the experts that were needed and not cached, as stored.
 
   uint64_t experts_read_ahead = 0;  // Those whose reading began before their layer had routed.
   uint64_t experts_read_ahead_in_vain = 0;

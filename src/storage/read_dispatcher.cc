@@ -86,7 +86,7 @@ void ReadDispatcher::enqueue(const std::shared_ptr<Fetch>& fetch, size_t piece_i
     const uint64_t bytes_before =
         lane.meter.bytes_in_flight() + lane.demands.size_bytes + (is_demand ? 0 : lane.read_ahead.size_bytes);
     const double finish_seconds =
-        static_cast<double>(bytes_before + piece.read_bytes()) / lane.meter.bytes_per_second();
+        static_cast<double>(bytes_before + piece.read_bytes(home)) / lane.meter.bytes_per_second();
     const std::tuple rank(lane.stalled, tries.failures, lane.set_aside, finish_seconds);
     has_choices_ |= best.has_value();
     if (!best || rank < best_rank) {
@@ -97,8 +97,8 @@ void ReadDispatcher::enqueue(const std::shared_ptr<Fetch>& fetch, size_t piece_i
   if (best) {
     Lane& lane = lanes_[piece.extent.homes[*best].drive];
     Queue& queue = is_demand ? lane.demands : lane.read_ahead;
-    queue.orders.push_back({fetch, piece_index, *best, piece.read_bytes()});
-    queue.size_bytes += piece.read_bytes();
+    queue.orders.push_back({fetch, piece_index, *best, piece.read_bytes(*best)});
+    queue.size_bytes += piece.read_bytes(*best);
   } else if (!piece.is_under_way()) {
     give_up(*fetch, piece);
   }
@@ -139,7 +139,7 @@ void ReadDispatcher::submit(Lane& lane, Fetch& fetch, const Order& order) {
   const Home& home = piece.extent.homes[order.home];
   const bool lands_aside = std::exchange(piece.buffer_in_use, true);
   const std::shared_ptr<HostMemory> buffer =
-      lands_aside ? std::make_shared<HostMemory>(order.read_bytes) : fetch.buffer;
+      lands_aside ? std::make_shared<HostMemory>(piece.buffer_bytes()) : fetch.buffer;
   const double now = now_seconds();
   lane.meter.begin_read(order.read_bytes, now);
   const double expected_seconds =
@@ -150,7 +150,7 @@ void ReadDispatcher::submit(Lane& lane, Fetch& fetch, const Order& order) {
                                   now + options_.straggler_seconds + kStragglerFactor * expected_seconds});
   piece.wanted = false;
   piece.tries[order.home].under_way = true;
-  fetch.bytes_begun += piece.extent.size_bytes;
+  fetch.bytes_begun += piece.stored_bytes(order.home);
   lane.in_flight.push_back(read);
   lane.drive->submit(
       {home.file, home.offset - piece.lead_bytes(),

@@ -4,17 +4,20 @@
 #include "base/error.h"
 #include "storage/checksum.h"
 #include "storage/read_dispatcher.h"
+#include "storage/scale_codec.h"
 
 namespace millrace {
 namespace {
 
-std::string fault_in_result(const Fetch::Piece& piece, int64_t result) {
+std::string fault_in_result(const Fetch::Piece& piece, size_t home, int64_t result) {
   if (result < 0) return describe_errno(static_cast<int>(-result));
-  return static_cast<uint64_t>(result) < piece.lead_bytes() + piece.extent.size_bytes ? "the file ends early" : "";
+  return static_cast<uint64_t>(result) < piece.lead_bytes() + piece.stored_bytes(home) ? "the file ends early" : "";
 }
 
-std::string fault_in_bytes(std::span<const std::byte> bytes, uint64_t checksum) {
-  if (checksum_of(bytes) == checksum) return "";
+// Leaves the extent as it is in its shard, and returns the fault if it is not.
+std::string expand_and_check(std::span<std::byte> bytes, uint32_t packed_bytes, uint64_t checksum) {
+  if ((packed_bytes == 0 || expand_scales(bytes, packed_bytes)) && checksum_of(bytes) == checksum) return "";
+  if (packed_bytes > 0) bytes = bytes.first(packed_bytes);
   const bool zeros = std::all_of(bytes.begin(), bytes.end(), [](std::byte byte) { return byte == std::byte{0}; });
   return zeros ? "it gave zeros, which fail the checksum" : "its bytes fail the checksum";
 }
@@ -35,12 +38,13 @@ void ReadDispatcher::on_read_ended(const std::shared_ptr<Read>& read, int64_t re
 
   if (const std::shared_ptr<Fetch> fetch = read->order.fetch.lock()) {
     const Fetch::Piece& piece = fetch->pieces[read->order.piece];
-    const std::string fault = fault_in_result(piece, result);
+    const std::string fault = fault_in_result(piece, read->order.home, result);
     if (fault.empty() && piece.extent.checksum) {
       const auto bytes = read->buffer->bytes().subspan(
           (read->lands_aside ? 0 : fetch->buffer_offset(piece)) + piece.lead_bytes(), piece.extent.size_bytes);
-      checkers_.post([dispatcher = shared_from_this(), read, bytes, checksum = *piece.extent.checksum] {
-        const std::string found = fault_in_bytes(bytes, checksum);
+      const uint32_t packed_bytes = piece.extent.homes[read->order.home].packed_bytes;
+      checkers_.post([dispatcher = shared_from_this(), read, bytes, packed_bytes, checksum = *piece.extent.checksum] {
+        const std::string found = expand_and_check(bytes, packed_bytes, checksum);
         const std::lock_guard checked_lock(dispatcher->mutex);
         dispatcher->settle(*read, found);
       });
@@ -82,6 +86,7 @@ void ReadDispatcher::settle(Read& read, const std::string& fault) {
       notices_.push_back(
           fmt::format("reading {} took another try ({}); check the drive", fetch->name, piece.last_fault));
     }
+    fetch->bytes_landed += piece.stored_bytes(read.order.home);
     fetch->last_drive = read.drive;
     fetch->last_seconds = now_seconds();
     if (--fetch->missing == 0) fetch_ended.notify_one();

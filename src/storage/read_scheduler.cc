@@ -47,7 +47,7 @@ void ReadScheduler::promote(std::span<const std::shared_ptr<Fetch>> fetches) {
 
 ReadScheduler::Status ReadScheduler::status_of(const Fetch& fetch) const {
   const std::lock_guard lock(dispatcher_->mutex);
-  return {fetch.ended(), fetch.bytes_begun, fetch.last_drive, fetch.last_seconds};
+  return {fetch.ended(), fetch.bytes_begun, fetch.last_drive, fetch.last_seconds, fetch.bytes_landed};
 }
 
 void ReadScheduler::wait_for_any(std::span<const std::shared_ptr<Fetch>> fetches,

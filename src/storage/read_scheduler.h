@@ -48,6 +48,7 @@ class ReadScheduler {
     uint64_t bytes_begun = 0;
     uint32_t last_drive = 0;  // The one that delivered the latest piece, and when.
     double last_seconds = 0;
+    uint64_t bytes_landed = 0;  // As stored, so fewer than the range has if its scales are packed.
   };
   Status status_of(const Fetch& fetch) const;
 

@@ -41,11 +41,11 @@ class StoredMap final : public WeightMap {
       const ShardRange part = manifest_.grid.range_of(segment, index);
       Extent& extent = extents.emplace_back(Extent{part.offset, part.size_bytes});
       if (checksums().extents[index] != kUnknownChecksum) extent.checksum = checksums().extents[index];
-      const auto add_home = [&](const Home& file, uint64_t offset) {
-        extent.homes.push_back({file.drive, file.file, offset});
+      const auto add_home = [&](const Home& file, uint64_t offset, uint32_t packed_bytes = 0) {
+        extent.homes.push_back({file.drive, file.file, offset, packed_bytes});
       };
       for_each_drive(manifest_.homes_of(index) & found_, [&](size_t drive) {
-        add_home(data_files_[drive], home_offset(manifest_.drives[drive].pages[index], part));
+        add_home(data_files_[drive], home_offset(manifest_.drives[drive].pages[index], part), manifest_.packed[index]);
       });
       // The shards may share a placed drive or lie on a slow disk, so they only stand in.
       if (extent.homes.empty() && sources_[part.shard].file) add_home(sources_[part.shard], part.offset);
@@ -232,7 +232,8 @@ std::optional<Manifest> read_placement(const fs::path& root, const ModelConfig& 
     return std::nullopt;
   }
   if (!manifest.settled) {
-    notice(fmt::format("the placement of {} is unfinished{}; run millrace place again", quote_path(root),
+    notice(fmt::format("the placement of {} is unfinished{}; run millrace place again, or pack if that was stopped",
+                       quote_path(root),
                        manifest.checksums.knows({0, manifest.grid.size()}) ? "" : ", and some reads are unchecked"));
   }
   return manifest;

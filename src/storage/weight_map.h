@@ -20,6 +20,7 @@ struct Home {
   uint32_t drive = 0;                // Index into WeightMap::drives().
   std::shared_ptr<const File> file;  // Null if the drive or the file is missing.
   uint64_t offset = 0;
+  uint32_t packed_bytes = 0;  // If not 0, it holds this many bytes for expand_scales(), and the extent has a checksum.
 };
 
 // The unit of reading and checking. A weight's extents meet at page boundaries, so direct reads from different drives
@@ -27,7 +28,7 @@ struct Home {
 struct Extent {
   uint64_t shard_offset = 0;
   uint64_t size_bytes = 0;
-  std::optional<uint64_t> checksum;  // checksum_of() its bytes.
+  std::optional<uint64_t> checksum;  // checksum_of() its bytes, as in the shard.
   std::vector<Home> homes;           // Never empty.
 };
 

@@ -30,7 +30,7 @@ size_t survive_faults(Rig& rig, Random& random, const std::function<void()>& wor
       EXPECT_THAT(error.what(), HasSubstr("; "));
     }
     struck += rig.disk.has_struck() ? 1 : 0;
-    EXPECT_EQ(first_wrong_home(rig.open()), "");
+    EXPECT_EQ(first_wrong_home(rig.open(), rig.original), "");
   }
   rig.disk.arm(Fault::kNone);
   work();
@@ -108,6 +108,53 @@ INSTANTIATE_TEST_SUITE_P(Seeded, PlaceFaults,
                                            Change::kRemoveDrive, Change::kReplaceDrive, Change::kLoseDrive,
                                            Change::kRestore),
                          name_of_change);
+
+size_t run_scales_seed(uint64_t seed) {
+  Random random(seed);
+  Rig rig(wide_model());
+  rig.disk.has_holes = random.below(2) == 0;
+  Rates rates = {{"a", 1 + 12 * random.uniform()}, {"b", 1 + 12 * random.uniform()}};
+  const double copies = std::array{1.0, 1.4, 2.0}[random.below(3)];
+  rig.place(rates, copies, true);
+  const auto request = [&] {
+    PlaceRequest wish = rig.request(rates);
+    wish.threads = 1;
+    return wish;
+  };
+  const auto is_packed = [&] { return rig.manifest().packed != PackedSizes(); };
+
+  size_t struck = survive_faults(rig, random, [&] {
+    // A user may come back from a failure with another wish.
+    if (random.below(6) == 0) set_scale_form(request(), ScaleForm::kPlain, rig.disk);
+    if (random.below(6) == 0) place_model(request(), rig.disk);
+    set_scale_form(request(), ScaleForm::kPacked, rig.disk);
+  });
+  EXPECT_TRUE(is_packed());
+  rig.expect_tidy_after_packing();
+
+  const bool undoes = random.below(2) == 0;
+  if (!undoes) rates = {{"b", 1}, {"c", 2}};
+  struck += survive_faults(rig, random, [&] {
+    if (undoes) set_scale_form(request(), ScaleForm::kPlain, rig.disk);
+    if (!undoes) place_model(request(), rig.disk);
+  });
+  EXPECT_EQ(is_packed(), !undoes);
+  rig.expect_tidy_after_packing();
+  EXPECT_EQ(*home_counts(rig.open()).begin(), static_cast<size_t>(copies));
+  restore_shards(request(), rig.disk);
+  EXPECT_TRUE(rig.has_original_shards());
+  return struck;
+}
+
+TEST(ScaleFaults, LoseNothingAndResume) {
+  const uint64_t seeds = 10 + seed_count() / kChanges;
+  size_t struck = 0;
+  for (uint64_t seed = 0; seed < seeds && !HasFailure(); ++seed) {
+    SCOPED_TRACE(fmt::format("seed {}", seed));
+    ASSERT_NO_THROW(struck += run_scales_seed(seed));
+  }
+  EXPECT_GT(struck, seeds / 2);
+}
 
 TEST(IndexFaults, LeaveATableThatIsRightAndResume) {
   size_t resumed = 0;

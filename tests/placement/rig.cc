@@ -157,8 +157,8 @@ void flip_bit(const Path& file, uint64_t offset) {
   write_bytes(file, bytes);
 }
 
-void write_small_model(const Path& folder, uint64_t seed, size_t expert_width) {
-  ModelConfig config = resized_config(released_config(), 4, 12, kMinTokenizerVocabSize);
+void write_small_model(const Path& folder, uint64_t seed, size_t expert_width, size_t layers, size_t experts) {
+  ModelConfig config = resized_config(released_config(), layers, experts, kMinTokenizerVocabSize);
   config.stop_tokens = {0};
   config.hidden_width = 48;
   config.dense_inner_width = 40;
@@ -177,9 +177,15 @@ const Path& original_model() {
   return model;
 }
 
-Rig::Rig() : base_(make_base()), root(base_ / "home" / "model"), disk(base_) {
+const Path& wide_model() {
+  static const TemporaryFolder folder;
+  static const Path model = (write_small_model(folder / "model", 1, 640, 2, 4), folder / "model");
+  return model;
+}
+
+Rig::Rig(Path source) : base_(make_base()), original(std::move(source)), root(base_ / "home" / "model"), disk(base_) {
   for (const char* name : {"home", "a", "b", "c", "d", "e"}) fs::create_directory(base_ / name);
-  fs::copy(original_model(), root);
+  fs::copy(original, root);
 }
 
 Rig::~Rig() {
@@ -214,13 +220,13 @@ size_t Rig::shards_present() const {
 }
 
 bool Rig::has_original_shards() const {
-  const std::vector<std::string> names = find_shard_files(original_model()).present;
+  const std::vector<std::string> names = find_shard_files(original).present;
   return std::all_of(names.begin(), names.end(), [&](const std::string& name) {
-    return !is_absent(root / name) && read_bytes(root / name) == read_bytes(original_model() / name);
+    return !is_absent(root / name) && read_bytes(root / name) == read_bytes(original / name);
   });
 }
 
-void Rig::expect_tidy() const {
+void Rig::expect_tidy(double gap_share) const {
   const Manifest placed = manifest();
   EXPECT_TRUE(placed.settled);
   std::set<Path> used;
@@ -228,7 +234,7 @@ void Rig::expect_tidy() const {
     const Path folder = drive_folder(placed.drives[drive].path, placed.id);
     used.insert(folder);
     // A file system needs blocks of its own for a file with many holes.
-    EXPECT_LE(allocated_bytes(folder / kDataName), placed.bytes_on(drive) + 2 * kPageBytes) << folder;
+    EXPECT_LE((1 - gap_share) * allocated_bytes(folder / kDataName), placed.bytes_on(drive) + 2 * kPageBytes) << folder;
     EXPECT_EQ(read_bytes(folder / kManifestName), read_bytes(root / kManifestName));
   }
   for (const auto& entry : fs::recursive_directory_iterator(base_)) {
@@ -251,7 +257,7 @@ std::string first_wrong_home(const StoredModel& model, const Path& original) {
     for (const Home& home : extent.homes) {
       is_right &= home.drive < model.map->drives().size() &&
                   home.offset % kPageBytes == extent.shard_offset % kPageBytes &&
-                  try_checksum(*home.file, home.offset, extent.size_bytes, buffer) == right;
+                  try_checksum(*home.file, home.offset, extent.size_bytes, buffer, home.packed_bytes) == right;
     }
     if (!is_right && wrong.empty()) wrong = name_of(segment, model.catalogue);
   });

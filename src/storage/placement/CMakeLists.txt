@@ -1,5 +1,6 @@
 target_sources(millrace_storage PRIVATE
   checksum_table.cc
+  compaction.cc
   copier.cc
   disk_access.cc
   drive_folder.cc
@@ -15,4 +16,5 @@ target_sources(millrace_storage PRIVATE
   planner.cc
   record.cc
   restore.cc
+  scale_survey.cc
   shares.cc)

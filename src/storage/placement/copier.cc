@@ -7,12 +7,21 @@ namespace {
 
 using Spaces = std::span<const std::unique_ptr<DriveSpace>>;
 
+uint32_t pack_copy(const CopyJob& job, std::span<std::byte> bytes, const PlacementFiles& files) {
+  if (pack_scales(bytes, files.scales_of(job.extent)) != job.packed_bytes) {
+    fail("{} does not pack to its recorded size; run millrace convert-experts-scale4 --undo, and then this again",
+         name_of(files.manifest.grid.segment_of(job.extent), files.manifest.catalogue));
+  }
+  return job.packed_bytes;
+}
+
 void write_copies(CopyJob& job, const ShardRange& range, PlacementFiles& files, Spaces spaces,
                   const HostMemory& buffer) {
   uint64_t& checksum = files.manifest.checksums.extents[job.extent];
   for_each_drive(job.homes_to_verify, [&](size_t drive) {
     const PageNumber page = files.manifest.drives[drive].pages[job.extent];
-    if (try_checksum(spaces[drive]->file(), home_offset(page, range), range.size_bytes, buffer) != checksum) {
+    if (try_checksum(spaces[drive]->file(), home_offset(page, range), range.size_bytes, buffer, job.packed_bytes) !=
+        checksum) {
       job.writes.push_back({drive, page});
     }
   });
@@ -20,8 +29,10 @@ void write_copies(CopyJob& job, const ShardRange& range, PlacementFiles& files, 
   const PlacementFiles::GoodCopy copy = files.read_good_copy(job.extent, buffer);
   checksum = copy.checksum;
   if (copy.is_checked_source) job.verifies_source = false;
+  const uint64_t stored_bytes = job.packed_bytes > 0 ? pack_copy(job, copy.bytes, files) : range.size_bytes;
+  const auto pages = buffer.bytes().first(paged_bytes({range.shard, range.offset, stored_bytes}));
   for (const CopyJob::Write& write : job.writes) {
-    files.disk.write(spaces[write.drive]->file(), write.page * kPageBytes, copy.pages);
+    files.disk.write(spaces[write.drive]->file(), write.page * kPageBytes, pages);
   }
 }
 
@@ -39,8 +50,8 @@ void verify_copies(const CopyJob& job, const ShardRange& range, const PlacementF
   const uint64_t checksum = manifest.checksums.extents[job.extent];
   const auto weight = [&] { return name_of(manifest.grid.segment_of(job.extent), manifest.catalogue); };
   for (const CopyJob::Write& write : job.writes) {
-    if (try_checksum(spaces[write.drive]->file(), home_offset(write.page, range), range.size_bytes, buffer) !=
-        checksum) {
+    if (try_checksum(spaces[write.drive]->file(), home_offset(write.page, range), range.size_bytes, buffer,
+                     job.packed_bytes) != checksum) {
       fail("{} reads back wrong from the drive {}; check the drive and its cable, or place without it", weight(),
            quote_path(manifest.drives[write.drive].path));
     }

@@ -17,7 +17,8 @@ struct CopyJob {
   };
 
   size_t extent = 0;
-  DriveSet homes = 0;  // Afterwards.
+  DriveSet homes = 0;         // Afterwards.
+  uint32_t packed_bytes = 0;  // Afterwards. If it changes, every home is written anew.
   std::vector<Write> writes;
   // Homes that stay while another copy goes. One that is damaged is written again.
   DriveSet homes_to_verify = 0;

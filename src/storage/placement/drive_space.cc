@@ -33,11 +33,15 @@ PageNumber DriveSpace::take(uint64_t pages) {
     if (count > pages) gaps_.emplace(count - pages, first + pages);
     return static_cast<PageNumber>(first);
   }
-  if (end_page_ + pages >= kNoPage) {
+  extend_to(end_page_ + pages);
+  return static_cast<PageNumber>(end_page_ - pages);
+}
+
+void DriveSpace::extend_to(uint64_t end_page) {
+  if (end_page >= kNoPage) {
     fail("{} would pass the limit of {}; add a drive", quote_path(file_.path()), format_bytes(kNoPage * kPageBytes));
   }
-  end_page_ += pages;
-  return static_cast<PageNumber>(end_page_ - pages);
+  end_page_ = std::max(end_page_, end_page);
 }
 
 std::vector<PageRun> DriveSpace::unreturned_gaps() const {
@@ -56,7 +60,7 @@ void DriveSpace::give_back(const Manifest& manifest, size_t drive) {
   if (has_given_back_ && retired_.empty()) return;
   const PlacedDrive& placed = manifest.drives[drive];
   std::vector<PageRun> used;
-  manifest.grid.for_each([&](size_t extent, const ShardRange& range) {
+  manifest.for_each_stored([&](size_t extent, const ShardRange& range) {
     if (placed.holds(extent)) used.push_back({placed.pages[extent], pages_of(range)});
   });
   gaps_.clear();

@@ -29,6 +29,9 @@ class DriveSpace {
   bool has_unreturned_gap(uint64_t pages) const { return !can_punch_ && gaps_.lower_bound(pages) != gaps_.end(); }
   // From the tightest gap, or else from the end.
   PageNumber take(uint64_t pages);
+  // Takes all pages from the end up to this one.
+  void extend_to(uint64_t end_page);
+  uint64_t end_page() const { return end_page_; }
   // Makes the file as long as the pages taken.
   void grow();
 

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "storage/checksum.h"
+#include "storage/scale_codec.h"
 #include "storage/weight_map.h"
 
 namespace millrace {
@@ -18,9 +19,13 @@ std::span<const std::byte> read_extent(const File& file, uint64_t offset, uint64
   return buffer.bytes().subspan(lead_bytes, size_bytes);
 }
 
-std::optional<uint64_t> try_checksum(const File& file, uint64_t offset, uint64_t size_bytes, const HostMemory& buffer) {
+std::optional<uint64_t> try_checksum(const File& file, uint64_t offset, uint64_t size_bytes, const HostMemory& buffer,
+                                     uint32_t packed_bytes) {
   try {
-    return checksum_of(read_extent(file, offset, size_bytes, buffer));
+    read_extent(file, offset, packed_bytes > 0 ? packed_bytes : size_bytes, buffer);
+    const std::span<std::byte> bytes = buffer.bytes().subspan(offset % kPageBytes, size_bytes);
+    if (packed_bytes > 0 && !expand_scales(bytes, packed_bytes)) return std::nullopt;
+    return checksum_of(bytes);
   } catch (const Error&) {
     return std::nullopt;
   }

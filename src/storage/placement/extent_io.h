@@ -19,8 +19,9 @@ HostMemory make_extent_buffer();
 std::span<const std::byte> read_extent(const File& file, uint64_t offset, uint64_t size_bytes,
                                        const HostMemory& buffer);
 
-// Nothing if the read fails.
-std::optional<uint64_t> try_checksum(const File& file, uint64_t offset, uint64_t size_bytes, const HostMemory& buffer);
+// Nothing if the read fails. A copy of `packed_bytes`, if that is not 0, is first expanded in the buffer.
+std::optional<uint64_t> try_checksum(const File& file, uint64_t offset, uint64_t size_bytes, const HostMemory& buffer,
+                                     uint32_t packed_bytes = 0);
 
 // Enough reads at once for a fast SSD. They start in order, which a spinning disk needs.
 inline constexpr size_t kBulkThreads = 32;

@@ -53,7 +53,7 @@ File lock_for_writing(const std::filesystem::path& root) {
   }
   File file = File::open_for_update(root / kLockName);
   if (is_refused(file.descriptor(), LOCK_EX)) {
-    fail("another millrace place or index is at work in {}; wait until it ends", quote_path(root));
+    fail("another millrace place, pack or index is at work in {}; wait until it ends", quote_path(root));
   }
   return file;
 }

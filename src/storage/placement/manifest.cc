@@ -13,6 +13,7 @@ namespace {
 
 constexpr RecordFormat kFormat = {"MILLPLAC", 1, "copy the spare one from a millrace-* folder on one of its drives"};
 constexpr uint8_t kRawCodec = 0;
+constexpr uint8_t kPackedScalesCodec = 1;
 constexpr size_t kRangeBytes = 20;
 constexpr size_t kHomelessExtentBytes = 17;
 
@@ -89,12 +90,19 @@ void take_extents(RecordReader& reader, const std::filesystem::path& path, Manif
   manifest.checksums.extents.resize(manifest.grid.size());
   for (PlacedDrive& drive : manifest.drives) drive.pages.assign(manifest.grid.size(), kNoPage);
   manifest.grid.for_each([&](size_t extent, const ShardRange& range) {
-    if (const auto codec = reader.take<uint8_t>(); codec != kRawCodec) {
+    const auto codec = reader.take<uint8_t>();
+    if (codec != kRawCodec && codec != kPackedScalesCodec) {
       fail("{} stores {} with codec {}, which this Millrace does not know; upgrade Millrace", quote_path(path),
            name_of(manifest.grid.segment_of(extent), manifest.catalogue), codec);
     }
-    reader.check(reader.take<uint32_t>() == range.size_bytes);
-    manifest.checksums.extents[extent] = reader.take<uint64_t>();
+    const auto stored_bytes = reader.take<uint32_t>();
+    const uint64_t checksum = manifest.checksums.extents[extent] = reader.take<uint64_t>();
+    if (codec == kRawCodec) {
+      reader.check(stored_bytes == range.size_bytes);
+    } else {
+      reader.check(stored_bytes > 0 && stored_bytes < range.size_bytes && checksum != kUnknownChecksum);
+      manifest.packed.set(extent, stored_bytes);
+    }
     for_each_drive(reader.take<DriveSet>(), [&](size_t drive) {
       reader.check(drive < manifest.drives.size());
       manifest.drives[drive].pages[extent] = reader.take<PageNumber>();
@@ -127,8 +135,8 @@ DriveSet Manifest::homes_of(size_t extent) const {
 
 uint64_t Manifest::bytes_on(size_t drive) const {
   uint64_t bytes = 0;
-  grid.for_each([&](size_t extent, const ShardRange& range) {
-    if (drives[drive].holds(extent)) bytes += paged_bytes(range);
+  for_each_stored([&](size_t extent, const ShardRange& stored) {
+    if (drives[drive].holds(extent)) bytes += paged_bytes(stored);
   });
   return bytes;
 }
@@ -151,10 +159,10 @@ std::string encode_manifest(const Manifest& manifest) {
   }
   writer.put<uint32_t>(manifest.grid.size());
   writer.reserve(manifest.grid.size() * (kHomelessExtentBytes + 3 * sizeof(PageNumber)));
-  manifest.grid.for_each([&](size_t extent, const ShardRange& range) {
+  manifest.for_each_stored([&](size_t extent, const ShardRange& stored) {
     const DriveSet homes = manifest.homes_of(extent);
-    writer.put<uint8_t>(kRawCodec);
-    writer.put<uint32_t>(range.size_bytes);
+    writer.put<uint8_t>(manifest.packed[extent] > 0 ? kPackedScalesCodec : kRawCodec);
+    writer.put<uint32_t>(stored.size_bytes);
     writer.put<uint64_t>(manifest.checksums.extents[extent]);
     writer.put<DriveSet>(homes);
     for_each_drive(homes, [&](size_t drive) { writer.put<PageNumber>(manifest.drives[drive].pages[extent]); });

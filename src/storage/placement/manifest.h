@@ -7,6 +7,7 @@
 
 #include "storage/placement/checksum_table.h"
 #include "storage/placement/drive_set.h"
+#include "storage/placement/packed_sizes.h"
 
 namespace millrace {
 
@@ -41,7 +42,14 @@ struct Manifest {
   double copies = 1;        // As asked for.
   bool settled = false;     // Whether the plan for these drives and copies was carried out.
   std::vector<PlacedDrive> drives;
+  PackedSizes packed;  // The same in all homes of an extent.
 
+  ShardRange stored_range(size_t extent) const { return packed.stored(extent, grid.range_of(extent)); }
+  // Calls visit(extent, stored range) for each, in order.
+  template <typename Visit>
+  void for_each_stored(Visit visit) const {
+    grid.for_each([&](size_t extent, const ShardRange& range) { visit(extent, packed.stored(extent, range)); });
+  }
   DriveSet homes_of(size_t extent) const;
   // The paged bytes of the extents on a drive.
   uint64_t bytes_on(size_t drive) const;

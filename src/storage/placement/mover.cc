@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "storage/placement/compaction.h"
 #include "storage/placement/copier.h"
 #include "storage/placement/drive_folder.h"
 #include "storage/placement/locks.h"
@@ -18,19 +19,23 @@ namespace fs = std::filesystem;
 // Each batch rewrites the manifest, and a kill loses one batch at most.
 constexpr uint64_t kMostBatches = 100;
 constexpr uint64_t kLeastBatchBytes = kGiB;
+// Gaps that take less than this part of a data file are not worth rewriting it for.
+constexpr uint64_t kToleratedGapDivisor = 100;
+// With room for less than this part of a batch, closing gaps would mostly write manifests.
+constexpr uint64_t kLeastRoundDivisor = 64;
 
 class Mover {
  public:
-  Mover(PlacementFiles& files, const std::vector<DriveSet>& planned, const PlaceRequest& request)
+  Mover(PlacementFiles& files, const PlacementPlan& plan, const PlaceRequest& request)
       : files_(files),
         manifest_(files.manifest),
         grid_(files.manifest.grid),
-        planned_(planned),
+        plan_(plan),
         request_(request),
         batch_bytes_(request.batch_bytes.value_or(std::max(kLeastBatchBytes, grid_.total_bytes() / kMostBatches))),
         waiting_in_shard_(files.sources.size()) {}
 
-  bool run() {
+  bool run(const std::string& activity) {
     // The manifest comes first, so that nothing is ever on a drive that it does not list.
     manifest_.settled = false;
     files_.commit();
@@ -38,7 +43,7 @@ class Mover {
     files_.write_spare_manifests();
     files_.write_spare_model_files();
 
-    BulkWorkers workers(list_waiting_extents(), request_.progress("placing"), request_.threads);
+    BulkWorkers workers(list_waiting_extents(), request_.progress(activity), request_.threads);
     bool is_unshared = give_back();
     while (!waiting_.empty()) {
       std::vector<CopyJob> jobs = take_batch();
@@ -119,7 +124,8 @@ class Mover {
     for (const size_t shard : shards_in_order()) {
       const IndexRange extents = grid_.extents_of_shard(shard);
       for (size_t extent = extents.first; extent < extents.end; ++extent) {
-        if (manifest_.homes_of(extent) == planned_[extent] && !removes(shard)) continue;
+        const bool is_done = manifest_.homes_of(extent) == plan_.homes[extent] && plan_.takers(manifest_, extent) == 0;
+        if (is_done && !removes(shard)) continue;
         waiting_.push_back(extent);
         ++waiting_in_shard_[shard];
         bytes += grid_.range_of(extent).size_bytes;
@@ -128,14 +134,18 @@ class Mover {
     return bytes;
   }
 
+  uint64_t room_on(size_t drive) const {
+    const uint64_t free_bytes = files_.disk.free_bytes(manifest_.drives[drive].path);
+    return free_bytes - std::min(free_bytes, reserve_bytes(grid_) / 2);
+  }
+
   // The next extents for which there is room. It passes over others only if the very first has none: later ones may
   // then make that room, but they could also use up what an earlier shard needs in order to be removed.
   std::vector<CopyJob> take_batch() {
     room_.clear();
     for (size_t drive = 0; drive < spaces_.size(); ++drive) {
       if (!stays(drive)) continue;
-      const uint64_t free_bytes = files_.disk.free_bytes(manifest_.drives[drive].path);
-      room_[devices_[drive]] = free_bytes - std::min(free_bytes, reserve_bytes(grid_) / 2);
+      room_[devices_[drive]] = room_on(drive);
     }
     std::vector<CopyJob> jobs;
     uint64_t bytes = 0;
@@ -144,8 +154,9 @@ class Mover {
     for (; next < waiting_.size() && bytes < batch_bytes_; ++next) {
       const size_t extent = waiting_[next];
       const ShardRange range = grid_.range_of(extent);
-      if (claim_room(planned_[extent] & ~manifest_.homes_of(extent), range)) {
-        jobs.push_back(make_job(extent, range));
+      const ShardRange stored = plan_.packed.stored(extent, range);
+      if (claim_room(plan_.takers(manifest_, extent), stored)) {
+        jobs.push_back(make_job(extent, stored));
         bytes += range.size_bytes;
       } else if (next == 0 || passed_over > 0) {
         waiting_[passed_over++] = extent;
@@ -172,13 +183,15 @@ class Mover {
     return true;
   }
 
-  CopyJob make_job(size_t extent, const ShardRange& range) {
-    const DriveSet old_homes = manifest_.homes_of(extent);
-    CopyJob job{.extent = extent, .homes = planned_[extent], .verifies_source = removes(range.shard)};
-    for_each_drive(job.homes & ~old_homes, [&](size_t drive) {
-      job.writes.push_back({drive, spaces_[drive]->take(pages_of(range))});
+  CopyJob make_job(size_t extent, const ShardRange& stored) {
+    const DriveSet takers = plan_.takers(manifest_, extent);
+    CopyJob job{extent, plan_.homes[extent], plan_.packed[extent]};
+    job.verifies_source = removes(stored.shard);
+    for_each_drive(takers, [&](size_t drive) {
+      job.writes.push_back({drive, spaces_[drive]->take(pages_of(stored))});
     });
-    if (job.verifies_source || (old_homes & ~job.homes) != 0) job.homes_to_verify = old_homes & job.homes;
+    if (job.verifies_source || (manifest_.homes_of(extent) & ~job.homes) != 0)
+      job.homes_to_verify = job.homes & ~takers;
     return job;
   }
 
@@ -194,10 +207,11 @@ class Mover {
       const auto set_page = [&](size_t drive, PageNumber page) {
         const PageNumber old_page = std::exchange(manifest_.drives[drive].pages[job.extent], page);
         if (old_page == kNoPage || old_page == page) return;
-        if (spaces_[drive]) spaces_[drive]->retire({old_page, pages_of(grid_.range_of(job.extent))});
+        if (spaces_[drive]) spaces_[drive]->retire({old_page, pages_of(manifest_.stored_range(job.extent))});
       };
       for_each_drive(manifest_.homes_of(job.extent) & ~job.homes, [&](size_t drive) { set_page(drive, kNoPage); });
       for (const CopyJob::Write& write : job.writes) set_page(write.drive, write.page);
+      manifest_.packed.set(job.extent, job.packed_bytes);
     }
     files_.commit();
   }
@@ -226,42 +240,55 @@ class Mover {
     return false;
   }
 
-  // Where a file system has no holes, moves the file's last extents into its gaps, so that it can be cut short.
+  // Where a file system has no holes, moves extents into the file's gaps, so that it can be cut short.
   bool compact(size_t drive) {
     if (!stays(drive)) return true;
-    std::vector<PageRun> gaps = spaces_[drive]->unreturned_gaps();
+    const DriveSpace& space = *spaces_[drive];
+    std::vector<PageRun> gaps = space.unreturned_gaps();
     if (gaps.empty()) return true;
-    const PlacedDrive& placed = manifest_.drives[drive];
-    std::vector<std::pair<PageNumber, size_t>> last_first;
-    for (size_t extent = 0; extent < grid_.size(); ++extent) {
-      if (placed.holds(extent)) last_first.emplace_back(placed.pages[extent], extent);
+    const uint64_t batch_bytes = std::max(batch_bytes_, grid_.extent_bytes());
+    if (!make_moves(drive, fill_gaps(extents_on(manifest_, drive), std::move(gaps), batch_bytes / kPageBytes)))
+      return false;
+
+    // Packing leaves many gaps that are shorter than an extent.
+    const uint64_t file_bytes = space.end_page() * kPageBytes;
+    const uint64_t gap_bytes = file_bytes - std::min(file_bytes, manifest_.bytes_on(drive));
+    if (gap_bytes <= file_bytes / kToleratedGapDivisor) return true;
+    const uint64_t round_bytes = std::min(batch_bytes, room_on(drive) / 2);
+    if (round_bytes < std::max(grid_.extent_bytes(), batch_bytes / kLeastRoundDivisor)) {
+      files_.notice(fmt::format("{} keeps {} of gaps, since its drive is too full to close them",
+                                quote_path(space.file().path()), format_bytes(gap_bytes)));
+      return true;
     }
-    std::sort(last_first.rbegin(), last_first.rend());
-    std::vector<CopyJob> jobs;
+    return make_moves(drive, close_gaps(extents_on(manifest_, drive), round_bytes / kPageBytes));
+  }
+
+  // False if a running model stopped it.
+  bool make_moves(size_t drive, const Moves& moves) {
     uint64_t bytes = 0;
-    std::map<uint64_t, size_t> first_fits;  // For each count of pages, the first gap that may hold it.
-    for (const auto& [old_page, extent] : last_first) {
-      const ShardRange range = grid_.range_of(extent);
-      const uint64_t pages = pages_of(range);
-      size_t& gap = first_fits[pages];
-      while (gap < gaps.size() && gaps[gap].count < pages) ++gap;
-      if (gap == gaps.size() || gaps[gap].first > old_page) break;
-      jobs.push_back({extent, manifest_.homes_of(extent), {{drive, static_cast<PageNumber>(gaps[gap].first)}}});
-      gaps[gap] = {gaps[gap].first + pages, gaps[gap].count - pages};
-      bytes += range.size_bytes;
+    for (const auto& round : moves) {
+      for (const ExtentPages& move : round) bytes += grid_.range_of(move.extent).size_bytes;
     }
     BulkWorkers workers(bytes, request_.progress("compacting"), request_.threads);
-    const size_t batch_jobs = divide_up(batch_bytes_, grid_.extent_bytes());
-    for (size_t first = 0; first < jobs.size(); first += batch_jobs) {
-      finish(std::span(jobs).subspan(first, std::min(batch_jobs, jobs.size() - first)), workers);
+    for (const auto& round : moves) {
+      std::vector<CopyJob> jobs;
+      for (const auto& [extent, pages] : round) {
+        spaces_[drive]->extend_to(pages.end());
+        jobs.push_back({extent,
+                        manifest_.homes_of(extent),
+                        manifest_.packed[extent],
+                        {{drive, static_cast<PageNumber>(pages.first)}}});
+      }
+      finish(jobs, workers);
+      if (!give_back()) return false;
     }
-    return give_back();
+    return true;
   }
 
   PlacementFiles& files_;
   Manifest& manifest_;
   const ExtentGrid& grid_;
-  const std::vector<DriveSet>& planned_;
+  const PlacementPlan& plan_;
   const PlaceRequest& request_;
   uint64_t batch_bytes_;
 
@@ -283,8 +310,9 @@ uint64_t reserve_bytes(const ExtentGrid& grid) {
   return grid.size() * kBytesPerExtent + grid.segments().size() * kBytesPerSegment + grid.total_bytes() / 2000;
 }
 
-bool carry_out_plan(PlacementFiles& files, const std::vector<DriveSet>& planned, const PlaceRequest& request) {
-  return Mover(files, planned, request).run();
+bool carry_out_plan(PlacementFiles& files, const PlacementPlan& plan, const PlaceRequest& request,
+                    const std::string& activity) {
+  return Mover(files, plan, request).run(activity);
 }
 
 }  // namespace millrace

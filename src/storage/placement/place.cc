@@ -12,6 +12,7 @@
 #include "storage/placement/locks.h"
 #include "storage/placement/mover.h"
 #include "storage/placement/planner.h"
+#include "storage/placement/scale_survey.h"
 #include "storage/placement/shares.h"
 
 namespace millrace {
@@ -144,15 +145,16 @@ bool is_planned_already(const Manifest& manifest, const std::vector<PlanDrive>& 
          std::equal(drives.begin(), drives.end(), manifest.drives.begin(), is_same);
 }
 
-std::vector<DriveSet> make_plan(PlacementFiles& files, const PlaceRequest& request,
-                                const std::vector<PlanDrive>& drives) {
+PlacementPlan make_plan(PlacementFiles& files, const PlaceRequest& request, const std::vector<PlanDrive>& drives,
+                        const PackedSizes& packed) {
   Manifest& manifest = files.manifest;
-  const auto most_copies = static_cast<double>(request.drives.size());
+  const auto most_copies = static_cast<double>(
+      std::count_if(drives.begin(), drives.end(), [](const PlanDrive& drive) { return drive.bytes_per_second > 0; }));
   const double copies = request.copies.value_or(
       manifest.copies == kCopiesThatFit ? kCopiesThatFit : std::min(manifest.copies, most_copies));
   std::vector<DriveSet> homes(manifest.grid.size());
   for (size_t extent = 0; extent < homes.size(); ++extent) homes[extent] = manifest.homes_of(extent);
-  if (is_planned_already(manifest, drives, copies)) return homes;
+  if (is_planned_already(manifest, drives, copies) && packed == manifest.packed) return {std::move(homes), packed};
 
   manifest.settled = false;
   manifest.copies = copies;
@@ -161,19 +163,19 @@ std::vector<DriveSet> make_plan(PlacementFiles& files, const PlaceRequest& reque
     manifest.drives[drive].capacity_bytes = drives[drive].capacity_bytes;
   }
   if (copies != kCopiesThatFit && copies == static_cast<double>(static_cast<size_t>(copies))) {
-    return plan_homes(manifest.grid, drives, copies, std::move(homes));
+    return {plan_homes(manifest.grid, drives, copies, std::move(homes), nullptr, packed), packed};
   }
   const fs::path usage_path =
       request.usage_path ? *request.usage_path : default_usage_path(files.config, manifest.catalogue);
   const UsageCounts usage = load_usage_counts(usage_path, files.config, files.notice);
-  return plan_homes(manifest.grid, drives, copies, std::move(homes), &usage);
+  return {plan_homes(manifest.grid, drives, copies, std::move(homes), &usage, packed), packed};
 }
 
 PlanSummary summarize(const PlacementFiles& files, const std::vector<DriveSet>& planned, bool move) {
   const Manifest& manifest = files.manifest;
-  PlanSummary summary{.model_bytes = manifest.grid.total_bytes()};
+  PlanSummary summary{.model_bytes = manifest.packed.room_for(manifest.grid)};
   for (const PlacedDrive& drive : manifest.drives) summary.drives.push_back({drive.path, drive.bytes_per_second});
-  manifest.grid.for_each([&](size_t extent, const ShardRange& range) {
+  manifest.for_each_stored([&](size_t extent, const ShardRange& range) {
     const DriveSet homes = manifest.homes_of(extent);
     for_each_drive(homes, [&](size_t drive) { summary.drives[drive].bytes_before += paged_bytes(range); });
     for_each_drive(planned[extent], [&](size_t drive) { summary.drives[drive].bytes_after += paged_bytes(range); });
@@ -206,6 +208,45 @@ void note_what_is_left(const PlacementFiles& files, bool move) {
       links.size(), example));
 }
 
+// What a kill can leave undone in a placement that is settled.
+void tidy_up(PlacementFiles& files) {
+  if (files.has_unrecorded_changes) files.commit();
+  if (const fs::path partial = partial_path(files.root / kManifestName); !is_absent(partial))
+    files.disk.remove(partial);
+  files.write_spare_manifests();
+  files.write_spare_model_files();
+}
+
+// Fails unless they are all there, with every extent on them.
+std::vector<PlanDrive> recorded_drives(const PlacementFiles& files) {
+  const Manifest& manifest = files.manifest;
+  std::vector<PlanDrive> drives;
+  bool is_whole = false;
+  for (size_t drive = 0; drive < files.drives.size(); ++drive) {
+    const PlacedDrive& placed = manifest.drives[drive];
+    if (placed.bytes_per_second > 0 && !files.drives[drive].is_present) {
+      fail("the drive {} is missing; connect it, or run millrace place without it", quote_path(placed.path));
+    }
+    is_whole |= placed.bytes_per_second > 0;
+    drives.push_back({placed.bytes_per_second, 0});
+  }
+  for (size_t extent = 0; is_whole && extent < manifest.grid.size(); ++extent) {
+    is_whole = manifest.homes_of(extent) != 0;
+  }
+  if (!is_whole) fail("the placement of {} is unfinished; run millrace place again first", quote_path(files.root));
+  return drives;
+}
+
+ScalePacking measure_experts(const Manifest& manifest, bool is_freed) {
+  ScalePacking packing{.is_freed = is_freed};
+  for (const ShardSegment& segment : manifest.grid.segments()) {
+    if (segment.kind != ShardSegment::Kind::kExpert) continue;
+    packing.plain_expert_bytes += paged_bytes(segment.range);
+    packing.stored_expert_bytes += manifest.packed.room_for(manifest.grid, segment);
+  }
+  return packing;
+}
+
 }  // namespace
 
 bool place_model(const PlaceRequest& request, DiskAccess& disk) {
@@ -219,19 +260,38 @@ bool place_model(const PlaceRequest& request, DiskAccess& disk) {
 
   std::vector<PlanDrive> drives = rate_drives(files, request, paths);
   measure_capacities(files, request.move, drives);
-  const std::vector<DriveSet> planned = make_plan(files, request, drives);
+  const PlacementPlan plan = make_plan(files, request, drives, files.manifest.packed);
   note_what_is_left(files, request.move);
-  const PlanSummary summary = summarize(files, planned, request.move);
+  const PlanSummary summary = summarize(files, plan.homes, request.move);
   if (request.on_plan) request.on_plan(summary);
   if (request.dry_run) return true;
 
-  if (!files.manifest.settled || summary.shards_to_remove > 0) return carry_out_plan(files, planned, request);
-  if (files.has_unrecorded_changes) files.commit();
-  // A kill can leave this behind with the placement still settled.
-  if (const fs::path partial = partial_path(files.root / kManifestName); !is_absent(partial)) disk.remove(partial);
-  files.write_spare_manifests();
-  files.write_spare_model_files();
+  if (!files.manifest.settled || summary.shards_to_remove > 0) return carry_out_plan(files, plan, request, "placing");
+  tidy_up(files);
   return true;
+}
+
+std::optional<ScalePacking> set_scale_form(const PlaceRequest& request, ScaleForm form, DiskAccess& disk) {
+  check_model_root(request.model_root);
+  if (is_absent(request.model_root / kManifestName)) return std::nullopt;
+  const File lock = lock_for_writing(request.model_root);
+  PlacementFiles files(request.model_root, {}, disk, request.notice);
+  files.check_nothing_is_lost();
+  forget_empty_missing_drives(files, false);
+  std::vector<PlanDrive> drives = recorded_drives(files);
+  const PackedSizes packed = form == ScaleForm::kPacked ? survey_packed_sizes(files, request) : PackedSizes();
+  if (files.manifest.settled && packed == files.manifest.packed) {
+    tidy_up(files);
+    return measure_experts(files.manifest, true);
+  }
+
+  PlaceRequest as_placed = request;
+  as_placed.copies.reset();
+  as_placed.move = false;
+  measure_capacities(files, false, drives);
+  const bool is_freed = carry_out_plan(files, make_plan(files, as_placed, drives, packed), as_placed,
+                                       form == ScaleForm::kPacked ? "packing scales" : "unpacking scales");
+  return measure_experts(files.manifest, is_freed);
 }
 
 }  // namespace millrace

@@ -58,6 +58,19 @@ struct PlaceRequest {
 // from being freed; a later call frees them.
 bool place_model(const PlaceRequest& request, DiskAccess& disk);
 
+enum class ScaleForm : uint8_t { kPlain, kPacked };
+
+struct ScalePacking {
+  // The room that one copy of the experts takes on drives.
+  uint64_t plain_expert_bytes = 0;
+  uint64_t stored_expert_bytes = 0;
+  bool is_freed = true;  // As place_model() returns.
+};
+
+// Brings a placement's expert scales into this form, and keeps its drives in proportion. Returns nothing if the model
+// is not placed. The request's drives, copies, `move` and `dry_run` are not used.
+std::optional<ScalePacking> set_scale_form(const PlaceRequest& request, ScaleForm form, DiskAccess& disk);
+
 // Writes back the shards that were moved, bit for bit, and then deletes the placement. Of the request it uses the
 // model's folder, the callbacks and the threads.
 void restore_shards(const PlaceRequest& request, DiskAccess& disk);

@@ -101,7 +101,7 @@ void PlacementFiles::open_data_file(size_t drive) {
   const uint64_t file_bytes = data ? data->size_bytes() : 0;
   std::vector<PageNumber>& pages = manifest.drives[drive].pages;
   uint64_t lost_bytes = 0;
-  manifest.grid.for_each([&](size_t extent, const ShardRange& range) {
+  manifest.for_each_stored([&](size_t extent, const ShardRange& range) {
     if (pages[extent] == kNoPage || pages[extent] * kPageBytes + paged_bytes(range) <= file_bytes) return;
     pages[extent] = kNoPage;
     lost_bytes += range.size_bytes;
@@ -168,22 +168,29 @@ void PlacementFiles::check_nothing_is_lost() const {
 PlacementFiles::GoodCopy PlacementFiles::read_good_copy(size_t extent, const HostMemory& buffer) const {
   const ShardRange range = manifest.grid.range_of(extent);
   const uint64_t known = manifest.checksums.extents[extent];
-  const auto pages = buffer.bytes().first(paged_bytes(range));
+  const auto bytes = buffer.bytes().subspan(range.offset % kPageBytes, range.size_bytes);
   std::string bad_files;
   for (size_t drive = 0; drive < drives.size(); ++drive) {
     const std::optional<File>& data = drives[drive].data;
     if (!data || !manifest.drives[drive].holds(extent)) continue;
     const uint64_t offset = home_offset(manifest.drives[drive].pages[extent], range);
-    if (try_checksum(*data, offset, range.size_bytes, buffer) == known) return {pages, known};
+    if (try_checksum(*data, offset, range.size_bytes, buffer, manifest.packed[extent]) == known) return {bytes, known};
     bad_files += (bad_files.empty() ? "" : " and ") + quote_path(data->path());
   }
   if (const std::optional<File>& source = sources[range.shard].file) {
     const uint64_t checksum = checksum_of(read_extent(*source, range.offset, range.size_bytes, buffer));
-    if (known == kUnknownChecksum || checksum == known) return {pages, checksum, checksum == known};
+    if (known == kUnknownChecksum || checksum == known) return {bytes, checksum, checksum == known};
     bad_files += (bad_files.empty() ? "" : " and ") + quote_path(source->path());
   }
   fail("{} is damaged or unreadable in {}; check the drive, or download {} again",
        name_of(manifest.grid.segment_of(extent), manifest.catalogue), bad_files, quote_path(shard_path(range.shard)));
+}
+
+ScaleRun PlacementFiles::scales_of(size_t extent) const {
+  const ShardSegment& segment = manifest.grid.segment_of(extent);
+  if (segment.kind != ShardSegment::Kind::kExpert) return {};
+  const ShardRange range = manifest.grid.range_of(segment, extent);
+  return scales_within(expert_layout(config.moe), range.offset - segment.range.offset, range.size_bytes);
 }
 
 void PlacementFiles::commit() {

@@ -5,6 +5,7 @@
 
 #include "storage/placement/disk_access.h"
 #include "storage/placement/manifest.h"
+#include "storage/scale_codec.h"
 
 namespace millrace {
 
@@ -35,12 +36,13 @@ class PlacementFiles {
   void check_nothing_is_lost() const;
 
   struct GoodCopy {
-    std::span<const std::byte> pages;  // At the start of the buffer.
+    std::span<std::byte> bytes;  // As in the shard, and at the same place in the buffer's first page.
     uint64_t checksum = 0;
     bool is_checked_source = false;  // Read from the shard, and equal to a checksum that was known before.
   };
   // From the first home that is right, or else from the shard. Thread-safe.
   GoodCopy read_good_copy(size_t extent, const HostMemory& buffer) const;
+  ScaleRun scales_of(size_t extent) const;
 
   // Makes the manifest durable in the model's folder, then refreshes the spares.
   void commit();

@@ -40,9 +40,14 @@ size_t best_of(DriveSet set, Score score) {
 // is owed in the next.
 class Spreader {
  public:
-  Spreader(const ExtentGrid& grid, std::span<const ShardSegment* const> segments, const std::vector<double>& shares,
-           size_t copies, std::vector<DriveSet>& homes)
-      : grid_(grid), shares_(shares), copies_(copies), homes_(homes), unit_(static_cast<double>(grid.extent_bytes())) {
+  Spreader(const ExtentGrid& grid, const PackedSizes& packed, std::span<const ShardSegment* const> segments,
+           const std::vector<double>& shares, size_t copies, std::vector<DriveSet>& homes)
+      : grid_(grid),
+        packed_(packed),
+        shares_(shares),
+        copies_(copies),
+        homes_(homes),
+        unit_(static_cast<double>(grid.extent_bytes())) {
     for (size_t drive = 0; drive < shares.size(); ++drive) {
       if (shares[drive] > 1e-9) usable_ |= only_drive(drive);
     }
@@ -69,7 +74,7 @@ class Spreader {
   };
 
   double bytes_of(const Run& run, size_t extent) const {
-    return static_cast<double>(paged_bytes(grid_.range_of(*run.segment, extent)));
+    return static_cast<double>(paged_bytes(packed_.stored(extent, grid_.range_of(*run.segment, extent))));
   }
 
   void add_debts(const Run& run, Debts& debts) const {
@@ -160,6 +165,7 @@ class Spreader {
   }
 
   const ExtentGrid& grid_;
+  const PackedSizes& packed_;
   const std::vector<double>& shares_;
   size_t copies_;
   std::vector<DriveSet>& homes_;
@@ -188,10 +194,10 @@ std::vector<const ShardSegment*> rank_segments(const ExtentGrid& grid, const std
 uint64_t planning_slack_bytes(const ExtentGrid& grid) { return kSlack * grid.extent_bytes(); }
 
 std::vector<DriveSet> plan_homes(const ExtentGrid& grid, std::span<const PlanDrive> drives, double copies,
-                                 std::vector<DriveSet> homes, const UsageCounts* usage) {
+                                 std::vector<DriveSet> homes, const UsageCounts* usage, const PackedSizes& packed) {
   require(drives.size() <= kMaxRecordedDrives && copies >= 1, "a plan has few drives and at least one copy");
   homes.resize(grid.size());
-  const auto model_bytes = static_cast<double>(grid.total_bytes());
+  const auto model_bytes = static_cast<double>(packed.room_for(grid));
   std::vector<double> rates;
   std::vector<double> room;
   for (const PlanDrive& drive : drives) {
@@ -213,15 +219,15 @@ std::vector<DriveSet> plan_homes(const ExtentGrid& grid, std::span<const PlanDri
   auto split = ranked.begin();
   double extra_bytes = 0;
   for (; split != ranked.end(); ++split) {
-    const double more_bytes = extra_bytes + static_cast<double>(paged_bytes((*split)->range));
+    const double more_bytes = extra_bytes + static_cast<double>(packed.room_for(grid, **split));
     if (more_bytes > (copies - std::floor(copies)) * model_bytes + 0.5) break;
     extra_bytes = more_bytes;
   }
   std::sort(ranked.begin(), split);
   std::sort(split, ranked.end());
   const Shares shares = divide_among_drives(rates, room, base_homes, model_bytes - extra_bytes, extra_bytes);
-  Spreader(grid, {ranked.begin(), split}, shares.extra, base_homes + 1, homes).spread();
-  Spreader(grid, {split, ranked.end()}, shares.base, base_homes, homes).spread();
+  Spreader(grid, packed, {ranked.begin(), split}, shares.extra, base_homes + 1, homes).spread();
+  Spreader(grid, packed, {split, ranked.end()}, shares.base, base_homes, homes).spread();
   return homes;
 }
 

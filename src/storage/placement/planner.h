@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "storage/placement/drive_set.h"
-#include "storage/placement/extent_grid.h"
+#include "storage/placement/packed_sizes.h"
 #include "storage/usage_counts.h"
 
 namespace millrace {
@@ -25,6 +25,7 @@ uint64_t planning_slack_bytes(const ExtentGrid& grid);
 // if nothing is placed) as far as that allows. A fraction of a copy goes to the experts that have it already, then to
 // the most used, then to the trunk. Fails if the copies do not fit.
 std::vector<DriveSet> plan_homes(const ExtentGrid& grid, std::span<const PlanDrive> drives, double copies,
-                                 std::vector<DriveSet> homes = {}, const UsageCounts* usage = nullptr);
+                                 std::vector<DriveSet> homes = {}, const UsageCounts* usage = nullptr,
+                                 const PackedSizes& packed = {});
 
 }  // namespace millrace

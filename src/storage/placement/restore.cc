@@ -31,8 +31,7 @@ void rebuild_shard(PlacementFiles& files, size_t shard, BulkWorkers& workers) {
   files.disk.resize(file, manifest.catalogue.shards[shard].size_bytes);
   workers.for_each(manifest.grid.extents_of_shard(shard), [&](size_t extent, const HostMemory& buffer) {
     const ShardRange range = manifest.grid.range_of(extent);
-    const auto pages = files.read_good_copy(extent, buffer).pages;
-    files.disk.write(file, range.offset, pages.subspan(range.offset % kPageBytes, range.size_bytes));
+    files.disk.write(file, range.offset, files.read_good_copy(extent, buffer).bytes);
     return range.size_bytes / 2;
   });
   files.disk.sync(file);
@@ -83,6 +82,7 @@ void restore_shards(const PlaceRequest& request, DiskAccess& disk) {
   // With no homes left, a kill from here on leaves a model that reads its shards.
   files.manifest.settled = false;
   for (PlacedDrive& drive : files.manifest.drives) drive.pages.assign(drive.pages.size(), kNoPage);
+  files.manifest.packed = {};
   files.commit();
   if (has_readers(root)) {
     fail("the shards are back, but a running model still reads the drives; stop it, then run the same command again");
