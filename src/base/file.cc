@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/host_memory.h"
 #include "base/units.h"
+#include "base/utf8_encoding.h"
 
 namespace millrace {
 namespace {
@@ -57,12 +58,6 @@ void write_all(const File& file, std::span<const std::byte> bytes, WriteSome wri
   }
 }
 
-void append_utf8(char32_t code, std::string& text) {
-  const int trailing = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  text += static_cast<char>(trailing == 0 ? code : (0xff80U >> trailing) | (code >> (6 * trailing)));
-  for (int shift = 6 * (trailing - 1); shift >= 0; shift -= 6) text += static_cast<char>(0x80 | (code >> shift & 0x3f));
-}
-
 std::string utf16_to_utf8(std::string_view bytes, const std::filesystem::path& name) {
   const size_t high = bytes[0] == '\xff' ? 1 : 0;
   const auto unit_at = [&](size_t at) -> char32_t {
@@ -78,7 +73,7 @@ std::string utf16_to_utf8(std::string_view bytes, const std::filesystem::path& n
     } else if (code == 0 || code >> 11 == 0xd800 >> 11) {
       fail("{} is not valid UTF-16 text at byte {}; save it as UTF-8", quote_path(name), at);
     }
-    append_utf8(code, text);
+    append_character(code, text);
   }
   return text;
 }

@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/utf8_encoding.h"
+
 namespace millrace {
 
 inline constexpr char32_t kReplacementCharacter = 0xfffd;
@@ -24,8 +26,6 @@ Utf8Character first_character(std::string_view bytes);
 
 // The offset of the first byte that begins no valid character.
 std::optional<size_t> find_invalid_utf8(std::string_view bytes);
-
-void append_character(char32_t code, std::string& text);
 
 // Turns bytes that arrive in arbitrary portions into valid UTF-8. Each maximal invalid subsequence becomes U+FFFD.
 class Utf8Stream {
