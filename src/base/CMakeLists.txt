@@ -1,3 +1,3 @@
 millrace_layer(base
-  SOURCES error.cc file.cc host_memory.cc system.cc thread_pool.cc timeline.cc units.cc work_queue.cc
+  SOURCES error.cc file.cc file_lock.cc host_memory.cc system.cc thread_pool.cc timeline.cc units.cc work_queue.cc
   LIBRARIES fmt::fmt Threads::Threads)

@@ -1,7 +1,6 @@
 #include "checkpoint/synth_folder.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -9,6 +8,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/file_lock.h"
 #include "base/units.h"
 #include "checkpoint/model_folder.h"
 #include "checkpoint/synth.h"
@@ -73,8 +73,8 @@ int open_folder(const std::filesystem::path& path) {
 bool is_synthetic(const std::filesystem::path& folder) { return !is_absent(folder / kRecordName); }
 
 SynthFolder::Lock::Lock(const std::filesystem::path& folder) : descriptor_(open_folder(folder)) {
-  // Any other failure means a file system without locks, which is no reason to stop.
-  if (::flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+  // A file system without locks is no reason to stop.
+  if (try_lock(descriptor_, LockKind::kExclusive).is_refused) {
     ::close(descriptor_);
     fail("another process is writing to {}; wait for it or choose another folder", quote_path(folder));
   }

@@ -1,18 +1,13 @@
 #include "storage/usage_counts.h"
 
-#include <sys/file.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <chrono>
 #include <limits>
 #include <optional>
 #include <string>
-#include <thread>
 
 #include "base/error.h"
 #include "base/file.h"
-#include "base/stopwatch.h"
+#include "base/file_lock.h"
 #include "base/system.h"
 #include "storage/checksum.h"
 #include "storage/packs/pack_file.h"
@@ -102,17 +97,11 @@ std::optional<std::string_view> add_stored(const std::filesystem::path& path, Us
 // Held until the result closes. The lock is a file of its own because a save replaces the counts' file.
 File lock_beside(const std::filesystem::path& path) {
   File lock = File::create(path.native() + ".lock");
-  const Stopwatch waited;
-  while (::flock(lock.descriptor(), LOCK_EX | LOCK_NB) != 0) {
-    const int code = errno;
-    if (code != EWOULDBLOCK && code != EINTR) {
-      fail("cannot lock {}: {}; set XDG_STATE_HOME to a folder on a local drive", quote_path(lock.path()),
-           describe_errno(code));
-    }
-    if (waited.seconds() > kLockPatienceSeconds) {
-      fail("another run keeps {} locked; resume or end that run", quote_path(lock.path()));
-    }
-    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  const LockResult result = try_lock(lock.descriptor(), LockKind::kExclusive, kLockPatienceSeconds);
+  if (result.is_refused) fail("another run keeps {} locked; resume or end that run", quote_path(lock.path()));
+  if (result.error_code != 0) {
+    fail("cannot lock {}: {}; set XDG_STATE_HOME to a folder on a local drive", quote_path(lock.path()),
+         describe_errno(result.error_code));
   }
   return lock;
 }

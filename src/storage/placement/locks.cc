@@ -1,14 +1,13 @@
 #include "storage/placement/locks.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include <cerrno>
-#include <chrono>
-#include <thread>
+#include <tuple>
 
 #include "base/error.h"
+#include "base/file_lock.h"
 
 namespace millrace {
 namespace {
@@ -17,19 +16,12 @@ constexpr std::string_view kLockName = "millrace.lock";
 
 int open_folder(const std::filesystem::path& root) { return ::open(root.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC); }
 
-// A file system without locks refuses in other ways, and then nobody is kept out.
-bool is_refused(int descriptor, int operation) {
-  return ::flock(descriptor, operation | LOCK_NB) != 0 && errno == EWOULDBLOCK;
-}
-
 }  // namespace
 
 ReaderLock::ReaderLock(const std::filesystem::path& root) : descriptor_(open_folder(root)) {
   // has_readers() keeps the lock for an instant. Any other program that locks the folder must not stop a run.
-  constexpr int kAttempts = 100;
-  for (int attempt = 0; attempt < kAttempts && is_refused(descriptor_, LOCK_SH); ++attempt) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  }
+  constexpr double kPatienceSeconds = 1;
+  std::ignore = try_lock(descriptor_, LockKind::kShared, kPatienceSeconds);
 }
 
 ReaderLock::~ReaderLock() {
@@ -39,7 +31,7 @@ ReaderLock::~ReaderLock() {
 bool has_readers(const std::filesystem::path& root) {
   const int descriptor = open_folder(root);
   if (descriptor < 0) return false;
-  const bool refused = is_refused(descriptor, LOCK_EX);
+  const bool refused = try_lock(descriptor, LockKind::kExclusive).is_refused;
   ::close(descriptor);
   return refused;
 }
@@ -52,7 +44,8 @@ File lock_for_writing(const std::filesystem::path& root) {
         quote_path(root), describe_errno(errno));
   }
   File file = File::open_for_update(root / kLockName);
-  if (is_refused(file.descriptor(), LOCK_EX)) {
+  // On a file system without locks, nobody is kept out.
+  if (try_lock(file.descriptor(), LockKind::kExclusive).is_refused) {
     fail("another millrace place, pack or index is at work in {}; wait until it ends", quote_path(root));
   }
   return file;
