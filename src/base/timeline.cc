@@ -21,17 +21,18 @@ void Timeline::add_span(const std::string& track, std::string_view name, double 
 }
 
 void Timeline::flush() {
+  if (!file_) return;
   std::string text;
   {
     const std::lock_guard lock(mutex_);
     text.swap(unwritten_);
   }
-  file_.append(bytes_of(text));
+  file_->append(bytes_of(text));
 }
 
 void Timeline::close() {
   flush();
-  file_.append(bytes_of("]\n"));
+  if (file_) file_->append(bytes_of("]\n"));
 }
 
 }  // namespace millrace

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "base/file.h"
@@ -13,18 +14,22 @@ namespace millrace {
 // closing bracket, so one that a kill cuts short opens too.
 class Timeline {
  public:
+  Timeline() = default;
   explicit Timeline(File file) : file_(std::move(file)) {}
+
+  // Spans may be added before there is a file.
+  void set_file(File file) { file_ = std::move(file); }
 
   // Thread-safe, and never waits for the disk. Times are from now_seconds(). A track's spans nest or are apart.
   // Names are the program's own, with nothing that JSON would have to escape.
   void add_span(const std::string& track, std::string_view name, double start_seconds, double end_seconds);
 
-  // These write what was added, from one thread.
+  // These write what was added, from one thread. Without a file they keep it.
   void flush();
   void close();
 
  private:
-  File file_;
+  std::optional<File> file_;
   double origin_seconds_ = now_seconds();
 
   std::mutex mutex_;

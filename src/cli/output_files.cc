@@ -1,5 +1,7 @@
 #include "cli/output_files.h"
 
+#include <unistd.h>
+
 #include "base/error.h"
 #include "checkpoint/model_folder.h"
 #include "storage/placement/drive_folder.h"
@@ -15,6 +17,20 @@ bool is_model_file(std::string_view name) {
 
 }  // namespace
 
+OutputFile::OutputFile(std::filesystem::path path) {
+  std::error_code ignored;
+  if (std::filesystem::is_regular_file(path, ignored) && ::access(path.c_str(), W_OK) == 0) {
+    earlier_output_ = std::move(path);
+  } else {
+    file_ = File::create(path);
+  }
+}
+
+std::optional<File> OutputFile::open() && {
+  if (earlier_output_) return File::create(*earlier_output_);
+  return std::move(file_);
+}
+
 OutputFiles::OutputFiles(const std::filesystem::path& model_root) {
   for (const std::string& name : list_folder(model_root)) {
     if (is_model_file(name)) protect(model_root / name, "the model's " + quote(name));
@@ -26,8 +42,8 @@ void OutputFiles::protect(std::filesystem::path path, std::string role) {
   protected_.push_back({std::move(path), std::move(role)});
 }
 
-std::optional<File> OutputFiles::create(std::string_view option, const std::optional<std::filesystem::path>& path) {
-  if (!path) return std::nullopt;
+OutputFile OutputFiles::claim(std::string_view option, const std::optional<std::filesystem::path>& path) {
+  if (!path) return {};
   std::error_code ignored;
   for (const Protected& other : protected_) {
     if (std::filesystem::is_regular_file(*path, ignored) && std::filesystem::equivalent(*path, other.path, ignored)) {
@@ -39,7 +55,7 @@ std::optional<File> OutputFiles::create(std::string_view option, const std::opti
     fail("{} {} would overwrite a file of a placed drive; choose another file", option, quote_path(*path));
   }
   protect(*path, fmt::format("the file of {}", option));
-  return File::create(*path);
+  return OutputFile(*path);
 }
 
 }  // namespace millrace

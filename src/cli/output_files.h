@@ -10,7 +10,21 @@
 
 namespace millrace {
 
-// Creates the files that options name, refusing any that the command reads or writes under another name.
+// A file that an option names, if it was given. Earlier output stays in it until open().
+class OutputFile {
+ public:
+  OutputFile() = default;
+  // Fails if it cannot be written.
+  explicit OutputFile(std::filesystem::path path);
+
+  std::optional<File> open() &&;
+
+ private:
+  std::optional<std::filesystem::path> earlier_output_;
+  std::optional<File> file_;
+};
+
+// Claims the files that options name, refusing any that the command reads or writes under another name.
 class OutputFiles {
  public:
   // Protects the model's files and standard input.
@@ -18,8 +32,7 @@ class OutputFiles {
 
   // `role` names it in a refusal, as in "the prompt file".
   void protect(std::filesystem::path path, std::string role);
-  // Nothing without a path.
-  std::optional<File> create(std::string_view option, const std::optional<std::filesystem::path>& path);
+  OutputFile claim(std::string_view option, const std::optional<std::filesystem::path>& path);
 
  private:
   struct Protected {

@@ -53,12 +53,13 @@ class RunCommand final : public Command {
     ChatRequest chat = options_.new_chat();
     const GenerationRequest request = make_request(tokenizer, chat);
     check_prompt(config, request.prompt);
-    const PassRecords records = create_records();
-    options_.engine.timeline = records.timeline;
+    Outputs outputs = claim_outputs();
+    if (timeline_path_) options_.engine.timeline = std::make_shared<Timeline>();
     options_.note_idle_filters();
 
     const InterruptScope interrupts;
     const std::unique_ptr<Engine> engine = open_engine(options_.engine);
+    const PassRecords records = open_records(std::move(outputs));
     ReplyPrinter printer(tokenizer, chat_ ? &chat : nullptr, json_);
     PassReporter reporter(*engine, printer, records);
     const Generation generation = Generator(*engine).generate(request, reporter);
@@ -79,19 +80,30 @@ class RunCommand final : public Command {
   }
 
  private:
+  struct Outputs {
+    OutputFile logits;
+    OutputFile routes;
+    OutputFile events;
+    OutputFile timeline;
+  };
+
   std::optional<Tokenizer> load_tokenizer() const {
     if (prompt_.ids && is_absent(options_.engine.model_root / "tiktoken.model")) return std::nullopt;
     return Tokenizer::load(options_.engine.model_root);
   }
 
-  PassRecords create_records() const {
+  Outputs claim_outputs() const {
     OutputFiles outputs(options_.engine.model_root);
     if (prompt_.file) outputs.protect(*prompt_.file, "the prompt file");
-    PassRecords records{outputs.create("--logits-out", logits_path_), outputs.create("--router-trace", routes_path_),
-                        outputs.create("--events-jsonl", events_path_)};
-    if (auto file = outputs.create("--trace", timeline_path_))
-      records.timeline = std::make_shared<Timeline>(std::move(*file));
-    return records;
+    return {outputs.claim("--logits-out", logits_path_), outputs.claim("--router-trace", routes_path_),
+            outputs.claim("--events-jsonl", events_path_), outputs.claim("--trace", timeline_path_)};
+  }
+
+  // This empties them, so it waits until the model has loaded.
+  PassRecords open_records(Outputs outputs) const {
+    if (auto file = std::move(outputs.timeline).open()) options_.engine.timeline->set_file(std::move(*file));
+    return {std::move(outputs.logits).open(), std::move(outputs.routes).open(), std::move(outputs.events).open(),
+            options_.engine.timeline};
   }
 
   // `tokenizer` may be null for a prompt of ids.

@@ -214,6 +214,18 @@ def test_output_never_replaces_the_prompt_or_other_output(tmp_path):
     assert "file of --logits-out" in refused_run(TINY, *SHORT, "--logits-out", both, "--router-trace", both)
 
 
+def test_earlier_output_survives_a_run_that_cannot_start(model, tmp_path):
+    files = {option: tmp_path / option for option in ["--logits-out", "--router-trace", "--events-jsonl", "--trace"]}
+    for path in files.values():
+        path.write_text("earlier")
+    options = [word for pair in files.items() for word in pair]
+    assert "'abacus'" in refused_run(model, *SHORT, *options, "--device", "abacus")
+    assert "cannot create" in refused_run(model, *SHORT, *options[:-1], tmp_path / "absent" / "trace")
+    (model / SHARD).unlink()
+    assert SHARD in refused_run(model, *SHORT, *options)
+    assert {path.read_text() for path in files.values()} == {"earlier"}
+
+
 def test_earlier_output_is_replaced_even_in_the_model_folder(model):
     (model / "logits").write_bytes(bytes(100_000))
     millrace("run", "--model-root", model, *SHORT, "--logits-out", model / "logits")
