@@ -4,6 +4,7 @@
 #include "cli/console.h"
 #include "cli/generation_options.h"
 #include "cli/interrupt.h"
+#include "cli/scales_command.h"
 #include "cli/stats_report.h"
 #include "packing/pack_trunk.h"
 #include "storage/packs/packed_model.h"
@@ -38,6 +39,7 @@ class PackCommand final : public Command {
     request_.notice = [](const std::string& line) { console().note(line); };
     nlohmann::ordered_json result;
     result["trunk"] = undo_ ? remove_trunk() : convert_trunk();
+    if (packs_scales_) result["experts"] = convert_scales();
     if (json_) console().print(json_line(result));
     return 0;
   }
@@ -54,6 +56,14 @@ class PackCommand final : public Command {
                    {"packs", packing.packs},
                    {"packs_written", packing.packs_written}});
     return result;
+  }
+
+  nlohmann::ordered_json convert_scales() const {
+    nlohmann::ordered_json experts = pack_scales_and_report(request_.model_root, undo_);
+    if (experts.is_null() && !undo_) {
+      console().note("expert scales are packed only on placed drives; run this again after millrace place");
+    }
+    return experts;
   }
 
   nlohmann::ordered_json remove_trunk() {

@@ -77,6 +77,16 @@ def test_packed_scales_give_the_same_logits_from_fewer_bytes(wide, placed, tmp_p
     assert digests_of_shards(placed) == digests_of_shards(wide)
 
 
+def test_pack_includes_the_scales_and_undoes_them(wide, placed, tmp_path):
+    right, plain_bytes = logits_and_bytes_read(wide, tmp_path)
+    millrace("pack", "--model-root", placed)
+    logits, packed_bytes = logits_and_bytes_read(placed, tmp_path)
+    assert logits == right
+    assert packed_bytes < 0.97 * plain_bytes
+    millrace("pack", "--model-root", placed, "--undo")
+    assert logits_and_bytes_read(placed, tmp_path) == (right, plain_bytes)
+
+
 def test_a_failed_write_loses_nothing_and_resumes(wide, placed, tmp_path):
     right, _ = logits_and_bytes_read(wide, tmp_path)
     limit = max(path.stat().st_size for path in tmp_path.glob("*/millrace-*/extents"))
