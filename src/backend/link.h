@@ -19,6 +19,8 @@ class Link {
 
   // What Backend::allocate() can still give.
   virtual uint64_t free_memory_bytes() const = 0;
+  // Whether that comes out of the host's memory, as with an integrated GPU.
+  virtual bool shares_host_memory() const { return false; }
 
   // Lets copies use this memory directly, for as long as it lives. Slow the first time, and free afterwards.
   virtual void pin(const HostMemory& memory) = 0;

@@ -58,7 +58,7 @@ void declare_engine_options(Options& options, EngineOptions& engine) {
       [&engine](const std::string& path) { engine.mirrors.emplace_back(path); }, Options::Count::kRepeated);
   declare_spine(options, engine.spine);
   declare_memory_budgets(options, engine);
-  options.option("--cache", "SIZE", "Memory for experts, such as 16GB (default: half of what is spare)",
+  options.option("--cache", "SIZE", "Memory for experts, such as 16GB (default: all that is left)",
                  [&engine](const std::string& size) { engine.streaming.cache_bytes = parse_bytes(size); });
   options.option("--read-ahead", "DEPTH", "Experts to read ahead for a layer: auto (the default), off or a number",
                  [&engine](const std::string& depth) { engine.streaming.read_ahead = parse_read_ahead(depth); });

@@ -27,10 +27,11 @@ Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
       stored_(stored ? std::move(*stored)
                      : open_stored_model(options.model_root, options.mirrors, options.notice, options.spine,
                                          cancellation, progress)),
-      available_bytes_(options.memory_bytes.value_or(available_memory_bytes())),
-      plan_(plan_memory(stored_.config, stored_.catalogue, available_bytes_, options.streaming.cache_bytes)),
+      plan_(plan_memory(stored_.config, stored_.catalogue,
+                        find_budgets(options.memory_bytes, options.gpu_memory_bytes, backend_->link(), options.notice),
+                        options.streaming.cache_bytes)),
       store_(open_store(stored_.map, drives.empty() ? make_drives(*stored_.map) : std::move(drives))),
-      model_(stored_.config, stored_.catalogue, *store_, *backend_, progress) {
+      model_(stored_.config, stored_.catalogue, *store_, *backend_, progress, plan_.trunk) {
   model_.experts().pin_buffers(options.pinning_progress);
   if (options.notice && options.streaming.cache_bytes > 0U && plan_.cache_slots == 0) {
     options.notice(
@@ -57,14 +58,28 @@ std::unique_ptr<WeightStore> Engine::open_store(std::shared_ptr<const WeightMap>
 
 void Engine::reopen(std::shared_ptr<const WeightMap> map, std::vector<std::unique_ptr<Drive>> drives,
                     const StreamingOptions& streaming) {
-  plan_ = plan_memory(config(), stored_.catalogue, available_bytes_, streaming.cache_bytes);
+  plan_ = plan_memory(config(), stored_.catalogue, plan_.budgets, streaming.cache_bytes);
   options_.streaming = streaming;
   BufferPool pool = store_->experts.pool();
   store_.reset();  // Never hold two caches.
   store_ = open_store(std::move(map), std::move(drives), std::move(pool));
-  store_->experts.take_all_memory();
   model_.use_store(*store_);
+  make_room(plan_, 1);
+  store_->experts.take_all_memory();
   model_.experts().pin_buffers({});
+}
+
+// Whatever shrinks does so before anything grows. The caches grow only once the pass has its memory.
+void Engine::make_room(const MemoryDivision& division, size_t rows) {
+  model_.trim_workspace(rows);
+  store_->experts.resize_buffers(division.expert_buffers);
+  store_->experts.resize_cache(division.cache_slots);
+  model_.experts().limit_gpu_cache(division.gpu_cache_slots);
+  if (!model_.has_layout(division.trunk) && options_.notice) {
+    options_.notice(fmt::format("loading the trunk anew, with {} of it streaming, to suit the context",
+                                format_bytes(division.trunk.streamed_bytes())));
+  }
+  model_.arrange_trunk(division.trunk);
 }
 
 void Engine::save_usage() {
@@ -84,17 +99,21 @@ PhaseStats Engine::timed_pass(std::span<const PassShare> shares, PassObserver& o
     rows += share.tokens.size();
     positions += share.sequence->length() + share.tokens.size();
   }
-  store_->experts.resize_cache(plan_.cache_slots_beside(positions, rows));
-  model_.experts().limit_gpu_cache(plan_.gpu_cache_slots_beside(positions, rows));
   const ReadCounters before = read_counters();
   const Stopwatch time;
+  make_room(plan_.beside(positions, rows), rows);
   model_.forward(shares, observer);
   return {1, rows, time.seconds(), read_counters() - before};
 }
 
 std::string Engine::compute_description() const {
-  return fmt::format("{} layers on {}; {} {} in memory", config().layers(), backend_->description(),
-                     describe_trunk(stored_.catalogue), format_bytes(plan_.trunk_bytes));
+  const TrunkLayout& trunk = plan_.trunk;
+  std::string places = fmt::format("{} in {}memory", format_bytes(plan_.trunk_bytes - trunk.streamed_bytes()),
+                                   plan_.budgets.gpu_bytes ? "GPU " : "");
+  if (trunk.host_bytes > 0) places += fmt::format(", {} uploaded from host memory", format_bytes(trunk.host_bytes));
+  if (trunk.disk_bytes > 0) places += fmt::format(", {} streamed from the drives", format_bytes(trunk.disk_bytes));
+  return fmt::format("{} layers on {}; {} {}", config().layers(), backend_->description(),
+                     describe_trunk(stored_.catalogue), places);
 }
 
 std::string Engine::description() const {

@@ -13,7 +13,7 @@
 namespace millrace {
 
 struct StreamingOptions {
-  std::optional<uint64_t> cache_bytes;  // By default, half of the spare memory.
+  std::optional<uint64_t> cache_bytes;  // By default, all the memory that is left.
   std::optional<size_t> read_ahead;     // Experts a layer. By default, as many as pay.
 };
 
@@ -49,7 +49,7 @@ struct PhaseStats {
   double compute_seconds() const { return seconds - reads.wait_seconds; }
 };
 
-// An opened checkpoint, with its drives, its backend and its trunk in memory.
+// An opened checkpoint, with its drives, its backend and its trunk, within a memory plan.
 class Engine {
  public:
   // `cancellation` stops loading and any later pass, and must outlive the engine.
@@ -66,7 +66,7 @@ class Engine {
   const MemoryPlan& plan() const { return plan_; }
   const StoredModel& stored() const { return stored_; }
   const std::vector<DriveInfo>& drives() const { return store_->map->drives(); }
-  ReadCounters read_counters() const { return store_->experts.counters(); }
+  ReadCounters read_counters() const { return store_->experts.counters() + model_.trunk_counters(); }
   size_t threads() const { return options_.threads > 0 ? options_.threads : usable_cores(); }
   const Cancellation& cancellation() const { return cancellation_; }
   // One line on what computes, and the same with how the experts are read.
@@ -90,12 +90,12 @@ class Engine {
   std::unique_ptr<WeightStore> open_store(std::shared_ptr<const WeightMap> map,
                                           std::vector<std::unique_ptr<Drive>> drives,
                                           std::optional<BufferPool> pool = std::nullopt) const;
+  void make_room(const MemoryDivision& division, size_t rows);
 
   EngineOptions options_;
   const Cancellation& cancellation_;
   std::unique_ptr<Backend> backend_;
   StoredModel stored_;
-  uint64_t available_bytes_;
   MemoryPlan plan_;
   std::unique_ptr<WeightStore> store_;
   Model model_;

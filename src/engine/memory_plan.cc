@@ -1,73 +1,246 @@
 #include "engine/memory_plan.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "base/error.h"
+#include "base/system.h"
 #include "model/model.h"
 
 namespace millrace {
 namespace {
 
-// The tokenizer, the kernels' scratch, logits, and buffers for reading the trunk.
-constexpr uint64_t kOverheadBytes = 384 * kMiB;
+// The program, the tokenizer, the CPU kernels' scratch, and the buffers through which the trunk is loaded.
+constexpr uint64_t kOverheadBytes = 320 * kMiB;
+// The catalogue, the checksums and the placement take about this share of the model.
+constexpr uint64_t kModelBytesPerTableByte = 16384;
+// These two are for the released widths, and less for narrower models.
+constexpr uint64_t kGpuScratchBytes = 768 * kMiB;
+constexpr uint64_t kGpuRuntimeHostBytes = 512 * kMiB;
+// A row's routes, and other lists with an entry for it.
+constexpr uint64_t kListBytesPerRow = 1024;
+
 constexpr size_t kMinExpertBuffers = 4;
+// For a token's experts, those read ahead for the next layer, and those that are being computed.
+constexpr size_t kDecodeBuffersPerExpert = 3;
+// About what four fast drives read while a CPU computes a row's attention.
+constexpr size_t kBuffersPerRow = 2;
+
+// A tile's first and last extents are read twice, and its product is a launch, so tiles are large where they can be.
+constexpr uint64_t kLeastTileBytes = 4 * kMiB;
+constexpr uint64_t kMostTileBytes = 64 * kMiB;
+
+// An ordinary conversation moves nothing.
+constexpr size_t kFlexiblePositions = 4096;
+constexpr size_t kFlexibleRows = 512;
+// A wider pass is bound by arithmetic, so streaming more of the trunk for its sake would gain nothing.
+constexpr size_t kRowsWorthTheTrunk = 8192;
+
+uint64_t less_or_zero(uint64_t bytes, uint64_t taken_bytes) { return bytes - std::min(bytes, taken_bytes); }
+
+uint64_t within(std::optional<uint64_t> chosen, uint64_t most_bytes, const char* option, const Notice& notice) {
+  if (chosen > most_bytes && notice) {
+    notice(fmt::format("{} {} is more than the {} that is available, so that is the budget", option,
+                       format_bytes(*chosen), format_bytes(most_bytes)));
+  }
+  return std::min(chosen.value_or(most_bytes), most_bytes);
+}
+
+uint64_t at_widths_of(const ModelConfig& config, uint64_t released_bytes) {
+  const uint64_t released_width = released_config().hidden_width;
+  return released_bytes * std::min<uint64_t>(config.hidden_width, released_width) / released_width;
+}
+
+// Sets the tile and the rings that it implies.
+void choose_tile(MemoryPlan& plan, uint64_t tile_bytes) {
+  const bool has_link = plan.budgets.gpu_bytes.has_value();
+  const TrunkLayout all_streams = lay_out_trunk(plan.terms.wide, {tile_bytes, 0, has_link});
+  plan.terms.tile_bytes = tile_bytes;
+  plan.terms.read_ring_bytes = all_streams.read_ring_bytes();
+  plan.terms.backend_ring_bytes = has_link ? all_streams.upload_ring_bytes() : all_streams.read_ring_bytes();
+}
+
+// The least that the wide matrices take of the backend's memory.
+uint64_t least_wide_bytes(const MemoryPlan::Terms& terms) {
+  return std::min(terms.wide_bytes, terms.backend_ring_bytes);
+}
+
+void refuse_less_than_minimum(const MemoryPlan& plan) {
+  if (plan.budgets.gpu_bytes < plan.minimum.gpu_bytes) {
+    fail(
+        "this model needs at least {} of GPU memory and the budget is {}; raise --gpu-memory, close other programs or "
+        "use --device cpu",
+        format_minimum(*plan.minimum.gpu_bytes), format_bytes(*plan.budgets.gpu_bytes));
+  }
+  if (plan.budgets.host_bytes < plan.minimum.host_bytes) {
+    fail("this model needs at least {} of memory and the budget is {}; raise --memory or close other programs",
+         format_minimum(plan.minimum.host_bytes), format_bytes(plan.budgets.host_bytes));
+  }
+}
+
+MemoryBudgets overhead_of(const ModelConfig& config, const MemoryPlan& plan) {
+  const uint64_t model_bytes = plan.trunk_bytes + plan.terms.most_slots * plan.bytes_per_slot;
+  const uint64_t host_bytes = kOverheadBytes + model_bytes / kModelBytesPerTableByte;
+  const uint64_t workspace_bytes = Model::workspace_bytes_beside_rows(config);
+  if (!plan.budgets.gpu_bytes) return {host_bytes + workspace_bytes};
+  return {host_bytes + at_widths_of(config, kGpuRuntimeHostBytes),
+          workspace_bytes + at_widths_of(config, kGpuScratchBytes)};
+}
+
+// What is taken before the wide matrices, the context and any expert buffer but the fewest.
+MemoryBudgets fixed_needs(const MemoryPlan& plan) {
+  const uint64_t buffer_bytes = kMinExpertBuffers * plan.bytes_per_slot;
+  const uint64_t backend_bytes = plan.trunk_bytes - plan.terms.wide_bytes + plan.state_bytes + buffer_bytes;
+  if (!plan.budgets.gpu_bytes) return {plan.overhead.host_bytes + backend_bytes};
+  return {plan.overhead.host_bytes + buffer_bytes, *plan.overhead.gpu_bytes + backend_bytes};
+}
+
+// Returns what is then spare of the host's memory.
+uint64_t choose_cache(MemoryPlan& plan, uint64_t cache_bytes, uint64_t expert_bytes, uint64_t spare_bytes) {
+  // A chosen size counts the experts alone, and not their buffers, which are a little larger.
+  plan.terms.chosen_slots = std::min<uint64_t>(plan.terms.most_slots, cache_bytes / expert_bytes);
+  if (cache_bytes == 0) plan.terms.most_slots = 0;
+  if (plan.terms.chosen_slots * plan.bytes_per_slot > spare_bytes) {
+    fail("an expert cache of {} does not fit, since {} of memory is spare; lower --cache", format_bytes(cache_bytes),
+         format_bytes(spare_bytes));
+  }
+  return spare_bytes - plan.terms.chosen_slots * plan.bytes_per_slot;
+}
+
+// What streams once the context takes `context_bytes` of the backend's memory.
+TrunkLayout layout_beside(const MemoryPlan& plan, uint64_t context_bytes) {
+  const MemoryPlan::Terms& terms = plan.terms;
+  // Each change loads the trunk anew, so it gives way in steps.
+  const uint64_t step_bytes = std::clamp<uint64_t>(terms.backend_room_bytes / 16, 1, kGiB);
+  const uint64_t taken_bytes =
+      plan.flexible_bytes + round_up(context_bytes - plan.flexible_bytes, step_bytes) + terms.backend_ring_bytes;
+  TrunkLimits limits{terms.tile_bytes, less_or_zero(terms.backend_room_bytes, taken_bytes),
+                     plan.budgets.gpu_bytes.has_value(), terms.host_room_bytes};
+  TrunkLayout layout = lay_out_trunk(terms.wide, limits);
+  if (!limits.has_link || layout.disk_bytes == 0) return layout;
+  limits.host_buffer_bytes -= terms.read_ring_bytes;
+  return lay_out_trunk(terms.wide, limits);
+}
 
 }  // namespace
 
+std::string format_minimum(uint64_t bytes) {
+  uint64_t unit = 1;
+  while (bytes > 1000 * unit) unit *= 10;
+  return format_bytes(round_up(bytes, unit));
+}
+
+MemoryBudgets find_budgets(std::optional<uint64_t> host_bytes, std::optional<uint64_t> gpu_bytes, const Link* link,
+                           const Notice& notice) {
+  const uint64_t available_bytes = available_memory_bytes();
+  // By default a twentieth is left to other programs.
+  MemoryBudgets budgets{within(host_bytes.value_or(available_bytes / 20 * 19), available_bytes, "--memory", notice)};
+  if (link == nullptr) {
+    if (gpu_bytes && notice) notice("--gpu-memory has no effect, since the CPU computes");
+    return budgets;
+  }
+  budgets.gpu_bytes = within(gpu_bytes, link->free_memory_bytes(), "--gpu-memory", notice);
+  if (link->shares_host_memory()) {
+    // One budget pays for both, and the host needs little but read buffers.
+    const uint64_t least_host_bytes = std::min(budgets.host_bytes, std::max(budgets.host_bytes / 8, 2 * kGiB));
+    budgets.gpu_bytes = std::min(*budgets.gpu_bytes, budgets.host_bytes - least_host_bytes);
+    budgets.host_bytes -= *budgets.gpu_bytes;
+  }
+  return budgets;
+}
+
+uint64_t MemoryPlan::context_bytes(size_t positions, size_t rows) const {
+  return round_up(positions, kPagePositions) * bytes_per_position + rows * bytes_per_row;
+}
+
 size_t MemoryPlan::rows_per_pass(size_t positions) const {
-  const uint64_t latent_bytes = round_up(positions, kPagePositions) * bytes_per_position;
-  const uint64_t room_bytes = flexible_bytes + (cache_yields ? cache_slots * bytes_per_slot : 0);
-  if (latent_bytes + bytes_per_row > room_bytes) {
-    fail("a context of {} tokens needs {} of memory and {} is left for it; shorten it{} or close other programs",
-         positions, format_bytes(latent_bytes + bytes_per_row), format_bytes(room_bytes),
-         !cache_yields && cache_slots > 0 ? ", lower --cache" : "");
+  const uint64_t room_bytes = terms.backend_room_bytes - least_wide_bytes(terms);
+  if (context_bytes(positions, 1) > room_bytes) {
+    const bool on_gpu = budgets.gpu_bytes.has_value();
+    fail("a context of {} tokens needs {} of {}memory and {} is left for it; shorten it{} or raise --{}memory",
+         positions, format_bytes(context_bytes(positions, 1)), on_gpu ? "GPU " : "", format_bytes(room_bytes),
+         !on_gpu && terms.chosen_slots > 0 ? ", lower --cache" : "", on_gpu ? "gpu-" : "");
   }
-  return (room_bytes - latent_bytes) / bytes_per_row;
+  const auto rows_in = [&](uint64_t bytes) { return less_or_zero(bytes, context_bytes(positions, 0)) / bytes_per_row; };
+  return std::max<size_t>(rows_in(less_or_zero(terms.backend_room_bytes, terms.wide_bytes)),
+                          std::min<size_t>(rows_in(room_bytes), kRowsWorthTheTrunk));
 }
 
-size_t MemoryPlan::cache_slots_beside(size_t positions, size_t rows) const {
-  const uint64_t needed_bytes = round_up(positions, kPagePositions) * bytes_per_position + rows * bytes_per_row;
-  if (!cache_yields || needed_bytes <= flexible_bytes) return cache_slots;
-  return cache_slots - std::min<uint64_t>(cache_slots, divide_up(needed_bytes - flexible_bytes, bytes_per_slot));
-}
+MemoryDivision MemoryPlan::beside(size_t positions, size_t rows) const {
+  MemoryDivision division;
+  const uint64_t taken_bytes = std::max(flexible_bytes, context_bytes(positions, rows));
+  if (taken_bytes + terms.wide_bytes > terms.backend_room_bytes) division.trunk = layout_beside(*this, taken_bytes);
 
-size_t MemoryPlan::gpu_cache_slots_beside(size_t /*positions*/, size_t /*rows*/) const { return gpu_cache_slots; }
-
-MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, uint64_t available_bytes,
-                       std::optional<uint64_t> cache_bytes) {
-  MemoryPlan plan{.trunk_bytes = trunk_bytes(catalogue),
-                  .bytes_per_position = latent_bytes_per_position(config),
-                  .bytes_per_row = Model::workspace_bytes_per_row(config)};
-  const uint64_t expert_bytes = expert_layout(config.moe).size_bytes;
-  const uint64_t buffer_bytes = ReadScheduler::buffer_bytes_for(expert_bytes);
-  // A conversation holds its KDA state and one snapshot of it.
-  const uint64_t fixed_bytes = plan.trunk_bytes + 2 * kda_state_bytes(config) + kOverheadBytes;
-  const uint64_t minimum_bytes =
-      fixed_bytes + kMinExpertBuffers * buffer_bytes + kPagePositions * plan.bytes_per_position + plan.bytes_per_row;
-  if (available_bytes < minimum_bytes) {
-    fail(
-        "this model needs at least {} of memory ({} for its trunk) and {} is available; close other programs or use a "
-        "larger machine",
-        format_bytes(minimum_bytes), format_bytes(plan.trunk_bytes), format_bytes(available_bytes));
+  uint64_t left_bytes = less_or_zero(terms.backend_room_bytes, taken_bytes + terms.wide_bytes);
+  if (budgets.gpu_bytes) {
+    division.gpu_cache_slots = std::min<uint64_t>(left_bytes / bytes_per_slot, terms.most_slots);
+    left_bytes = division.trunk.disk_bytes > 0 ? 0 : terms.host_room_bytes - division.trunk.host_buffer_bytes;
   }
-  uint64_t spare_bytes = available_bytes - minimum_bytes;
-  const uint64_t all_experts = (config.layers() - config.dense_layers) * config.moe.experts;
-  // A chosen size counts the experts alone; the default counts their buffers, which are a little larger.
-  plan.cache_slots = std::min(all_experts, cache_bytes ? *cache_bytes / expert_bytes : spare_bytes / 2 / buffer_bytes);
-  if (cache_bytes && plan.cache_slots * buffer_bytes > spare_bytes) {
-    fail("an expert cache of {} does not fit, since {} of memory is spare; lower --cache", format_bytes(*cache_bytes),
-         format_bytes(spare_bytes));
-  }
-  plan.cache_yields = !cache_bytes;
-  plan.bytes_per_slot = buffer_bytes;
-  spare_bytes -= plan.cache_slots * buffer_bytes;
   // With room for a whole layer, a prompt's next layer can be read while this one computes.
-  plan.expert_buffers = kMinExpertBuffers + std::min<uint64_t>(config.moe.experts + config.moe.experts_per_token,
-                                                               spare_bytes / 3 / buffer_bytes);
-  plan.gpu_expert_buffers = kMinExpertBuffers;
-  // A tenth of the rest is left to other programs.
-  plan.flexible_bytes =
-      available_bytes - spare_bytes / 10 - fixed_bytes - (plan.expert_buffers + plan.cache_slots) * buffer_bytes;
+  const size_t left_slots = left_bytes / bytes_per_slot;
+  const size_t more_buffers =
+      std::min({terms.most_buffers - terms.least_buffers, left_slots / 3,
+                cache_yields ? kBuffersPerRow * less_or_zero(rows, 1) : std::numeric_limits<size_t>::max()});
+  division.expert_buffers = terms.least_buffers + more_buffers;
+  division.cache_slots = cache_yields ? std::min(left_slots - more_buffers, terms.most_slots - division.gpu_cache_slots)
+                                      : terms.chosen_slots;
+  return division;
+}
+
+MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, const MemoryBudgets& budgets,
+                       std::optional<uint64_t> cache_bytes) {
+  const bool has_link = budgets.gpu_bytes.has_value();
+  const uint64_t expert_bytes = expert_layout(config.moe).size_bytes;
+  MemoryPlan plan;
+  MemoryPlan::Terms& terms = plan.terms;
+  plan.budgets = budgets;
+  terms.wide = wide_matrices(config, catalogue);
+  terms.wide_bytes = wide_trunk_bytes(terms.wide);
+  terms.most_slots = (config.layers() - config.dense_layers) * config.moe.experts;
+  plan.trunk_bytes = fixed_trunk_bytes(catalogue, terms.wide) + terms.wide_bytes;
+  plan.state_bytes = 2 * kda_state_bytes(config);
+  plan.cache_yields = !cache_bytes;
+  plan.bytes_per_slot = ReadScheduler::buffer_bytes_for(expert_bytes);
+  plan.bytes_per_position = latent_bytes_per_position(config);
+  plan.bytes_per_row = Model::workspace_bytes_per_row(config) + (has_link ? 0 : kListBytesPerRow);
+
+  const uint64_t least_tile_bytes = std::min(kLeastTileBytes, terms.wide_bytes / 1024);
+  choose_tile(plan, least_tile_bytes);
+  plan.overhead = overhead_of(config, plan);
+  const MemoryBudgets fixed = fixed_needs(plan);
+  const uint64_t least_room_bytes = least_wide_bytes(terms) + plan.context_bytes(1, 1);
+  plan.minimum = {fixed.host_bytes + (has_link ? terms.read_ring_bytes : least_room_bytes)};
+  if (has_link) plan.minimum.gpu_bytes = *fixed.gpu_bytes + least_room_bytes;
+  refuse_less_than_minimum(plan);
+
+  // The rings, the expert buffers and the flexible part each grow by a small share of what is spare.
+  uint64_t host_spare_bytes = budgets.host_bytes - plan.minimum.host_bytes;
+  if (cache_bytes) host_spare_bytes = choose_cache(plan, *cache_bytes, expert_bytes, host_spare_bytes);
+  const uint64_t backend_spare_bytes = has_link ? *budgets.gpu_bytes - *plan.minimum.gpu_bytes : host_spare_bytes;
+  const uint64_t tile_bytes = std::min({kMostTileBytes, backend_spare_bytes / 64, host_spare_bytes / 64});
+  if (tile_bytes > least_tile_bytes) choose_tile(plan, tile_bytes);
+  const auto decode_buffers = [&](uint64_t spare_bytes) {
+    return kMinExpertBuffers + std::min<uint64_t>(kDecodeBuffersPerExpert * config.moe.experts_per_token,
+                                                  spare_bytes / 8 / plan.bytes_per_slot);
+  };
+  terms.least_buffers = decode_buffers(host_spare_bytes);
+  terms.most_buffers =
+      std::max(terms.least_buffers, kMinExpertBuffers + config.moe.experts + config.moe.experts_per_token);
+  const uint64_t host_room_bytes = budgets.host_bytes - fixed.host_bytes -
+                                   (terms.least_buffers - kMinExpertBuffers + terms.chosen_slots) * plan.bytes_per_slot;
+  terms.backend_room_bytes = host_room_bytes;
+  if (has_link) {
+    plan.gpu_expert_buffers = decode_buffers(backend_spare_bytes / 2);
+    terms.host_room_bytes = host_room_bytes;
+    terms.backend_room_bytes =
+        *budgets.gpu_bytes - *fixed.gpu_bytes - (plan.gpu_expert_buffers - kMinExpertBuffers) * plan.bytes_per_slot;
+  }
+  plan.flexible_bytes = std::min(plan.context_bytes(kFlexiblePositions, kFlexibleRows),
+                                 plan.context_bytes(1, 1) + backend_spare_bytes / 8);
+  // A trunk that only just fits is kept whole for as long as it does.
+  if (terms.backend_room_bytes >= terms.wide_bytes + plan.context_bytes(1, 1))
+    plan.flexible_bytes = std::min(plan.flexible_bytes, terms.backend_room_bytes - terms.wide_bytes);
+  static_cast<MemoryDivision&>(plan) = plan.beside(1, 1);
   return plan;
 }
 

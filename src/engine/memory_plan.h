@@ -3,36 +3,84 @@
 #include <cstdint>
 #include <optional>
 
-#include "checkpoint/catalogue.h"
+#include "backend/link.h"
+#include "model/trunk_layout.h"
 
 namespace millrace {
 
-// How the memory that is available at start-up is divided.
-struct MemoryPlan {
-  uint64_t trunk_bytes = 0;
+struct MemoryBudgets {
+  uint64_t host_bytes = 0;
+  std::optional<uint64_t> gpu_bytes;  // For a backend with a Link.
+};
+
+// format_bytes(), rounded up, so that a budget of the printed size is enough.
+std::string format_minimum(uint64_t bytes);
+
+// What the user chose, or else what this machine can spare. A choice beyond what it has is lowered, with a notice.
+// `link` may be null.
+MemoryBudgets find_budgets(std::optional<uint64_t> host_bytes, std::optional<uint64_t> gpu_bytes, const Link* link,
+                           const Notice& notice);
+
+// The part of a plan that changes with the context and the width of a pass.
+struct MemoryDivision {
+  TrunkLayout trunk;
   size_t expert_buffers = 0;
   size_t cache_slots = 0;
-  // With a Link: the slots through which experts pass on their way in, and those that keep them.
-  size_t gpu_expert_buffers = 0;
   size_t gpu_cache_slots = 0;
+};
+
+// How the budgets are divided. As a MemoryDivision, it is for decoding in a short context.
+//
+// The backend's memory, which is the GPU's if there is one, holds the context and a pass's rows, then the trunk, then
+// a cache of experts. So a context grows first at the cost of the cache, and then of the trunk.
+struct MemoryPlan : MemoryDivision {
+  MemoryBudgets budgets;
+  MemoryBudgets minimum;
+  MemoryBudgets overhead;  // The program, its tables and the kernels' scratch.
+  uint64_t trunk_bytes = 0;
+  uint64_t state_bytes = 0;       // A conversation's KDA state, and one snapshot of it.
+  size_t gpu_expert_buffers = 0;  // The slots through which experts pass on their way in.
   // A cache whose size the user did not choose gives way to a long context or a wide pass, which save far more reading.
   bool cache_yields = false;
-  // The rest is shared by the latent cache and a pass's rows.
+  // The latent cache and a pass's rows have this much before anything gives way.
   uint64_t flexible_bytes = 0;
   uint64_t bytes_per_slot = 0;
   uint64_t bytes_per_position = 0;
   uint64_t bytes_per_row = 0;
 
+  // What beside() works from.
+  struct Terms {
+    std::vector<StoredMatrix> wide;
+    uint64_t wide_bytes = 0;
+    uint64_t tile_bytes = 0;
+    uint64_t read_ring_bytes = 0;  // The most that the trunk's rings take.
+    uint64_t backend_ring_bytes = 0;
+    uint64_t backend_room_bytes = 0;  // For the context, the wide matrices and a cache.
+    uint64_t host_room_bytes = 0;     // With a Link: for the wide matrices and a cache.
+    size_t least_buffers = 0;
+    size_t most_buffers = 0;
+    size_t chosen_slots = 0;
+    size_t most_slots = 0;
+  } terms;
+
   // The most rows of a pass while the context holds `positions`. Throws an Error if that is none.
   size_t rows_per_pass(size_t positions) const;
-  // What is left of the cache during such a pass.
-  size_t cache_slots_beside(size_t positions, size_t rows) const;
-  size_t gpu_cache_slots_beside(size_t positions, size_t rows) const;
+  // The division during such a pass.
+  MemoryDivision beside(size_t positions, size_t rows) const;
+  size_t cache_slots_beside(size_t positions, size_t rows) const { return beside(positions, rows).cache_slots; }
+  size_t gpu_cache_slots_beside(size_t positions, size_t rows) const { return beside(positions, rows).gpu_cache_slots; }
+  // What the latent cache and the rows take.
+  uint64_t context_bytes(size_t positions, size_t rows) const;
 };
 
-// Throws an Error that gives the minimum if `available_bytes` is too little. Without `cache_bytes`, the expert cache
-// gets half of what is spare.
-MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, uint64_t available_bytes,
+// Throws an Error that gives the minimum if a budget is too small. `cache_bytes` fixes the host's expert cache, and 0
+// turns the GPU's off too. Without it, the caches get whatever is left.
+MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, const MemoryBudgets& budgets,
                        std::optional<uint64_t> cache_bytes = std::nullopt);
+
+inline MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, uint64_t available_bytes,
+                              std::optional<uint64_t> cache_bytes = std::nullopt) {
+  return plan_memory(config, catalogue, MemoryBudgets{available_bytes}, cache_bytes);
+}
 
 }  // namespace millrace

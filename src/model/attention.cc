@@ -12,9 +12,9 @@ void recur(const LayerContext& context, const KdaBranch& weights, Rows input, Ro
   Backend& backend = context.backend;
   const size_t width = weights.recurrence.width();
   const Rows operands = workspace.take(input.count, weights.recurrence.input_width());
-  backend.multiply(weights.query, input, operands.columns(0, width));
-  backend.multiply(weights.key, input, operands.columns(width, width));
-  backend.multiply(weights.value, input, operands.columns(2 * width, width));
+  weights.query.multiply(input, operands.columns(0, width));
+  weights.key.multiply(input, operands.columns(width, width));
+  weights.value.multiply(input, operands.columns(2 * width, width));
   backend.multiply(weights.decay_up, project(backend, weights.decay_down, input, workspace),
                    operands.columns(3 * width, width));
   backend.multiply(weights.update_rate, input, operands.columns(4 * width, weights.recurrence.heads));
@@ -71,7 +71,7 @@ void run_attention(const LayerContext& context, const KdaBranch& weights, Rows i
   const Rows each_head = Rows::dense(heads.data, heads.count * weights.recurrence.heads, weights.recurrence.head_width);
   backend.rms_norm(each_head, weights.head_norm, context.config.norm_epsilon, each_head);
   backend.apply_sigmoid_gate(project(backend, weights.output_gate, input, workspace), heads);
-  backend.multiply(weights.output, heads, output);
+  weights.output.multiply(heads, output);
 }
 
 void run_attention(const LayerContext& context, const MlaBranch& weights, Rows input, Rows output,
@@ -80,7 +80,7 @@ void run_attention(const LayerContext& context, const MlaBranch& weights, Rows i
   const Rows heads = workspace.take(input.count, weights.output.columns);
   attend(context, weights, input, heads, workspace);
   backend.apply_sigmoid_gate(project(backend, weights.output_gate, input, workspace), heads);
-  backend.multiply(weights.output, heads, output);
+  weights.output.multiply(heads, output);
 }
 
 size_t attention_floats_per_row(const ModelConfig& config) {

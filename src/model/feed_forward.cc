@@ -61,7 +61,7 @@ void run_glu(const LayerContext& context, const GluBranch& weights, Rows input, 
   Backend& backend = context.backend;
   const Rows gate = project(backend, weights.gate, input, workspace);
   backend.activate_glu(gate, project(backend, weights.up, input, workspace), caps_of(context.config));
-  backend.multiply(weights.down, gate, output);
+  weights.down.multiply(gate, output);
 }
 
 void run_moe(const LayerContext& context, const MoeBranch& weights, std::span<const Route> routes,

@@ -18,8 +18,16 @@ namespace {
 constexpr size_t kLogitRows = 128;
 // No branch has more rows than this taken from the workspace at once.
 constexpr size_t kMaxBranchTakes = 16;
+// A workspace is kept for a pass with up to this many rows fewer.
+constexpr size_t kSpareRows = 64;
 
 size_t block_count(const ModelConfig& config) { return divide_up(config.layers(), config.layers_per_block); }
+
+uint64_t workspace_bytes(const ModelConfig& config, size_t rows) {
+  const size_t logit_floats = std::min(rows, kLogitRows) * config.vocab_size;
+  const size_t padding_floats = (block_count(config) + kMaxBranchTakes) * Workspace::kAlignmentFloats;
+  return rows * Model::workspace_bytes_per_row(config) + (logit_floats + padding_floats) * sizeof(float);
+}
 
 bool all_finite(std::span<const float> values) {
   return std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); });
@@ -58,20 +66,25 @@ void check_tokens(const ModelConfig& config, std::span<const TokenId> tokens, si
 }
 
 Model::Model(const ModelConfig& config, const Catalogue& catalogue, WeightStore& store, Backend& backend,
-             const ByteProgress& progress)
+             const ByteProgress& progress, const TrunkLayout& layout)
     : config_(config),
       backend_(backend),
       store_(&store),
-      trunk_(load_trunk(config, catalogue, store.ranges, backend, progress)),
+      trunk_(load_trunk(config, catalogue, store, backend, progress, layout)),
       embedding_(catalogue.trunk.at(std::string(kEmbeddingTensor)).range),
       experts_(make_expert_supply(config, store, backend)) {}
 
 void Model::use_store(WeightStore& store) {
+  trunk_.wide->use_store(store);
   // The new store's cache on a GPU may need the memory of both.
   workspace_.reset();
   experts_.reset();
   store_ = &store;
   experts_ = make_expert_supply(config_, store, backend_);
+}
+
+void Model::arrange_trunk(const TrunkLayout& layout) {
+  if (!has_layout(layout)) trunk_.wide->arrange(layout, *store_, [](uint64_t) {});
 }
 
 uint64_t Model::workspace_bytes_per_row(const ModelConfig& config) {
@@ -82,16 +95,24 @@ uint64_t Model::workspace_bytes_per_row(const ModelConfig& config) {
          sizeof(float);
 }
 
-Workspace Model::prepare_workspace(size_t rows) {
-  const size_t logit_floats = std::min(rows, kLogitRows) * config_.vocab_size;
-  const size_t padding_floats = (block_count(config_) + kMaxBranchTakes) * Workspace::kAlignmentFloats;
-  const size_t size_bytes = rows * workspace_bytes_per_row(config_) + (logit_floats + padding_floats) * sizeof(float);
-  // A long prompt's workspace is given back, since the latent cache grows into that memory.
-  if (!workspace_ || workspace_->size_bytes() < size_bytes || workspace_->size_bytes() > size_bytes + 64 * kMiB) {
-    backend_.finish();
-    workspace_.reset();
-    workspace_ = backend_.allocate(size_bytes);
+uint64_t Model::workspace_bytes_beside_rows(const ModelConfig& config) {
+  return workspace_bytes(config, kLogitRows + kSpareRows) - kLogitRows * workspace_bytes_per_row(config);
+}
+
+// A long prompt's workspace is given back, since the latent cache and the expert cache grow into that memory.
+void Model::trim_workspace(size_t rows) {
+  if (!workspace_ || (workspace_->size_bytes() >= workspace_bytes(config_, rows) &&
+                      workspace_->size_bytes() <= workspace_bytes(config_, rows + kSpareRows))) {
+    return;
   }
+  backend_.finish();
+  workspace_.reset();
+}
+
+Workspace Model::prepare_workspace(size_t rows) {
+  const size_t size_bytes = workspace_bytes(config_, rows);
+  trim_workspace(rows);
+  if (!workspace_) workspace_ = backend_.allocate(size_bytes);
   return {workspace_->address(), size_bytes / sizeof(float)};
 }
 
@@ -243,7 +264,7 @@ void Model::report_logits(std::span<const PassShare> shares, std::span<const Row
   for (size_t index = 0; index < wanted.size(); ++index) {
     if (index % kLogitRows == 0) {
       const size_t count = std::min(kLogitRows, wanted.size() - index);
-      backend_.multiply(trunk_.head, inputs.rows(index, count), logits.rows(0, count));
+      trunk_.head.multiply(inputs.rows(index, count), logits.rows(0, count));
     }
     backend_.download(logits.row(index % kLogitRows), std::as_writable_bytes(std::span(row)));
     if (!all_finite(row)) {

@@ -12,11 +12,18 @@ class Model {
  public:
   // Loads the trunk.
   Model(const ModelConfig& config, const Catalogue& catalogue, WeightStore& store, Backend& backend,
-        const ByteProgress& progress = {});
+        const ByteProgress& progress = {}, const TrunkLayout& layout = {});
 
   // Later passes read the same weights from here.
   void use_store(WeightStore& store);
   ExpertSupply& experts() { return *experts_; }
+  // Between passes: loads the wide matrices anew, unless they have this layout. If that fails, no pass can follow until
+  // it has succeeded.
+  void arrange_trunk(const TrunkLayout& layout);
+  bool has_layout(const TrunkLayout& layout) const { return trunk_.wide->has_layout(layout); }
+  const ReadCounters& trunk_counters() const { return trunk_.wide->counters(); }
+  // Frees the workspace, unless it suits a pass of this many rows.
+  void trim_workspace(size_t rows);
   void inject_routes(RouteInjection injection) { injection_ = std::move(injection); }
 
   Sequence new_sequence() const { return {trunk_, backend_}; }
@@ -26,8 +33,9 @@ class Model {
   // Bad tokens are refused before anything changes; after any other failure the sequences are not intact().
   void forward(std::span<const PassShare> shares, PassObserver& observer);
 
-  // What a pass needs for each of its rows.
+  // What a pass needs for each of its rows, and the most that it holds beside that.
   static uint64_t workspace_bytes_per_row(const ModelConfig& config);
+  static uint64_t workspace_bytes_beside_rows(const ModelConfig& config);
 
  private:
   Workspace prepare_workspace(size_t rows);

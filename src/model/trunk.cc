@@ -8,17 +8,17 @@
 namespace millrace {
 namespace {
 
-WeightFormat format_of(MatrixForm form) {
-  if (form == MatrixForm::kShipped) return WeightFormat::kBf16;
-  return form == MatrixForm::kPacked ? WeightFormat::kPackedBf16 : WeightFormat::kInt8;
-}
-
 class TrunkLoader {
  public:
-  TrunkLoader(const ModelConfig& config, const Catalogue& catalogue, RangeReader& reader, Backend& backend)
-      : config_(config), catalogue_(catalogue), reader_(reader), backend_(backend) {}
+  TrunkLoader(const ModelConfig& config, const Catalogue& catalogue, WeightStore& store, Backend& backend)
+      : config_(config),
+        catalogue_(catalogue),
+        store_(store),
+        backend_(backend),
+        fixed_(backend, fixed_trunk_bytes(catalogue, wide_matrices(config, catalogue))) {}
 
-  Trunk load(const ByteProgress& progress) {
+  Trunk load(const ByteProgress& progress, const TrunkLayout& layout) {
+    trunk_.wide = std::make_unique<WideMatrices>(wide_matrices(config_, catalogue_), fixed_, backend_);
     for (size_t layer = 0; layer < config_.layers(); ++layer) {
       prefix_ = layer_tensor_name(layer, "");
       Layer& weights = trunk_.layers.emplace_back();
@@ -38,8 +38,8 @@ class TrunkLoader {
     }
     prefix_ = model_tensor_name("");
     trunk_.head_input = branch_input("output_attn_res", "norm");
-    trunk_.head = matrix_named(std::string(kHeadTensor));
-    read_matrices(progress);
+    trunk_.head = trunk_.wide->find(std::string(kHeadTensor));
+    read_matrices(progress, layout);
     return std::move(trunk_);
   }
 
@@ -52,7 +52,7 @@ class TrunkLoader {
   }
 
   GluBranch glu(const std::string& name) {
-    return {matrix(name + "gate_proj"), matrix(name + "up_proj"), matrix(name + "down_proj")};
+    return {wide(name + "gate_proj"), wide(name + "up_proj"), wide(name + "down_proj")};
   }
 
   MoeBranch moe() {
@@ -60,9 +60,9 @@ class TrunkLoader {
     return {.router = matrix(name + "gate"),
             .routing = {floats(name + "gate.e_score_correction_bias"), config_.moe.experts_per_token,
                         config_.moe.scaling_factor},
-            .latent_down = matrix(name + "routed_expert_down_proj"),
+            .latent_down = wide(name + "routed_expert_down_proj"),
             .latent_norm = floats(name + "routed_expert_norm.weight"),
-            .latent_up = matrix(name + "routed_expert_up_proj"),
+            .latent_up = wide(name + "routed_expert_up_proj"),
             .shared = glu(name + "shared_experts.")};
   }
 
@@ -72,17 +72,17 @@ class TrunkLoader {
     std::vector<float> decay_rate = read_floats("A_log");
     decay_rate.resize(sizes.heads);
     for (float& rate : decay_rate) rate = std::exp(rate);
-    return {.query = matrix("q_proj"),
-            .key = matrix("k_proj"),
-            .value = matrix("v_proj"),
+    return {.query = wide("q_proj"),
+            .key = wide("k_proj"),
+            .value = wide("v_proj"),
             .decay_down = matrix("f_a_proj"),
             .decay_up = matrix("f_b_proj"),
             .update_rate = matrix("b_proj"),
             .recurrence = {sizes.heads, sizes.head_width, sizes.conv_taps, sizes.gate_lower_bound,
                            upload(conv_by_tap()), floats("dt_bias"), upload(decay_rate)},
             .head_norm = floats("o_norm.weight"),
-            .output_gate = matrix("g_proj"),
-            .output = matrix("o_proj")};
+            .output_gate = wide("g_proj"),
+            .output = wide("o_proj")};
   }
 
   std::vector<float> conv_by_tap() {
@@ -101,42 +101,43 @@ class TrunkLoader {
 
   MlaBranch mla() {
     const MlaConfig& sizes = config_.mla;
-    return {.query_down = matrix("q_a_proj"),
+    return {.query_down = wide("q_a_proj"),
             .query_norm = floats("q_a_layernorm.weight"),
-            .query_up = matrix("q_b_proj"),
+            .query_up = wide("q_b_proj"),
             .entry = matrix("kv_a_proj_with_mqa"),
             .latent_norm = floats("kv_a_layernorm.weight"),
             .attention = {sizes.heads, sizes.key_width, sizes.shared_key_width, sizes.value_width, matrix("kv_b_proj")},
-            .output_gate = matrix("g_proj"),
-            .output = matrix("o_proj")};
+            .output_gate = wide("g_proj"),
+            .output = wide("o_proj")};
   }
 
-  Matrix matrix(const std::string& name) { return matrix_named(prefix_ + name + ".weight"); }
+  WideMatrix wide(const std::string& name) { return trunk_.wide->find(prefix_ + name + ".weight"); }
 
   // Only sets memory aside: read_matrices() fills them all in one stream.
-  Matrix matrix_named(const std::string& name) {
-    const TrunkTensor& tensor = catalogue_.trunk.at(name);
-    matrix_ranges_.push_back({tensor.range, name});
-    matrix_addresses_.push_back(allocate(tensor.range.size_bytes));
-    return Matrix::over(format_of(tensor.form), tensor.shape.at(0), tensor.shape.at(1), matrix_addresses_.back());
+  Matrix matrix(const std::string& name) {
+    const StoredMatrix stored = stored_matrix(catalogue_, prefix_ + name + ".weight");
+    return Matrix::over(stored.shape.format, stored.shape.rows, stored.shape.columns,
+                        fixed_.add({stored.range, stored.name}));
   }
 
-  void read_matrices(const ByteProgress& progress) {
-    uint64_t total_bytes = 0;
+  void read_matrices(const ByteProgress& progress, const TrunkLayout& layout) {
+    uint64_t total_bytes = fixed_.bytes_to_load();
+    for (const StoredMatrix& matrix : wide_matrices(config_, catalogue_)) total_bytes += matrix.value_bytes();
+    total_bytes -= layout.disk_bytes;
     uint64_t done_bytes = 0;
-    for (const NamedRange& matrix : matrix_ranges_) total_bytes += matrix.range.size_bytes;
-    reader_.read(matrix_ranges_, [&](size_t index, uint64_t offset, std::span<const std::byte> bytes) {
-      backend_.upload(bytes, matrix_addresses_[index] + offset);
-      done_bytes += bytes.size();
+    const LoadedBytes on_loaded = [&](uint64_t size_bytes) {
+      done_bytes += size_bytes;
       if (progress) progress(done_bytes, total_bytes);
-    });
+    };
+    trunk_.fixed_part = fixed_.load(store_.ranges, on_loaded);
+    trunk_.wide->arrange(layout, store_, on_loaded);
   }
 
   std::vector<float> read_floats(const std::string& name) {
     const TrunkTensor& tensor = catalogue_.trunk.at(prefix_ + name);
     const NamedRange range{tensor.range, prefix_ + name};
     std::vector<std::byte> stored;
-    reader_.read({&range, 1}, [&](size_t, uint64_t, std::span<const std::byte> bytes) {
+    store_.ranges.read({&range, 1}, [&](size_t, uint64_t, std::span<const std::byte> bytes) {
       stored.insert(stored.end(), bytes.begin(), bytes.end());
     });
     const bool is_bf16 = tensor.type == TensorType::kBf16;
@@ -152,39 +153,28 @@ class TrunkLoader {
   const float* floats(const std::string& name) { return upload(read_floats(name)); }
 
   const float* upload(const std::vector<float>& values) {
-    std::byte* address = allocate(values.size() * sizeof(float));
+    std::byte* address = fixed_.take(values.size() * sizeof(float));
     backend_.upload(std::as_bytes(std::span(values)), address);
     return reinterpret_cast<const float*>(address);
   }
 
-  std::byte* allocate(size_t size_bytes) {
-    return trunk_.buffers.emplace_back(backend_.allocate(size_bytes))->address();
-  }
-
   const ModelConfig& config_;
   const Catalogue& catalogue_;
-  RangeReader& reader_;
+  WeightStore& store_;
   Backend& backend_;
 
   std::string prefix_;  // Of the names being loaded.
+  WeightArena fixed_;
   Trunk trunk_;
-  std::vector<NamedRange> matrix_ranges_;
-  std::vector<std::byte*> matrix_addresses_;
 };
 
 }  // namespace
 
-uint64_t trunk_bytes(const Catalogue& catalogue) {
-  uint64_t total = 0;
-  for (const auto& [name, tensor] : catalogue.trunk) {
-    if (name != kEmbeddingTensor) total += round_up(tensor.range.size_bytes, kPageBytes);
-  }
-  return total;
-}
+uint64_t trunk_bytes(const Catalogue& catalogue) { return fixed_trunk_bytes(catalogue, {}); }
 
-Trunk load_trunk(const ModelConfig& config, const Catalogue& catalogue, RangeReader& reader, Backend& backend,
-                 const ByteProgress& progress) {
-  return TrunkLoader(config, catalogue, reader, backend).load(progress);
+Trunk load_trunk(const ModelConfig& config, const Catalogue& catalogue, WeightStore& store, Backend& backend,
+                 const ByteProgress& progress, const TrunkLayout& layout) {
+  return TrunkLoader(config, catalogue, store, backend).load(progress, layout);
 }
 
 }  // namespace millrace

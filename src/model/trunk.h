@@ -7,48 +7,48 @@
 #include "backend/backend.h"
 #include "base/progress.h"
 #include "checkpoint/catalogue.h"
-#include "storage/range_reader.h"
+#include "model/wide_matrices.h"
 
-// Every weight but the routed experts and the embedding table, in a backend's memory. Matrices stay as shipped;
+// Every weight but the routed experts and the embedding table, for a backend. Matrices stay in their stored form;
 // vectors are widened to float32.
 namespace millrace {
 
 struct GluBranch {
-  Matrix gate;
-  Matrix up;
-  Matrix down;
+  WideMatrix gate;
+  WideMatrix up;
+  WideMatrix down;
 };
 
 struct KdaBranch {
-  Matrix query;
-  Matrix key;
-  Matrix value;
+  WideMatrix query;
+  WideMatrix key;
+  WideMatrix value;
   Matrix decay_down;
   Matrix decay_up;
   Matrix update_rate;
   KdaWeights recurrence;
   const float* head_norm = nullptr;
-  Matrix output_gate;
-  Matrix output;
+  WideMatrix output_gate;
+  WideMatrix output;
 };
 
 struct MlaBranch {
-  Matrix query_down;
+  WideMatrix query_down;
   const float* query_norm = nullptr;
-  Matrix query_up;
+  WideMatrix query_up;
   Matrix entry;  // To a position's [latent | shared key].
   const float* latent_norm = nullptr;
   AttentionWeights attention;
-  Matrix output_gate;
-  Matrix output;
+  WideMatrix output_gate;
+  WideMatrix output;
 };
 
 struct MoeBranch {
   Matrix router;
   RouterWeights routing;
-  Matrix latent_down;
+  WideMatrix latent_down;
   const float* latent_norm = nullptr;
-  Matrix latent_up;
+  WideMatrix latent_up;
   GluBranch shared;
 };
 
@@ -68,14 +68,15 @@ struct Layer {
 struct Trunk {
   std::vector<Layer> layers;
   BranchInput head_input;
-  Matrix head;
-  std::vector<std::unique_ptr<Buffer>> buffers;
+  WideMatrix head;
+  std::unique_ptr<Buffer> fixed_part;
+  std::unique_ptr<WideMatrices> wide;
 };
 
-// The memory that load_trunk() takes.
+// The backend's memory that the trunk takes if none of it streams.
 uint64_t trunk_bytes(const Catalogue& catalogue);
 
-Trunk load_trunk(const ModelConfig& config, const Catalogue& catalogue, RangeReader& reader, Backend& backend,
-                 const ByteProgress& progress);
+Trunk load_trunk(const ModelConfig& config, const Catalogue& catalogue, WeightStore& store, Backend& backend,
+                 const ByteProgress& progress, const TrunkLayout& layout = {});
 
 }  // namespace millrace

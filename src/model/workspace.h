@@ -3,6 +3,7 @@
 #include "backend/backend.h"
 #include "base/error.h"
 #include "base/units.h"
+#include "model/wide_matrices.h"
 
 namespace millrace {
 
@@ -33,6 +34,13 @@ class Workspace {
 inline Rows project(Backend& backend, const Matrix& weights, Rows input, Workspace& workspace) {
   const Rows output = workspace.take(input.count, weights.rows);
   backend.multiply(weights, input, output);
+  return output;
+}
+
+// The same for a matrix that knows its backend.
+inline Rows project(Backend& /*backend*/, const WideMatrix& weights, Rows input, Workspace& workspace) {
+  const Rows output = workspace.take(input.count, weights.rows);
+  weights.multiply(input, output);
   return output;
 }
 

@@ -21,6 +21,7 @@ millrace_layer(storage
     read_scheduler.cc
     scale_codec.cc
     stored_model.cc
+    tile_reader.cc
     usage_counts.cc
   USES checkpoint
   LIBRARIES PkgConfig::XXHASH)

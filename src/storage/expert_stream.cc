@@ -259,8 +259,7 @@ size_t ExpertStream::spare_buffers() const {
 }
 
 void ExpertStream::resize_cache(size_t slots) {
-  if (std::exchange(options_.cache_slots, slots) == slots) return;
-  cache_.resize(slots);
+  if (std::exchange(options_.cache_slots, slots) != slots) cache_.resize(slots);
   buffers_.trim(spare_buffers());
 }
 

@@ -79,6 +79,8 @@ class ExpertStream {
 
   // Between passes. The memory of evicted experts goes back to the system.
   void resize_cache(size_t slots);
+  // The same for StreamOptions::buffers. It frees nothing until the next resize_cache().
+  void resize_buffers(size_t buffers) { options_.buffers = buffers; }
   // Before the first request, so that no later read waits for fresh pages.
   void take_all_memory() const;
 

@@ -23,9 +23,13 @@ RangeReader::RangeReader(ReadScheduler& scheduler)
     : scheduler_(scheduler), buffers_(ReadScheduler::buffer_bytes_for(kPartBytes + 2 * kMaxExtentBytes)) {}
 
 void RangeReader::read(std::span<const NamedRange> ranges, const Sink& sink) {
+  read_buffers(ranges, [&](size_t index, uint64_t offset, const Landed& part) { sink(index, offset, part.bytes); });
+}
+
+void RangeReader::read_buffers(std::span<const NamedRange> ranges, const BufferSink& sink) {
   std::deque<Part> parts;
   const auto deliver_oldest = [&] {
-    sink(parts.front().range_index, parts.front().offset, scheduler_.finish(parts.front().fetch).bytes);
+    sink(parts.front().range_index, parts.front().offset, scheduler_.finish(parts.front().fetch));
     parts.pop_front();
   };
   for (size_t index = 0; index < ranges.size(); ++index) {

@@ -19,10 +19,13 @@ class RangeReader {
  public:
   // Gets a range's bytes in order, in parts that begin `offset` bytes into it. They are valid until it returns.
   using Sink = std::function<void(size_t range_index, uint64_t offset, std::span<const std::byte> bytes)>;
+  // The same, for a caller that may keep a few of the parts.
+  using BufferSink = std::function<void(size_t range_index, uint64_t offset, const Landed& part)>;
 
   explicit RangeReader(ReadScheduler& scheduler);
 
   void read(std::span<const NamedRange> ranges, const Sink& sink);
+  void read_buffers(std::span<const NamedRange> ranges, const BufferSink& sink);
 
  private:
   ReadScheduler& scheduler_;

@@ -1,0 +1,214 @@
+// Whatever the budgets, and wherever they put the trunk, the logits are the same bits and the GPU's budget holds.
+#include <set>
+
+#include "checkpoint/synth.h"
+#include "engine/generator.h"
+#include "storage/emulated_drive.h"
+#include "support/checkpoints.h"
+#include "support/fake_gpu.h"
+#include "support/files.h"
+
+namespace millrace {
+namespace {
+
+constexpr uint64_t kAmple = 1024 * kMiB;
+
+struct LogitRecorder final : PassObserver {
+  Table logits;
+  void on_logits(size_t /*share*/, size_t /*position*/, std::span<const float> row) override {
+    logits.emplace_back(row.begin(), row.end());
+  }
+};
+
+class Budgets : public testing::Test {
+ protected:
+  static constexpr size_t kPromptTokens = 5;
+
+  Budgets() {
+    synthesize_checkpoint(folder_.path(), {narrow_config(12, 6)});
+    stored_ = open_stored_model(folder_.path());
+    Random random(3);
+    tokens_ = random_tokens(random, stored_.config, kPromptTokens + 3);
+    expected_ = logits_of(*open({kAmple}), tokens_, kPromptTokens);
+  }
+
+  MemoryPlan plan(const MemoryBudgets& budgets) const {
+    return plan_memory(stored_.config, stored_.catalogue, budgets);
+  }
+
+  // The least budgets, with room for these percentages of what the wide matrices take beyond their ring.
+  MemoryBudgets budgets_for(uint64_t host_percent, std::optional<uint64_t> gpu_percent = std::nullopt) const {
+    const MemoryPlan ample = plan({kAmple, gpu_percent ? std::optional(kAmple) : std::nullopt});
+    MemoryBudgets budgets = ample.minimum;
+    const uint64_t more_bytes = ample.terms.wide_bytes - plan(budgets).terms.backend_ring_bytes;
+    budgets.host_bytes += more_bytes * host_percent / 100;
+    if (gpu_percent) *budgets.gpu_bytes += more_bytes * *gpu_percent / 100;
+    return budgets;
+  }
+
+  // The GPU has just its budget, so an allocation beyond it fails.
+  std::unique_ptr<Engine> open(const MemoryBudgets& budgets) {
+    EngineOptions options{.threads = 1, .memory_bytes = budgets.host_bytes};
+    if (budgets.gpu_bytes) {
+      options.make_backend = [&](size_t threads, const Cancellation& cancellation) {
+        return std::make_unique<FakeGpu>(threads, cancellation, *budgets.gpu_bytes);
+      };
+    }
+    return std::make_unique<Engine>(options, stored_, make_drives(*stored_.map), cancellation_, ByteProgress());
+  }
+
+  // A prompt in as few passes as the plan allows, then one token a pass.
+  static Table logits_of(Engine& engine, const Tokens& tokens, size_t prompt_tokens) {
+    Sequence sequence = engine.model().new_sequence();
+    LogitRecorder recorder;
+    while (sequence.length() < tokens.size()) {
+      const size_t rows = sequence.length() >= prompt_tokens
+                              ? 1
+                              : std::min(prompt_tokens - sequence.length(), engine.rows_per_pass(prompt_tokens));
+      const PassShare share{&sequence, std::span(tokens).subspan(sequence.length(), rows), rows};
+      engine.timed_pass({&share, 1}, recorder);
+    }
+    return recorder.logits;
+  }
+
+  bool gives_expected_logits(Engine& engine) const {
+    return same_bits(logits_of(engine, tokens_, kPromptTokens), expected_);
+  }
+
+  PhaseStats one_token(Engine& engine, size_t logit_rows = 1) const {
+    Sequence sequence = engine.model().new_sequence();
+    LogitRecorder recorder;
+    const PassShare share{&sequence, std::span(tokens_).first(1), logit_rows};
+    return engine.timed_pass({&share, 1}, recorder);
+  }
+
+  static FakeLink& link_of(Engine& engine) { return *dynamic_cast<FakeGpu&>(engine.backend()).link(); }
+
+  TemporaryFolder folder_;
+  StoredModel stored_;
+  Cancellation cancellation_;
+  Tokens tokens_;
+  Table expected_;
+};
+
+TEST_F(Budgets, ChangeNoBitOnTheCpu) {
+  std::vector<uint64_t> streamed;
+  for (const uint64_t percent : {0, 30, 50, 70, 200}) {
+    SCOPED_TRACE(percent);
+    const auto engine = open(budgets_for(percent));
+    EXPECT_TRUE(gives_expected_logits(*engine));
+    streamed.push_back(engine->plan().trunk.disk_bytes);
+    EXPECT_EQ(one_token(*engine).reads.trunk_bytes_read, streamed.back());
+  }
+  EXPECT_EQ(std::adjacent_find(streamed.begin(), streamed.end(), std::less_equal()), streamed.end())
+      << testing::PrintToString(streamed);
+  EXPECT_EQ(streamed.back(), 0U);
+}
+
+TEST_F(Budgets, ChangeNoBitOnAGpu) {
+  std::set<std::pair<bool, bool>> tiers_seen;
+  for (const uint64_t gpu_percent : {0, 50, 200}) {
+    for (const uint64_t host_percent : {0, 30, 4000}) {
+      SCOPED_TRACE(fmt::format("GPU {}%, host {}%", gpu_percent, host_percent));
+      const auto engine = open(budgets_for(host_percent, gpu_percent));
+      link_of(*engine).denials = host_percent == 30 ? 1000 : 1;
+      EXPECT_TRUE(gives_expected_logits(*engine));
+      const TrunkLayout& trunk = engine->plan().trunk;
+      const ReadCounters reads = one_token(*engine).reads;
+      EXPECT_EQ(reads.trunk_bytes_read, trunk.disk_bytes);
+      EXPECT_EQ(reads.trunk_bytes_uploaded, trunk.streamed_bytes());
+      tiers_seen.emplace(trunk.host_bytes > 0, trunk.disk_bytes > 0);
+    }
+  }
+  EXPECT_EQ(tiers_seen.size(), 4U);
+}
+
+// A matrix that is multiplied out of the listed order would still be right, but would throw away what was read ahead.
+TEST_F(Budgets, EachTileIsUploadedOnceAPass) {
+  const auto engine = open(budgets_for(4000, 0));
+  one_token(*engine);
+  const uint64_t before = link_of(*engine).bytes_uploaded;
+  const ReadCounters reads = one_token(*engine).reads;
+  const uint64_t uploaded_bytes = link_of(*engine).bytes_uploaded - before;
+  EXPECT_GT(reads.trunk_bytes_uploaded, 0U);
+  EXPECT_EQ(uploaded_bytes - reads.expert_bytes_uploaded, reads.trunk_bytes_uploaded);
+}
+
+TEST_F(Budgets, TheTrunkGivesWayToAWidePassAndComesBack) {
+  Random random(4);
+  const Tokens tokens = random_tokens(random, stored_.config, 142);
+  const Table expected = logits_of(*open({kAmple}), tokens, 140);
+  for (const MemoryBudgets& budgets : {budgets_for(130), budgets_for(100, 130)}) {
+    const auto engine = open(budgets);
+    ASSERT_TRUE(engine->plan().trunk.tiles.empty());
+    EXPECT_TRUE(same_bits(logits_of(*engine, tokens, 140), expected));
+    const ReadCounters reads = engine->read_counters();
+    EXPECT_GT(reads.trunk_bytes_read + reads.trunk_bytes_uploaded, 0U);
+    one_token(*engine);
+    EXPECT_TRUE(engine->model().has_layout({}));
+  }
+}
+
+TEST_F(Budgets, APassWithoutLogitsSkipsTheHead) {
+  for (const MemoryBudgets& budgets : {budgets_for(0), budgets_for(30, 0)}) {
+    const auto engine = open(budgets);
+    EXPECT_LT(one_token(*engine, 0).reads.trunk_bytes_read, engine->plan().trunk.disk_bytes);
+    EXPECT_TRUE(gives_expected_logits(*engine));
+  }
+}
+
+TEST_F(Budgets, AFailedReadOfATileNamesItAndTheNextPassWorks) {
+  for (const MemoryBudgets& budgets : {budgets_for(0), budgets_for(30, 0)}) {
+    const auto engine = open(budgets);
+    std::vector<std::unique_ptr<Drive>> drives = make_drives(*stored_.map);
+    drives.front() = std::make_unique<EmulatedDrive>(std::move(drives.front()), DriveEmulation{.reads_until_lost = 4});
+    engine->reopen(stored_.map, std::move(drives), {});
+    EXPECT_THAT(error_of([&] { one_token(*engine); }),
+                testing::ContainsRegex("cannot read language_model.*_proj.weight from drive"));
+    engine->reopen(stored_.map, make_drives(*stored_.map), {});
+    EXPECT_TRUE(gives_expected_logits(*engine));
+  }
+}
+
+TEST_F(Budgets, AFailureOfTheGpuAtAnyCallLeavesTheEngineUsable) {
+  const auto engine = open(budgets_for(30, 50));
+  size_t failures = 0;
+  for (size_t failing_call = 0; failing_call < 3000; failing_call = failing_call * 3 / 2 + 1) {
+    SCOPED_TRACE(failing_call);
+    link_of(*engine).on_call = [calls = size_t{0}, failing_call](std::string_view) mutable {
+      if (calls++ == failing_call) fail("the GPU failed");
+    };
+    failures += error_of([&] { gives_expected_logits(*engine); }) == "the GPU failed" ? 1 : 0;
+    link_of(*engine).on_call = {};
+    ASSERT_TRUE(gives_expected_logits(*engine));
+  }
+  EXPECT_GE(failures, 15U);
+}
+
+TEST_F(Budgets, OneByteLessThanTheMinimumIsRefused) {
+  MemoryBudgets budgets = budgets_for(0, 0);
+  --*budgets.gpu_bytes;
+  EXPECT_THAT(error_of([&] { open(budgets); }), AllOf(HasSubstr("of GPU memory"), HasSubstr("raise --gpu-memory")));
+  budgets = budgets_for(0);
+  --budgets.host_bytes;
+  EXPECT_THAT(error_of([&] { open(budgets); }), HasSubstr("raise --memory"));
+}
+
+TEST(FindBudgets, LowersAChoiceToWhatThereIs) {
+  std::vector<std::string> notices;
+  const Notice keep = [&](const std::string& line) { notices.push_back(line); };
+  const FakeLink link(kGiB);
+  EXPECT_EQ(find_budgets(kMiB, std::nullopt, &link, keep).gpu_bytes, kGiB);
+  EXPECT_EQ(find_budgets(kMiB, kMiB, &link, keep).gpu_bytes, kMiB);
+  EXPECT_TRUE(notices.empty());
+
+  const MemoryBudgets lowered = find_budgets(kGiB * kGiB, 2 * kGiB, &link, keep);
+  EXPECT_LT(lowered.host_bytes, kGiB * kGiB);
+  EXPECT_EQ(lowered.gpu_bytes, kGiB);
+  EXPECT_EQ(find_budgets(kMiB, kMiB, nullptr, keep).gpu_bytes, std::nullopt);
+  EXPECT_THAT(notices, testing::ElementsAre(HasSubstr("--memory"), HasSubstr("more than the 1.07 GB"),
+                                            HasSubstr("--gpu-memory has no effect")));
+}
+
+}  // namespace
+}  // namespace millrace
