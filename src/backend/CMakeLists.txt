@@ -4,3 +4,17 @@ millrace_layer(backend
   SOURCES cpu/attention.cc cpu/cpu_backend.cc cpu/experts.cc cpu/kernels.cc cpu/multiplier.cc int8_rows.cc packed_bf16.cc
   USES base
   LIBRARIES PkgConfig::HWY)
+
+# The tests also build these for the CPU, against an emulated runtime.
+set(cuda_sources
+  attention.cu cuda_backend.cc cuda_link.cc gpu.cc kda.cu plain_product.cu product.cu queue.cc routing.cu rows.cu
+  runtime.cc trials.cu)
+list(TRANSFORM cuda_sources PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/cuda/")
+set(MILLRACE_CUDA_SOURCES ${cuda_sources} PARENT_SCOPE)
+
+if(MILLRACE_HAS_CUDA)
+  target_sources(millrace_backend PRIVATE ${cuda_sources})
+  target_link_libraries(millrace_backend PRIVATE CUDA::cudart_static)
+else()
+  target_sources(millrace_backend PRIVATE cuda/gpu_absent.cc)
+endif()

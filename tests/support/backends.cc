@@ -3,6 +3,7 @@
 #include <cctype>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cuda/gpu.h"
 #include "support/fake_gpu.h"
 
 namespace millrace {
@@ -20,6 +21,11 @@ const std::vector<BackendKind>& backend_kinds() {
     found.push_back({"FakeGpu", false, [](size_t threads, const Cancellation& cancellation) {
                        return std::make_unique<FakeGpu>(threads, cancellation);
                      }});
+    if (const std::optional<int> gpu = find_gpu().ordinal) {
+      found.push_back({"Cuda", false, [gpu](size_t /*threads*/, const Cancellation& cancellation) {
+                         return make_cuda_backend(*gpu, cancellation);
+                       }});
+    }
     return found;
   }();
   return kinds;

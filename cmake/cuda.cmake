@@ -1,0 +1,32 @@
+# Sets MILLRACE_HAS_CUDA, and enables the language if so.
+set(MILLRACE_CUDA AUTO CACHE STRING "Build the CUDA backend: AUTO (if CUDA 12 or later is installed), ON or OFF")
+
+set(MILLRACE_HAS_CUDA OFF)
+if(MILLRACE_CUDA)
+  find_package(CUDAToolkit 12 QUIET)
+  if(CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
+    # The toolkit's compiler is often off the path, and may refuse the host's.
+    set(ENV{PATH} "${CUDAToolkit_BIN_DIR}:$ENV{PATH}")
+    include(CheckLanguage)
+    check_language(CUDA)
+  endif()
+  if(CUDAToolkit_FOUND AND CMAKE_CUDA_COMPILER)
+    set(MILLRACE_HAS_CUDA ON)
+  elseif(NOT MILLRACE_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "No working nvcc of CUDA 12 or later was found; set CUDAToolkit_ROOT, or -DMILLRACE_CUDA=OFF")
+  endif()
+endif()
+
+if(MILLRACE_HAS_CUDA)
+  # Code for sm_80 also runs on RTX 30 and 40 cards. The driver compiles sm_90's PTX for later ones.
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  endif()
+  # The static runtime looks for the driver only when it is called, so the program starts without one.
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  # Older CMake does not know that nvcc has C++20, so the flag is given by hand.
+  set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
+  enable_language(CUDA)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr;--fmad=false>")
+endif()
+message(STATUS "CUDA backend: ${MILLRACE_HAS_CUDA}")

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "backend/backend.h"
+#include "base/cancellation.h"
+
+// All that the rest of the program knows of CUDA. A build without it has these too, and finds no GPU.
+namespace millrace {
+
+struct GpuSearch {
+  std::optional<int> ordinal;
+  std::string reason;  // Why that GPU, or why none: "no NVIDIA driver is loaded".
+  std::string remedy;  // If none.
+};
+
+// The usable GPU with the most memory, or the one that is wanted.
+GpuSearch find_gpu(std::optional<int> wanted = std::nullopt);
+
+std::unique_ptr<Backend> make_cuda_backend(int ordinal, const Cancellation& cancellation = Cancellation::never());
+
+}  // namespace millrace

@@ -1,0 +1,288 @@
+#pragma once
+
+#include "backend/cuda/product_stages.cuh"
+
+// Products on tensor cores with float32 inputs. Every shape of block gives an output the same bits: each of an input's
+// three terms is summed over a unit on the tensor cores, a unit's sum is high + (middle + low), and the units' sums are
+// added first to last in ordinary float32, since the tensor cores' own additions truncate.
+namespace millrace::cuda {
+
+struct ProductJob {
+  const std::byte* values;
+  WeightTables tables;
+  float* output;
+  uint32_t output_stride;
+  uint32_t rows;
+  uint32_t first_input;
+};
+
+template <typename Decoder>
+struct Products {
+  const float* input;
+  size_t input_stride;
+  uint32_t outputs;
+  uint32_t columns;
+  uint32_t row_bytes;
+  bool gathers;
+  // Only experts come in groups, and parameters make a launch slower.
+  List<ProductJob, Decoder::kIsMxfp4 ? 32 : 1> jobs;
+  List<uint32_t, Decoder::kIsMxfp4 ? 64 : 1> input_rows;
+};
+
+// A block has `Rows` input rows. Its warps lie side by side over the outputs, `Tiles` x 16 each, and over consecutive
+// units. Each warp keeps `Stages` units of weights on their way.
+template <uint32_t Rows, uint32_t Tiles, uint32_t OutputWarps, uint32_t UnitWarps, uint32_t Stages, bool Aligned = true>
+struct BlockShape {
+  static constexpr uint32_t kRows = Rows;
+  static constexpr uint32_t kTiles = Tiles;
+  static constexpr uint32_t kOutputWarps = OutputWarps;
+  static constexpr uint32_t kUnitWarps = UnitWarps;
+  static constexpr uint32_t kStages = Stages;
+  static constexpr bool kAligned = Aligned;  // Every row of weights, scales and inputs allows asynchronous copies.
+  static constexpr uint32_t kWarps = OutputWarps * UnitWarps;
+  static constexpr uint32_t kThreads = kWarps * kWarpLanes;
+  static constexpr uint32_t kWarpOutputs = 16 * Tiles;
+  static constexpr uint32_t kOutputs = kWarpOutputs * OutputWarps;
+  static constexpr uint32_t kRowTiles = (Rows + 7) / 8;
+  // A line is one unit of one input row.
+  static constexpr uint32_t kLines = Rows * UnitWarps;
+  static constexpr uint32_t kWarpLines = (kLines + kWarps - 1) / kWarps;
+};
+
+template <typename Decoder, typename Shape>
+class ProductBlock {
+ public:
+  struct alignas(16) TileSums {
+    float at[4];
+  };
+
+  struct Shared {
+    WeightStage<Decoder, Shape::kWarpOutputs> weights[Shape::kStages][Shape::kWarps];
+    float4 inputs[Shape::kStages][Shape::kLines][kWarpLanes];
+    // These alternate from step to step, so one barrier a step is enough.
+    Terms<Shape::kRows> terms[2][Shape::kUnitWarps];
+    // What the warps of later units hand to those of the first.
+    TileSums handed[2][std::max(1U, (Shape::kWarps - Shape::kOutputWarps) * Shape::kTiles * Shape::kRowTiles)]
+                   [kWarpLanes];
+  };
+
+  __device__ ProductBlock(const Products<Decoder>& products, const ProductJob& job)
+      : products_(products),
+        job_(job),
+        shared_(*reinterpret_cast<Shared*>(shared_memory())),
+        first_row_(blockIdx.x * Shape::kRows),
+        rows_(job.rows - first_row_),
+        first_output_(blockIdx.y * Shape::kOutputs + output_warp() * Shape::kWarpOutputs),
+        steps_(divide_up(products.columns, Shape::kUnitWarps * kUnitColumns)) {}
+
+  __device__ void run() {
+#pragma unroll 1
+    for (uint32_t step = 0; step < Shape::kStages; ++step) fetch_weights(step, step);
+    start_rows();
+    await_earlier_kernels();
+#pragma unroll 1
+    for (uint32_t step = 0; step < Shape::kStages; ++step) fetch_inputs(step, step);
+
+#pragma unroll 1
+    for (uint32_t step = 0, stage = 0; step < steps_; ++step, stage = stage + 1 == Shape::kStages ? 0 : stage + 1) {
+      await_copy_groups<Shape::kStages - 1>();
+      __syncwarp();
+      split_inputs(step, stage);
+      __syncthreads();
+      if (step > 0) add_handed(step - 1);
+      uint32_t pairs[2 * Shape::kTiles][kGroupPairs];
+      decode(step, stage, pairs);
+      __syncwarp();
+      fetch_weights(step + Shape::kStages, stage);
+      fetch_inputs(step + Shape::kStages, stage);
+#pragma unroll
+      for (uint32_t row_tile = 0; row_tile < Shape::kRowTiles; ++row_tile) {
+        if (has_outputs() && row_tile * 8 < rows_) multiply(step, row_tile, pairs);
+      }
+    }
+    __syncthreads();
+    add_handed(steps_ - 1);
+    if (unit_warp() == 0) write();
+  }
+
+ private:
+  __device__ static uint32_t unit_warp() { return Shape::kUnitWarps == 1 ? 0 : warp_index() / Shape::kOutputWarps; }
+  __device__ static uint32_t output_warp() { return warp_index() % Shape::kOutputWarps; }
+  __device__ static uint32_t unit_of(uint32_t step) { return step * Shape::kUnitWarps + unit_warp(); }
+  __device__ bool has_outputs() const { return first_output_ < products_.outputs; }
+
+  template <typename Visit>
+  __device__ void for_each_line(Visit visit) {
+#pragma unroll
+    for (uint32_t index = 0; index < Shape::kWarpLines; ++index) {
+      const uint32_t line = index * Shape::kWarps + warp_index();
+      const uint32_t row = line / Shape::kUnitWarps;
+      if (line < Shape::kLines && row < rows_) visit(index, line, row, line % Shape::kUnitWarps);
+    }
+  }
+
+  __device__ void start_rows() {
+#pragma unroll
+    for (uint32_t half = 0; half < 2 * Shape::kTiles; ++half)
+      decoders_[half].start(job_.tables, min(first_output_ + half * 8 + lane_row(), products_.outputs - 1));
+    for_each_line([&](uint32_t index, uint32_t, uint32_t row, uint32_t) {
+      const uint32_t place = job_.first_input + first_row_ + row;
+      input_rows_[index] = products_.gathers ? products_.input_rows[place] : place;
+    });
+  }
+
+  __device__ void fetch_weights(uint32_t step, uint32_t stage) {
+    if (step >= steps_ || !has_outputs()) return;
+    const size_t offset = size_t{first_output_} * products_.row_bytes;
+    shared_.weights[stage][warp_index()].template fill<Shape::kAligned>(
+        job_.values + offset, Decoder::kIsMxfp4 ? job_.tables.scales + offset / kChunkBytes : nullptr,
+        products_.outputs - 1 - first_output_, products_.row_bytes, unit_of(step));
+  }
+
+  __device__ void fetch_inputs(uint32_t step, uint32_t stage) {
+    if (step < steps_) {
+      for_each_line([&](uint32_t index, uint32_t line, uint32_t, uint32_t unit) {
+        fetch<Shape::kAligned, kChunkBytes>(
+            &shared_.inputs[stage][line][lane_index()],
+            reinterpret_cast<const std::byte*>(products_.input + input_rows_[index] * products_.input_stride),
+            ((step * Shape::kUnitWarps + unit) * kWarpLanes + lane_index()) * kChunkBytes, products_.columns * 4);
+      });
+    }
+    end_copy_group();
+  }
+
+  __device__ void split_inputs(uint32_t step, uint32_t stage) {
+    for_each_line([&](uint32_t, uint32_t line, uint32_t row, uint32_t unit) {
+      shared_.terms[step % 2][unit].template split<Decoder::kIsMxfp4>(row, shared_.inputs[stage][line]);
+    });
+  }
+
+  __device__ void decode(uint32_t step, uint32_t stage, uint32_t (&pairs)[2 * Shape::kTiles][kGroupPairs]) {
+    const auto& weights = shared_.weights[stage][warp_index()];
+#pragma unroll
+    for (uint32_t half = 0; half < 2 * Shape::kTiles; ++half) {
+      decoders_[half].decode(job_.tables, weights.group_of(half * 8 + lane_row(), unit_of(step), products_.columns),
+                             pairs[half]);
+    }
+  }
+
+  // A single row's terms take three columns of one tile, where more rows need a tile for each term.
+  __device__ void multiply(uint32_t step, uint32_t row_tile, const uint32_t (&pairs)[2 * Shape::kTiles][kGroupPairs]) {
+    constexpr uint32_t kTermTiles = Shape::kRows == 1 ? 1 : kTerms;
+    const Terms<Shape::kRows>& terms = shared_.terms[step % 2][unit_warp()];
+    float sums[Shape::kTiles][kTermTiles][4] = {};
+#pragma unroll
+    for (uint32_t chunk = 0; chunk < 4; ++chunk) {
+      uint4 inputs[kTermTiles];
+#pragma unroll
+      for (uint32_t term = 0; term < kTermTiles; ++term) {
+        inputs[term] = Shape::kRows == 1 ? terms.chunk_of(min(lane_row(), kTerms - 1), 0, chunk)
+                                         : terms.chunk_of(term, row_tile * 8 + lane_row(), chunk);
+      }
+#pragma unroll
+      for (uint32_t index = 0; index < 2 * kTermTiles * Shape::kTiles; ++index) {
+        const uint32_t tile = index % Shape::kTiles;
+        const uint32_t term = index / Shape::kTiles % kTermTiles;
+        const bool is_second = index >= kTermTiles * Shape::kTiles;
+        const uint32_t pair = 4 * chunk + (is_second ? 2 : 0);
+        multiply_tiles(sums[tile][term], {pairs[2 * tile][pair], pairs[2 * tile][pair + 1]},
+                       {pairs[2 * tile + 1][pair], pairs[2 * tile + 1][pair + 1]},
+                       is_second ? uint2{inputs[term].z, inputs[term].w} : uint2{inputs[term].x, inputs[term].y});
+      }
+    }
+#pragma unroll
+    for (uint32_t tile = 0; tile < Shape::kTiles; ++tile) {
+      TileSums unit = {};
+#pragma unroll
+      for (uint32_t cell = 0; cell < 4; cell += kCellStep) {
+        if constexpr (Shape::kRows == 1) {
+          const float low = __shfl_xor_sync(kAllLanes, sums[tile][0][cell], 1);
+          unit.at[cell] = sums[tile][0][cell] + (sums[tile][0][cell + 1] + low);
+        } else {
+          unit.at[cell] = sums[tile][0][cell] + (sums[tile][1][cell] + sums[tile][2][cell]);
+        }
+      }
+      if (unit_warp() == 0) {
+        add(unit, row_tile, tile);
+      } else {
+        handed(step, unit_warp(), row_tile, tile) = unit;
+      }
+    }
+  }
+
+  __device__ TileSums& handed(uint32_t step, uint32_t unit, uint32_t row_tile, uint32_t tile) {
+    const uint32_t warp = (unit - 1) * Shape::kOutputWarps + output_warp();
+    return shared_.handed[step % 2][(warp * Shape::kRowTiles + row_tile) * Shape::kTiles + tile][lane_index()];
+  }
+
+  __device__ void add(const TileSums unit, uint32_t row_tile, uint32_t tile) {
+#pragma unroll
+    for (uint32_t cell = 0; cell < 4; cell += kCellStep) totals_[row_tile][tile].at[cell] += unit.at[cell];
+  }
+
+  __device__ void add_handed(uint32_t step) {
+    if (unit_warp() != 0) return;
+#pragma unroll
+    for (uint32_t unit = 1; unit < Shape::kUnitWarps; ++unit) {
+#pragma unroll
+      for (uint32_t index = 0; index < Shape::kRowTiles * Shape::kTiles; ++index) {
+        const uint32_t row_tile = index / Shape::kTiles;
+        add(handed(step, unit, row_tile, index % Shape::kTiles), row_tile, index % Shape::kTiles);
+      }
+    }
+  }
+
+  __device__ void write() {
+#pragma unroll
+    for (uint32_t index = 0; index < Shape::kRowTiles * Shape::kTiles * 4; index += kCellStep) {
+      const uint32_t cell = index % 4;
+      const uint32_t tile = index / 4 % Shape::kTiles;
+      const uint32_t row_tile = index / 4 / Shape::kTiles;
+      const uint32_t row = row_tile * 8 + lane_group() * 2 + cell % 2;
+      const uint32_t output = first_output_ + tile * 16 + cell / 2 * 8 + lane_row();
+      if (row >= min(rows_, Shape::kRows) || output >= products_.outputs) continue;
+      job_.output[size_t{first_row_ + row} * job_.output_stride + output] =
+          Decoder::finish(job_.tables, output, totals_[row_tile][tile].at[cell]);
+    }
+  }
+
+  // A tile's odd cells belong to odd rows.
+  static constexpr uint32_t kCellStep = Shape::kRows == 1 ? 2 : 1;
+
+  const Products<Decoder>& products_;
+  const ProductJob job_;
+  Shared& shared_;
+  const uint32_t first_row_;
+  const uint32_t rows_;  // From first_row_ to the job's end.
+  const uint32_t first_output_;
+  const uint32_t steps_;
+  uint32_t input_rows_[Shape::kWarpLines] = {};
+  Decoder decoders_[2 * Shape::kTiles];
+  TileSums totals_[Shape::kRowTiles][Shape::kTiles] = {};
+};
+
+// Block (x, y, z) has some rows, some outputs and a job. Neighbours in x share their weights in the cache.
+template <typename Decoder, typename Shape>
+__global__ void __launch_bounds__(Shape::kThreads) multiply_blocks(const __grid_constant__ Products<Decoder> products) {
+  release_next_kernel();
+  const ProductJob job = products.jobs[blockIdx.z];
+  if (blockIdx.x * Shape::kRows < job.rows) {
+    ProductBlock<Decoder, Shape>(products, job).run();
+  } else {
+    await_earlier_kernels();
+  }
+}
+
+// False if the GPU has too little shared memory for this shape.
+template <typename Decoder, typename Shape>
+bool launch_products(Queue& queue, const Products<Decoder>& products, size_t jobs, size_t most_rows) {
+  constexpr size_t kSharedBytes = sizeof(typename ProductBlock<Decoder, Shape>::Shared);
+  if (kSharedBytes > queue.gpu().sharedMemPerBlockOptin) return false;
+  queue.launch(multiply_blocks<Decoder, Shape>,
+               {divide_up(most_rows, Shape::kRows), divide_up(products.outputs, Shape::kOutputs), jobs, Shape::kThreads,
+                kSharedBytes},
+               products);
+  return true;
+}
+
+}  // namespace millrace::cuda

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// The instructions that CUDA C++ has no plain words for.
+namespace millrace::cuda {
+
+// The launch's Grid::shared_bytes.
+__device__ inline uint4* shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return dynamic_shared;
+}
+
+// Lets the next kernel start, so that its launch and its first reads of weights overlap this one.
+__device__ inline void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Starts to copy `valid_bytes` of an aligned 16 or 4 into shared memory, and zeroes the rest.
+template <int kBytes>
+__device__ inline void start_copy(void* shared, const void* global, uint32_t valid_bytes) {
+  const auto to = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(valid_bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(global), "r"(valid_bytes) : "memory");
+  }
+}
+
+__device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups of copies but the latest few.
+template <int kLatest>
+__device__ inline void await_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLatest) : "memory");
+}
+
+// sums (16 x 8) += a (16 x 16) . b (16 x 8) in BF16, by a whole warp. With g = lane / 4 and q = lane % 4, a lane has
+// a's rows g and g + 8, b's column g, the same two pairs of k in both, and the sums of its rows in columns 2q and 2q
+// + 1.
+__device__ inline void multiply_tiles(float (&sums)[4], uint2 upper, uint2 lower, uint2 b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(b.x), "r"(b.y));
+}
+
+// Two BF16 products. Subnormals are kept.
+__device__ inline uint32_t multiply_pairs(uint32_t left, uint32_t right) {
+  uint32_t product;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(left), "r"(right), "r"(0x80008000U));
+  return product;
+}
+
+}  // namespace millrace::cuda
