@@ -2,5 +2,10 @@
 add_library(backend_rig STATIC float64.cc operands.cc rig.cc)
 target_link_libraries(backend_rig PUBLIC backend_support)
 
-millrace_test(backend attention_test.cc experts_test.cc formats_test.cc product_test.cc rows_test.cc)
-target_link_libraries(backend_test PRIVATE backend_rig)
+# These also run on the emulated GPU.
+add_library(operation_tests OBJECT attention_test.cc experts_test.cc product_test.cc rows_test.cc)
+target_compile_options(operation_tests PRIVATE -O0)
+target_link_libraries(operation_tests PUBLIC backend_rig)
+
+millrace_test(backend formats_test.cc)
+target_link_libraries(backend_test PRIVATE operation_tests)

@@ -1,6 +1,5 @@
 // Kimi Delta Attention as the plain recurrence. A block holds one head's state in registers.
 #include "backend/cuda/device_math.cuh"
-#include "base/error.h"
 
 namespace millrace::cuda {
 namespace {
@@ -182,16 +181,14 @@ __global__ void __launch_bounds__(kThreads, 1) run_heads(const __grid_constant__
   }
   const uint32_t part = threadIdx.x / kMaxHeadWidth;
   const uint32_t channel = threadIdx.x % kMaxHeadWidth;
-  if (part >= 3 || channel >= head.width) return;
-  for (size_t row = 0; row < head.kept_rows; ++row)
+  for (size_t row = 0; part < 3 && channel < head.width && row < head.kept_rows; ++row)
     head.window(part, row)[channel] = head.window(part, row + sequence.committed_rows)[channel];
 }
 
 }  // namespace
 
 void run_kda(Queue& queue, const KdaWeights& weights, Rows input, std::span<const KdaSequence> sequences, Rows output) {
-  if (weights.head_width > kMaxHeadWidth)
-    fail("a GPU takes KDA heads of at most {} channels, not {}; use --device cpu", kMaxHeadWidth, weights.head_width);
+  check_limit(weights.head_width, kMaxHeadWidth, "channels in a KDA head");
   Kda kda{weights, input, {}, output};
   queue.fill(kda.sequences, sequences);
   queue.launch(

@@ -1,5 +1,4 @@
 #include "backend/cuda/plain_tile.cuh"
-#include "base/error.h"
 
 namespace millrace::cuda {
 namespace {

@@ -1,6 +1,5 @@
 // Chooses a shape of block for a product. All give the same bits, so the choice is free to follow speed.
 #include "backend/cuda/product_kernel.cuh"
-#include "base/error.h"
 
 namespace millrace::cuda {
 namespace {
@@ -13,19 +12,19 @@ void launch_first(Queue& queue, const Products<Decoder>& products, size_t jobs, 
 
 template <typename Decoder>
 void launch_aligned(Queue& queue, const Products<Decoder>& products, size_t jobs, size_t rows) {
-  using Wide = BlockShape<32, 2, 4, 1, 1>;
+  using Wide = BlockShape<32, 2, 4, 1, 1, 2>;
   if (rows == 1) {
     if constexpr (Decoder::kIsMxfp4) {
-      launch_first<BlockShape<1, 2, 2, 2, 3>>(queue, products, jobs, rows);
+      launch_first<BlockShape<1, 2, 2, 2, 3, 4>>(queue, products, jobs, rows);
     } else {
-      launch_first<BlockShape<1, 1, 1, 4, 2>>(queue, products, jobs, rows);
+      launch_first<BlockShape<1, 1, 1, 4, 2, 6>>(queue, products, jobs, rows);
     }
   } else if (rows <= 8) {
-    launch_first<BlockShape<8, 1, 4, 1, 3>>(queue, products, jobs, rows);
+    launch_first<BlockShape<8, 1, 4, 1, 3, 3>>(queue, products, jobs, rows);
   } else if (rows <= 128) {
     launch_first<Wide>(queue, products, jobs, rows);
   } else {
-    launch_first<BlockShape<64, 2, 8, 1, 1>, Wide>(queue, products, jobs, rows);
+    launch_first<BlockShape<64, 2, 8, 1, 1, 1>, Wide>(queue, products, jobs, rows);
   }
 }
 
@@ -63,7 +62,7 @@ void multiply_as(Queue& queue, std::span<const Product> list, Rows input, std::s
   queue.fill(products.jobs, jobs);
   queue.fill(products.input_rows, input_rows);
   if (aligned) return launch_aligned(queue, products, jobs.size(), most_rows);
-  launch_first<BlockShape<8, 1, 2, 2, 1, false>>(queue, products, jobs.size(), most_rows);
+  launch_first<BlockShape<8, 1, 2, 2, 1, 1, false>>(queue, products, jobs.size(), most_rows);
 }
 
 }  // namespace

@@ -30,14 +30,16 @@ struct Products {
 };
 
 // A block has `Rows` input rows. Its warps lie side by side over the outputs, `Tiles` x 16 each, and over consecutive
-// units. Each warp keeps `Stages` units of weights on their way.
-template <uint32_t Rows, uint32_t Tiles, uint32_t OutputWarps, uint32_t UnitWarps, uint32_t Stages, bool Aligned = true>
+// units. Each warp keeps `Stages` units of weights on their way. Registers are rationed to fit `Blocks` at once.
+template <uint32_t Rows, uint32_t Tiles, uint32_t OutputWarps, uint32_t UnitWarps, uint32_t Stages, uint32_t Blocks,
+          bool Aligned = true>
 struct BlockShape {
   static constexpr uint32_t kRows = Rows;
   static constexpr uint32_t kTiles = Tiles;
   static constexpr uint32_t kOutputWarps = OutputWarps;
   static constexpr uint32_t kUnitWarps = UnitWarps;
   static constexpr uint32_t kStages = Stages;
+  static constexpr uint32_t kBlocks = Blocks;
   static constexpr bool kAligned = Aligned;  // Every row of weights, scales and inputs allows asynchronous copies.
   static constexpr uint32_t kWarps = OutputWarps * UnitWarps;
   static constexpr uint32_t kThreads = kWarps * kWarpLanes;
@@ -263,7 +265,8 @@ class ProductBlock {
 
 // Block (x, y, z) has some rows, some outputs and a job. Neighbours in x share their weights in the cache.
 template <typename Decoder, typename Shape>
-__global__ void __launch_bounds__(Shape::kThreads) multiply_blocks(const __grid_constant__ Products<Decoder> products) {
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
+    multiply_blocks(const __grid_constant__ Products<Decoder> products) {
   release_next_kernel();
   const ProductJob job = products.jobs[blockIdx.z];
   if (blockIdx.x * Shape::kRows < job.rows) {

@@ -3,7 +3,6 @@
 #include <cstring>
 
 #include "backend/cuda/kernels.h"
-#include "base/error.h"
 
 namespace millrace::cuda {
 namespace {
@@ -34,8 +33,8 @@ void Queue::finish() { check(cudaStreamSynchronize(stream()), "compute"); }
 cudaLaunchConfig_t Queue::configure(const void* kernel, const Grid& grid) {
   cancellation_.throw_if_requested();
   select();
-  if (grid.shared_bytes > gpu_.sharedMemPerBlockOptin || std::max(grid.y, grid.z) > kMaxGridHeight)
-    fail("this model's sizes are beyond the kernels for {}; use --device cpu", gpu_.name);
+  check_limit(grid.shared_bytes, gpu_.sharedMemPerBlockOptin, "bytes of shared memory");
+  check_limit(std::max(grid.y, grid.z), kMaxGridHeight, "rows of blocks in a grid");
   if (grid.shared_bytes > kDefaultSharedBytes && grid.shared_bytes > allowed_shared_bytes_[kernel]) {
     check(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(grid.shared_bytes)),
@@ -43,8 +42,8 @@ cudaLaunchConfig_t Queue::configure(const void* kernel, const Grid& grid) {
     allowed_shared_bytes_[kernel] = grid.shared_bytes;
   }
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(grid.x, grid.y, grid.z);
-  config.blockDim = dim3(grid.threads);
+  config.gridDim = {static_cast<unsigned>(grid.x), static_cast<unsigned>(grid.y), static_cast<unsigned>(grid.z)};
+  config.blockDim = {static_cast<unsigned>(grid.threads), 1, 1};
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = stream();
   config.attrs = &overlap_;

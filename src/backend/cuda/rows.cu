@@ -1,6 +1,5 @@
 // The operations that work on one row at a time.
 #include "backend/cuda/device_math.cuh"
-#include "base/error.h"
 
 namespace millrace::cuda {
 namespace {

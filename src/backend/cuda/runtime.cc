@@ -13,6 +13,10 @@ void check(cudaError_t status, std::string_view action) {
                                            : "check it with nvidia-smi and start again");
 }
 
+void check_limit(size_t count, size_t most, std::string_view things) {
+  if (count > most) fail("this model needs {} {}, and the GPU takes at most {}; use --device cpu", count, things, most);
+}
+
 cudaDeviceProp properties_of(int ordinal) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, ordinal), "describe itself");

@@ -1,0 +1,11 @@
+# The CUDA backend, kernels included, built for the CPU. Its objects come before the real ones, which go unused.
+add_library(emulated_cuda OBJECT ${MILLRACE_CUDA_SOURCES} emulator/ptx.cc emulator/threads.cc)
+set_source_files_properties(${MILLRACE_CUDA_SOURCES} PROPERTIES LANGUAGE CXX)
+target_include_directories(emulated_cuda BEFORE PUBLIC emulator)
+target_compile_options(emulated_cuda PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
+target_link_libraries(emulated_cuda PUBLIC millrace_backend)
+
+add_executable(emulated_cuda_test machine_test.cc)
+target_link_libraries(emulated_cuda_test PRIVATE emulated_cuda operation_tests)
+gtest_discover_tests(emulated_cuda_test
+  DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FILTER *Cuda* TEST_PREFIX emulated. PROPERTIES TIMEOUT 900)

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+// Takes the place of its namesake in src/.
+namespace millrace::cuda {
+
+inline uint4* shared_memory() { return reinterpret_cast<uint4*>(emulator::shared_bytes()); }
+inline void release_next_kernel() {}
+inline void await_earlier_kernels() {}
+
+template <int kBytes>
+void start_copy(void* shared, const void* global, uint32_t valid_bytes) {
+  emulator::start_copy(shared, global, kBytes, valid_bytes);
+}
+
+using emulator::end_copy_group;
+
+template <int kLatest>
+void await_copy_groups() {
+  emulator::await_copy_groups(kLatest);
+}
+
+void multiply_tiles(float (&sums)[4], uint2 upper, uint2 lower, uint2 b);
+uint32_t multiply_pairs(uint32_t left, uint32_t right);
+
+}  // namespace millrace::cuda
