@@ -24,9 +24,12 @@ if(MILLRACE_HAS_CUDA)
   endif()
   # The static runtime looks for the driver only when it is called, so the program starts without one.
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
-  # Older CMake does not know that nvcc has C++20, so the flag is given by hand.
   set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
+  set(CMAKE_CUDA_STANDARD 20)
   enable_language(CUDA)
-  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr;--fmad=false>")
+  # CMake before 3.25.2 does not know that nvcc has C++20.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false>")
 endif()
 message(STATUS "CUDA backend: ${MILLRACE_HAS_CUDA}")

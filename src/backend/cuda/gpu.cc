@@ -44,7 +44,7 @@ GpuSearch find_gpu(std::optional<int> wanted) {
                "use an RTX 30 series card or a later one"};
     } else if (gpu.major >= kLeastMajorCapability && gpu.totalGlobalMem > most_bytes) {
       most_bytes = gpu.totalGlobalMem;
-      found = {ordinal, count == 1 ? "the only GPU" : "the usable GPU with the most memory"};
+      found = {ordinal, count == 1 ? "it is the only GPU" : "no usable GPU has more memory"};
     }
   }
   return found;
