@@ -49,19 +49,20 @@ void report_kda(GpuBench& bench, size_t rows) {
   const Rows input = bench.random_rows(rows, weights.input_width());
   const Rows output = bench.random_rows(rows, weights.width());
   const KdaSequence sequence{0, rows, rows, bench.random_rows(1, weights.state_floats()).data};
-  report(bench, fmt::format("KDA, {} row{}", rows, rows == 1 ? "" : "s"),
-         [&] { bench.backend().run_kda(weights, input, {&sequence, 1}, output); });
+  report(bench, fmt::format("KDA, {} row{}", rows, rows == 1 ? "" : "s"), [&] {
+    bench.backend().run_kda(weights, input, {&sequence, 1}, output);
+  });
 }
 
 void report_attention(GpuBench& bench, size_t rows, size_t positions) {
   constexpr size_t kLatentWidth = 512;
   constexpr size_t kExpandedWidth = kHeads * 2 * kHeadWidth;
-  const AttentionWeights weights{
-      kHeads,
-      kHeadWidth,
-      64,
-      kHeadWidth,
-      {WeightFormat::kBf16, kExpandedWidth, kLatentWidth, bench.place(bench.random_bf16(kExpandedWidth * kLatentWidth))}};
+  const AttentionWeights weights{kHeads,
+                                 kHeadWidth,
+                                 64,
+                                 kHeadWidth,
+                                 {WeightFormat::kBf16, kExpandedWidth, kLatentWidth,
+                                  bench.place(bench.random_bf16(kExpandedWidth * kLatentWidth))}};
   const Rows entries = bench.random_rows(positions, weights.entry_width());
   std::vector<float*> pages;
   for (size_t first = 0; first < positions; first += kPagePositions) pages.push_back(entries.row(first));

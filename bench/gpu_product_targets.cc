@@ -40,9 +40,9 @@ class Cublas {
   void multiply(cudaDataType type, const void* weights, const void* input, size_t rows, void* output) const {
     const float one = 1;
     const float zero = 0;
-    check(cublasGemmEx(handle_.get(), CUBLAS_OP_T, CUBLAS_OP_N, kOutputs, static_cast<int>(rows), kColumns, &one, weights,
-                       type, kColumns, input, type, kColumns, &zero, output, type, kOutputs, CUBLAS_COMPUTE_32F,
-                       CUBLAS_GEMM_DEFAULT));
+    check(cublasGemmEx(handle_.get(), CUBLAS_OP_T, CUBLAS_OP_N, kOutputs, static_cast<int>(rows), kColumns, &one,
+                       weights, type, kColumns, input, type, kColumns, &zero, output, type, kOutputs,
+                       CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
   }
 
  private:
@@ -70,7 +70,8 @@ class ProductBench {
     const Rows output = bench_.random_rows(rows, kOutputs);
     const std::byte* rounded_input = bench_.place(bench_.random_bf16(rows * kColumns));
     const auto with_cublas = [&] {
-      for (const Matrix& weights : bf16_) cublas_.multiply(CUDA_R_16BF, weights.values, rounded_input, rows, output.data);
+      for (const Matrix& weights : bf16_)
+        cublas_.multiply(CUDA_R_16BF, weights.values, rounded_input, rows, output.data);
       return bf16_.size();
     };
     const std::vector<double> seconds =
@@ -94,14 +95,16 @@ class ProductBench {
       cublas_.multiply(CUDA_R_32F, f32, input.data, rows, output.data);
       return size_t{1};
     };
-    const std::vector<double> seconds = bench_.time_seconds(
-        {with_cublas, products(std::span(bf16_).first(2), input, output), products(std::span(packed_).first(2), input, output)});
+    const std::vector<double> seconds =
+        bench_.time_seconds({with_cublas, products(std::span(bf16_).first(2), input, output),
+                             products(std::span(packed_).first(2), input, output)});
     const double error = check_products(input, output);
     with_cublas();
     const double cublas_error = error_of(input, output);
     const auto tflops = [&](double time) { return ratio(2 * rows * kOutputs * kColumns, time) / 1e12; };
-    fmt::print("  {} rows: BF16 {:.1f} TFLOP/s, packed {:.1f}, cuBLAS float32 {:.1f}; errors {:.1e} and cuBLAS's {:.1e}\n",
-               rows, tflops(seconds[1]), tflops(seconds[2]), tflops(seconds[0]), error, cublas_error);
+    fmt::print(
+        "  {} rows: BF16 {:.1f} TFLOP/s, packed {:.1f}, cuBLAS float32 {:.1f}; errors {:.1e} and cuBLAS's {:.1e}\n",
+        rows, tflops(seconds[1]), tflops(seconds[2]), tflops(seconds[0]), error, cublas_error);
     report_ratio("cuBLAS's speed", seconds[0] / seconds[1], 2);
     report_ratio("cuBLAS's speed when packed", seconds[0] / seconds[2], 2);
     report_ratio("cuBLAS's accuracy", cublas_error / error, 1);
@@ -114,7 +117,8 @@ class ProductBench {
       const Rows input = bench_.random_rows(rows, kLatentWidth);
       const Rows inner = bench_.random_rows(rows, kInnerWidth);
       backend_.multiply(matrices[0], input, inner);
-      require(error_of(input, inner, Matrix::over(WeightFormat::kMxfp4, kInnerWidth, kLatentWidth, bytes.data())) < kMostError,
+      require(error_of(input, inner, Matrix::over(WeightFormat::kMxfp4, kInnerWidth, kLatentWidth, bytes.data())) <
+                  kMostError,
               "the timed product is right");
       const double seconds = time_experts(matrices, input);
       const double bytes_per_second = ratio(3 * kExpertsPerToken * bytes.size(), seconds);
@@ -138,7 +142,8 @@ class ProductBench {
     };
     const double copied = ratio(2 * kGiB, bench_.time_seconds({copy})[0]);
     double read = 0;
-    for (size_t trial = 0; trial < 3; ++trial) read = std::max(read, backend_.link()->measure_memory_bytes_per_second());
+    for (size_t trial = 0; trial < 3; ++trial)
+      read = std::max(read, backend_.link()->measure_memory_bytes_per_second());
     memory_bytes_per_second_ = std::max(copied, read);
     fmt::print("  Ceilings: memory {:.0f} GB/s in reads and {:.0f} GB/s in copies; {:.0f} TFLOP/s with three terms\n",
                read / 1e9, copied / 1e9, backend_.link()->measure_operations_per_second() / 1e12);
@@ -177,8 +182,8 @@ class ProductBench {
     std::vector<ExpertWork> work;
     for (size_t first = 0; first + 3 <= matrices.size(); first += 3) {
       work.push_back({matrices[first], matrices[first + 1],
-                      Matrix::over(WeightFormat::kMxfp4, kLatentWidth, kInnerWidth, matrices[first + 2].values), input_rows,
-                      output.rows(work.size() % kExpertsPerToken * input.count, input.count)});
+                      Matrix::over(WeightFormat::kMxfp4, kLatentWidth, kInnerWidth, matrices[first + 2].values),
+                      input_rows, output.rows(work.size() % kExpertsPerToken * input.count, input.count)});
     }
     const auto run_all = [&] {
       const size_t calls = work.size() / kExpertsPerToken;

@@ -6,15 +6,6 @@
 #include "base/system.h"
 #include "targets.h"
 
-namespace millrace {
-
-void report_ratio(std::string_view what, double ratio, double least) {
-  fmt::print("    {:.2f} of {} (target {:.2f}: {})\n", ratio, what, least, ratio >= least ? "met" : "MISSED");
-  std::fflush(stdout);
-}
-
-}  // namespace millrace
-
 int main(int argc, char** argv) {
   using namespace millrace;
   try {

@@ -1,3 +1,3 @@
 millrace_layer(engine
-  SOURCES engine.cc generator.cc implied_catalogue.cc memory_plan.cc sampler.cc
+  SOURCES device.cc engine.cc generator.cc implied_catalogue.cc memory_plan.cc sampler.cc
   USES model)

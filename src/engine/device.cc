@@ -23,7 +23,8 @@ std::optional<int> ordinal_in(std::string_view name) {
 DeviceChoice choose_device(std::string_view name) {
   if (name == "cpu") return {};
   const std::optional<int> wanted = ordinal_in(name);
-  if (name != "auto" && name != "cuda" && !wanted) fail("unknown device {}; use auto, cpu, cuda or cuda:N", quote(name));
+  if (name != "auto" && name != "cuda" && !wanted)
+    fail("unknown device {}; use auto, cpu, cuda or cuda:N", quote(name));
   const GpuSearch search = find_gpu(wanted);
   if (name == "auto") return {search.ordinal, search.reason};
   if (!search.ordinal)

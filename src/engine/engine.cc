@@ -3,18 +3,16 @@
 #include <algorithm>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cuda/gpu.h"
 #include "base/error.h"
+#include "engine/device.h"
 #include "storage/packs/packed_model.h"
 
 namespace millrace {
 
 std::unique_ptr<Backend> make_backend(const EngineOptions& options, size_t threads, const Cancellation& cancellation) {
   if (options.make_backend) return options.make_backend(threads, cancellation);
-  if (options.device == "cuda" || options.device.starts_with("cuda:")) {
-    fail("this build has no CUDA backend for --device {}; use --device cpu", quote(options.device));
-  }
-  if (options.device != "auto" && options.device != "cpu")
-    fail("unknown device {}; use auto or cpu", quote(options.device));
+  if (const std::optional<int> gpu = choose_device(options.device).gpu) return make_cuda_backend(*gpu, cancellation);
   return std::make_unique<CpuBackend>(threads, cancellation);
 }
 
@@ -112,8 +110,9 @@ std::string Engine::compute_description() const {
                                    plan_.budgets.gpu_bytes ? "GPU " : "");
   if (trunk.host_bytes > 0) places += fmt::format(", {} uploaded from host memory", format_bytes(trunk.host_bytes));
   if (trunk.disk_bytes > 0) places += fmt::format(", {} streamed from the drives", format_bytes(trunk.disk_bytes));
-  return fmt::format("{} layers on {}; {} {}", config().layers(), backend_->description(),
-                     describe_trunk(stored_.catalogue), places);
+  const std::string reason = options_.make_backend ? "" : choose_device(options_.device).reason;
+  return fmt::format("{} layers on {}{}; {} {}", config().layers(), backend_->description(),
+                     reason.empty() ? "" : ", since " + reason, describe_trunk(stored_.catalogue), places);
 }
 
 std::string Engine::description() const {

@@ -136,6 +136,9 @@ TEST_P(Experts, Run) {
   }
 }
 
+// More than a GPU's kernel has room for in its parameters.
+TEST_P(Experts, RunManyExpertsOfOneRow) { check_experts(random_experts(40, 128, 128), std::vector<size_t>(40, 1)); }
+
 TEST_P(Experts, RunMoreRowsThanOneRoundHolds) { check_experts(random_experts(4, 32, 64), {3, 1100, 400, 200}); }
 
 TEST_P(Experts, ANanScaleSpoilsItsOwnExpertAlone) {

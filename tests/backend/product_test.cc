@@ -74,6 +74,22 @@ TEST_P(Multiply, EveryRowCountGivesTheSameBits) {
   }
 }
 
+// Aligned as a model's operands are, with more units and outputs than any block of a GPU takes at once.
+TEST_P(Multiply, EveryShapeOfBlockGivesTheSameBits) {
+  for (const WeightFormat format : {kBf16, kMxfp4, kPacked, kInt8}) {
+    const HostMatrix weights = random_matrix(random_, format, 263, 1664);
+    const Table input = random_table(random_, 131, weights.columns);
+    Stage stage = new_stage();
+    stage.aligns_rows = true;
+    const Matrix placed = stage.matrix(weights);
+    const Table whole = multiply(stage, placed, input);
+    ASSERT_TRUE(float64::matches(whole, float64::multiply(weights, input)));
+    for (const size_t count : {1, 2, 8, 9, 17, 33})
+      EXPECT_TRUE(same_bits(multiply(stage, placed, slice(input, 3, count)), slice(whole, 3, count)))
+          << count << " rows";
+  }
+}
+
 TEST_P(Multiply, ManyOutputs) {
   check_shape(kBf16, 3001, 45, 9);
   check_shape(kMxfp4, 3001, 64, 9);

@@ -23,8 +23,10 @@ std::span<const std::byte> as_bytes(const std::vector<uint8_t>& bytes) { return 
 }  // namespace
 
 Rows Stage::poisoned(size_t count, size_t width) {
-  const size_t stride = width + (random_.below(3) == 0 ? 0 : random_.below(20));
-  const size_t offset = kMarginFloats + random_.below(16);
+  // A GPU has other kernels for rows that start at multiples of 16 bytes.
+  const size_t alignment = aligns_rows || random_.below(2) == 0 ? 4 : 1;
+  const size_t stride = round_up(width + (random_.below(3) == 0 ? 0 : random_.below(20)), alignment);
+  const size_t offset = round_up(kMarginFloats + random_.below(16), alignment);
   const std::vector<uint32_t> poison(offset + count * stride + kMarginFloats, kPoison);
   float* data = reinterpret_cast<float*>(place_at_offset(std::as_bytes(std::span(poison)), 0)) + offset;
   buffer_of_rows_[data] = buffers_.back().get();

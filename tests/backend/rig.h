@@ -30,6 +30,8 @@ class Stage {
   // Starts `offset_bytes` past an aligned address; tables of words start that many words past one.
   Matrix unaligned_matrix(const HostMatrix& weights, size_t offset_bytes);
 
+  bool aligns_rows = false;  // Always, instead of half of the time.
+
  private:
   std::byte* place(std::span<const std::byte> bytes);
   std::byte* place_before_guard(std::span<const std::byte> bytes);

@@ -4,6 +4,7 @@
 
 #include "backend/cuda/gpu.h"
 #include "base/error.h"
+#include "base/random.h"
 #include "base/units.h"
 #include "support/backends.h"
 
