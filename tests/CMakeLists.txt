@@ -26,8 +26,8 @@ add_subdirectory(base)
 add_subdirectory(checkpoint)
 add_subdirectory(text)
 add_subdirectory(backend)
-# The emulator switches stacks in a way that only Linux still offers.
-if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+# The emulator switches stacks in a way that only Linux still offers, and that sanitizers cannot follow.
+if(CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT MILLRACE_SANITIZE)
   add_subdirectory(cuda)
 endif()
 add_subdirectory(storage)

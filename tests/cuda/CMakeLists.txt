@@ -2,7 +2,8 @@
 add_library(emulated_cuda OBJECT ${MILLRACE_CUDA_SOURCES} emulator/ptx.cc emulator/threads.cc)
 set_source_files_properties(${MILLRACE_CUDA_SOURCES} PROPERTIES LANGUAGE CXX)
 target_include_directories(emulated_cuda BEFORE PUBLIC emulator)
-target_compile_options(emulated_cuda PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
+# A fortified longjmp refuses to change stacks.
+target_compile_options(emulated_cuda PRIVATE -U_FORTIFY_SOURCE -fno-strict-aliasing -Wno-unknown-pragmas)
 target_link_libraries(emulated_cuda PUBLIC millrace_backend)
 
 add_executable(emulated_cuda_test machine_test.cc)

@@ -2,6 +2,7 @@
 
 #include <ucontext.h>
 
+#include <csetjmp>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -27,7 +28,7 @@ struct Copy {
 };
 
 struct Thread {
-  ucontext_t context{};
+  std::jmp_buf context{};
   HostMemory stack;
   Stop stop = Stop::kEnd;
   size_t warp_meetings = 0;
@@ -43,7 +44,7 @@ struct Block {
   std::array<std::array<LaneWords, kLanes>, 2> words{};
   bool any_said_yes = false;
   bool last_answer = false;
-  ucontext_t scheduler{};
+  std::jmp_buf scheduler{};
 };
 
 Block block;
@@ -57,15 +58,21 @@ void insist(bool holds, const char* rule) {
 
 Thread& current() { return block.threads[place.thread.x]; }
 
+// Far faster than swapcontext(), which makes a system call.
+void switch_context(std::jmp_buf& from, std::jmp_buf& to) {
+  if (_setjmp(from) == 0) _longjmp(to, 1);
+}
+
 // Hands over to the next lane, or to the scheduler after the last.
 void pause(Stop stop) {
   Thread& thread = current();
   thread.stop = stop;
   const bool is_last = ++place.thread.x % kLanes == 0;
-  swapcontext(&thread.context, is_last ? &block.scheduler : &current().context);
+  switch_context(thread.context, is_last ? block.scheduler : current().context);
 }
 
 void run_thread() {
+  switch_context(current().context, block.scheduler);
   for (;; pause(Stop::kEnd)) (*block.kernel)();
 }
 
@@ -75,9 +82,11 @@ void prepare(Thread& thread) {
   thread.copies.clear();
   if (thread.stack.size_bytes() > 0) return;
   thread.stack = HostMemory(kStackBytes);
-  getcontext(&thread.context);
-  thread.context.uc_stack = {.ss_sp = thread.stack.data(), .ss_size = kStackBytes};
-  makecontext(&thread.context, run_thread, 0);
+  ucontext_t start{};
+  getcontext(&start);
+  start.uc_stack = {.ss_sp = thread.stack.data(), .ss_size = kStackBytes};
+  makecontext(&start, run_thread, 0);
+  if (_setjmp(block.scheduler) == 0) setcontext(&start);
 }
 
 // Returns whether the warp waits at a barrier.
@@ -86,7 +95,7 @@ bool run_warp(uint32_t first) {
   if (stop == Stop::kEnd) return false;
   do {
     place.thread.x = first;
-    swapcontext(&block.scheduler, &current().context);
+    switch_context(block.scheduler, current().context);
     for (uint32_t lane = 1; lane < kLanes; ++lane)
       insist(block.threads[first + lane].stop == stop, "a warp's lanes meet together");
   } while (stop == Stop::kWarpMeeting);
@@ -95,7 +104,7 @@ bool run_warp(uint32_t first) {
 
 void run_block(uint32_t threads, size_t shared_bytes) {
   block.shared.assign(shared_bytes, std::byte{0xff});
-  for (uint32_t index = 0; index < threads; ++index) prepare(block.threads[index]);
+  for (place.thread.x = 0; place.thread.x < threads; ++place.thread.x) prepare(current());
   // Blocks take turns to go backwards, so that either side of a race comes first.
   const bool backwards = (place.block.x + place.block.y + place.block.z) % 2 == 1;
   for (bool waiting = true; waiting;) {
@@ -111,8 +120,6 @@ void run_block(uint32_t threads, size_t shared_bytes) {
 void run_grid(Index grid_size, uint32_t threads, size_t shared_bytes, const std::function<void()>& kernel) {
   insist(threads > 0 && threads % kLanes == 0 && threads <= kMaxThreads, "a block is 1 to 32 whole warps");
   block.kernel = &kernel;
-  block.shared = {};  // So that a sanitizer knows where it ends.
-  block.shared.shrink_to_fit();
   place = {.block_size = {threads, 1, 1}, .grid_size = grid_size};
   for (uint32_t index = 0; index < grid_size.x * grid_size.y * grid_size.z; ++index) {
     place.block = {index % grid_size.x, index / grid_size.x % grid_size.y, index / grid_size.x / grid_size.y};
