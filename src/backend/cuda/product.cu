@@ -13,18 +13,19 @@ void launch_first(Queue& queue, const Products<Decoder>& products, size_t jobs, 
 template <typename Decoder>
 void launch_aligned(Queue& queue, const Products<Decoder>& products, size_t jobs, size_t rows) {
   using Wide = BlockShape<32, 2, 4, 1, 1, 2>;
+  using Few = BlockShape<8, 1, 3, 2, 2, 2>;
   if (rows == 1) {
     if constexpr (Decoder::kIsMxfp4) {
-      launch_first<BlockShape<1, 2, 2, 2, 3, 4>>(queue, products, jobs, rows);
+      launch_first<BlockShape<1, 4, 2, 1, 2, 8>>(queue, products, jobs, rows);
     } else {
-      launch_first<BlockShape<1, 1, 1, 4, 2, 6>>(queue, products, jobs, rows);
+      launch_first<BlockShape<1, 1, 1, 4, 1, 6>>(queue, products, jobs, rows);
     }
   } else if (rows <= 8) {
-    launch_first<BlockShape<8, 1, 4, 1, 3, 3>>(queue, products, jobs, rows);
+    launch_first<Few>(queue, products, jobs, rows);
   } else if (rows <= 128) {
-    launch_first<Wide>(queue, products, jobs, rows);
+    launch_first<Wide, Few>(queue, products, jobs, rows);
   } else {
-    launch_first<BlockShape<64, 2, 8, 1, 1, 1>, Wide>(queue, products, jobs, rows);
+    launch_first<BlockShape<64, 2, 8, 1, 1, 1>, Wide, Few>(queue, products, jobs, rows);
   }
 }
 
@@ -36,7 +37,7 @@ template <typename Decoder>
 void multiply_as(Queue& queue, std::span<const Product> list, Rows input, std::span<const uint32_t> input_rows) {
   const Matrix& shape = list.front().weights;
   Products<Decoder> products{input.data,
-                             input.stride,
+                             static_cast<uint32_t>(input.stride * sizeof(float)),
                              static_cast<uint32_t>(shape.rows),
                              static_cast<uint32_t>(shape.columns),
                              static_cast<uint32_t>(shape.row_bytes()),
@@ -44,7 +45,7 @@ void multiply_as(Queue& queue, std::span<const Product> list, Rows input, std::s
   std::vector<ProductJob> jobs;
   jobs.reserve(list.size());
   size_t most_rows = 0;
-  bool aligned = is_aligned(input.data, input.stride * sizeof(float), kChunkBytes);
+  bool aligned = is_aligned(input.data, (input.stride | input.width) * sizeof(float), kChunkBytes);
   for (const auto& [weights, first_input, output] : list) {
     require(weights.format == shape.format && weights.rows == shape.rows && weights.columns == input.width &&
                 output.width == shape.rows,

@@ -19,7 +19,7 @@ struct ProductJob {
 template <typename Decoder>
 struct Products {
   const float* input;
-  size_t input_stride;
+  uint32_t input_stride_bytes;
   uint32_t outputs;
   uint32_t columns;
   uint32_t row_bytes;
@@ -92,15 +92,15 @@ class ProductBlock {
       split_inputs(step, stage);
       __syncthreads();
       if (step > 0) add_handed(step - 1);
-      uint32_t pairs[2 * Shape::kTiles][kGroupPairs];
-      decode(step, stage, pairs);
+      Groups groups;
+#pragma unroll
+      for (uint32_t half = 0; half < 2 * Shape::kTiles; ++half)
+        groups[half] =
+            shared_.weights[stage][warp_index()].group_of(half * 8 + lane_row(), unit_of(step), products_.columns);
       __syncwarp();
       fetch_weights(step + Shape::kStages, stage);
       fetch_inputs(step + Shape::kStages, stage);
-#pragma unroll
-      for (uint32_t row_tile = 0; row_tile < Shape::kRowTiles; ++row_tile) {
-        if (has_outputs() && row_tile * 8 < rows_) multiply(step, row_tile, pairs);
-      }
+      if (has_outputs()) decode_and_multiply(step, groups);
     }
     __syncthreads();
     add_handed(steps_ - 1);
@@ -108,6 +108,11 @@ class ProductBlock {
   }
 
  private:
+  // This many tiles are decoded at a time, and share each read of the inputs. A tile's halves are eight outputs each.
+  static constexpr uint32_t kHeldTiles = Shape::kTiles % 2 == 0 ? 2 : 1;
+  using Groups = Group<Decoder::kChunks>[2 * Shape::kTiles];
+  using Pairs = uint32_t[2 * kHeldTiles][kGroupPairs];
+
   __device__ static uint32_t unit_warp() { return Shape::kUnitWarps == 1 ? 0 : warp_index() / Shape::kOutputWarps; }
   __device__ static uint32_t output_warp() { return warp_index() % Shape::kOutputWarps; }
   __device__ static uint32_t unit_of(uint32_t step) { return step * Shape::kUnitWarps + unit_warp(); }
@@ -145,9 +150,9 @@ class ProductBlock {
     if (step < steps_) {
       for_each_line([&](uint32_t index, uint32_t line, uint32_t, uint32_t unit) {
         fetch<Shape::kAligned, kChunkBytes>(
-            &shared_.inputs[stage][line][lane_index()],
-            reinterpret_cast<const std::byte*>(products_.input + input_rows_[index] * products_.input_stride),
-            ((step * Shape::kUnitWarps + unit) * kWarpLanes + lane_index()) * kChunkBytes, products_.columns * 4);
+            &shared_.inputs[stage][line][lane_index()], products_.input, input_rows_[index],
+            products_.input_stride_bytes, ((step * Shape::kUnitWarps + unit) * kWarpLanes + lane_index()) * kChunkBytes,
+            products_.columns * 4);
       });
     }
     end_copy_group();
@@ -159,20 +164,25 @@ class ProductBlock {
     });
   }
 
-  __device__ void decode(uint32_t step, uint32_t stage, uint32_t (&pairs)[2 * Shape::kTiles][kGroupPairs]) {
-    const auto& weights = shared_.weights[stage][warp_index()];
+  __device__ void decode_and_multiply(uint32_t step, const Groups& groups) {
 #pragma unroll
-    for (uint32_t half = 0; half < 2 * Shape::kTiles; ++half) {
-      decoders_[half].decode(job_.tables, weights.group_of(half * 8 + lane_row(), unit_of(step), products_.columns),
-                             pairs[half]);
+    for (uint32_t first_tile = 0; first_tile < Shape::kTiles; first_tile += kHeldTiles) {
+      Pairs pairs;
+#pragma unroll
+      for (uint32_t half = 0; half < 2 * kHeldTiles; ++half)
+        decoders_[2 * first_tile + half].decode(job_.tables, groups[2 * first_tile + half], pairs[half]);
+#pragma unroll
+      for (uint32_t row_tile = 0; row_tile < Shape::kRowTiles; ++row_tile) {
+        if (row_tile == 0 || row_tile * 8 < rows_) multiply(step, row_tile, first_tile, pairs);
+      }
     }
   }
 
   // A single row's terms take three columns of one tile, where more rows need a tile for each term.
-  __device__ void multiply(uint32_t step, uint32_t row_tile, const uint32_t (&pairs)[2 * Shape::kTiles][kGroupPairs]) {
+  __device__ void multiply(uint32_t step, uint32_t row_tile, uint32_t first_tile, const Pairs& pairs) {
     constexpr uint32_t kTermTiles = Shape::kRows == 1 ? 1 : kTerms;
-    const Terms<Shape::kRows>& terms = shared_.terms[step % 2][unit_warp()];
-    float sums[Shape::kTiles][kTermTiles][4] = {};
+    Terms<Shape::kRows>& terms = shared_.terms[step % 2][unit_warp()];
+    float sums[kHeldTiles][kTermTiles][4] = {};
 #pragma unroll
     for (uint32_t chunk = 0; chunk < 4; ++chunk) {
       uint4 inputs[kTermTiles];
@@ -182,10 +192,10 @@ class ProductBlock {
                                          : terms.chunk_of(term, row_tile * 8 + lane_row(), chunk);
       }
 #pragma unroll
-      for (uint32_t index = 0; index < 2 * kTermTiles * Shape::kTiles; ++index) {
-        const uint32_t tile = index % Shape::kTiles;
-        const uint32_t term = index / Shape::kTiles % kTermTiles;
-        const bool is_second = index >= kTermTiles * Shape::kTiles;
+      for (uint32_t index = 0; index < 2 * kTermTiles * kHeldTiles; ++index) {
+        const uint32_t tile = index % kHeldTiles;
+        const uint32_t term = index / kHeldTiles % kTermTiles;
+        const bool is_second = index >= kTermTiles * kHeldTiles;
         const uint32_t pair = 4 * chunk + (is_second ? 2 : 0);
         multiply_tiles(sums[tile][term], {pairs[2 * tile][pair], pairs[2 * tile][pair + 1]},
                        {pairs[2 * tile + 1][pair], pairs[2 * tile + 1][pair + 1]},
@@ -193,7 +203,7 @@ class ProductBlock {
       }
     }
 #pragma unroll
-    for (uint32_t tile = 0; tile < Shape::kTiles; ++tile) {
+    for (uint32_t tile = 0; tile < kHeldTiles; ++tile) {
       TileSums unit = {};
 #pragma unroll
       for (uint32_t cell = 0; cell < 4; cell += kCellStep) {
@@ -205,9 +215,9 @@ class ProductBlock {
         }
       }
       if (unit_warp() == 0) {
-        add(unit, row_tile, tile);
+        add(unit, row_tile, first_tile + tile);
       } else {
-        handed(step, unit_warp(), row_tile, tile) = unit;
+        handed(step, unit_warp(), row_tile, first_tile + tile) = unit;
       }
     }
   }

@@ -40,8 +40,10 @@ struct Decoder {
 
 struct Bf16Decoder : Decoder<4> {
   __device__ void decode(const WeightTables& /*tables*/, const Group<4>& group, uint32_t (&pairs)[kGroupPairs]) const {
+    // Times one. A plain copy into the tensor cores' order of registers would be repeated at each use.
 #pragma unroll
-    for (uint32_t index = 0; index < kGroupPairs; ++index) pairs[index] = group.words[index];
+    for (uint32_t index = 0; index < kGroupPairs; ++index)
+      pairs[index] = multiply_pairs(group.words[index], 0x3f803f80);
   }
 };
 
