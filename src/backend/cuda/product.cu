@@ -4,30 +4,57 @@
 namespace millrace::cuda {
 namespace {
 
-// Launches the first of the shapes that the GPU has room for.
-template <typename... Shapes, typename Decoder>
-void launch_first(Queue& queue, const Products<Decoder>& products, size_t jobs, size_t most_rows) {
-  require((launch_products<Decoder, Shapes>(queue, products, jobs, most_rows) || ...), "a product's block fits");
-}
-
 template <typename Decoder>
-void launch_aligned(Queue& queue, const Products<Decoder>& products, size_t jobs, size_t rows) {
-  using Wide = BlockShape<32, 2, 4, 1, 1, 2>;
-  using Few = BlockShape<8, 1, 3, 2, 2, 2>;
-  if (rows == 1) {
-    if constexpr (Decoder::kIsMxfp4) {
-      launch_first<BlockShape<1, 4, 2, 1, 2, 8>>(queue, products, jobs, rows);
-    } else {
-      launch_first<BlockShape<1, 1, 1, 4, 1, 6>>(queue, products, jobs, rows);
-    }
-  } else if (rows <= 8) {
-    launch_first<Few>(queue, products, jobs, rows);
-  } else if (rows <= 128) {
-    launch_first<Wide, Few>(queue, products, jobs, rows);
-  } else {
-    launch_first<BlockShape<64, 2, 8, 1, 1, 1>, Wide, Few>(queue, products, jobs, rows);
+struct Launch {
+  Queue& queue;
+  const Products<Decoder>& products;
+  size_t jobs;
+  size_t rows;
+
+  // Launches the first of the shapes that can run.
+  template <typename... Shapes>
+  bool first_of() const {
+    return (launch_products<Decoder, Shapes>(queue, products, jobs, rows) || ...);
   }
-}
+
+  // The same, of those whose blocks all run at once.
+  template <typename... Shapes>
+  bool first_in_one_wave() const {
+    const size_t multiprocessors = queue.gpu().multiProcessorCount;
+    return ((jobs * divide_up(products.outputs, Shapes::kOutputs) <= Shapes::kBlocks * multiprocessors &&
+             first_of<Shapes>()) ||
+            ...);
+  }
+
+  // With few rows, the fastest shape is the one that just fills the GPU. The fewer the outputs, the more warps must
+  // share their columns.
+  bool one_row() const {
+    if constexpr (Decoder::kIsMxfp4) {
+      return first_in_one_wave<BlockShape<1, 2, 1, 4, 2, 4>>() || first_of<BlockShape<1, 2, 4, 1, 3, 4>>();
+    } else {
+      return first_in_one_wave<BlockShape<1, 1, 1, 14, 2, 1>, BlockShape<1, 1, 1, 8, 2, 2>,
+                               BlockShape<1, 1, 1, 8, 1, 3>, BlockShape<1, 1, 2, 6, 1, 2>>() ||
+             first_of<std::conditional_t<Decoder::kChunks == 4, BlockShape<1, 1, 3, 2, 3, 2>,
+                                         BlockShape<1, 1, 3, 4, 2, 2>>>();
+    }
+  }
+
+  bool few_rows() const {
+    if constexpr (Decoder::kIsMxfp4) {
+      return first_of<BlockShape<8, 2, 4, 1, 3, 3>>();
+    } else {
+      return first_in_one_wave<BlockShape<8, 1, 2, 4, 2, 1>>() ||
+             first_of<BlockShape<8, 1, 6, 2, 2, 1>, BlockShape<8, 1, 4, 1, 3, 3>>();
+    }
+  }
+
+  bool aligned() const {
+    if (rows == 1 && one_row()) return true;
+    if (rows > 64 && first_of<BlockShape<64, 2, 8, 1, 1, 1>>()) return true;
+    if (rows > 16 && first_of<BlockShape<32, Decoder::kIsMxfp4 ? 2 : 1, 4, 1, 1, 2>>()) return true;
+    return few_rows();
+  }
+};
 
 bool is_aligned(const void* start, size_t stride_bytes, size_t alignment) {
   return (reinterpret_cast<uintptr_t>(start) | stride_bytes) % alignment == 0;
@@ -60,10 +87,15 @@ void multiply_as(Queue& queue, std::span<const Product> list, Rows input, std::s
     aligned = aligned && is_aligned(weights.values, weights.row_bytes(), kChunkBytes) &&
               is_aligned(weights.scales, weights.row_scale_bytes(), Decoder::kIsMxfp4 ? kUnitGroups : 1);
   }
+  if (most_rows == 0) return;
   queue.fill(products.jobs, jobs);
   queue.fill(products.input_rows, input_rows);
-  if (aligned) return launch_aligned(queue, products, jobs.size(), most_rows);
-  launch_first<BlockShape<8, 1, 2, 2, 1, 1, false>>(queue, products, jobs.size(), most_rows);
+  products.is_independent =
+      list.size() == 1 && !products.gathers &&
+      queue.may_run_beside_last(input.rows(list.front().first_input, most_rows), list.front().output);
+  const Launch<Decoder> launch{queue, products, jobs.size(), most_rows};
+  require((aligned && launch.aligned()) || launch.template first_of<BlockShape<8, 1, 2, 2, 1, 1, false>>(),
+          "a product's block fits");
 }
 
 }  // namespace

@@ -24,6 +24,8 @@ struct Products {
   uint32_t columns;
   uint32_t row_bytes;
   bool gathers;
+  // Of the products just before it, which release it only once all before them has ended. So it need not wait.
+  bool is_independent;
   // Only experts come in groups, and parameters make a launch slower.
   List<ProductJob, Decoder::kIsMxfp4 ? 32 : 1> jobs;
   List<uint32_t, Decoder::kIsMxfp4 ? 64 : 1> input_rows;
@@ -71,17 +73,21 @@ class ProductBlock {
   __device__ ProductBlock(const Products<Decoder>& products, const ProductJob& job)
       : products_(products),
         job_(job),
-        shared_(*reinterpret_cast<Shared*>(shared_memory())),
+        warp_(held_for_warp(warp_index())),
+        shared_(*reinterpret_cast<Shared*>(held_shared_memory())),
         first_row_(blockIdx.x * Shape::kRows),
         rows_(job.rows - first_row_),
-        first_output_(blockIdx.y * Shape::kOutputs + output_warp() * Shape::kWarpOutputs),
+        // The last warps step back to whole tiles, and write again what their neighbours write.
+        first_output_(min(blockIdx.y * Shape::kOutputs + output_warp() * Shape::kWarpOutputs,
+                          max(products.outputs, Shape::kWarpOutputs) - Shape::kWarpOutputs)),
         steps_(divide_up(products.columns, Shape::kUnitWarps * kUnitColumns)) {}
 
   __device__ void run() {
 #pragma unroll 1
     for (uint32_t step = 0; step < Shape::kStages; ++step) fetch_weights(step, step);
     start_rows();
-    await_earlier_kernels();
+    if (!products_.is_independent) await_earlier_kernels();
+    release_next_kernel();
 #pragma unroll 1
     for (uint32_t step = 0; step < Shape::kStages; ++step) fetch_inputs(step, step);
 
@@ -95,12 +101,13 @@ class ProductBlock {
       Groups groups;
 #pragma unroll
       for (uint32_t half = 0; half < 2 * Shape::kTiles; ++half)
-        groups[half] =
-            shared_.weights[stage][warp_index()].group_of(half * 8 + lane_row(), unit_of(step), products_.columns);
+        groups[half] = shared_.weights[stage][warp_].group_of(half * 8 + lane_row(), unit_of(step), products_.columns);
       __syncwarp();
       fetch_weights(step + Shape::kStages, stage);
       fetch_inputs(step + Shape::kStages, stage);
-      if (has_outputs()) decode_and_multiply(step, groups);
+#ifndef NOMATH
+      decode_and_multiply(step, groups);
+#endif
     }
     __syncthreads();
     add_handed(steps_ - 1);
@@ -113,18 +120,18 @@ class ProductBlock {
   using Groups = Group<Decoder::kChunks>[2 * Shape::kTiles];
   using Pairs = uint32_t[2 * kHeldTiles][kGroupPairs];
 
-  __device__ static uint32_t unit_warp() { return Shape::kUnitWarps == 1 ? 0 : warp_index() / Shape::kOutputWarps; }
-  __device__ static uint32_t output_warp() { return warp_index() % Shape::kOutputWarps; }
-  __device__ static uint32_t unit_of(uint32_t step) { return step * Shape::kUnitWarps + unit_warp(); }
-  __device__ bool has_outputs() const { return first_output_ < products_.outputs; }
+  __device__ uint32_t unit_warp() const { return Shape::kUnitWarps == 1 ? 0 : warp_ / Shape::kOutputWarps; }
+  __device__ uint32_t output_warp() const { return warp_ % Shape::kOutputWarps; }
+  __device__ uint32_t unit_of(uint32_t step) const { return step * Shape::kUnitWarps + unit_warp(); }
 
   template <typename Visit>
   __device__ void for_each_line(Visit visit) {
 #pragma unroll
     for (uint32_t index = 0; index < Shape::kWarpLines; ++index) {
-      const uint32_t line = index * Shape::kWarps + warp_index();
+      const uint32_t line = index * Shape::kWarps + warp_;
       const uint32_t row = line / Shape::kUnitWarps;
-      if (line < Shape::kLines && row < rows_) visit(index, line, row, line % Shape::kUnitWarps);
+      if ((Shape::kLines % Shape::kWarps == 0 || line < Shape::kLines) && (Shape::kRows == 1 || row < rows_))
+        visit(index, line, row, line % Shape::kUnitWarps);
     }
   }
 
@@ -139,9 +146,9 @@ class ProductBlock {
   }
 
   __device__ void fetch_weights(uint32_t step, uint32_t stage) {
-    if (step >= steps_ || !has_outputs()) return;
+    if (step >= steps_) return;
     const size_t offset = size_t{first_output_} * products_.row_bytes;
-    shared_.weights[stage][warp_index()].template fill<Shape::kAligned>(
+    shared_.weights[stage][warp_].template fill<Shape::kAligned>(
         job_.values + offset, Decoder::kIsMxfp4 ? job_.tables.scales + offset / kChunkBytes : nullptr,
         products_.outputs - 1 - first_output_, products_.row_bytes, unit_of(step));
   }
@@ -149,10 +156,10 @@ class ProductBlock {
   __device__ void fetch_inputs(uint32_t step, uint32_t stage) {
     if (step < steps_) {
       for_each_line([&](uint32_t index, uint32_t line, uint32_t, uint32_t unit) {
-        fetch<Shape::kAligned, kChunkBytes>(
-            &shared_.inputs[stage][line][lane_index()], products_.input, input_rows_[index],
-            products_.input_stride_bytes, ((step * Shape::kUnitWarps + unit) * kWarpLanes + lane_index()) * kChunkBytes,
-            products_.columns * 4);
+        const uint32_t offset = ((step * Shape::kUnitWarps + unit) * kWarpLanes + lane_index()) * kChunkBytes;
+        RowPart(products_.input, offset, products_.columns * 4)
+            .fetch<Shape::kAligned, kChunkBytes>(&shared_.inputs[stage][line][lane_index()], input_rows_[index],
+                                                 products_.input_stride_bytes);
       });
     }
     end_copy_group();
@@ -263,6 +270,7 @@ class ProductBlock {
 
   const Products<Decoder>& products_;
   const ProductJob job_;
+  const uint32_t warp_;
   Shared& shared_;
   const uint32_t first_row_;
   const uint32_t rows_;  // From first_row_ to the job's end.
@@ -277,20 +285,19 @@ class ProductBlock {
 template <typename Decoder, typename Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
     multiply_blocks(const __grid_constant__ Products<Decoder> products) {
-  release_next_kernel();
   const ProductJob job = products.jobs[blockIdx.z];
-  if (blockIdx.x * Shape::kRows < job.rows) {
-    ProductBlock<Decoder, Shape>(products, job).run();
-  } else {
-    await_earlier_kernels();
-  }
+  if (blockIdx.x * Shape::kRows >= job.rows) return;
+  ProductBlock<Decoder, Shape>(products, job).run();
+  // Later kernels take this one's end for the end of all before it.
+  if (blockIdx.y + 1 == gridDim.y) await_earlier_kernels();
 }
 
-// False if the GPU has too little shared memory for this shape.
+// False if the GPU has too little shared memory for this shape, or the weights too few rows.
 template <typename Decoder, typename Shape>
 bool launch_products(Queue& queue, const Products<Decoder>& products, size_t jobs, size_t most_rows) {
   constexpr size_t kSharedBytes = sizeof(typename ProductBlock<Decoder, Shape>::Shared);
-  if (kSharedBytes > queue.gpu().sharedMemPerBlockOptin) return false;
+  if (kSharedBytes > queue.gpu().sharedMemPerBlockOptin || (Shape::kAligned && products.outputs < Shape::kWarpOutputs))
+    return false;
   queue.launch(multiply_blocks<Decoder, Shape>,
                {divide_up(most_rows, Shape::kRows), divide_up(products.outputs, Shape::kOutputs), jobs, Shape::kThreads,
                 kSharedBytes},

@@ -27,20 +27,29 @@ struct UnitRows {
   __device__ const uint4* lanes_group(uint32_t row) { return at(row, lane_group() * kChunks); }
 };
 
-// The bytes at `offset` in one of some rows, with zeros past the row's end.
-template <bool kAligned, int kBytes>
-__device__ inline void fetch(void* shared, const void* rows, uint32_t row, uint32_t stride_bytes, uint32_t offset,
-                             uint32_t row_bytes) {
-  const bool exists = offset < row_bytes;
-  const std::byte* from = static_cast<const std::byte*>(rows) + (exists ? offset : 0) + size_t{row} * stride_bytes;
-  if constexpr (kAligned) {
-    start_copy<kBytes>(shared, from, exists ? kBytes : 0);
-  } else {
+// Some bytes at one offset in each of several rows. Past a row's end they are zero.
+class RowPart {
+ public:
+  __device__ RowPart(const void* first_row, uint32_t offset, uint32_t row_bytes)
+      : start_(static_cast<const std::byte*>(first_row) + (offset < row_bytes ? offset : 0)),
+        bytes_left_(offset < row_bytes ? row_bytes - offset : 0) {}
+
+  template <bool kAligned, uint32_t kBytes>
+  __device__ void fetch(void* shared, uint32_t row, uint32_t stride_bytes) const {
+    const std::byte* from = start_ + size_t{row} * stride_bytes;
+    if constexpr (kAligned) {
+      start_copy<kBytes>(shared, from, bytes_left_ > 0 ? kBytes : 0);
+    } else {
 #pragma unroll 1
-    for (uint32_t index = 0; index < kBytes; ++index)
-      static_cast<std::byte*>(shared)[index] = offset + index < row_bytes ? from[index] : std::byte{0};
+      for (uint32_t index = 0; index < kBytes; ++index)
+        static_cast<std::byte*>(shared)[index] = index < bytes_left_ ? from[index] : std::byte{0};
+    }
   }
-}
+
+ private:
+  const std::byte* start_;
+  uint32_t bytes_left_;
+};
 
 // One unit of the `kRows` rows of weights that one warp multiplies.
 template <typename Decoder, uint32_t kRows>
@@ -48,30 +57,34 @@ struct WeightStage {
   UnitRows<kRows, Decoder::kChunks> chunks;
   uint8_t scales[Decoder::kIsMxfp4 ? kRows : 4][kUnitGroups];
 
-  // Rows past `last_row` repeat it.
+  // Rows past `last_row` repeat it. Aligned weights have all the rows.
   template <bool kAligned>
   __device__ void fill(const std::byte* values, const std::byte* row_scales, uint32_t last_row, uint32_t row_bytes,
                        uint32_t unit) {
     // A lane keeps to one column of chunks, so that its addresses are cheap. A pack's 12 leave some lanes idle.
     constexpr uint32_t kRowChunks = kUnitGroups * Decoder::kChunks;
     constexpr uint32_t kRowLanes = std::bit_ceil(kRowChunks);
+    const auto source_of = [&](uint32_t row) { return kAligned ? row : min(row, last_row); };
     const uint32_t chunk = lane_index() % kRowLanes;
+    const uint32_t first_row = lane_index() / kRowLanes;
+    const RowPart part(values + source_of(first_row) * row_bytes, (unit * kRowChunks + chunk) * kChunkBytes, row_bytes);
     if (chunk < kRowChunks) {
 #pragma unroll
-      for (uint32_t first = 0; first < kRows; first += kWarpLanes / kRowLanes) {
-        const uint32_t row = first + lane_index() / kRowLanes;
-        fetch<kAligned, kChunkBytes>(chunks.at(row, chunk), values, min(row, last_row), row_bytes,
-                                     (unit * kRowChunks + chunk) * kChunkBytes, row_bytes);
+      for (uint32_t down = 0; down < kRows; down += kWarpLanes / kRowLanes) {
+        part.fetch<kAligned, kChunkBytes>(chunks.at(first_row + down, chunk),
+                                          kAligned ? down : source_of(first_row + down) - source_of(first_row),
+                                          row_bytes);
       }
     }
     if constexpr (Decoder::kIsMxfp4) {
       const uint32_t row_groups = row_bytes / kChunkBytes;
+      const RowPart unit_scales(row_scales, unit * kUnitGroups, row_groups);
 #pragma unroll
       for (uint32_t first = 0; first < kRows; first += kWarpLanes) {
         const uint32_t row = first + lane_index();
-        if (row < kRows)
-          fetch<kAligned, kUnitGroups>(scales[row], row_scales, min(row, last_row), row_groups, unit * kUnitGroups,
-                                       row_groups);
+#ifndef NOSCALES
+        if (row < kRows) unit_scales.fetch<kAligned, kUnitGroups>(scales[row], source_of(row), row_groups);
+#endif
       }
     }
   }

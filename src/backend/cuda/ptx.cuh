@@ -4,12 +4,22 @@
 #include <cstdint>
 
 // The instructions that CUDA C++ has no plain words for.
+#ifndef HINT
+#define HINT ".L2::128B"
+#endif
 namespace millrace::cuda {
 
 // The launch's Grid::shared_bytes.
 __device__ inline uint4* shared_memory() {
   extern __shared__ uint4 dynamic_shared[];
   return dynamic_shared;
+}
+
+// A value that a whole warp shares. The compiler keeps it, where it would work a plain one out again at each use.
+__device__ inline uint32_t held_for_warp(uint32_t value) { return __shfl_sync(0xffffffff, value, 0); }
+
+__device__ inline void* held_shared_memory() {
+  return __cvta_shared_to_generic(held_for_warp(static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory()))));
 }
 
 // Lets the next kernel start, so that its launch and its first reads of weights overlap this one.
@@ -30,7 +40,7 @@ template <int kBytes>
 __device__ inline void start_copy(void* shared, const void* global, uint32_t valid_bytes) {
   const auto to = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(valid_bytes)
+    asm volatile("cp.async.cg.shared.global" HINT " [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(valid_bytes)
                  : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(global), "r"(valid_bytes) : "memory");

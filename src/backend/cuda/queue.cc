@@ -1,6 +1,7 @@
 #include "backend/cuda/queue.h"
 
 #include <cstring>
+#include <utility>
 
 #include "backend/cuda/kernels.h"
 
@@ -12,6 +13,13 @@ constexpr size_t kRingBytes = 4 * Queue::kMaxListBytes;
 constexpr size_t kDefaultSharedBytes = 32 * kKiB;
 constexpr size_t kMaxGridHeight = 65535;
 constexpr int kOverlappingMajorCapability = 9;
+
+constexpr size_t kMaxRunningProducts = 16;
+
+bool overlap(Rows left, Rows right) {
+  const auto end_of = [](Rows rows) { return rows.row(rows.count - 1) + rows.width; };
+  return left.data < end_of(right) && right.data < end_of(left);
+}
 
 }  // namespace
 
@@ -31,6 +39,9 @@ Queue::Queue(int ordinal, const Cancellation& cancellation)
 void Queue::finish() { check(cudaStreamSynchronize(stream()), "compute"); }
 
 cudaLaunchConfig_t Queue::configure(const void* kernel, const Grid& grid) {
+  // Forgotten first, so that a launch that throws leaves no product that was never started.
+  std::vector<std::pair<Rows, Rows>> products = std::exchange(running_products_, {});
+  if (!std::exchange(next_is_product_, false)) products.clear();
   cancellation_.throw_if_requested();
   select();
   check_limit(grid.shared_bytes, gpu_.sharedMemPerBlockOptin, "bytes of shared memory");
@@ -49,7 +60,19 @@ cudaLaunchConfig_t Queue::configure(const void* kernel, const Grid& grid) {
   config.attrs = &overlap_;
   config.numAttrs = may_overlap_ && overlap_.val.programmaticStreamSerializationAllowed != 0 ? 1 : 0;
   may_overlap_ = true;
+  running_products_ = std::move(products);
   return config;
+}
+
+bool Queue::may_run_beside_last(Rows input, Rows output) {
+  const auto conflicts = [&](const std::pair<Rows, Rows>& running) {
+    return overlap(running.second, input) || overlap(running.second, output) || overlap(running.first, output);
+  };
+  if (running_products_.size() == kMaxRunningProducts || std::ranges::any_of(running_products_, conflicts))
+    running_products_.clear();
+  running_products_.emplace_back(input, output);
+  next_is_product_ = true;
+  return running_products_.size() > 1;
 }
 
 std::byte* Queue::take_mapped(size_t size_bytes) {

@@ -16,7 +16,12 @@ struct List {
   const T* staged = nullptr;
   T items[kInlineCount] = {};
 
-  constexpr T operator[](size_t index) const { return staged != nullptr ? staged[index] : items[index]; }
+  // Two reads, since a choice between the addresses would make the read of a parameter a slow one.
+  constexpr T operator[](size_t index) const {
+    T item = items[index < kInlineCount ? index : 0];
+    if (staged != nullptr) item = staged[index];
+    return item;
+  }
 };
 
 struct Grid {
@@ -51,6 +56,9 @@ class Queue {
   // The next kernel starts only when all before it have ended.
   void forbid_overlap() { may_overlap_ = false; }
 
+  // Announces that the next launch is a product, and says whether it has nothing to do with those that may still run.
+  bool may_run_beside_last(Rows input, Rows output);
+
   // Valid for the next launch, which may have two lists.
   template <typename T, size_t kInlineCount>
   void fill(List<T, kInlineCount>& list, std::span<const std::type_identity_t<T>> items) {
@@ -81,6 +89,9 @@ class Queue {
   std::unordered_map<const void*, size_t> allowed_shared_bytes_;  // By kernel.
   cudaLaunchAttribute overlap_{};
   bool may_overlap_ = false;
+  // The last product that had to wait and those since, unless another kernel has followed.
+  std::vector<std::pair<Rows, Rows>> running_products_;
+  bool next_is_product_ = false;
   Stream stream_;  // Last, so that its work ends before its memory goes.
 };
 

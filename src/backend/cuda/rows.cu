@@ -7,6 +7,7 @@ namespace {
 constexpr size_t kThreads = 256;
 constexpr size_t kMaxRowThreads = 1024;
 constexpr size_t kMaxColumnBlocks = 1024;
+constexpr uint32_t kBatch = 7;
 
 // Block x has a row, and the blocks in y share its columns.
 Grid cell_grid(Rows rows) {
@@ -25,7 +26,7 @@ __device__ void for_each_column(size_t width, Step step) {
 // One block for each row. Its size sets the order of a row's sums, so it depends on the width alone.
 Grid row_grid(Rows rows, size_t sums) {
   return {.x = rows.count,
-          .threads = std::min<size_t>(round_up(divide_up(rows.width, 4), kWarpLanes), kMaxRowThreads),
+          .threads = std::min<size_t>(round_up(divide_up(rows.width, kBatch), kWarpLanes), kMaxRowThreads),
           .shared_bytes = sums * kWarpLanes * sizeof(float)};
 }
 
@@ -40,6 +41,26 @@ __device__ void share_sum(size_t index, float value) {
 __device__ float block_sum(size_t index) {
   return sum_of_lanes(lane_index() < blockDim.x / kWarpLanes ? shared_floats()[index * kWarpLanes + lane_index()] : 0);
 }
+
+// Some of a thread's columns of a row, read together so that their waits overlap. Past the end they are zero.
+struct Batch {
+  float at[kBatch] = {};
+
+  Batch() = default;
+  __device__ Batch(const float* row, uint32_t first, uint32_t width) {
+#pragma unroll
+    for (uint32_t index = 0; index < kBatch; ++index) {
+      if (first + index * blockDim.x < width) at[index] = row[first + index * blockDim.x];
+    }
+  }
+
+  __device__ void store(float* row, uint32_t first, uint32_t width) const {
+#pragma unroll
+    for (uint32_t index = 0; index < kBatch; ++index) {
+      if (first + index * blockDim.x < width) row[first + index * blockDim.x] = at[index];
+    }
+  }
+};
 
 struct Bytes {
   const std::byte* from;
@@ -105,16 +126,25 @@ struct Norm {
 
 __global__ void __launch_bounds__(kMaxRowThreads) normalize_rows(const __grid_constant__ Norm norm) {
   begin_kernel();
-  const size_t width = norm.input.width;
+  const auto width = static_cast<uint32_t>(norm.input.width);
   const float* input = row_of(norm.input, blockIdx.x);
-  float* output = row_of(norm.output, blockIdx.x);
   float squares = 0;
-  for_each_column(width, [&](size_t column) { squares = fmaf(input[column], input[column], squares); });
+  for (uint32_t first = threadIdx.x; first < width; first += kBatch * blockDim.x) {
+    const Batch values(input, first, width);
+#pragma unroll
+    for (const float value : values.at) squares = fmaf(value, value, squares);
+  }
   share_sum(0, squares);
   __syncthreads();
   const float factor = 1 / sqrtf(block_sum(0) / static_cast<float>(width) + norm.epsilon);
-  for_each_column(width,
-                  [&](size_t column) { output[column] = __ldg(norm.weight + column) * (input[column] * factor); });
+  for (uint32_t first = threadIdx.x; first < width; first += kBatch * blockDim.x) {
+    Batch values(input, first, width);
+    const Batch weights(norm.weight, first, width);
+#pragma unroll
+    for (uint32_t index = 0; index < kBatch; ++index)
+      values.at[index] = weights.at[index] * (values.at[index] * factor);
+    values.store(row_of(norm.output, blockIdx.x), first, width);
+  }
 }
 
 struct Mix {
@@ -128,15 +158,20 @@ struct Mix {
 // Two sums for each source, then the sources' scores and their shares.
 __global__ void __launch_bounds__(kMaxRowThreads) mix_rows(const __grid_constant__ Mix mix) {
   begin_kernel();
-  const size_t width = mix.output.width;
-  for (size_t source = 0; source < mix.source_count; ++source) {
-    const float* values = row_of(mix.sources[source], blockIdx.x);
+  const auto width = static_cast<uint32_t>(mix.output.width);
+#pragma unroll 3
+  for (uint32_t source = 0; source < mix.source_count; ++source) {
     float squares = 0;
     float match = 0;
-    for_each_column(width, [&](size_t column) {
-      squares = fmaf(values[column], values[column], squares);
-      match = fmaf(values[column], __ldg(mix.query + column), match);
-    });
+    for (uint32_t first = threadIdx.x; first < width; first += kBatch * blockDim.x) {
+      const Batch values(row_of(mix.sources[source], blockIdx.x), first, width);
+      const Batch query(mix.query, first, width);
+#pragma unroll
+      for (uint32_t index = 0; index < kBatch; ++index) {
+        squares = fmaf(values.at[index], values.at[index], squares);
+        match = fmaf(values.at[index], query.at[index], match);
+      }
+    }
     share_sum(2 * source, squares);
     share_sum(2 * source + 1, match);
   }
@@ -157,22 +192,16 @@ __global__ void __launch_bounds__(kMaxRowThreads) mix_rows(const __grid_constant
     shares[source] = expf(scores[source] - largest) / total;
   }
   __syncthreads();
-  // Several columns at once, so that their loads overlap.
-  constexpr size_t kColumns = 8;
-  for (size_t first = threadIdx.x; first < width; first += kColumns * blockDim.x) {
-    float sums[kColumns] = {};
-    for (size_t source = 0; source < mix.source_count; ++source) {
-      const float* values = row_of(mix.sources[source], blockIdx.x) + first;
+  for (uint32_t first = threadIdx.x; first < width; first += kBatch * blockDim.x) {
+    Batch sums;
+#pragma unroll 3
+    for (uint32_t source = 0; source < mix.source_count; ++source) {
+      const Batch values(row_of(mix.sources[source], blockIdx.x), first, width);
 #pragma unroll
-      for (size_t index = 0; index < kColumns; ++index) {
-        const float value = first + index * blockDim.x < width ? values[index * blockDim.x] : 0;
-        sums[index] = fmaf(shares[source], value, sums[index]);
-      }
+      for (uint32_t index = 0; index < kBatch; ++index)
+        sums.at[index] = fmaf(shares[source], values.at[index], sums.at[index]);
     }
-#pragma unroll
-    for (size_t index = 0; index < kColumns; ++index) {
-      if (first + index * blockDim.x < width) row_of(mix.output, blockIdx.x)[first + index * blockDim.x] = sums[index];
-    }
+    sums.store(row_of(mix.output, blockIdx.x), first, width);
   }
 }
 
