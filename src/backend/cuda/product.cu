@@ -30,10 +30,10 @@ struct Launch {
   // share their columns.
   bool one_row() const {
     if constexpr (Decoder::kIsMxfp4) {
-      return first_in_one_wave<BlockShape<1, 2, 1, 4, 2, 4>>() || first_of<BlockShape<1, 2, 4, 1, 3, 4>>();
+      return first_in_one_wave<BlockShape<1, 2, 1, 4, 2, 4>>() || first_of<BlockShape<1, 2, 4, 1, 2, 4, 2>>();
     } else {
       return first_in_one_wave<BlockShape<1, 1, 1, 14, 2, 1>, BlockShape<1, 1, 1, 8, 2, 2>,
-                               BlockShape<1, 1, 1, 8, 1, 3>, BlockShape<1, 1, 2, 6, 1, 2>>() ||
+                               BlockShape<1, 1, 1, 8, 1, 3>, BlockShape<1, 1, 2, 6, 2, 2>>() ||
              first_of<std::conditional_t<Decoder::kChunks == 4, BlockShape<1, 1, 3, 2, 3, 2>,
                                          BlockShape<1, 1, 3, 4, 2, 2>>>();
     }
@@ -94,7 +94,7 @@ void multiply_as(Queue& queue, std::span<const Product> list, Rows input, std::s
       list.size() == 1 && !products.gathers &&
       queue.may_run_beside_last(input.rows(list.front().first_input, most_rows), list.front().output);
   const Launch<Decoder> launch{queue, products, jobs.size(), most_rows};
-  require((aligned && launch.aligned()) || launch.template first_of<BlockShape<8, 1, 2, 2, 1, 1, false>>(),
+  require((aligned && launch.aligned()) || launch.template first_of<BlockShape<8, 1, 2, 2, 1, 1, 1, false>>(),
           "a product's block fits");
 }
 

@@ -31,15 +31,17 @@ struct Products {
   List<uint32_t, Decoder::kIsMxfp4 ? 64 : 1> input_rows;
 };
 
-// A block has `Rows` input rows. Its warps lie side by side over the outputs, `Tiles` x 16 each, and over consecutive
-// units. Each warp keeps `Stages` units of weights on their way. Registers are rationed to fit `Blocks` at once.
+// A block has `Rows` input rows. Its warps lie side by side over the outputs, `Tiles` x 16 each, and over the columns,
+// `WarpUnits` units each in a step. `Stages` steps are on their way. Registers are rationed to fit `Blocks` at once.
 template <uint32_t Rows, uint32_t Tiles, uint32_t OutputWarps, uint32_t UnitWarps, uint32_t Stages, uint32_t Blocks,
-          bool Aligned = true>
+          uint32_t WarpUnits = 1, bool Aligned = true>
 struct BlockShape {
   static constexpr uint32_t kRows = Rows;
   static constexpr uint32_t kTiles = Tiles;
   static constexpr uint32_t kOutputWarps = OutputWarps;
   static constexpr uint32_t kUnitWarps = UnitWarps;
+  static constexpr uint32_t kWarpUnits = WarpUnits;
+  static constexpr uint32_t kStepUnits = UnitWarps * WarpUnits;
   static constexpr uint32_t kStages = Stages;
   static constexpr uint32_t kBlocks = Blocks;
   static constexpr bool kAligned = Aligned;  // Every row of weights, scales and inputs allows asynchronous copies.
@@ -49,7 +51,7 @@ struct BlockShape {
   static constexpr uint32_t kOutputs = kWarpOutputs * OutputWarps;
   static constexpr uint32_t kRowTiles = (Rows + 7) / 8;
   // A line is one unit of one input row.
-  static constexpr uint32_t kLines = Rows * UnitWarps;
+  static constexpr uint32_t kLines = Rows * kStepUnits;
   static constexpr uint32_t kWarpLines = (kLines + kWarps - 1) / kWarps;
 };
 
@@ -61,57 +63,45 @@ class ProductBlock {
   };
 
   struct Shared {
-    WeightStage<Decoder, Shape::kWarpOutputs> weights[Shape::kStages][Shape::kWarps];
+    WeightStage<Decoder, Shape::kWarpOutputs> weights[Shape::kStages][Shape::kWarps][Shape::kWarpUnits];
     float4 inputs[Shape::kStages][Shape::kLines][kWarpLanes];
     // These alternate from step to step, so one barrier a step is enough.
-    Terms<Shape::kRows> terms[2][Shape::kUnitWarps];
+    Terms<Shape::kRows> terms[2][Shape::kStepUnits];
     // What the warps of later units hand to those of the first.
-    TileSums handed[2][std::max(1U, (Shape::kWarps - Shape::kOutputWarps) * Shape::kTiles * Shape::kRowTiles)]
-                   [kWarpLanes];
+    TileSums handed[2][std::max(1U, (Shape::kStepUnits - Shape::kWarpUnits) * Shape::kOutputWarps * Shape::kTiles *
+                                        Shape::kRowTiles)][kWarpLanes];
   };
 
   __device__ ProductBlock(const Products<Decoder>& products, const ProductJob& job)
       : products_(products),
         job_(job),
         warp_(held_for_warp(warp_index())),
-        shared_(*reinterpret_cast<Shared*>(held_shared_memory())),
+        shared_(*static_cast<Shared*>(held_shared_memory())),
         first_row_(blockIdx.x * Shape::kRows),
         rows_(job.rows - first_row_),
         // The last warps step back to whole tiles, and write again what their neighbours write.
         first_output_(min(blockIdx.y * Shape::kOutputs + output_warp() * Shape::kWarpOutputs,
                           max(products.outputs, Shape::kWarpOutputs) - Shape::kWarpOutputs)),
-        steps_(divide_up(products.columns, Shape::kUnitWarps * kUnitColumns)) {}
+        steps_(divide_up(products.columns, Shape::kStepUnits * kUnitColumns)),
+        weights_(job.values, job.tables.scales, first_output_, products.outputs, products.row_bytes, first_unit()) {}
 
   __device__ void run() {
 #pragma unroll 1
-    for (uint32_t step = 0; step < Shape::kStages; ++step) fetch_weights(step, step);
+    for (uint32_t step = 0; step < Shape::kStages && step < steps_; ++step) fetch_weights(step);
     start_rows();
     if (!products_.is_independent) await_earlier_kernels();
     release_next_kernel();
 #pragma unroll 1
-    for (uint32_t step = 0; step < Shape::kStages; ++step) fetch_inputs(step, step);
-
-#pragma unroll 1
-    for (uint32_t step = 0, stage = 0; step < steps_; ++step, stage = stage + 1 == Shape::kStages ? 0 : stage + 1) {
-      await_copy_groups<Shape::kStages - 1>();
-      __syncwarp();
-      split_inputs(step, stage);
-      __syncthreads();
-      if (step > 0) add_handed(step - 1);
-      Groups groups;
-#pragma unroll
-      for (uint32_t half = 0; half < 2 * Shape::kTiles; ++half)
-        groups[half] = shared_.weights[stage][warp_].group_of(half * 8 + lane_row(), unit_of(step), products_.columns);
-      __syncwarp();
-      fetch_weights(step + Shape::kStages, stage);
-      fetch_inputs(step + Shape::kStages, stage);
-#ifndef NOMATH
-      decode_and_multiply(step, groups);
-#endif
+    for (uint32_t step = 0; step < Shape::kStages; ++step) {
+      if (step < steps_) fetch_inputs(step, step);
+      end_copy_group();
     }
+#pragma unroll 1
+    for (uint32_t step = 0, stage = 0; step < steps_; ++step, stage = stage + 1 == Shape::kStages ? 0 : stage + 1)
+      run_step(step, stage);
     __syncthreads();
     add_handed(steps_ - 1);
-    if (unit_warp() == 0) write();
+    if (first_unit() == 0) write();
   }
 
  private:
@@ -120,18 +110,49 @@ class ProductBlock {
   using Groups = Group<Decoder::kChunks>[2 * Shape::kTiles];
   using Pairs = uint32_t[2 * kHeldTiles][kGroupPairs];
 
-  __device__ uint32_t unit_warp() const { return Shape::kUnitWarps == 1 ? 0 : warp_ / Shape::kOutputWarps; }
+  __device__ uint32_t first_unit() const {
+    return Shape::kUnitWarps == 1 ? 0 : warp_ / Shape::kOutputWarps * Shape::kWarpUnits;
+  }
   __device__ uint32_t output_warp() const { return warp_ % Shape::kOutputWarps; }
-  __device__ uint32_t unit_of(uint32_t step) const { return step * Shape::kUnitWarps + unit_warp(); }
+
+  __device__ void run_step(uint32_t step, uint32_t stage) {
+    await_copy_groups<Shape::kStages - 1>();
+    __syncwarp();
+    for_each_line([&](uint32_t, uint32_t line, uint32_t row, uint32_t unit) {
+      shared_.terms[step % 2][unit].template split<Decoder::kIsMxfp4>(row, shared_.inputs[stage][line]);
+    });
+    __syncthreads();
+    if (step > 0) add_handed(step - 1);
+
+    // Once in registers, the stage can be filled again while they are multiplied.
+    Groups groups[Shape::kWarpUnits];
+#pragma unroll
+    for (uint32_t unit = 0; unit < Shape::kWarpUnits; ++unit) {
+#pragma unroll
+      for (uint32_t half = 0; half < 2 * Shape::kTiles; ++half) {
+        groups[unit][half] = shared_.weights[stage][warp_][unit].group_of(
+            half * 8 + lane_row(), step * Shape::kStepUnits + first_unit() + unit, products_.columns);
+      }
+    }
+    __syncwarp();
+    if (step + Shape::kStages < steps_) {
+      fetch_weights(stage);
+      fetch_inputs(step + Shape::kStages, stage);
+    }
+    end_copy_group();
+#pragma unroll
+    for (uint32_t unit = 0; unit < Shape::kWarpUnits; ++unit)
+      decode_and_multiply(step, first_unit() + unit, groups[unit]);
+  }
 
   template <typename Visit>
   __device__ void for_each_line(Visit visit) {
 #pragma unroll
     for (uint32_t index = 0; index < Shape::kWarpLines; ++index) {
       const uint32_t line = index * Shape::kWarps + warp_;
-      const uint32_t row = line / Shape::kUnitWarps;
+      const uint32_t row = line / Shape::kStepUnits;
       if ((Shape::kLines % Shape::kWarps == 0 || line < Shape::kLines) && (Shape::kRows == 1 || row < rows_))
-        visit(index, line, row, line % Shape::kUnitWarps);
+        visit(index, line, row, line % Shape::kStepUnits);
     }
   }
 
@@ -145,50 +166,39 @@ class ProductBlock {
     });
   }
 
-  __device__ void fetch_weights(uint32_t step, uint32_t stage) {
-    if (step >= steps_) return;
-    const size_t offset = size_t{first_output_} * products_.row_bytes;
-    shared_.weights[stage][warp_].template fill<Shape::kAligned>(
-        job_.values + offset, Decoder::kIsMxfp4 ? job_.tables.scales + offset / kChunkBytes : nullptr,
-        products_.outputs - 1 - first_output_, products_.row_bytes, unit_of(step));
+  __device__ void fetch_weights(uint32_t stage) {
+#pragma unroll
+    for (uint32_t unit = 0; unit < Shape::kWarpUnits; ++unit) weights_.fetch(shared_.weights[stage][warp_][unit], unit);
+    weights_.advance(Shape::kStepUnits);
   }
 
   __device__ void fetch_inputs(uint32_t step, uint32_t stage) {
-    if (step < steps_) {
-      for_each_line([&](uint32_t index, uint32_t line, uint32_t, uint32_t unit) {
-        const uint32_t offset = ((step * Shape::kUnitWarps + unit) * kWarpLanes + lane_index()) * kChunkBytes;
-        RowPart(products_.input, offset, products_.columns * 4)
-            .fetch<Shape::kAligned, kChunkBytes>(&shared_.inputs[stage][line][lane_index()], input_rows_[index],
-                                                 products_.input_stride_bytes);
-      });
-    }
-    end_copy_group();
-  }
-
-  __device__ void split_inputs(uint32_t step, uint32_t stage) {
-    for_each_line([&](uint32_t, uint32_t line, uint32_t row, uint32_t unit) {
-      shared_.terms[step % 2][unit].template split<Decoder::kIsMxfp4>(row, shared_.inputs[stage][line]);
+    for_each_line([&](uint32_t index, uint32_t line, uint32_t, uint32_t unit) {
+      const uint32_t offset = ((step * Shape::kStepUnits + unit) * kWarpLanes + lane_index()) * kChunkBytes;
+      RowCursor<Shape::kAligned, kChunkBytes>(products_.input, offset, products_.columns * 4)
+          .fetch(&shared_.inputs[stage][line][lane_index()], 0, input_rows_[index], products_.input_stride_bytes);
     });
   }
 
-  __device__ void decode_and_multiply(uint32_t step, const Groups& groups) {
+  __device__ void decode_and_multiply(uint32_t step, uint32_t unit, const Groups& groups) {
 #pragma unroll
     for (uint32_t first_tile = 0; first_tile < Shape::kTiles; first_tile += kHeldTiles) {
       Pairs pairs;
 #pragma unroll
       for (uint32_t half = 0; half < 2 * kHeldTiles; ++half)
         decoders_[2 * first_tile + half].decode(job_.tables, groups[2 * first_tile + half], pairs[half]);
+      if constexpr (Decoder::kIsMxfp4) Decoder::finish_large_scales(&groups[2 * first_tile], pairs);
 #pragma unroll
       for (uint32_t row_tile = 0; row_tile < Shape::kRowTiles; ++row_tile) {
-        if (row_tile == 0 || row_tile * 8 < rows_) multiply(step, row_tile, first_tile, pairs);
+        if (row_tile == 0 || row_tile * 8 < rows_) multiply(step, unit, row_tile, first_tile, pairs);
       }
     }
   }
 
   // A single row's terms take three columns of one tile, where more rows need a tile for each term.
-  __device__ void multiply(uint32_t step, uint32_t row_tile, uint32_t first_tile, const Pairs& pairs) {
+  __device__ void multiply(uint32_t step, uint32_t unit, uint32_t row_tile, uint32_t first_tile, const Pairs& pairs) {
     constexpr uint32_t kTermTiles = Shape::kRows == 1 ? 1 : kTerms;
-    Terms<Shape::kRows>& terms = shared_.terms[step % 2][unit_warp()];
+    Terms<Shape::kRows>& terms = shared_.terms[step % 2][unit];
     float sums[kHeldTiles][kTermTiles][4] = {};
 #pragma unroll
     for (uint32_t chunk = 0; chunk < 4; ++chunk) {
@@ -211,26 +221,26 @@ class ProductBlock {
     }
 #pragma unroll
     for (uint32_t tile = 0; tile < kHeldTiles; ++tile) {
-      TileSums unit = {};
+      TileSums joined = {};
 #pragma unroll
       for (uint32_t cell = 0; cell < 4; cell += kCellStep) {
         if constexpr (Shape::kRows == 1) {
           const float low = __shfl_xor_sync(kAllLanes, sums[tile][0][cell], 1);
-          unit.at[cell] = sums[tile][0][cell] + (sums[tile][0][cell + 1] + low);
+          joined.at[cell] = sums[tile][0][cell] + (sums[tile][0][cell + 1] + low);
         } else {
-          unit.at[cell] = sums[tile][0][cell] + (sums[tile][1][cell] + sums[tile][2][cell]);
+          joined.at[cell] = sums[tile][0][cell] + (sums[tile][1][cell] + sums[tile][2][cell]);
         }
       }
-      if (unit_warp() == 0) {
-        add(unit, row_tile, first_tile + tile);
+      if (first_unit() == 0) {
+        add(joined, row_tile, first_tile + tile);
       } else {
-        handed(step, unit_warp(), row_tile, first_tile + tile) = unit;
+        handed(step, unit, row_tile, first_tile + tile) = joined;
       }
     }
   }
 
   __device__ TileSums& handed(uint32_t step, uint32_t unit, uint32_t row_tile, uint32_t tile) {
-    const uint32_t warp = (unit - 1) * Shape::kOutputWarps + output_warp();
+    const uint32_t warp = (unit - Shape::kWarpUnits) * Shape::kOutputWarps + output_warp();
     return shared_.handed[step % 2][(warp * Shape::kRowTiles + row_tile) * Shape::kTiles + tile][lane_index()];
   }
 
@@ -240,9 +250,9 @@ class ProductBlock {
   }
 
   __device__ void add_handed(uint32_t step) {
-    if (unit_warp() != 0) return;
+    if (first_unit() != 0) return;
 #pragma unroll
-    for (uint32_t unit = 1; unit < Shape::kUnitWarps; ++unit) {
+    for (uint32_t unit = Shape::kWarpUnits; unit < Shape::kStepUnits; ++unit) {
 #pragma unroll
       for (uint32_t index = 0; index < Shape::kRowTiles * Shape::kTiles; ++index) {
         const uint32_t row_tile = index / Shape::kTiles;
@@ -276,6 +286,7 @@ class ProductBlock {
   const uint32_t rows_;  // From first_row_ to the job's end.
   const uint32_t first_output_;
   const uint32_t steps_;
+  WeightFetcher<Decoder, Shape::kWarpOutputs, Shape::kAligned> weights_;
   uint32_t input_rows_[Shape::kWarpLines] = {};
   Decoder decoders_[2 * Shape::kTiles];
   TileSums totals_[Shape::kRowTiles][Shape::kTiles] = {};

@@ -27,28 +27,35 @@ struct UnitRows {
   __device__ const uint4* lanes_group(uint32_t row) { return at(row, lane_group() * kChunks); }
 };
 
-// Some bytes at one offset in each of several rows. Past a row's end they are zero.
-class RowPart {
+// A lane's place in a row, which moves along it. Past the row's end the bytes are zero.
+template <bool kAligned, uint32_t kBytes>
+class RowCursor {
  public:
-  __device__ RowPart(const void* first_row, uint32_t offset, uint32_t row_bytes)
-      : start_(static_cast<const std::byte*>(first_row) + (offset < row_bytes ? offset : 0)),
-        bytes_left_(offset < row_bytes ? row_bytes - offset : 0) {}
+  RowCursor() = default;
+  __device__ RowCursor(const void* row, uint32_t offset, uint32_t row_bytes)
+      : next_(static_cast<const std::byte*>(row) + offset), bytes_left_(static_cast<int32_t>(row_bytes - offset)) {}
 
-  template <bool kAligned, uint32_t kBytes>
-  __device__ void fetch(void* shared, uint32_t row, uint32_t stride_bytes) const {
-    const std::byte* from = start_ + size_t{row} * stride_bytes;
+  // From `ahead_bytes` further along, and some rows down.
+  __device__ void fetch(void* shared, int32_t ahead_bytes, uint32_t down = 0, uint32_t stride_bytes = 0,
+                        bool is_streamed = false) const {
+    const std::byte* from = next_ + size_t{down} * stride_bytes + ahead_bytes;
     if constexpr (kAligned) {
-      start_copy<kBytes>(shared, from, bytes_left_ > 0 ? kBytes : 0);
+      start_copy<kBytes>(shared, from, ahead_bytes < bytes_left_ ? kBytes : 0, is_streamed);
     } else {
 #pragma unroll 1
-      for (uint32_t index = 0; index < kBytes; ++index)
-        static_cast<std::byte*>(shared)[index] = index < bytes_left_ ? from[index] : std::byte{0};
+      for (int32_t index = 0; index < int32_t{kBytes}; ++index)
+        static_cast<std::byte*>(shared)[index] = ahead_bytes + index < bytes_left_ ? from[index] : std::byte{0};
     }
   }
 
+  __device__ void advance(int32_t bytes) {
+    next_ += bytes;
+    bytes_left_ -= bytes;
+  }
+
  private:
-  const std::byte* start_;
-  uint32_t bytes_left_;
+  const std::byte* next_ = nullptr;
+  int32_t bytes_left_ = 0;
 };
 
 // One unit of the `kRows` rows of weights that one warp multiplies.
@@ -56,38 +63,6 @@ template <typename Decoder, uint32_t kRows>
 struct WeightStage {
   UnitRows<kRows, Decoder::kChunks> chunks;
   uint8_t scales[Decoder::kIsMxfp4 ? kRows : 4][kUnitGroups];
-
-  // Rows past `last_row` repeat it. Aligned weights have all the rows.
-  template <bool kAligned>
-  __device__ void fill(const std::byte* values, const std::byte* row_scales, uint32_t last_row, uint32_t row_bytes,
-                       uint32_t unit) {
-    // A lane keeps to one column of chunks, so that its addresses are cheap. A pack's 12 leave some lanes idle.
-    constexpr uint32_t kRowChunks = kUnitGroups * Decoder::kChunks;
-    constexpr uint32_t kRowLanes = std::bit_ceil(kRowChunks);
-    const auto source_of = [&](uint32_t row) { return kAligned ? row : min(row, last_row); };
-    const uint32_t chunk = lane_index() % kRowLanes;
-    const uint32_t first_row = lane_index() / kRowLanes;
-    const RowPart part(values + source_of(first_row) * row_bytes, (unit * kRowChunks + chunk) * kChunkBytes, row_bytes);
-    if (chunk < kRowChunks) {
-#pragma unroll
-      for (uint32_t down = 0; down < kRows; down += kWarpLanes / kRowLanes) {
-        part.fetch<kAligned, kChunkBytes>(chunks.at(first_row + down, chunk),
-                                          kAligned ? down : source_of(first_row + down) - source_of(first_row),
-                                          row_bytes);
-      }
-    }
-    if constexpr (Decoder::kIsMxfp4) {
-      const uint32_t row_groups = row_bytes / kChunkBytes;
-      const RowPart unit_scales(row_scales, unit * kUnitGroups, row_groups);
-#pragma unroll
-      for (uint32_t first = 0; first < kRows; first += kWarpLanes) {
-        const uint32_t row = first + lane_index();
-#ifndef NOSCALES
-        if (row < kRows) unit_scales.fetch<kAligned, kUnitGroups>(scales[row], source_of(row), row_groups);
-#endif
-      }
-    }
-  }
 
   __device__ Group<Decoder::kChunks> group_of(uint32_t row, uint32_t unit, uint32_t columns) {
     Group<Decoder::kChunks> group;
@@ -104,6 +79,57 @@ struct WeightStage {
     group.scale = Decoder::kIsMxfp4 ? scales[row][lane_group()] : 0;
     return group;
   }
+};
+
+// Fills a warp's stages. Aligned weights have all `kRows` rows; of others, the last is repeated.
+template <typename Decoder, uint32_t kRows, bool kAligned>
+class WeightFetcher {
+ public:
+  __device__ WeightFetcher(const std::byte* values, const std::byte* scales, uint32_t first_row, uint32_t rows,
+                           uint32_t row_bytes, uint32_t unit)
+      : last_row_(rows - 1 - first_row), row_bytes_(row_bytes) {
+    const size_t value_row = first_row + source_of(lane_index() / kRowLanes);
+    values_ = {values + value_row * row_bytes, unit * kUnitBytes + lane_index() % kRowLanes * kChunkBytes, row_bytes};
+    if constexpr (Decoder::kIsMxfp4)
+      scales_ = {scales + size_t{first_row + source_of(lane_index())} * row_groups(), unit * kUnitGroups, row_groups()};
+  }
+
+  __device__ void fetch(WeightStage<Decoder, kRows>& stage, uint32_t ahead_units) const {
+    const uint32_t chunk = lane_index() % kRowLanes;
+    const uint32_t row = lane_index() / kRowLanes;
+#pragma unroll
+    for (uint32_t down = 0; down < kRows; down += kWarpLanes / kRowLanes) {
+      if (chunk < kRowChunks)
+        values_.fetch(stage.chunks.at(row + down, chunk), ahead_units * kUnitBytes, rows_down(row, down), row_bytes_,
+                      true);
+    }
+#pragma unroll
+    for (uint32_t down = 0; Decoder::kIsMxfp4 && down < kRows; down += kWarpLanes) {
+      if (lane_index() + down < kRows)
+        scales_.fetch(stage.scales[lane_index() + down], ahead_units * kUnitGroups, rows_down(lane_index(), down),
+                      row_groups());
+    }
+  }
+
+  __device__ void advance(uint32_t units) {
+    values_.advance(units * kUnitBytes);
+    if constexpr (Decoder::kIsMxfp4) scales_.advance(units * kUnitGroups);
+  }
+
+ private:
+  static constexpr uint32_t kRowChunks = kUnitGroups * Decoder::kChunks;
+  static constexpr uint32_t kUnitBytes = kRowChunks * kChunkBytes;
+  // A lane keeps to one column of chunks, so that its addresses are cheap. A pack's 12 leave some lanes idle.
+  static constexpr uint32_t kRowLanes = std::bit_ceil(kRowChunks);
+
+  __device__ uint32_t row_groups() const { return row_bytes_ / kChunkBytes; }
+  __device__ uint32_t source_of(uint32_t row) const { return kAligned ? row : min(row, last_row_); }
+  __device__ uint32_t rows_down(uint32_t row, uint32_t down) const { return source_of(row + down) - source_of(row); }
+
+  uint32_t last_row_;
+  uint32_t row_bytes_;
+  RowCursor<kAligned, kChunkBytes> values_;
+  RowCursor<kAligned, kUnitGroups> scales_;
 };
 
 // One unit of `kRows` input rows as BF16 terms, the largest first, in the order of the weights' pairs.

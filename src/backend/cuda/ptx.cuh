@@ -4,9 +4,6 @@
 #include <cstdint>
 
 // The instructions that CUDA C++ has no plain words for.
-#ifndef HINT
-#define HINT ".L2::128B"
-#endif
 namespace millrace::cuda {
 
 // The launch's Grid::shared_bytes.
@@ -35,12 +32,20 @@ __device__ inline void await_earlier_kernels() {
 #endif
 }
 
-// Starts to copy `valid_bytes` of an aligned 16 or 4 into shared memory, and zeroes the rest.
+// Starts to copy an aligned 16 or 4 bytes into shared memory, or zeros if `valid_bytes` is 0.
 template <int kBytes>
-__device__ inline void start_copy(void* shared, const void* global, uint32_t valid_bytes) {
+__device__ inline void start_copy(void* shared, const void* global, uint32_t valid_bytes, bool is_streamed) {
   const auto to = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global" HINT " [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(valid_bytes)
+#ifdef EVICT
+    if (is_streamed) {
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(global),
+                   "r"(valid_bytes), "l"(0x12F0000000000000ull)
+                   : "memory");
+      return;
+    }
+#endif
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(valid_bytes)
                  : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(global), "r"(valid_bytes) : "memory");

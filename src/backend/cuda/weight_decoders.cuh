@@ -119,11 +119,12 @@ struct Int8Decoder : Decoder<2> {
 
 struct Mxfp4Decoder : Decoder<1> {
   static constexpr bool kIsMxfp4 = true;
+  static constexpr uint32_t kLargestSingleScale = 128;
+
+  __device__ static uint32_t powers_of_two(uint32_t biased_exponent) { return biased_exponent * 0x00800080; }
 
   // A code's three low bits at the foot of BF16's exponent give its value times 2^-126, also for the subnormal 0.5.
   __device__ void decode(const WeightTables& /*tables*/, const Group<1>& group, uint32_t (&pairs)[kGroupPairs]) const {
-    constexpr uint32_t kLargestSingleScale = 128;
-    const auto powers_of_two = [](uint32_t biased_exponent) { return biased_exponent * 0x00800080; };
     const uint32_t factors = powers_of_two(min(group.scale, kLargestSingleScale) + 126);
 #pragma unroll
     for (uint32_t index = 0; index < kGroupPairs; ++index) {
@@ -132,10 +133,21 @@ struct Mxfp4Decoder : Decoder<1> {
       const uint32_t copies = index % 2 == 0 ? (word & 0x000f000f) * 0x1040 : (word & 0x00f000f0) * 0x104;
       pairs[index] = multiply_pairs(copies & 0x81c081c0, factors);
     }
-    if (group.scale > kLargestSingleScale) {
-      const uint32_t rest = group.scale == 255 ? 0x7fc07fc0 : powers_of_two(group.scale - kLargestSingleScale + 127);
+  }
+
+  // Larger scales need a second factor. They are rare, so several groups share one test.
+  template <uint32_t kGroups>
+  __device__ static void finish_large_scales(const Group<1>* groups, uint32_t (&pairs)[kGroups][kGroupPairs]) {
+    uint32_t all_bits = 0;
 #pragma unroll
-      for (uint32_t& pair : pairs) pair = multiply_pairs(pair, rest);
+    for (uint32_t index = 0; index < kGroups; ++index) all_bits |= groups[index].scale;
+    if (all_bits < kLargestSingleScale) return;
+#pragma unroll
+    for (uint32_t index = 0; index < kGroups; ++index) {
+      const uint32_t scale = max(groups[index].scale, kLargestSingleScale);
+      const uint32_t rest = scale == 255 ? 0x7fc07fc0 : powers_of_two(scale - kLargestSingleScale + 127);
+#pragma unroll
+      for (uint32_t& pair : pairs[index]) pair = multiply_pairs(pair, rest);
     }
   }
 };

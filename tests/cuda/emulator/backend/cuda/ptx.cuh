@@ -12,7 +12,7 @@ inline void release_next_kernel() {}
 inline void await_earlier_kernels() {}
 
 template <int kBytes>
-void start_copy(void* shared, const void* global, uint32_t valid_bytes) {
+void start_copy(void* shared, const void* global, uint32_t valid_bytes, bool) {
   emulator::start_copy(shared, global, kBytes, valid_bytes);
 }
 
