@@ -30,7 +30,7 @@ struct Launch {
   // share their columns.
   bool one_row() const {
     if constexpr (Decoder::kIsMxfp4) {
-      return first_in_one_wave<BlockShape<1, 2, 1, 4, 2, 4>>() || first_of<BlockShape<1, 2, 4, 1, 2, 4, 2>>();
+      return first_in_one_wave<BlockShape<1, 2, 2, 2, 2, 4, 2>>() || first_of<BlockShape<1, 2, 4, 1, 1, 4, 2>>();
     } else {
       return first_in_one_wave<BlockShape<1, 1, 1, 14, 2, 1>, BlockShape<1, 1, 1, 8, 2, 2>,
                                BlockShape<1, 1, 1, 8, 1, 3>, BlockShape<1, 1, 2, 6, 2, 2>>() ||
@@ -41,7 +41,7 @@ struct Launch {
 
   bool few_rows() const {
     if constexpr (Decoder::kIsMxfp4) {
-      return first_of<BlockShape<8, 2, 4, 1, 3, 3>>();
+      return first_of<BlockShape<8, 4, 4, 1, 2, 3>>();
     } else {
       return first_in_one_wave<BlockShape<8, 1, 2, 4, 2, 1>>() ||
              first_of<BlockShape<8, 1, 6, 2, 2, 1>, BlockShape<8, 1, 4, 1, 3, 3>>();

@@ -36,16 +36,19 @@ class RowCursor {
       : next_(static_cast<const std::byte*>(row) + offset), bytes_left_(static_cast<int32_t>(row_bytes - offset)) {}
 
   // From `ahead_bytes` further along, and some rows down.
-  __device__ void fetch(void* shared, int32_t ahead_bytes, uint32_t down = 0, uint32_t stride_bytes = 0,
-                        bool is_streamed = false) const {
+  __device__ void fetch(void* shared, int32_t ahead_bytes, uint32_t down = 0, uint32_t stride_bytes = 0) const {
     const std::byte* from = next_ + size_t{down} * stride_bytes + ahead_bytes;
     if constexpr (kAligned) {
-      start_copy<kBytes>(shared, from, ahead_bytes < bytes_left_ ? kBytes : 0, is_streamed);
+      start_copy<kBytes>(shared, from, ahead_bytes < bytes_left_ ? kBytes : 0);
     } else {
 #pragma unroll 1
       for (int32_t index = 0; index < int32_t{kBytes}; ++index)
         static_cast<std::byte*>(shared)[index] = ahead_bytes + index < bytes_left_ ? from[index] : std::byte{0};
     }
+  }
+
+  __device__ void prefetch(int32_t ahead_bytes, uint32_t down, uint32_t stride_bytes) const {
+    if (ahead_bytes < bytes_left_) prefetch_to_l2(next_ + size_t{down} * stride_bytes + ahead_bytes);
   }
 
   __device__ void advance(int32_t bytes) {
@@ -100,8 +103,7 @@ class WeightFetcher {
 #pragma unroll
     for (uint32_t down = 0; down < kRows; down += kWarpLanes / kRowLanes) {
       if (chunk < kRowChunks)
-        values_.fetch(stage.chunks.at(row + down, chunk), ahead_units * kUnitBytes, rows_down(row, down), row_bytes_,
-                      true);
+        values_.fetch(stage.chunks.at(row + down, chunk), ahead_units * kUnitBytes, rows_down(row, down), row_bytes_);
     }
 #pragma unroll
     for (uint32_t down = 0; Decoder::kIsMxfp4 && down < kRows; down += kWarpLanes) {
@@ -109,6 +111,12 @@ class WeightFetcher {
         scales_.fetch(stage.scales[lane_index() + down], ahead_units * kUnitGroups, rows_down(lane_index(), down),
                       row_groups());
     }
+  }
+
+  __device__ void prefetch(uint32_t ahead_units) const {
+#pragma unroll
+    for (uint32_t down = 0; down < kRows; down += kWarpLanes / kRowLanes)
+      values_.prefetch(ahead_units * kUnitBytes, rows_down(lane_index() / kRowLanes, down), row_bytes_);
   }
 
   __device__ void advance(uint32_t units) {

@@ -34,23 +34,17 @@ __device__ inline void await_earlier_kernels() {
 
 // Starts to copy an aligned 16 or 4 bytes into shared memory, or zeros if `valid_bytes` is 0.
 template <int kBytes>
-__device__ inline void start_copy(void* shared, const void* global, uint32_t valid_bytes, bool is_streamed) {
+__device__ inline void start_copy(void* shared, const void* global, uint32_t valid_bytes) {
   const auto to = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
   if constexpr (kBytes == 16) {
-#ifdef EVICT
-    if (is_streamed) {
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(global),
-                   "r"(valid_bytes), "l"(0x12F0000000000000ull)
-                   : "memory");
-      return;
-    }
-#endif
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(valid_bytes)
                  : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(global), "r"(valid_bytes) : "memory");
   }
 }
+
+__device__ inline void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 __device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
