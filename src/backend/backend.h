@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -61,6 +62,13 @@ class Backend {
 
   // Each row's experts in ascending order; ties go to the lower number. A row with a NaN logit gets NaN shares.
   virtual std::vector<Route> route(const RouterWeights& weights, Rows logits) = 0;
+  // The same, with more operations queued by `meanwhile`, which keep a GPU busy while the host takes in the routes.
+  virtual std::vector<Route> route_beside(const RouterWeights& weights, Rows logits,
+                                          const std::function<void()>& meanwhile) {
+    std::vector<Route> routes = route(weights, logits);
+    meanwhile();
+    return routes;
+  }
   virtual void run_experts(std::span<const ExpertWork> experts, Rows input, GluCaps caps) = 0;
   // Each output row is the sum, in order, of its equal part of `terms`.
   virtual void sum_rows(Rows input, std::span<const WeightedRow> terms, Rows output) = 0;

@@ -12,12 +12,13 @@ void recur(const LayerContext& context, const KdaBranch& weights, Rows input, Ro
   Backend& backend = context.backend;
   const size_t width = weights.recurrence.width();
   const Rows operands = workspace.take(input.count, weights.recurrence.input_width());
+  // A GPU overlaps products of one input, so the narrow ones come first and hide behind the wide ones.
+  const Rows decay_latent = project(backend, weights.decay_down, input, workspace);
+  backend.multiply(weights.update_rate, input, operands.columns(4 * width, weights.recurrence.heads));
   weights.query.multiply(input, operands.columns(0, width));
   weights.key.multiply(input, operands.columns(width, width));
   weights.value.multiply(input, operands.columns(2 * width, width));
-  backend.multiply(weights.decay_up, project(backend, weights.decay_down, input, workspace),
-                   operands.columns(3 * width, width));
-  backend.multiply(weights.update_rate, input, operands.columns(4 * width, weights.recurrence.heads));
+  backend.multiply(weights.decay_up, decay_latent, operands.columns(3 * width, width));
 
   std::vector<KdaSequence> sequences;
   size_t first_row = 0;

@@ -64,13 +64,15 @@ void run_glu(const LayerContext& context, const GluBranch& weights, Rows input, 
   weights.down.multiply(gate, output);
 }
 
-void run_moe(const LayerContext& context, const MoeBranch& weights, std::span<const Route> routes,
-             ExpertSupply& experts, Rows input, Rows output, Workspace workspace) {
-  Backend& backend = context.backend;
-  // All that needs no routed expert comes first, while the drives read.
-  const Rows latent = project(backend, weights.latent_down, input, workspace);
+void start_moe(const LayerContext& context, const MoeBranch& weights, Rows input, Rows latent, Rows output,
+               Workspace workspace) {
+  weights.latent_down.multiply(input, latent);
   run_glu(context, weights.shared, input, output, workspace);
+}
 
+void finish_moe(const LayerContext& context, const MoeBranch& weights, std::span<const Route> routes,
+                ExpertSupply& experts, Rows latent, Rows output, Workspace workspace) {
+  Backend& backend = context.backend;
   const Rows mixed = workspace.take(latent.count, latent.width);
   run_routed_experts(context, Dispatch(routes, context.config.moe), experts, latent, mixed, workspace);
   backend.rms_norm(mixed, weights.latent_norm, context.config.norm_epsilon, mixed);

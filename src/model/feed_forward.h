@@ -9,11 +9,15 @@ namespace millrace {
 
 void run_glu(const LayerContext& context, const GluBranch& weights, Rows input, Rows output, Workspace workspace);
 
-// `experts` must already have been asked for those that the routes name.
-void run_moe(const LayerContext& context, const MoeBranch& weights, std::span<const Route> routes,
-             ExpertSupply& experts, Rows input, Rows output, Workspace workspace);
+// All of a mixture that needs no routed expert: `output` gets the shared expert's, and `latent` the others' input.
+void start_moe(const LayerContext& context, const MoeBranch& weights, Rows input, Rows latent, Rows output,
+               Workspace workspace);
 
-// The most that either takes from the workspace.
+// Adds the routed experts to `output`. `experts` must already have been asked for those that the routes name.
+void finish_moe(const LayerContext& context, const MoeBranch& weights, std::span<const Route> routes,
+                ExpertSupply& experts, Rows latent, Rows output, Workspace workspace);
+
+// The most that either branch takes from the workspace, with `latent`.
 size_t feed_forward_floats_per_row(const ModelConfig& config);
 
 }  // namespace millrace

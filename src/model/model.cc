@@ -221,19 +221,28 @@ std::vector<Route> Model::run_feed_forward(const LayerContext& context, std::spa
   const Layer& weights = trunk_.layers[context.layer];
   const auto* moe = std::get_if<MoeBranch>(&weights.feed_forward);
   make_input(weights.feed_forward_input, residuals, input);
-  std::vector<Route> routes;
-  if (moe != nullptr) {
-    experts_->work_ahead();
-    routes = choose_experts(context, *moe, input, workspace);
-    experts_->request(context.layer, experts_of(routes));
-  }
-  // The drives have their demands by now, so the prediction costs them no time.
-  read_next_layer_ahead(context, residuals, output, workspace);
-  if (moe != nullptr) {
-    run_moe(context, *moe, routes, *experts_, input, output, workspace);
-  } else {
+  if (moe == nullptr) {
+    read_next_layer_ahead(context, residuals, output, workspace);
     run_glu(context, std::get<GluBranch>(weights.feed_forward), input, output, workspace);
+    return {};
   }
+
+  Workspace beside_latent = workspace;
+  const Rows latent = beside_latent.take(input.count, config_.moe.latent_width);
+  const auto start = [&] { start_moe(context, *moe, input, latent, output, beside_latent); };
+  // A GPU with nothing to predict has the shared expert to do during the read-back. Otherwise that waits until the
+  // drives have their demands and their predictions.
+  const bool starts_early = backend_.link() != nullptr && !experts_->wants_predictions();
+  experts_->work_ahead();
+  std::vector<Route> routes = choose_experts(context, *moe, input, workspace, [&] {
+    if (starts_early) start();
+  });
+  experts_->request(context.layer, experts_of(routes));
+  if (!starts_early) {
+    read_next_layer_ahead(context, residuals, output, workspace);
+    start();
+  }
+  finish_moe(context, *moe, routes, *experts_, latent, output, beside_latent);
   return routes;
 }
 

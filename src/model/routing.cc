@@ -6,8 +6,10 @@
 namespace millrace {
 namespace {
 
-std::vector<Route> run_router(Backend& backend, const MoeBranch& weights, Rows input, Workspace workspace) {
-  return backend.route(weights.routing, project(backend, weights.router, input, workspace));
+std::vector<Route> run_router(
+    Backend& backend, const MoeBranch& weights, Rows input, Workspace workspace,
+    const std::function<void()>& meanwhile = [] {}) {
+  return backend.route_beside(weights.routing, project(backend, weights.router, input, workspace), meanwhile);
 }
 
 bool has_nan(std::span<const Route> routes) {
@@ -29,8 +31,8 @@ void inject(const LayerContext& context, const RouteInjection::Source& source, s
 }  // namespace
 
 std::vector<Route> choose_experts(const LayerContext& context, const MoeBranch& weights, Rows input,
-                                  Workspace workspace) {
-  std::vector<Route> routes = run_router(context.backend, weights, input, workspace);
+                                  Workspace workspace, const std::function<void()>& meanwhile) {
+  std::vector<Route> routes = run_router(context.backend, weights, input, workspace, meanwhile);
   if (has_nan(routes)) {
     fail(
         "NaN reached the router of layer {}, so the logits would be NaN: a weight of that layer or the one before is "

@@ -46,6 +46,24 @@ void CudaBackend::multiply(const Matrix& weights, Rows input, Rows output) {
   cuda::multiply(queue_, {&product, 1}, input, {});
 }
 
+std::vector<Route> CudaBackend::route_beside(const RouterWeights& weights, Rows logits,
+                                             const std::function<void()>& meanwhile) {
+  std::vector<Route> routes;
+  const size_t row_bytes = weights.experts_per_row * sizeof(Route);
+  size_t first = 0;
+  do {
+    const size_t count = std::min(Queue::kMaxListBytes / row_bytes, logits.count - first);
+    auto* mapped = reinterpret_cast<Route*>(queue_.take_mapped(count * row_bytes));
+    cuda::route(queue_, weights, logits.rows(first, count), mapped);
+    const Fence routed = link_.mark_operations();
+    first += count;
+    if (first == logits.count) meanwhile();
+    link_.wait_for(routed);
+    routes.insert(routes.end(), mapped, mapped + count * weights.experts_per_row);
+  } while (first < logits.count);
+  return routes;
+}
+
 void CudaBackend::run_experts(std::span<const ExpertWork> experts, Rows input, GluCaps caps) {
   if (experts.empty()) return;
   const size_t most_rows = std::clamp<size_t>(kRoundScratchFloats / 2 / experts.front().gate.rows, 1, kMaxRoundRows);

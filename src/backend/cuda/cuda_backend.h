@@ -38,8 +38,10 @@ class CudaBackend final : public Backend {
     cuda::attend(queue_, weights, queries, contexts, output);
   }
   std::vector<Route> route(const RouterWeights& weights, Rows logits) override {
-    return cuda::route(queue_, weights, logits);
+    return route_beside(weights, logits, [] {});
   }
+  std::vector<Route> route_beside(const RouterWeights& weights, Rows logits,
+                                  const std::function<void()>& meanwhile) override;
   void run_experts(std::span<const ExpertWork> experts, Rows input, GluCaps caps) override;
   void sum_rows(Rows input, std::span<const WeightedRow> terms, Rows output) override {
     cuda::sum_rows(queue_, input, terms, output);

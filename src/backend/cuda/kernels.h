@@ -45,7 +45,8 @@ void multiply_plainly(Queue& queue, const HeadProducts& products);
 void run_kda(Queue& queue, const KdaWeights& weights, Rows input, std::span<const KdaSequence> sequences, Rows output);
 void attend(Queue& queue, const AttentionWeights& weights, Rows queries, std::span<const AttentionContext> contexts,
             Rows output);
-std::vector<Route> route(Queue& queue, const RouterWeights& weights, Rows logits);
+// `routes` is mapped memory of the host, so the read-back is a wait and no copy.
+void route(Queue& queue, const RouterWeights& weights, Rows logits, Route* routes);
 
 // trials.cu
 // Of the code that the current GPU runs: 90 for sm_90.

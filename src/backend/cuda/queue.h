@@ -70,7 +70,7 @@ class Queue {
   }
   // Queues a copy of at most kMaxListBytes. It is a kernel, so it does not wait behind the link's large copies.
   std::byte* stage(std::span<const std::byte> host, std::byte* destination);
-  // At most kMaxListBytes of the host's memory, which kernels can write. Valid like a list.
+  // At most kMaxListBytes of the host's memory, which kernels can write. Valid until lists have gone round the ring.
   std::byte* take_mapped(size_t size_bytes);
 
   // Valid until the next call.

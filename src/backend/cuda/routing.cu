@@ -1,10 +1,9 @@
-#include <cstring>
-
 #include "backend/cuda/device_math.cuh"
 
 namespace millrace::cuda {
 namespace {
 
+constexpr size_t kMaxThreads = 1024;
 constexpr uint32_t kTaken = 0;
 
 struct Routing {
@@ -36,7 +35,7 @@ __device__ void take_best(uint32_t* keys, uint32_t experts, size_t choices) {
   }
 }
 
-__global__ void route_rows(const __grid_constant__ Routing routing) {
+__global__ void __launch_bounds__(kMaxThreads) route_rows(const __grid_constant__ Routing routing) {
   begin_kernel();
   const RouterWeights& weights = routing.weights;
   const auto experts = static_cast<uint32_t>(routing.logits.width);
@@ -74,22 +73,11 @@ __global__ void route_rows(const __grid_constant__ Routing routing) {
 
 }  // namespace
 
-// The kernel writes into the host's memory, so the read-back is one wait and no copy.
-std::vector<Route> route(Queue& queue, const RouterWeights& weights, Rows logits) {
-  std::vector<Route> routes(logits.count * weights.experts_per_row);
-  const size_t row_bytes = weights.experts_per_row * sizeof(Route);
-  const size_t round_rows = Queue::kMaxListBytes / row_bytes;
-  for (size_t first = 0; first < logits.count; first += round_rows) {
-    const size_t count = std::min(round_rows, logits.count - first);
-    auto* mapped = reinterpret_cast<Route*>(queue.take_mapped(count * row_bytes));
-    const Grid grid{.x = count,
-                    .threads = std::min<size_t>(round_up(logits.width, kWarpLanes), 512),
-                    .shared_bytes = (2 * logits.width + weights.experts_per_row) * sizeof(float)};
-    queue.launch(route_rows, grid, {weights, logits.rows(first, count), mapped});
-    queue.finish();
-    std::memcpy(&routes[first * weights.experts_per_row], mapped, count * row_bytes);
-  }
-  return routes;
+void route(Queue& queue, const RouterWeights& weights, Rows logits, Route* routes) {
+  const Grid grid{.x = logits.count,
+                  .threads = std::min<size_t>(round_up(logits.width, kWarpLanes), kMaxThreads),
+                  .shared_bytes = (2 * logits.width + weights.experts_per_row) * sizeof(float)};
+  queue.launch(route_rows, grid, {weights, logits, routes});
 }
 
 }  // namespace millrace::cuda
