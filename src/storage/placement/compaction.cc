@@ -23,16 +23,17 @@ Moves fill_gaps(const std::vector<ExtentPages>& extents, std::vector<PageRun> ga
   Moves moves;
   uint64_t pages_in_round = round_pages;
   std::map<uint64_t, size_t> first_fits;  // For each count of pages, the first gap that may hold it.
-  for (auto last = extents.rbegin(); last != extents.rend(); ++last) {
-    const uint64_t count = last->pages.count;
+  for (size_t index = extents.size(); index-- > 0;) {
+    const ExtentPages& last = extents[index];
+    const uint64_t count = last.pages.count;
     size_t& gap = first_fits[count];
     while (gap < gaps.size() && gaps[gap].count < count) ++gap;
-    if (gap == gaps.size() || gaps[gap].first > last->pages.first) break;
+    if (gap == gaps.size() || gaps[gap].first > last.pages.first) break;
     if (pages_in_round >= round_pages) {
       moves.emplace_back();
       pages_in_round = 0;
     }
-    moves.back().push_back({last->extent, {gaps[gap].first, count}});
+    moves.back().push_back({last.extent, {gaps[gap].first, count}});
     pages_in_round += count;
     gaps[gap] = {gaps[gap].first + count, gaps[gap].count - count};
   }
