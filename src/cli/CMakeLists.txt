@@ -19,6 +19,8 @@ millrace_layer(cli
     pack_command.cc
     pass_reporter.cc
     place_command.cc
+    plan_command.cc
+    plan_report.cc
     prompt_input.cc
     reply_printer.cc
     run_command.cc

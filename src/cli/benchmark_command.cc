@@ -13,17 +13,8 @@
 namespace millrace {
 namespace {
 
-constexpr size_t kMaxEmulatedDrives = 16;
 constexpr uint64_t kMaxTokens = 1'000'000;
 constexpr uint64_t kMaxRepetitions = 1000;
-
-double parse_positive(std::string_view text, const char* what) {
-  constexpr double kLeast = 1e-6;
-  constexpr double kMost = 1e4;
-  const std::optional<double> value = parse_real_number(std::string(text));
-  if (!value || *value < kLeast || *value > kMost) fail("{} is not {} from {} to {}", quote(text), what, kLeast, kMost);
-  return *value;
-}
 
 bool all_experts_have_checksums(const StoredModel& model) {
   for (const std::vector<ShardRange>& layer : model.catalogue.experts) {
@@ -50,12 +41,7 @@ class BenchmarkCommand final : public Command {
         "--arm", "KEY=VALUE,...", "An arm to compare, by cache, read-ahead, drives, copies or slow (repeatable)",
         [this](const std::string& text) { arm_texts_.push_back(text); }, Options::Count::kRepeated);
     options.option("--emulate-drives", "RATES", "Stripe over emulated drives of these GB/s, such as 13.6,7.1,7.1,5.7",
-                   [this](const std::string& list) {
-                     for (const std::string_view rate : split_list(list))
-                       benchmark_.emulated_bytes_per_second.push_back(parse_positive(rate, "a rate in GB/s") * 1e9);
-                     if (benchmark_.emulated_bytes_per_second.size() > kMaxEmulatedDrives)
-                       fail("the limit is {} drives", kMaxEmulatedDrives);
-                   });
+                   [this](const std::string& list) { benchmark_.emulated_bytes_per_second = parse_drive_rates(list); });
     options.option("--emulate-scale", "X", "Multiply those rates; auto makes reading take four times the compute",
                    [this](const std::string& scale) {
                      benchmark_.scale =

@@ -8,6 +8,7 @@ namespace millrace {
 
 std::unique_ptr<Command> make_run_command();
 std::unique_ptr<Command> make_chat_command();
+std::unique_ptr<Command> make_plan_command();
 std::unique_ptr<Command> make_place_command();
 std::unique_ptr<Command> make_pack_command();
 std::unique_ptr<Command> make_pack_spine_command();

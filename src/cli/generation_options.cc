@@ -14,6 +14,7 @@ namespace {
 
 constexpr uint64_t kMaxThreads = 1024;
 constexpr uint64_t kMaxCount = std::numeric_limits<uint32_t>::max();
+constexpr size_t kMaxRatedDrives = 16;
 constexpr double kMaxTemperature = 100;
 
 }  // namespace
@@ -41,6 +42,26 @@ std::optional<size_t> parse_read_ahead(std::string_view depth) {
   return experts;
 }
 
+double parse_positive(std::string_view text, const char* what) {
+  constexpr double kLeast = 1e-6;
+  constexpr double kMost = 1e4;
+  const std::optional<double> value = parse_real_number(std::string(text));
+  if (!value || *value < kLeast || *value > kMost) fail("{} is not {} from {} to {}", quote(text), what, kLeast, kMost);
+  return *value;
+}
+
+std::vector<double> parse_drive_rates(std::string_view list) {
+  std::vector<double> rates;
+  for (const std::string_view rate : split_list(list)) rates.push_back(parse_positive(rate, "a rate in GB/s") * 1e9);
+  if (rates.size() > kMaxRatedDrives) fail("the limit is {} drives", kMaxRatedDrives);
+  return rates;
+}
+
+void declare_cache(Options& options, EngineOptions& engine) {
+  options.option("--cache", "SIZE", "Memory for experts, such as 16GB (default: all that is left)",
+                 [&engine](const std::string& size) { engine.streaming.cache_bytes = parse_bytes(size); });
+}
+
 void declare_memory_budgets(Options& options, EngineOptions& engine) {
   options.option("--memory", "SIZE", "The most memory to use, such as 8G or 7.5GiB (default: what is available)",
                  [&engine](const std::string& size) { engine.memory_bytes = parse_bytes(size); });
@@ -58,8 +79,7 @@ void declare_engine_options(Options& options, EngineOptions& engine) {
       [&engine](const std::string& path) { engine.mirrors.emplace_back(path); }, Options::Count::kRepeated);
   declare_spine(options, engine.spine);
   declare_memory_budgets(options, engine);
-  options.option("--cache", "SIZE", "Memory for experts, such as 16GB (default: all that is left)",
-                 [&engine](const std::string& size) { engine.streaming.cache_bytes = parse_bytes(size); });
+  declare_cache(options, engine);
   options.option("--read-ahead", "DEPTH", "Experts to read ahead for a layer: auto (the default), off or a number",
                  [&engine](const std::string& depth) { engine.streaming.read_ahead = parse_read_ahead(depth); });
   engine.notice = [](const std::string& line) { console().note(line); };

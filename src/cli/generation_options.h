@@ -17,6 +17,12 @@ void declare_spine(Options& options, MatrixForm& spine);
 // "auto", "off" or a number, as StreamingOptions holds it.
 std::optional<size_t> parse_read_ahead(std::string_view depth);
 
+// From 1e-6 to 1e4. An Error says that the text is not `what`.
+double parse_positive(std::string_view text, const char* what);
+// A list in GB/s, to bytes a second.
+std::vector<double> parse_drive_rates(std::string_view list);
+
+void declare_cache(Options& options, EngineOptions& engine);
 void declare_memory_budgets(Options& options, EngineOptions& engine);
 void declare_engine_options(Options& options, EngineOptions& engine);
 

@@ -43,6 +43,7 @@ int main(int argc, char** argv) {
     const std::array commands = {
         CommandEntry{"run", "Continue a prompt", make_run_command()},
         CommandEntry{"chat", "Hold a conversation", make_chat_command()},
+        CommandEntry{"plan", "Show how memory would be divided, and the speed to expect", make_plan_command()},
         CommandEntry{"place", "Stripe the weights over several drives", make_place_command()},
         CommandEntry{"pack", "Shrink the trunk and placed experts' scales, without loss", make_pack_command()},
         CommandEntry{"pack-spine", "Pack the trunk alone", make_pack_spine_command()},

@@ -32,6 +32,11 @@ std::vector<std::string> phase_lines(const PhaseStats& phase, std::span<const Dr
           ? "read-ahead: none"
           : fmt::format("read-ahead: {} experts, precision {:.1f}%, {} read in vain", reads.experts_read_ahead,
                         100 * reads.read_ahead_precision(), format_bytes(reads.bytes_read_in_vain))};
+  if (reads.trunk_bytes_read + reads.trunk_bytes_uploaded > 0) {
+    lines.push_back(fmt::format("trunk: {} read", format_bytes(reads.trunk_bytes_read)));
+    if (reads.trunk_bytes_uploaded > 0)
+      lines.back() += fmt::format(", {} uploaded", format_bytes(reads.trunk_bytes_uploaded));
+  }
   if (reads.gpu_cache_hits + reads.expert_bytes_uploaded > 0) {
     lines.push_back(fmt::format("GPU: cache hit rate {:.1f}%; {} uploaded ({} early) and {} in vain; {} handed down",
                                 100 * ratio(reads.gpu_cache_hits, reads.experts_needed),
@@ -97,6 +102,8 @@ nlohmann::ordered_json phase_json(const PhaseStats& phase, std::span<const Drive
           {"read_ahead_precision", reads.read_ahead_precision()},
           {"bytes_read_in_vain", reads.bytes_read_in_vain},
           {"gpu_cache_hits", reads.gpu_cache_hits},
+          {"trunk_bytes_read", reads.trunk_bytes_read},
+          {"trunk_bytes_uploaded", reads.trunk_bytes_uploaded},
           {"expert_bytes_uploaded", reads.expert_bytes_uploaded},
           {"bytes_uploaded_early", reads.bytes_uploaded_early},
           {"bytes_uploaded_in_vain", reads.bytes_uploaded_in_vain},

@@ -12,6 +12,7 @@ millrace_layer(measure
     full_depth.cc
     full_depth_cases.cc
     model_drives.cc
+    prediction.cc
     route_generator.cc
     route_table.cc
     stand_in.cc

@@ -1,0 +1,118 @@
+#include "measure/prediction.h"
+
+#include <set>
+
+#include "measure/route_generator.h"
+#include "storage/cache_policy.h"
+
+namespace millrace {
+namespace {
+
+constexpr size_t kReplayedTokens = 512;
+
+// The shares of the ceilings that the engine reaches, from its own benchmarks.
+constexpr double kTransferShare = 0.95;
+constexpr double kTrunkMemoryShare = 0.9;
+constexpr double kCpuExpertMemoryShare = 0.35;
+constexpr double kGpuExpertMemoryShare = 0.65;
+constexpr double kArithmeticShare = 0.75;
+// Read-ahead hides all but this much of the shorter of two times: fetching the experts, and computing.
+constexpr double kExposedShare = 0.35;
+
+// Of decoding into a cache that starts empty.
+double replayed_hit_rate(const ModelConfig& config, RouteGenerator& generator, size_t slots) {
+  if (slots == 0) return 0;
+  CachePolicy cache(config, slots, UsageCounts(config));
+  size_t needed = 0;
+  size_t hits = 0;
+  for (size_t position = 0; position < kReplayedTokens; ++position) {
+    for (auto layer = static_cast<uint32_t>(config.dense_layers); layer < config.layers(); ++layer) {
+      std::vector<ExpertDemand> demands;
+      for (const uint32_t expert : generator.routes(layer, position)) {
+        demands.push_back({expert, 1});
+        hits += cache.contains({layer, expert}) ? 1 : 0;
+      }
+      needed += demands.size();
+      cache.observe(layer, demands, 1);
+      for (const ExpertDemand& demand : demands) cache.offer({layer, demand.expert});
+    }
+  }
+  return ratio(hits, needed);
+}
+
+class Predictor {
+ public:
+  Predictor(const ModelConfig& config, const Catalogue& catalogue, const MemoryPlan& plan, const Ceilings& ceilings)
+      : config_(config),
+        trunk_bytes_(multiplied_trunk_bytes(catalogue)),
+        plan_(plan),
+        ceilings_(ceilings),
+        generator_(config, 0) {}
+
+  Prediction predict(size_t positions) {
+    Prediction result;
+    const size_t passes = divide_up(positions, plan_.rows_per_pass(positions));
+    // The middle pass stands for all.
+    const size_t rows = divide_up(positions, passes);
+    result.prompt = phase(passes, (positions - rows) / 2, rows, plan_.beside(positions, rows).trunk, 0, 0);
+
+    const MemoryDivision division = plan_.beside(positions, 1);
+    result.hit_rate = replayed_hit_rate(config_, generator_, division.cache_slots + division.gpu_cache_slots);
+    result.gpu_hit_rate = replayed_hit_rate(config_, generator_, division.gpu_cache_slots);
+    result.decode = phase(1, positions - 1, 1, division.trunk, result.hit_rate, result.gpu_hit_rate);
+    return result;
+  }
+
+ private:
+  // The generator treats all layers alike.
+  double needed_expert_bytes(size_t rows) {
+    const size_t layers = config_.layers() - config_.dense_layers;
+    std::set<uint32_t> experts;
+    for (size_t row = 0; layers > 0 && row < rows && experts.size() < config_.moe.experts; ++row) {
+      for (const uint32_t expert : generator_.routes(config_.dense_layers, row)) experts.insert(expert);
+    }
+    return static_cast<double>(layers * experts.size() * expert_layout(config_.moe).size_bytes);
+  }
+
+  PredictedPhase phase(size_t passes, size_t context, size_t rows, const TrunkLayout& trunk, double hit_rate,
+                       double gpu_hit_rate) {
+    const bool has_link = plan_.budgets.gpu_bytes.has_value();
+    const double expert_bytes = needed_expert_bytes(rows);
+    const Floor fetch = floor_of({.read_bytes = expert_bytes * (1 - hit_rate),
+                                  .uploaded_bytes = has_link ? expert_bytes * (1 - gpu_hit_rate) : 0},
+                                 ceilings_);
+    PassWork work = pass_work(config_, 1, context, rows, expert_bytes, trunk_bytes_);
+    work.read_bytes = expert_bytes * (1 - hit_rate) + static_cast<double>(trunk.disk_bytes);
+    if (has_link) work.uploaded_bytes = expert_bytes * (1 - gpu_hit_rate) + static_cast<double>(trunk.streamed_bytes());
+    const Floor floor = floor_of(work, ceilings_);
+
+    const double memory_seconds = ((work.multiplied_bytes - expert_bytes) / kTrunkMemoryShare +
+                                   expert_bytes / (has_link ? kGpuExpertMemoryShare : kCpuExpertMemoryShare)) /
+                                  ceilings_.memory_bytes_per_second;
+    const double compute_seconds = std::max(memory_seconds, floor.arithmetic_seconds / kArithmeticShare);
+    // The trunk's tiles are known in advance, so they overlap everything. The experts are not.
+    const double seconds = std::max(
+        std::max(floor.read_seconds, floor.link_seconds) / kTransferShare,
+        std::max(fetch.seconds(), compute_seconds) + kExposedShare * std::min(fetch.seconds(), compute_seconds));
+
+    const auto count = static_cast<double>(passes);
+    const PassWork total{count * work.read_bytes, count * work.multiplied_bytes, count * work.operations,
+                         count * work.uploaded_bytes};
+    return {passes, total, floor_of(total, ceilings_), count * seconds};
+  }
+
+  const ModelConfig& config_;
+  uint64_t trunk_bytes_;
+  const MemoryPlan& plan_;
+  const Ceilings& ceilings_;
+  RouteGenerator generator_;
+};
+
+}  // namespace
+
+Prediction predict_speed(const ModelConfig& config, const Catalogue& catalogue, const MemoryPlan& plan,
+                         const Ceilings& ceilings, size_t positions) {
+  return Predictor(config, catalogue, plan, ceilings).predict(positions);
+}
+
+}  // namespace millrace

@@ -1,0 +1,123 @@
+"""--memory, and the plan command."""
+
+import json
+import re
+import shutil
+
+import pytest
+from harness import GOLDEN, TINY, copy_model, millrace, notes, refusal, run_json
+
+PROMPT = ["--prompt-ids", "5,6,7,8,9", "--max-new", 4, "--device", "cpu"]
+# With every rate given, nothing is measured.
+MACHINE = ["--device", "cpu", "--drive-rates", "13.6,7.1,7.1,5.7", "--memory-rate", 1000, "--arithmetic-rate", 50]
+EXPERT_BYTES_A_TOKEN = 92 * 16 * 17_547_264
+
+
+def plan_of(model, *arguments):
+    return json.loads(millrace("plan", "--model-root", model, "--json", *MACHINE, *arguments).stdout)
+
+
+def released_plan(tmp_path, *arguments):
+    return json.loads(millrace("plan", "--json", *MACHINE, *arguments, env={"MILLRACE_ROOT": str(tmp_path)}).stdout)
+
+
+def logits_of(model, tmp_path, *arguments):
+    reply = run_json(model, *PROMPT, "--logits-out", tmp_path / "logits", *arguments)
+    return (tmp_path / "logits").read_bytes(), reply["stats"]["decode"]
+
+
+@pytest.mark.parametrize("name", ["tiny", "odd"])
+@pytest.mark.parametrize("command", [None, "pack", "convert-spine-int8"])
+def test_budgets_change_no_bit_and_stream_what_was_planned(tmp_path, name, command):
+    model = copy_model(GOLDEN / name, tmp_path / "model")
+    if command:
+        millrace(command, "--model-root", model)
+    spine = ["--spine", "int8" if command == "convert-spine-int8" else "auto"]
+    expected, decode = logits_of(model, tmp_path, *spine)
+    assert decode["trunk_bytes_read"] == 0
+    roomy = plan_of(model, "--context", 1, *spine)
+    for spare_bytes in [0, roomy["trunk"]["bytes"] // 4]:
+        budget = ["--memory", roomy["host"]["minimum_bytes"] + spare_bytes, *spine]
+        logits, decode = logits_of(model, tmp_path, *budget)
+        assert logits == expected
+        assert decode["trunk_bytes_read"] == 3 * plan_of(model, "--context", 9, *budget)["trunk"]["disk_bytes"] > 0
+
+
+def test_the_trunk_streams_from_every_placed_drive(tmp_path):
+    model = copy_model(TINY, tmp_path / "model")
+    expected, _ = logits_of(model, tmp_path)
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    millrace("place", "--model-root", model, "--drive", f"{tmp_path / 'a'}=1", "--drive", f"{tmp_path / 'b'}=1")
+    logits, decode = logits_of(model, tmp_path, "--memory", plan_of(model, "--context", 1)["host"]["minimum_bytes"])
+    assert logits == expected
+    assert len(decode["drives"]) == 2
+    assert min(drive["bytes_read"] for drive in decode["drives"]) > decode["trunk_bytes_read"] / 4 > 0
+
+
+@pytest.mark.parametrize("command", [["run", *PROMPT], ["plan", "--context", 9, *MACHINE]])
+def test_too_small_a_budget_is_refused_with_one_that_works(command):
+    line = refusal(*command, "--model-root", TINY, "--memory", "1M")
+    minimum = re.search(r"at least (\S+ \S+) of memory and the budget is 1.00 MB; raise --memory", line)
+    millrace(*command, "--model-root", TINY, "--memory", minimum[1])
+
+
+def test_a_context_beyond_the_budget_is_refused():
+    least = plan_of(TINY, "--context", 1)["host"]["minimum_bytes"]
+    arguments = ["--model-root", TINY, "--device", "cpu", "--memory", least]
+    assert "a context of 200 tokens needs" in refusal("run", *arguments, "--prompt-ids", ",".join(["1"] * 200))
+    assert "a context of 200 tokens needs" in refusal("plan", *arguments, "--context", 200)
+
+
+def test_run_lowers_a_budget_that_the_machine_lacks():
+    lines = notes(millrace("run", "--model-root", TINY, *PROMPT, "--memory", "900T", "--gpu-memory", "8G").stderr)
+    assert "--memory 900 TB is more than" in lines[0]
+    assert "--gpu-memory has no effect" in lines[1]
+
+
+@pytest.mark.parametrize(("size", "size_bytes"), [("8G", 8e9), ("8GB", 8e9), ("8GiB", 2**33), ("7.5g", 7.5e9)])
+def test_the_released_model_is_planned_with_nothing_downloaded(tmp_path, size, size_bytes):
+    plan = released_plan(tmp_path, "--memory", size)
+    parts = {key: value for key, value in plan["host"].items() if key not in ["budget_bytes", "minimum_bytes"]}
+    assert sum(parts.values()) == plan["host"]["budget_bytes"] == size_bytes
+    assert parts["unused_bytes"] < 2e8
+    assert plan["gpu"] is None
+    assert plan["decode"]["bytes_read"] == EXPERT_BYTES_A_TOKEN + plan["trunk"]["disk_bytes"] > 130e9
+    assert plan["decode"]["floor_seconds"] == pytest.approx(plan["decode"]["bytes_read"] / 33.5e9)
+    assert plan["decode"]["limit"] == "drives"
+    assert plan["decode"]["seconds"] > plan["decode"]["floor_seconds"]
+
+
+def test_a_gpu_that_is_not_there_is_planned_with_its_link(tmp_path):
+    small = released_plan(tmp_path, "--packed", "--memory", "192G", "--gpu-memory", "24G", "--link-rate", 12)
+    assert small["trunk"]["form"] == "packed"
+    assert small["trunk"]["disk_bytes"] == 0
+    assert small["decode"]["bytes_uploaded"] == EXPERT_BYTES_A_TOKEN + small["trunk"]["host_bytes"]
+    assert small["decode"]["floor_seconds"] == pytest.approx(small["decode"]["bytes_uploaded"] / 12e9)
+    assert small["decode"]["limit"] == "link"
+
+    large = released_plan(tmp_path, "--packed", "--memory", "70GiB", "--gpu-memory", "96G")
+    assert large["rates"]["link"] == {"per_second": 25e9, "source": "assumed"}
+    assert 0.05 < large["gpu_hit_rate"] < 0.2 < 0.48 < large["hit_rate"] < 0.55
+    assert large["decode"]["bytes_read"] == pytest.approx(EXPERT_BYTES_A_TOKEN * (1 - large["hit_rate"]))
+    assert large["prompt"]["passes"] == 1
+
+
+def test_plan_measures_what_it_is_not_told():
+    text = millrace("plan", "--model-root", TINY, "--device", "cpu", "--context", 64).stdout.decode()
+    assert text.count("(measured)") == 3
+    assert re.search(r"Predicted decode: \S+ tokens/s.*generated routes", text)
+
+
+def test_a_folder_with_only_a_config_is_planned_from_that(tmp_path):
+    shutil.copyfile(TINY / "config.json", tmp_path / "config.json")
+    assert plan_of(tmp_path, "--memory", "1G")["host"] == pytest.approx(plan_of(TINY, "--memory", "1G")["host"], 1e-3)
+    assert not plan_of(tmp_path, "--spine", "int8")["exact"]
+
+
+def test_mistakes_in_a_plan_are_named(tmp_path):
+    for option, value in [("--memory", "lots"), ("--drive-rates", "7,0"), ("--context", 0), ("--link-rate", -1)]:
+        assert option in refusal("plan", option, value, status=2)
+    assert "lower --context" in refusal("plan", "--model-root", TINY, "--context", 2**30)
+    assert "--gpu-memory" in refusal("plan", "--model-root", TINY, *MACHINE, "--link-rate", 12)
+    assert "absent" in refusal("plan", "--model-root", tmp_path / "absent")
