@@ -71,7 +71,7 @@ def flaw_of(result: Any) -> str | None:
 def verdict_of(result: Any) -> str:
     if flaw := flaw_of(result):
         return f"INVALID: {flaw}"
-    if not result["stand_in"]["full_size"] or not result["standard"]:
+    if not result["stand_in"]["full_size"] or not result["standard"] or result["stand_in"]["spine"] != "packed":
         return "not the target's settings"
     return TARGETS[result["case"]].verdict(phase_of(result)) + (
         "; the host is a limit" if result["host"]["is_limit"] else ""

@@ -98,9 +98,12 @@ void Console::clear_status() {
 }
 
 ByteProgress byte_progress(std::string activity) {
-  return [activity = std::move(activity), time = Stopwatch()](uint64_t done_bytes, uint64_t total_bytes) {
+  return [activity = std::move(activity), time = Stopwatch()](uint64_t done_bytes, uint64_t total_bytes) mutable {
     interruption().throw_if_requested();
-    if (done_bytes == 0) return;
+    if (done_bytes == 0) {
+      time = {};  // The work may begin long after this was made.
+      return;
+    }
     const double rate = static_cast<double>(done_bytes) / time.seconds();
     console().show_status(fmt::format("{}: {} of {}, {}, {} left", activity, format_bytes(done_bytes),
                                       format_bytes(total_bytes), format_rate(rate),

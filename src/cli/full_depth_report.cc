@@ -6,6 +6,7 @@
 
 #include "cli/benchmark_report.h"
 #include "cli/stats_report.h"
+#include "storage/packs/packed_model.h"
 
 namespace millrace {
 namespace {
@@ -27,8 +28,6 @@ size_t logical_experts(const ModelConfig& config) {
   return (config.layers() - config.dense_layers) * config.moe.experts;
 }
 
-Json json_or_null(std::optional<uint64_t> value) { return value ? Json(*value) : Json(); }
-
 double total_of(const FullDepthResult& result, double LayerSeconds::*part) {
   double total = 0;
   for (const LayerSeconds& layer : result.layers) total += layer.*part;
@@ -46,6 +45,7 @@ Json stand_in_json(const StandIn& stand_in) {
   const ModelConfig& config = stand_in.model.config;
   return {{"full_size", is_full_size(stand_in)},
           {"layers", config.layers()},
+          {"spine", name_of(trunk_form(stand_in.model.catalogue))},
           {"trunk_bytes", multiplied_trunk_bytes(stand_in.model.catalogue)},
           {"experts", logical_experts(config)},
           {"pool_experts", stand_in.pool_experts},
@@ -54,8 +54,11 @@ Json stand_in_json(const StandIn& stand_in) {
 
 Json settings_json(const FullDepthResult& result) {
   const FullDepthCase& settings = result.settings;
-  return {{"memory_bytes", json_or_null(settings.memory_bytes)},
-          {"gpu_memory_bytes", json_or_null(settings.gpu_memory_bytes)},
+  const MemoryBudgets& budgets = result.plan.budgets;
+  return {{"memory_bytes", budgets.host_bytes},
+          {"gpu_memory_bytes", budgets.gpu_bytes ? Json(*budgets.gpu_bytes) : Json()},
+          {"trunk_host_bytes", result.plan.trunk.host_bytes},
+          {"trunk_disk_bytes", result.plan.trunk.disk_bytes},
           {"cache_slots", result.plan.cache_slots},
           {"gpu_cache_slots", result.plan.gpu_cache_slots},
           {"expert_buffers", result.plan.expert_buffers},
@@ -86,13 +89,13 @@ std::string full_depth_heading(const FullDepthBenchmark& benchmark) {
   const StandIn& stand_in = benchmark.stand_in();
   const ModelConfig& config = stand_in.model.config;
   return fmt::format(
-      "{}{}\nweights: random; {} layers, a packed trunk of {}, and {} experts folded onto a pool of {} ({})\n"
+      "{}{}\nweights: random; {} layers, a {} of {}, and {} experts folded onto a pool of {} ({})\n"
       "drives: EMULATED, from host memory; reads checked\n"
       "routes: INJECTED, with their predictions, from a generator fitted to published figures\n{}start-up: {}\n",
-      kLabel, is_full_size(stand_in) ? "" : "; REDUCED in size", config.layers(),
-      format_bytes(multiplied_trunk_bytes(stand_in.model.catalogue)), logical_experts(config), stand_in.pool_experts,
-      format_bytes(stand_in.pool_bytes()), ceilings_text(benchmark.ceilings()),
-      format_duration(benchmark.start_up_seconds()));
+      kLabel, is_full_size(stand_in) ? "" : "; NOT at full size", config.layers(),
+      describe_trunk(stand_in.model.catalogue), format_bytes(multiplied_trunk_bytes(stand_in.model.catalogue)),
+      logical_experts(config), stand_in.pool_experts, format_bytes(stand_in.pool_bytes()),
+      ceilings_text(benchmark.ceilings()), format_duration(benchmark.start_up_seconds()));
 }
 
 std::string full_depth_text(const FullDepthResult& result) {

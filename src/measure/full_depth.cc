@@ -12,6 +12,8 @@
 namespace millrace {
 namespace {
 
+constexpr size_t kTrialPromptTokens = 2;
+
 double processor_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
 
 }  // namespace
@@ -47,7 +49,9 @@ FullDepthResult FullDepthBenchmark::run(const FullDepthCase& settings) {
   }};
   limit_drives({});
   const uint64_t trial =
-      (settings.is_resident ? workload.run(untimed) : workload.run_briefly(untimed)).back().logits_checksum;
+      settings.is_resident
+          ? workload.run(untimed).back().logits_checksum
+          : Workload(*engine_, kTrialPromptTokens, 0, seed_, true).run_briefly(untimed).back().logits_checksum;
   const std::vector<Workload::Pass> passes = timed_run(workload, result);
   summarize(passes, result);
   result.warm_up_seconds = time.seconds() - result.phase.stats.seconds;
@@ -75,30 +79,29 @@ std::vector<std::unique_ptr<Drive>> FullDepthBenchmark::make_emulated_drives(con
 
 void FullDepthBenchmark::open(const Striping& striping, FullDepthResult& result) {
   const FullDepthCase& settings = result.settings;
-  const bool keeps_engine =
-      engine_ && settings.memory_bytes == opened_.memory_bytes && settings.gpu_memory_bytes == opened_.gpu_memory_bytes;
-  // No case inherits what another has cached.
-  const bool keeps_buffers = keeps_engine && settings.drive_bytes_per_second == opened_.drive_bytes_per_second &&
-                             settings.cache_bytes == 0U && opened_.cache_bytes == 0U;
+  const bool keeps_engine = engine_ && settings.memory_bytes == options_.memory_bytes &&
+                            settings.gpu_memory_bytes == options_.gpu_memory_bytes;
   options_.memory_bytes = settings.memory_bytes;
   options_.gpu_memory_bytes = settings.gpu_memory_bytes;
   options_.streaming.cache_bytes = settings.cache_bytes;
-  opened_ = {};
+  // A host's cache would go unused, and pinning it takes long. None at all would turn the GPU's off too.
+  if (settings.is_resident && ceilings_.link_bytes_per_second > 0 && !settings.cache_bytes)
+    options_.streaming.cache_bytes = expert_layout(stand_in_.model.config.moe).size_bytes;
+
   if (!keeps_engine) {
     const Stopwatch time;
     engine_.reset();
     StoredModel stored = stand_in_.model;
     stored.map = striping.map;
+    options_.pinning_progress = progress_.of_bytes(settings.name + ": pinning memory for the GPU");
     engine_ = std::make_unique<Engine>(options_, std::move(stored), make_emulated_drives(*striping.map), cancellation_,
                                        progress_.of_bytes(settings.name + ": loading the synthetic trunk"));
     result.load_seconds = time.seconds();
   }
-  if (!keeps_buffers) {
-    const Stopwatch time;
-    engine_->reopen(striping.map, make_emulated_drives(*striping.map), options_.streaming);
-    result.buffer_seconds = time.seconds();
-  }
-  opened_ = settings;
+  // So no case inherits what another has cached or learned, and none waits for fresh pages while it is timed.
+  const Stopwatch time;
+  engine_->reopen(striping.map, make_emulated_drives(*striping.map), options_.streaming);
+  result.buffer_seconds = time.seconds();
   result.engine = engine_->description();
   result.plan = engine_->plan();
   result.drives = engine_->drives();

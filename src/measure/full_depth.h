@@ -31,8 +31,8 @@ struct FullDepthResult {
   std::vector<LayerSeconds> layers;
   double busy_cores = 0;  // The process's processor time over the timed phase's length.
 
-  // Before the timed phase. The first two are 0 for a case that shares them with the one before.
-  double load_seconds = 0;
+  // Before the timed phase.
+  double load_seconds = 0;  // 0 if the case before has left its engine.
   double buffer_seconds = 0;
   double warm_up_seconds = 0;
 
@@ -96,7 +96,6 @@ class FullDepthBenchmark {
 
   std::unique_ptr<Engine> engine_;
   std::vector<EmulatedDrive*> emulated_;  // The engine owns them.
-  FullDepthCase opened_;                  // What the engine is set up for.
   std::optional<uint64_t> trial_checksum_;
 };
 

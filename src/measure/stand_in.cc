@@ -10,6 +10,7 @@
 #include "measure/stand_in_weights.h"
 #include "storage/checksum.h"
 #include "storage/memory_drives.h"
+#include "storage/packs/pack_file.h"
 #include "storage/placement/extent_grid.h"
 
 namespace millrace {
@@ -56,9 +57,8 @@ class FoldedMap final : public WeightMap {
 };
 
 MatrixForm form_of(const TensorSpec& tensor, MatrixForm wanted) {
-  const bool may_change = tensor.role == TensorRole::kMatrix && !tensor.name.ends_with("kv_b_proj.weight") &&
-                          tensor.shape[0] > 1 && tensor.shape[1] % kPackedGroupColumns == 0;
-  return may_change ? wanted : MatrixForm::kShipped;
+  const bool packs = may_take_form(tensor, wanted) && tensor.shape[1] % kPackedGroupColumns == 0;
+  return packs ? wanted : MatrixForm::kShipped;
 }
 
 class StandInBuilder {
@@ -80,7 +80,7 @@ class StandInBuilder {
     const uint64_t extent_bytes = extent_bytes_for(catalogue);
     compute_checksums(extent_bytes);
     auto map = std::make_shared<FoldedMap>(std::move(sources_by_offset_), std::move(sources_), extent_bytes);
-    return {{config_, std::move(catalogue), std::move(map)}, options_.form, pool_experts_, content_};
+    return {{config_, std::move(catalogue), std::move(map)}, pool_experts_, content_};
   }
 
  private:
@@ -183,6 +183,7 @@ std::vector<std::unique_ptr<Drive>> StandIn::make_drives(const WeightMap& map) c
 }
 
 StandIn make_stand_in(const StandInOptions& options, const Cancellation& cancellation, const ByteProgress& progress) {
+  require(options.form != MatrixForm::kInt8, "a stand-in is exact");
   return StandInBuilder(options, cancellation, progress).build();
 }
 

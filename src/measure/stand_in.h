@@ -15,7 +15,7 @@ inline constexpr uint64_t kDefaultPoolBytes = 32'000'000'000;
 
 struct StandInOptions {
   ModelConfig config = released_config();
-  MatrixForm form = MatrixForm::kPacked;  // Of the matrices that `pack` would give it.
+  MatrixForm form = MatrixForm::kPacked;  // Or as shipped.
   // Rounded up to whole experts, and no more than the model has.
   uint64_t pool_bytes = kDefaultPoolBytes;
   uint64_t seed = 0;
@@ -27,7 +27,6 @@ struct StandInOptions {
 // bytes, and the experts are folded onto a pool. These bytes play the drives, so they count in no memory plan.
 struct StandIn {
   StoredModel model;
-  MatrixForm form = MatrixForm::kShipped;
   size_t pool_experts = 0;
   std::shared_ptr<const HostMemory> content;
 

@@ -1,7 +1,6 @@
 #include "measure/stand_in_weights.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "backend/packed_bf16.h"
 #include "base/error.h"
@@ -27,30 +26,19 @@ class Bands {
 
   uint64_t write_packed(std::span<std::byte> room, ThreadPool& pool) const {
     const Matrix shape{WeightFormat::kPackedBf16, whole_.rows, whole_.columns};
-    auto* rows = reinterpret_cast<PackedRow*>(&room[shape.scales_offset()]);
-    std::vector<std::vector<std::byte>> patches(count());
+    std::vector<Bf16Packer> packers(count());
     std::vector<std::vector<std::byte>> scratch(pool.size(), std::vector<std::byte>(band_rows_ * whole_.row_bytes()));
     pool.for_each(count(), [&](size_t band, size_t worker) {
-      const std::vector<std::byte> bytes = pack_bf16(generate(band, scratch[worker].data())).value();
-      const Matrix part = Matrix::over(shape.format, rows_of(band), shape.columns, bytes.data());
-      std::copy(part.values, part.scales, &room[first_row(band) * shape.row_bytes()]);
-      std::memcpy(rows + first_row(band), part.scales, part.rows * sizeof(PackedRow));
-      patches[band].assign(part.patches, bytes.data() + bytes.size());
+      packers[band].add_rows(generate(band, scratch[worker].data()),
+                             room.subspan(first_row(band) * shape.row_bytes(), rows_of(band) * shape.row_bytes()));
     });
-
-    // Each band has counted its patches from 0.
-    uint64_t end = shape.patches_offset();
-    const auto patches_so_far = [&] {
-      return static_cast<uint32_t>((end - shape.patches_offset()) / sizeof(PackedPatch)) << 7;
-    };
-    for (size_t band = 0; band < count(); ++band) {
-      require(end + patches[band].size() <= room.size(), "random weights shrink when packed");
-      for (PackedRow& row : std::span(rows + first_row(band), rows_of(band))) row.word += patches_so_far();
-      std::copy(patches[band].begin(), patches[band].end(), room.data() + end);
-      end += patches[band].size();
-    }
-    rows[shape.rows].word = patches_so_far();
-    return end;
+    Bf16Packer all_rows;
+    for (const Bf16Packer& packer : packers) all_rows.add_rows_of(packer);
+    std::vector<std::byte> tables;
+    all_rows.append_tables(tables);
+    require(shape.scales_offset() + tables.size() <= room.size(), "random weights shrink when packed");
+    std::copy(tables.begin(), tables.end(), &room[shape.scales_offset()]);
+    return shape.scales_offset() + tables.size();
   }
 
  private:

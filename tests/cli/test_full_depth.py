@@ -33,13 +33,13 @@ def test_every_case_gives_a_labelled_line(results):
         assert phase["tokens"] == (6 if "prompt" in case else 3)
         assert phase["drive_bytes_per_second"] == pytest.approx(36e9 if case == "argodrive" else 33.5e9)
     assert results["resident"]["set_up"]["load_seconds"] > 0
-    assert results["prompt"]["set_up"]["load_seconds"] == results["prompt"]["set_up"]["buffer_seconds"] == 0
+    assert results["prompt"]["set_up"]["load_seconds"] == 0
 
 
 def test_the_text_says_what_is_not_real():
     text = millrace("benchmark", "--full-depth", "--case", "uncached", "--case", "prompt", *SHORT).stdout.decode()
     assert text.count("SYNTHETIC STAND-IN") == 3 and text.count("% of the floor") == 2
-    assert all(word in text for word in ["REDUCED", "EMULATED", "INJECTED", "changed by options"])
+    assert all(word in text for word in ["NOT at full size", "EMULATED", "INJECTED", "changed by options"])
 
 
 @pytest.mark.parametrize(
@@ -48,6 +48,7 @@ def test_the_text_says_what_is_not_real():
         ["--case", "prompt"],
         ["--pool", "1GB"],
         ["--full-depth", "--case", "prompt,fastest"],
+        ["--full-depth", "--spine", "int8"],
         ["--full-depth", "--reps", "2"],
         ["--full-depth", "--arm", "default"],
         ["--full-depth", "--model-root", "somewhere"],
@@ -68,7 +69,11 @@ def test_a_verdict_needs_the_full_size_and_every_part_of_the_target(results):
     assert verdict_of(results["argodrive"]) == "not the target's settings"
 
     def verdict(case, logits_agree=True, host_is_limit=False, **figures):
-        result = results[case] | {"standard": True, "stand_in": {"full_size": True}, "logits_agree": logits_agree}
+        result = results[case] | {
+            "standard": True,
+            "stand_in": {"full_size": True, "spine": "packed"},
+            "logits_agree": logits_agree,
+        }
         phase = "prompt" if "prompt" in case else "decode"
         return verdict_of(result | {phase: result[phase] | figures, "host": {"is_limit": host_is_limit}})
 

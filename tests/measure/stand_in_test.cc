@@ -1,0 +1,93 @@
+#include "measure/stand_in.h"
+
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "checkpoint/synth_weights.h"
+#include "measure/route_generator.h"
+#include "measure/route_table.h"
+#include "measure/workload.h"
+#include "storage/checksum.h"
+#include "support/checkpoints.h"
+#include "support/files.h"
+
+namespace millrace {
+namespace {
+
+constexpr size_t kPoolExperts = 7;
+
+// Its hidden width is whole groups, so that matrices pack.
+StandInOptions small_options(MatrixForm form = MatrixForm::kPacked) {
+  ModelConfig config = narrow_config(5, 24);
+  config.hidden_width = 256;
+  return {config, form, (kPoolExperts - 1) * expert_layout(config.moe).size_bytes + 1};
+}
+
+std::vector<uint64_t> logits_checksums(const StandIn& stand_in) {
+  Engine engine({.device = "cpu"}, stand_in.model, stand_in.make_drives(*stand_in.model.map), Cancellation::never(),
+                {});
+  std::vector<uint64_t> checksums;
+  for (const Workload::Pass& pass : Workload(engine, 5, 3, 0, true).run({})) checksums.push_back(pass.logits_checksum);
+  return checksums;
+}
+
+TEST(StandIn, HasEveryWeightOfItsConfigOnAPoolOfDistinctExperts) {
+  const StandIn stand_in = make_stand_in(small_options(MatrixForm::kShipped));
+  EXPECT_TRUE(catalogue_fits(stand_in.model.catalogue, stand_in.model.config));
+  EXPECT_EQ(stand_in.pool_experts, kPoolExperts);
+
+  std::set<uint64_t> offsets;
+  std::set<uint64_t> contents;
+  for (const std::vector<ShardRange>& layer : stand_in.model.catalogue.experts) {
+    for (const ShardRange& expert : layer) {
+      offsets.insert(expert.offset);
+      const uint64_t place = stand_in.model.map->extents_of(expert).front().homes.front().offset;
+      contents.insert(checksum_of(stand_in.content->bytes().subspan(place, expert.size_bytes)));
+    }
+  }
+  EXPECT_EQ(offsets.size(), 4 * 24);
+  EXPECT_EQ(contents.size(), kPoolExperts);
+}
+
+TEST(StandIn, GivesTheSameLogitsPackedAndAsShipped) {
+  const auto make = [](MatrixForm form) {
+    StandInOptions options = small_options(form);
+    // The head is then packed in several bands.
+    options.config.vocab_size = 2 * kSynthPieceBytes / (2 * options.config.hidden_width) + 100;
+    return make_stand_in(options);
+  };
+  const StandIn packed = make(MatrixForm::kPacked);
+  const StandIn shipped = make(MatrixForm::kShipped);
+  EXPECT_LT(ratio(multiplied_trunk_bytes(packed.model.catalogue), multiplied_trunk_bytes(shipped.model.catalogue)),
+            0.8);
+  EXPECT_EQ(logits_checksums(packed), logits_checksums(shipped));
+}
+
+TEST(StandIn, ChecksEveryRead) {
+  const StandIn stand_in = make_stand_in(small_options());
+  stand_in.content->data()[100] ^= std::byte{1};
+  EXPECT_THAT(error_of([&] { logits_checksums(stand_in); }), AllOf(HasSubstr("expert"), HasSubstr("checksum")));
+}
+
+TEST(StandIn, IsRefusedWithoutRoom) {
+  StandInOptions options = small_options();
+  options.room_bytes = 1000;
+  EXPECT_THAT(error_of([&] { make_stand_in(options); }), HasSubstr("lower --pool"));
+}
+
+TEST(RouteTable, HoldsWhatTheGeneratorGives) {
+  const ModelConfig config = narrow_config(4, 300);
+  ThreadPool pool(2);
+  const RouteInjection table = tabulate_routes(config, 9, 50, 20, pool);
+  RouteGenerator generator(config, 9);
+  for (size_t layer = config.dense_layers; layer < config.layers(); ++layer) {
+    for (size_t position = 0; position < 20; ++position) {
+      EXPECT_EQ(table.routes(layer, position), generator.routes(layer, 50 + position));
+      EXPECT_EQ(table.predictions(layer, position), generator.prediction(layer, 50 + position));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace millrace
