@@ -31,8 +31,9 @@ ExpertRelay::ExpertRelay(const ModelConfig& config, ExpertStream& stream, Backen
       cache_(config, backend, stream.options().gpu_buffers, cache_limit_, earlier_runs) {}
 
 void ExpertRelay::pin_buffers(const ByteProgress& progress) {
-  const size_t cache_slots = stream_.options().cache_slots;
-  if (pinned_cache_slots_ == cache_slots) return;
+  const size_t buffers = stream_.options().buffers + stream_.options().cache_slots;
+  pinned_buffers_ = std::min(pinned_buffers_, buffers);
+  if (pinned_buffers_ == buffers) return;
   const uint64_t total_bytes = stream_.spare_buffers() * stream_.pool().buffer_bytes();
   uint64_t done_bytes = 0;
   if (progress) progress(done_bytes, total_bytes);
@@ -41,7 +42,7 @@ void ExpertRelay::pin_buffers(const ByteProgress& progress) {
     done_bytes += buffer.size_bytes();
     if (progress) progress(done_bytes, total_bytes);
   });
-  pinned_cache_slots_ = cache_slots;
+  pinned_buffers_ = buffers;
 }
 
 void ExpertRelay::limit_gpu_cache(size_t slots) {
@@ -75,7 +76,7 @@ void ExpertRelay::abandon_pass() noexcept {
     const size_t cache_slots = stream_.options().cache_slots;
     stream_.resize_cache(0);
     stream_.resize_cache(cache_slots);
-    pinned_cache_slots_.reset();
+    pinned_buffers_ = 0;
     forget_pass();
   }
 }

@@ -68,7 +68,7 @@ class ExpertRelay final : public ExpertSupply {
   size_t batch_experts_;
   size_t most_early_;
   size_t cache_limit_;
-  std::optional<size_t> pinned_cache_slots_;  // The size of the host's cache when its buffers were pinned.
+  size_t pinned_buffers_ = 0;  // For reads and for the host's cache, which trade them between passes.
   GpuExpertCache cache_;
 
   uint32_t layer_ = 0;
