@@ -118,10 +118,13 @@ std::string Engine::compute_description() const {
 std::string Engine::description() const {
   const bool all_direct =
       std::all_of(drives().begin(), drives().end(), [](const DriveInfo& drive) { return drive.bypasses_cache; });
+  const uint64_t expert_bytes = expert_layout(config().moe).size_bytes;
+  std::string caches = format_bytes(plan_.cache_slots * expert_bytes);
+  if (plan_.gpu_cache_slots > 0)
+    caches += fmt::format(", and {} on the GPU", format_bytes(plan_.gpu_cache_slots * expert_bytes));
   return fmt::format("{}; experts streamed by {} from {} drive{}{}; expert cache {}", compute_description(),
                      store_->scheduler.method(0), drives().size(), drives().size() == 1 ? "" : "s",
-                     all_direct ? "" : " (not all with direct I/O)",
-                     format_bytes(plan_.cache_slots * expert_layout(config().moe).size_bytes));
+                     all_direct ? "" : " (not all with direct I/O)", caches);
 }
 
 size_t Engine::rows_per_pass(size_t positions) const {

@@ -149,6 +149,19 @@ TEST_F(Budgets, TheTrunkGivesWayToAWidePassAndComesBack) {
   }
 }
 
+TEST_F(Budgets, SpareGpuMemoryIsAnExpertCacheThatGivesWayToAWidePass) {
+  Random random(4);
+  const Tokens tokens = random_tokens(random, stored_.config, 142);
+  const auto engine = open(budgets_for(4000, 200));
+  const MemoryPlan& made = engine->plan();
+  ASSERT_LT(made.gpu_cache_slots_beside(140, 140), made.gpu_cache_slots);
+  EXPECT_THAT(engine->description(), testing::EndsWith(" on the GPU"));
+  one_token(*engine);
+  EXPECT_TRUE(same_bits(logits_of(*engine, tokens, 140), logits_of(*open({kAmple}), tokens, 140)));
+  one_token(*engine);
+  EXPECT_GT(one_token(*engine).reads.gpu_cache_hits, 0U);
+}
+
 TEST_F(Budgets, APassWithoutLogitsSkipsTheHead) {
   for (const MemoryBudgets& budgets : {budgets_for(0), budgets_for(30, 0)}) {
     const auto engine = open(budgets);
