@@ -13,8 +13,9 @@ if(MILLRACE_HAS_CUDA AND TARGET CUDA::cublas)
 endif()
 
 add_executable(millrace-targets
-  cache_targets.cc kernel_targets.cc main.cc relay_targets.cc scale_targets.cc slice_targets.cc timed_gpu.cc)
-target_link_libraries(millrace-targets PRIVATE bench_support cache_study millrace_measure)
+  cache_targets.cc kernel_targets.cc main.cc packed_targets.cc relay_targets.cc scale_targets.cc size_targets.cc
+  slice_targets.cc timed_gpu.cc)
+target_link_libraries(millrace-targets PRIVATE bench_support cache_study millrace_measure millrace_packing)
 set_target_properties(millrace-targets PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 
 # scripts/build-ggml puts it there. A distribution's ggml is not built for this machine, so it is no baseline.

@@ -1,4 +1,5 @@
-// Measures the CPU path against its targets. Usage: millrace-targets [kernels | cache | relay | scales | slice DIR]...
+// Measures the CPU path against its targets.
+// Usage: millrace-targets [kernels | packed | sizes FILE | cache | relay | scales | slice DIR]...
 #include <cstdio>
 #include <vector>
 
@@ -10,10 +11,17 @@ int main(int argc, char** argv) {
   using namespace millrace;
   try {
     const std::vector<std::string_view> words(argv + 1, argv + argc);
-    if (words.empty()) fail("nothing to measure; give any of 'kernels', 'cache', 'relay', 'scales' and 'slice DIR'");
+    constexpr std::string_view kChoices =
+        "'kernels', 'packed', 'sizes FILE', 'cache', 'relay', 'scales' and 'slice DIR'";
+    if (words.empty()) fail("nothing to measure; give any of {}", kChoices);
     for (size_t index = 0; index < words.size(); ++index) {
       if (words[index] == "kernels") {
         report_kernel_targets(usable_cores());
+        report_packed_targets(usable_cores());
+      } else if (words[index] == "packed") {
+        report_packed_targets(usable_cores());
+      } else if (words[index] == "sizes" && index + 1 < words.size()) {
+        report_size_targets(words[++index], usable_cores());
       } else if (words[index] == "cache") {
         report_cache_targets();
       } else if (words[index] == "relay") {
@@ -23,8 +31,7 @@ int main(int argc, char** argv) {
       } else if (words[index] == "slice" && index + 1 < words.size()) {
         report_slice_targets(words[++index], usable_cores());
       } else {
-        fail("unknown argument {}; give any of 'kernels', 'cache', 'relay', 'scales' and 'slice DIR'",
-             quote(words[index]));
+        fail("unknown argument {}; give any of {}", quote(words[index]), kChoices);
       }
     }
   } catch (const std::exception& error) {

@@ -10,6 +10,8 @@ void report_cache_targets();
 void report_kernel_targets(size_t threads);
 void report_relay_targets();
 void report_scale_targets();
+void report_packed_targets(size_t threads);
+void report_size_targets(const std::filesystem::path& safetensors, size_t threads);
 void report_slice_targets(const std::filesystem::path& slice, size_t threads);
 
 // One line: "  WHAT: RATIO (target LEAST: met)".
