@@ -13,13 +13,34 @@ namespace millrace::HWY_NAMESPACE {
 
 // Up to this many rows, decoding again for each tile of rows is quicker than storing a decoded tile.
 template <typename Decoder>
-constexpr size_t kMaxDirectRows = !std::is_same_v<Decoder, Mxfp4Decoder> ? 3 * kTileRows
-                                  : kHas32Registers                      ? 4
-                                                                         : 2;
+constexpr size_t kMaxDirectRows = std::is_same_v<Decoder, PackedDecoder>   ? 2 * kTileRows
+                                  : !std::is_same_v<Decoder, Mxfp4Decoder> ? 3 * kTileRows
+                                  : kHas32Registers                        ? 4
+                                                                           : 2;
 
 // MXFP4's groups are so small that a segment's are fetched together.
 template <typename Decoder>
 constexpr bool kPrefetchesByGroup = !std::is_same_v<Decoder, Mxfp4Decoder>;
+
+// Moves `packed` on to the next group.
+template <bool kMayPatch, typename Decoder, size_t kRows>
+HWY_INLINE void multiply_group(TileWeights<Decoder>& tile, size_t group, const float*& packed, size_t ahead_bytes,
+                               TileSums<kRows>& sums) {
+  MILLRACE_UNROLL
+  for (size_t output = 0; output < kTileOutputs; ++output) {
+    if constexpr (kPrefetchesByGroup<Decoder>) {
+      prefetch(tile.values[output], group * Decoder::kGroupBytes + ahead_bytes);
+    }
+    Vector decoded[kGroupVectors];
+    tile.template decode<kMayPatch>(output, group, decoded);
+    MILLRACE_UNROLL
+    for (size_t index = 0; index < kGroupVectors * kRows; ++index) {
+      Vector& sum = sums.sums[index % kRows][output];
+      sum = hn::MulAdd(decoded[index / kRows], hn::Load(Wide(), packed + index * kLanes), sum);
+    }
+  }
+  packed += kRows * kGroupColumns;
+}
 
 // One segment of one tile, for whole tiles of rows and then the rest as a smaller one.
 template <typename Decoder, size_t kRows>
@@ -28,19 +49,12 @@ HWY_INLINE void multiply_segment(TileWeights<Decoder>& tile, size_t first_group,
   for (; rows >= kRows; rows -= kRows, totals += kRows * kTileOutputs) {
     const TileWeights<Decoder> at_start = tile;
     TileSums<kRows> sums;
-    for (size_t group = first_group; group < end_group; ++group, packed += kRows * kGroupColumns) {
-      MILLRACE_UNROLL
-      for (size_t output = 0; output < kTileOutputs; ++output) {
-        if constexpr (kPrefetchesByGroup<Decoder>) {
-          prefetch(tile.values[output], group * Decoder::kGroupBytes + ahead_bytes);
-        }
-        Vector decoded[kGroupVectors];
-        tile.decode(output, group, decoded);
-        MILLRACE_UNROLL
-        for (size_t index = 0; index < kGroupVectors * kRows; ++index) {
-          Vector& sum = sums.sums[index % kRows][output];
-          sum = hn::MulAdd(decoded[index / kRows], hn::Load(Wide(), packed + index * kLanes), sum);
-        }
+    // Patches are rare, and testing each group for them would cost a packed product all that its size saves.
+    for (size_t group = first_group; group < end_group;) {
+      for (const size_t patched = tile.next_patched_group(end_group); group < patched; ++group)
+        multiply_group<false>(tile, group, packed, ahead_bytes, sums);
+      if constexpr (TileWeights<Decoder>::kPacked) {
+        if (group < end_group) multiply_group<true>(tile, group++, packed, ahead_bytes, sums);
       }
     }
     sums.add_to(totals, kTileOutputs);

@@ -14,6 +14,17 @@ namespace millrace::HWY_NAMESPACE {
 
 static_assert(kGroupColumns == kPackedGroupColumns);
 
+// Keeps GCC from loading a vector twice, or copying it from one register to another.
+template <typename V>
+HWY_INLINE V in_register(V vector) {
+#if HWY_TARGET == HWY_AVX2
+  auto raw = vector.raw;
+  asm("" : "+x"(raw));
+  vector.raw = raw;
+#endif
+  return vector;
+}
+
 struct PackedDecoder {
   static constexpr size_t kGroupBytes = kPackedGroupBytes;
 
@@ -21,12 +32,18 @@ struct PackedDecoder {
 
 #if HWY_TARGET == HWY_SCALAR
 
-  static HWY_INLINE void decode(const std::byte* values, size_t group, PackedRowCursor& row, Vector* weights) {
+  using Table = const uint8_t*;
+
+  static HWY_INLINE Table table_of(const PackedRowCursor& row) { return row.high_bytes(); }
+
+  template <bool kMayPatch>
+  static HWY_INLINE void decode(const std::byte* values, Table table, size_t group, PackedRowCursor& row,
+                                Vector* weights) {
     const auto* bytes = reinterpret_cast<const uint8_t*>(values);
     uint8_t high[kGroupColumns];
     for (size_t place = 0; place < kGroupColumns; ++place)
-      high[place] = row.high_bytes()[bytes[kGroupColumns + place % 16] >> (place / 16 * 4) & 15];
-    while (row.patches(group)) {
+      high[place] = table[bytes[kGroupColumns + place % 16] >> (place / 16 * 4) & 15];
+    while (kMayPatch && row.patches(group)) {
       const PackedPatch patch = row.take_patch();
       high[packed_place_of(patch.column() % kGroupColumns)] = static_cast<uint8_t>(patch.high_byte());
     }
@@ -43,18 +60,23 @@ struct PackedDecoder {
   using Places = hn::CappedTag<uint8_t, kGroupColumns>;
   static constexpr size_t kPlaces = hn::MaxLanes(Places());
   static constexpr size_t kParts = kGroupColumns / kPlaces;
+  using Table = hn::Vec<Places>;
 
-  static HWY_INLINE void decode(const std::byte* values, size_t group, PackedRowCursor& row, Vector* weights) {
+  static HWY_INLINE Table table_of(const PackedRowCursor& row) { return hn::LoadDup128(Places(), row.high_bytes()); }
+
+  template <bool kMayPatch>
+  static HWY_INLINE void decode(const std::byte* values, Table table, size_t group, PackedRowCursor& row,
+                                Vector* weights) {
     const Places d;
     const auto* bytes = reinterpret_cast<const uint8_t*>(values);
     hn::Vec<Places> high[kParts];
     MILLRACE_UNROLL
     for (size_t part = 0; part < kParts; ++part)
-      high[part] = hn::TableLookupBytes(hn::LoadDup128(d, row.high_bytes()), load_codes(bytes + kGroupColumns, part));
-    while (HWY_UNLIKELY(row.patches(group))) apply(row.take_patch(), high);
+      high[part] = hn::TableLookupBytes(table, load_codes(bytes + kGroupColumns, part));
+    while (kMayPatch && HWY_UNLIKELY(row.patches(group))) apply(row.take_patch(), high);
     MILLRACE_UNROLL
     for (size_t part = 0; part < kParts; ++part)
-      widen(hn::LoadU(d, bytes + part * kPlaces), high[part], weights + 2 * part);
+      widen(in_register(hn::LoadU(d, bytes + part * kPlaces)), high[part], weights + 2 * part);
   }
 
  private:

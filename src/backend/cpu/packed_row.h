@@ -39,6 +39,7 @@ class PackedRowCursor {
   const uint8_t* high_bytes() const { return high_bytes_; }
   // Whether the next patch belongs to this group.
   bool patches(size_t group) const { return next_group_ == group; }
+  size_t next_patched_group() const { return next_group_; }
   PackedPatch take_patch() {
     const PackedPatch patch = *next_;
     move_to(next_ + 1);

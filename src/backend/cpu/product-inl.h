@@ -12,6 +12,7 @@
 
 #include "backend/cpu/few_rows-inl.h"
 #include "backend/cpu/many_rows-inl.h"
+#include "backend/cpu/packed_one_row-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace millrace::HWY_NAMESPACE {
@@ -42,7 +43,9 @@ void pack_for(Rows input, float* HWY_RESTRICT packed) {
 
 template <typename Decoder>
 void multiply_as(const Matrix& weights, const float* packed, size_t rows, float* totals) {
-  if (rows <= kMaxDirectRows<Decoder> && weights.columns % kGroupColumns == 0) {
+  if (std::is_same_v<Decoder, PackedDecoder> && rows == 1) {
+    multiply_one_row_by_packed(weights, packed, totals);
+  } else if (rows <= kMaxDirectRows<Decoder> && weights.columns % kGroupColumns == 0) {
     multiply_from_registers<Decoder>(weights, packed, rows, totals);
   } else {
     multiply_from_tiles<Decoder>(weights, packed, rows, totals);

@@ -97,10 +97,20 @@ struct TileWeights {
     }
   }
 
+  // The first group still to come in which some row has a patch, or else `end_group`.
+  HWY_INLINE size_t next_patched_group(size_t end_group) const {
+    if constexpr (kPacked) {
+      MILLRACE_UNROLL
+      for (const PackedRowCursor& row : scales) end_group = std::min(end_group, row.next_patched_group());
+    }
+    return end_group;
+  }
+
+  template <bool kMayPatch = true>
   HWY_INLINE void decode(size_t output, size_t group, Vector* decoded) {
     const std::byte* bytes = values[output] + group * Decoder::kGroupBytes;
     if constexpr (kPacked) {
-      Decoder::decode(bytes, group, scales[output], decoded);
+      Decoder::template decode<kMayPatch>(bytes, Decoder::table_of(scales[output]), group, scales[output], decoded);
     } else {
       Decoder::decode(bytes, std::is_same_v<Decoder, Mxfp4Decoder> ? scales[output] + group : nullptr, decoded);
     }
