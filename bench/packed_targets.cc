@@ -78,7 +78,8 @@ void report_packed_targets(size_t threads) {
   const Contender packed(WeightFormat::kPackedBf16, packed_bytes);
   const Contender int8(WeightFormat::kInt8, int8_bytes(matrix));
   CpuBackend backend(threads);
-  const size_t patch_bytes = packed_bytes.size() - Matrix{WeightFormat::kPackedBf16, kOutputs, kColumns}.patches_offset();
+  const size_t patch_bytes =
+      packed_bytes.size() - Matrix{WeightFormat::kPackedBf16, kOutputs, kColumns}.patches_offset();
   fmt::print("Packed products on {}; {} x {} normal weights, {:.3f}% of them patches; medians of alternating turns\n",
              backend.description(), kOutputs, kColumns, 100 * ratio(patch_bytes / sizeof(PackedPatch), weights.size()));
 
@@ -87,7 +88,8 @@ void report_packed_targets(size_t threads) {
     size_t turns;
     double least_of_bf16;  // 0 is no target.
   };
-  for (const auto& [rows, turns, least_of_bf16] : {Case{1, 301, 1.2}, {2, 61, 0}, {4, 61, 0}, {8, 61, 0}, {64, 31, 0.95}}) {
+  for (const auto& [rows, turns, least_of_bf16] :
+       {Case{1, 301, 1.2}, {2, 61, 0}, {4, 61, 0}, {8, 61, 0}, {64, 31, 0.95}}) {
     const HostMemory memory(rows * (kColumns + 2 * kOutputs) * sizeof(float));
     const Rows input = Rows::dense(memory.data(), rows, kColumns);
     const Rows expected = Rows::dense(input.row(rows), rows, kOutputs);

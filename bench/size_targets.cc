@@ -81,12 +81,14 @@ void report_size_targets(const std::filesystem::path& safetensors, size_t thread
   if (sizes.matrices == 0) fail("{} has no BF16 matrix; give a file that has", quote_path(safetensors));
 
   const double share = ratio(sizes.packed_bytes, 2 * sizes.weights);
-  fmt::print("The {} BF16 matrices of {}, {}\n", sizes.matrices, quote_path(safetensors), format_bytes(2 * sizes.weights));
+  fmt::print("The {} BF16 matrices of {}, {}\n", sizes.matrices, quote_path(safetensors),
+             format_bytes(2 * sizes.weights));
   fmt::print("  packed: {:.2f}% (target at most {:.0f}%: {}); patches {:.3f}% of the weights; {} left as shipped\n",
              100 * share, 100 * kMostShare, share <= kMostShare ? "met" : "MISSED",
              100 * ratio(sizes.patches, sizes.weights), sizes.matrices_left_as_shipped);
   fmt::print("  with a 3-bit code it would be {:.2f}%; patches {:.3f}% of the weights\n",
-             100 * ratio(sizes.three_bit_bytes, 2 * sizes.weights), 100 * ratio(sizes.three_bit_patches, sizes.weights));
+             100 * ratio(sizes.three_bit_bytes, 2 * sizes.weights),
+             100 * ratio(sizes.three_bit_patches, sizes.weights));
   fmt::print("  with exponents at their entropy, which needs a variable width: {:.2f}%\n",
              100 * ratio(sizes.entropy_bits, 16 * sizes.weights));
 }

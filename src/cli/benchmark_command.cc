@@ -9,6 +9,7 @@
 #include "cli/full_depth_command.h"
 #include "cli/generation_options.h"
 #include "cli/interrupt.h"
+#include "storage/packs/packed_model.h"
 
 namespace millrace {
 namespace {
@@ -85,7 +86,8 @@ class BenchmarkCommand final : public Command {
     const BenchmarkResult result =
         run_benchmark(*engine, benchmark_, {show_step(), byte_progress("computing checksums")});
     const bool checked = !benchmark_.emulated_bytes_per_second.empty() || all_experts_have_checksums(engine->stored());
-    const BenchmarkReport report{model, is_synthetic(engine_.model_root), checked, benchmark_, result};
+    const BenchmarkReport report{
+        model, is_synthetic(engine_.model_root), checked, trunk_form(engine->stored().catalogue), benchmark_, result};
     console().print(json_ ? report.json() : report.text());
     return 0;
   }

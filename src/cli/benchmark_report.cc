@@ -86,15 +86,17 @@ std::string BenchmarkReport::json() const {
                     {"prompt", result_json(arm.prompt, arm.drives)},
                     {"decode", result_json(arm.decode, arm.drives)}});
   }
-  return json_line({{"model", model},
-                    {"synthetic_weights", synthetic},
-                    {"emulated_drives", options.emulated_bytes_per_second},
-                    {"injected_routes", options.generated_routes},
-                    {"reads_checked", checked},
-                    {"memory_bytes_per_second", result.ceilings.memory_bytes_per_second},
-                    {"operations_per_second", result.ceilings.operations_per_second},
-                    {"link_bytes_per_second", result.ceilings.link_bytes_per_second},
-                    {"arms", arms}});
+  nlohmann::ordered_json report = {{"model", model},
+                                   {"synthetic_weights", synthetic},
+                                   {"emulated_drives", options.emulated_bytes_per_second},
+                                   {"injected_routes", options.generated_routes},
+                                   {"reads_checked", checked},
+                                   {"memory_bytes_per_second", result.ceilings.memory_bytes_per_second},
+                                   {"operations_per_second", result.ceilings.operations_per_second},
+                                   {"link_bytes_per_second", result.ceilings.link_bytes_per_second},
+                                   {"arms", arms}};
+  if (spine != MatrixForm::kShipped) report.update(spine_json(spine));
+  return json_line(report);
 }
 
 }  // namespace millrace

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "checkpoint/model_folder.h"
+#include "storage/packs/pack_file.h"
 #include "storage/placement/drive_folder.h"
 
 namespace millrace {
@@ -54,6 +55,8 @@ OutputFile OutputFiles::claim(std::string_view option, const std::optional<std::
       is_drive_folder(std::filesystem::canonical(*path, ignored).parent_path())) {
     fail("{} {} would overwrite a file of a placed drive; choose another file", option, quote_path(*path));
   }
+  if (std::filesystem::canonical(*path, ignored).parent_path().filename() == kPackFolderName)
+    fail("{} {} would overwrite a pack; choose another file", option, quote_path(*path));
   protect(*path, fmt::format("the file of {}", option));
   return OutputFile(*path);
 }

@@ -63,6 +63,7 @@ class TrunkPacker {
       for (const std::filesystem::path& path : paths_of(slots, folder)) {
         if (!is_absent(path)) disk_.remove(path);
       }
+      remove_if_empty(folder.path, disk_);
     }
     uint64_t total_bytes = 0;
     for (const PackSlot& slot : slots) {

@@ -49,13 +49,14 @@ void PackWriter::append(std::span<const std::byte> bytes) {
   }
 }
 
-// Each block goes to the drive that would finish reading it first, so any long range loads the drives evenly.
+// Each block goes to the drive that would be halfway through it first. Any long range then loads the drives evenly,
+// and rounding favours none.
 void PackWriter::write_block() {
   const uint64_t checksum = checksum_of(block_);
   block_.resize(round_up(block_.size(), kPageBytes));
-  const auto finish_time = [&](const Part& part) { return ratio(part.data_bytes + block_.size(), part.share); };
+  const auto halfway_time = [&](const Part& part) { return ratio(part.data_bytes + block_.size() / 2, part.share); };
   const auto part = std::min_element(parts_.begin(), parts_.end(),
-                                     [&](const Part& a, const Part& b) { return finish_time(a) < finish_time(b); });
+                                     [&](const Part& a, const Part& b) { return halfway_time(a) < halfway_time(b); });
   disk_.write(file_of(*part), index_.data_offset + part->data_bytes, block_);
   part->data_bytes += block_.size();
   index_.blocks.push_back({static_cast<uint8_t>(part - parts_.begin()), checksum});

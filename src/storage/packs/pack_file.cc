@@ -164,8 +164,13 @@ uint64_t remove_pack_files(const std::filesystem::path& folder, std::string_view
     freed_bytes += bytes_freed_by_removing(folder / name);
     disk.remove(folder / name);
   }
-  if (list_folder(folder).empty() && !std::filesystem::is_symlink(folder)) disk.remove(folder);
+  remove_if_empty(folder, disk);
   return freed_bytes;
+}
+
+void remove_if_empty(const std::filesystem::path& folder, DiskAccess& disk) {
+  // A link is the user's choice of where packs go.
+  if (!is_absent(folder) && !std::filesystem::is_symlink(folder) && list_folder(folder).empty()) disk.remove(folder);
 }
 
 }  // namespace millrace

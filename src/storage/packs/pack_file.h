@@ -86,5 +86,6 @@ std::vector<BlockPlace> block_places(const PackIndex& index);
 // Deletes a folder's packs whose names have this prefix, finished or not, and the folder if that leaves it empty.
 // Returns the bytes freed.
 uint64_t remove_pack_files(const std::filesystem::path& folder, std::string_view prefix, DiskAccess& disk);
+void remove_if_empty(const std::filesystem::path& folder, DiskAccess& disk);
 
 }  // namespace millrace
