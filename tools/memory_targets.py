@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 REPOSITORY = Path(__file__).resolve().parent.parent
-PARTS = ["slice", "long", "full", "speed"]
+PARTS = ["slice", "long", "full", "disk", "emulated"]
 GB = 10**9
 # The ratio of tools/drive_targets.py, at a sum that one real disk can stand behind.
 EMULATED_RATES = "0.812,0.424,0.424,0.340"
@@ -94,23 +94,28 @@ class Targets:
             budget_bytes += trunk["disk_bytes"] - trunk["bytes"] // 2
         return budget_bytes
 
-    def measure_speed(self) -> None:
+    def measure_disk(self) -> None:
+        self.compare_speeds("the real disk", None)
+
+    def measure_emulated(self) -> None:
+        self.compare_speeds(f"emulated drives of {EMULATED_RATES} GB/s", EMULATED_RATES)
+
+    def compare_speeds(self, what: str, rates: str | None) -> None:
         budget = ["--memory", str(self.budget_that_streams_half()), "--cache=0"]
-        for what, rates in [("the real disk", None), (f"emulated drives of {EMULATED_RATES} GB/s", EMULATED_RATES)]:
-            described = ["--drive-rates", rates] if rates else []
-            plan, _ = self.json_of("plan", self.slice_root, *budget, "--context=16", *described)
-            emulated = ["--emulate-drives", rates, "--generated-routes"] if rates else []
-            lengths = ["--prompt-tokens=1", "--max-new=6", "--reps=1"]
-            [arm] = self.json_of("benchmark", self.slice_root, *budget, *lengths, *emulated)[0]["arms"]
-            share = arm["decode"]["share_of_floor"]
-            measured = arm["decode"]["tokens"] / arm["decode"]["seconds"]
-            error = plan["decode"]["tokens_per_second"] / measured - 1
-            print(
-                f"  {what}, {plan['trunk']['disk_bytes'] / plan['trunk']['bytes']:.0%} of the trunk streaming:"
-                f" {measured:.3f} tokens/s, {share:.1%} of the floor (target 85%: {verdict(share >= 0.85)});"
-                f" plan is off by {error:+.1%} (target 20%: {verdict(abs(error) <= 0.2)})",
-                flush=True,
-            )
+        described = ["--drive-rates", rates] if rates else []
+        plan, _ = self.json_of("plan", self.slice_root, *budget, "--context=16", *described)
+        emulated = ["--emulate-drives", rates, "--generated-routes"] if rates else []
+        lengths = ["--prompt-tokens=1", "--max-new=6", "--reps=1"]
+        [arm] = self.json_of("benchmark", self.slice_root, *budget, *lengths, *emulated)[0]["arms"]
+        share = arm["decode"]["share_of_floor"]
+        measured = arm["decode"]["tokens"] / arm["decode"]["seconds"]
+        error = plan["decode"]["tokens_per_second"] / measured - 1
+        print(
+            f"  {what}, {plan['trunk']['disk_bytes'] / plan['trunk']['bytes']:.0%} of the trunk streaming:"
+            f" {measured:.3f} tokens/s, {share:.1%} of the floor (target 85%: {verdict(share >= 0.85)});"
+            f" plan is off by {error:+.1%} (target 20%: {verdict(abs(error) <= 0.2)})",
+            flush=True,
+        )
 
 
 def main() -> None:

@@ -74,8 +74,9 @@ void Engine::make_room(const MemoryDivision& division, size_t rows) {
   store_->experts.resize_cache(division.cache_slots);
   model_.experts().limit_gpu_cache(division.gpu_cache_slots);
   if (!model_.has_layout(division.trunk) && options_.notice) {
-    options_.notice(fmt::format("loading the trunk anew, with {} of it streaming, to suit the context",
-                                format_bytes(division.trunk.streamed_bytes())));
+    const uint64_t streamed_bytes = division.trunk.streamed_bytes();
+    options_.notice(fmt::format("loading the trunk anew to suit the context; {} of it streams",
+                                streamed_bytes > 0 ? format_bytes(streamed_bytes) : "none"));
   }
   model_.arrange_trunk(division.trunk);
 }

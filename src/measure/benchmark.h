@@ -45,7 +45,9 @@ struct PhaseResult {
   Floor floor;
 
   double share_of_floor() const { return ratio(floor.seconds(), stats.seconds); }
-  double useful_bytes_per_second() const { return ratio(stats.reads.expert_bytes_read, stats.seconds); }
+  double useful_bytes_per_second() const {
+    return ratio(stats.reads.expert_bytes_read + stats.reads.trunk_bytes_read, stats.seconds);
+  }
 };
 
 struct ArmResult {

@@ -207,6 +207,14 @@ TEST_F(Budgets, OneByteLessThanTheMinimumIsRefused) {
   EXPECT_THAT(error_of([&] { open(budgets); }), HasSubstr("raise --memory"));
 }
 
+TEST(FindBudgets, CountsSharedMemoryOnce) {
+  FakeLink link(1024 * kGiB);
+  link.is_integrated = true;
+  const MemoryBudgets budgets = find_budgets(3 * kGiB, std::nullopt, &link, {});
+  EXPECT_LE(budgets.host_bytes + *budgets.gpu_bytes, 3 * kGiB);
+  EXPECT_GT(budgets.host_bytes, 0U);
+}
+
 TEST(FindBudgets, LowersAChoiceToWhatThereIs) {
   std::vector<std::string> notices;
   const Notice keep = [&](const std::string& line) { notices.push_back(line); };

@@ -24,6 +24,7 @@ class FakeLink final : public Link {
   ~FakeLink() override;
 
   uint64_t free_memory_bytes() const override { return memory_bytes - std::min(memory_bytes, allocated_bytes); }
+  bool shares_host_memory() const override { return is_integrated; }
   void pin(const HostMemory& memory) override;
   Fence start_upload(Bytes host, void* destination, const Fence& after) override;
   Fence start_download(const void* source, std::span<std::byte> host, const Fence& after) override;
@@ -39,6 +40,7 @@ class FakeLink final : public Link {
   void queue_operation(std::string_view name, const std::vector<Bytes>& read, const std::vector<Bytes>& written);
 
   uint64_t memory_bytes;
+  bool is_integrated = false;
   // A fence that nothing has waited for passes once has_passed() has denied it this often.
   size_t denials = 3;
   // Unless it is a download's, and this is set.
