@@ -127,7 +127,7 @@ TEST_P(FullDepth, ATrunkThatDoesNotFitCountsInTheFloor) {
 
 TEST_P(FullDepth, NoRunBeatsItsDrives) {
   FullDepthCase settings = shortened("prompt");
-  settings.drive_bytes_per_second = {2e7, 1e7};
+  settings.drive_bytes_per_second = {2e6, 1e6};
   const FullDepthResult result = benchmark_.run(settings);
   EXPECT_EQ(result.phase.floor.seconds(), result.phase.floor.read_seconds);
   EXPECT_LE(result.phase.share_of_floor(), 1);
