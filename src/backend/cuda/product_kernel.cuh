@@ -89,10 +89,6 @@ class ProductBlock {
 #pragma unroll 1
     for (uint32_t step = 0; step < Shape::kStages && step < steps_; ++step) fetch_weights(step);
     start_rows();
-#ifdef AHEAD
-    for (uint32_t step = 0; step < AHEAD; ++step)
-      for (uint32_t unit = 0; unit < Shape::kWarpUnits; ++unit) weights_.prefetch(step * Shape::kStepUnits + unit);
-#endif
     if (!products_.is_independent) await_earlier_kernels();
     release_next_kernel();
 #pragma unroll 1

@@ -47,10 +47,6 @@ class RowCursor {
     }
   }
 
-  __device__ void prefetch(int32_t ahead_bytes, uint32_t down, uint32_t stride_bytes) const {
-    if (ahead_bytes < bytes_left_) prefetch_to_l2(next_ + size_t{down} * stride_bytes + ahead_bytes);
-  }
-
   __device__ void advance(int32_t bytes) {
     next_ += bytes;
     bytes_left_ -= bytes;
@@ -111,12 +107,6 @@ class WeightFetcher {
         scales_.fetch(stage.scales[lane_index() + down], ahead_units * kUnitGroups, rows_down(lane_index(), down),
                       row_groups());
     }
-  }
-
-  __device__ void prefetch(uint32_t ahead_units) const {
-#pragma unroll
-    for (uint32_t down = 0; down < kRows; down += kWarpLanes / kRowLanes)
-      values_.prefetch(ahead_units * kUnitBytes, rows_down(lane_index() / kRowLanes, down), row_bytes_);
   }
 
   __device__ void advance(uint32_t units) {

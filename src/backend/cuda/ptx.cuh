@@ -44,8 +44,6 @@ __device__ inline void start_copy(void* shared, const void* global, uint32_t val
   }
 }
 
-__device__ inline void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
-
 __device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all of this thread's groups of copies but the latest few.

@@ -8,7 +8,6 @@ namespace millrace::cuda {
 inline uint4* shared_memory() { return reinterpret_cast<uint4*>(emulator::shared_bytes()); }
 inline uint32_t held_for_warp(uint32_t value) { return value; }
 inline void* held_shared_memory() { return shared_memory(); }
-inline void prefetch_to_l2(const void* /*global*/) {}
 inline void release_next_kernel() {}
 inline void await_earlier_kernels() {}
 
