@@ -26,8 +26,13 @@ struct Source {
 // One shard, in which every weight begins on a page.
 class FoldedMap final : public WeightMap {
  public:
-  FoldedMap(std::map<uint64_t, size_t> sources_by_offset, std::vector<Source> sources, uint64_t extent_bytes)
-      : sources_by_offset_(std::move(sources_by_offset)), sources_(std::move(sources)), extent_bytes_(extent_bytes) {}
+  FoldedMap(std::map<uint64_t, size_t> sources_by_offset, std::vector<Source> sources, uint64_t extent_bytes,
+            std::shared_ptr<HostMemory> content, size_t pool_experts)
+      : sources_by_offset_(std::move(sources_by_offset)),
+        sources_(std::move(sources)),
+        extent_bytes_(extent_bytes),
+        content_(std::move(content)),
+        pool_experts_(pool_experts) {}
 
   const std::vector<DriveInfo>& drives() const override { return drives_; }
 
@@ -47,10 +52,19 @@ class FoldedMap final : public WeightMap {
     return extents;
   }
 
+  // Experts only. Tensors of one shape share their bytes, which a cache could then hold.
+  std::optional<Loan> loan_of(const ShardRange& range) const override {
+    const auto weight = sources_by_offset_.find(range.offset);
+    if (weight == sources_by_offset_.end() || weight->second >= pool_experts_) return std::nullopt;
+    return Loan{content_, sources_[weight->second].offset};
+  }
+
  private:
   std::map<uint64_t, size_t> sources_by_offset_;
   std::vector<Source> sources_;
   uint64_t extent_bytes_;
+  std::shared_ptr<HostMemory> content_;
+  size_t pool_experts_;
   std::vector<DriveInfo> drives_ = {{"the stand-in's pool", true}};
   // A home without a file counts as missing.
   std::shared_ptr<const File> file_ = std::make_shared<File>(File::create("/dev/null"));
@@ -79,7 +93,8 @@ class StandInBuilder {
     Catalogue catalogue = make_catalogue();
     const uint64_t extent_bytes = extent_bytes_for(catalogue);
     compute_checksums(extent_bytes);
-    auto map = std::make_shared<FoldedMap>(std::move(sources_by_offset_), std::move(sources_), extent_bytes);
+    auto map = std::make_shared<FoldedMap>(std::move(sources_by_offset_), std::move(sources_), extent_bytes, content_,
+                                           pool_experts_);
     return {{config_, std::move(catalogue), std::move(map)}, pool_experts_, content_};
   }
 

@@ -127,12 +127,16 @@ void EmulatedDrive::submit(DriveRead read) {
   const std::lock_guard lock(queue_->mutex);
   const auto entry =
       std::make_shared<Queue::Entry>(Queue::Entry{read, now_seconds() + queue_->emulation.latency_seconds});
-  read.done = [queue = queue_, entry](int64_t result) {
-    const std::lock_guard inner_lock(queue->mutex);
-    entry->result = result;
-    if (!queue->arriving.empty()) queue->changed.notify_one();
-  };
-  real_->submit(std::move(read));
+  if (real_->is_in_place(read)) {
+    entry->result = static_cast<int64_t>(read.destination.size());
+  } else {
+    read.done = [queue = queue_, entry](int64_t result) {
+      const std::lock_guard inner_lock(queue->mutex);
+      entry->result = result;
+      if (!queue->arriving.empty()) queue->changed.notify_one();
+    };
+    real_->submit(std::move(read));
+  }
   queue_->waiting.push_back(entry);
   if (!queue_->transferring) queue_->changed.notify_one();
 }

@@ -45,6 +45,8 @@ class EmulatedStriping final : public WeightMap {
     return extents;
   }
 
+  std::optional<Loan> loan_of(const ShardRange& range) const override { return real_->loan_of(range); }
+
  private:
   PackedSizes real_packed_sizes() const {
     PackedSizes packed;

@@ -3,10 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
 #include "base/system.h"
 #include "base/work_queue.h"
 
@@ -14,22 +10,7 @@ namespace millrace {
 namespace {
 
 // A server's core copies 5 to 10 GB/s, and other cores must be left to check what these deliver.
-constexpr size_t kMaxThreads = 10;
-
-// Like a drive, this writes without first reading the destination into a cache, which saves a third of the traffic.
-// Both addresses are multiples of a page.
-void copy_past_caches(const std::byte* from, std::byte* to, size_t size_bytes) {
-  size_t done_bytes = 0;
-#ifdef __SSE2__
-#pragma GCC unroll 4
-  for (; done_bytes + sizeof(__m128i) <= size_bytes; done_bytes += sizeof(__m128i)) {
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to + done_bytes),
-                     _mm_load_si128(reinterpret_cast<const __m128i*>(from + done_bytes)));
-  }
-  _mm_sfence();
-#endif
-  std::memcpy(to + done_bytes, from + done_bytes, size_bytes - done_bytes);
-}
+constexpr size_t kMaxThreads = 8;
 
 class MemoryDrive final : public Drive {
  public:
@@ -38,11 +19,16 @@ class MemoryDrive final : public Drive {
 
   std::string_view method() const override { return "copying"; }
 
+  bool is_in_place(const DriveRead& read) const override {
+    return read.destination.data() == content_->data() + read.offset;
+  }
+
   void submit(DriveRead read) override {
     threads_->post([content = content_, read = std::move(read)] {
       const uint64_t offset = std::min<uint64_t>(read.offset, content->size_bytes());
       const size_t size_bytes = std::min<uint64_t>(read.destination.size(), content->size_bytes() - offset);
-      copy_past_caches(content->data() + offset, read.destination.data(), size_bytes);
+      if (read.destination.data() != content->data() + offset)
+        std::memcpy(read.destination.data(), content->data() + offset, size_bytes);
       read.done(static_cast<int64_t>(size_bytes));
     });
   }

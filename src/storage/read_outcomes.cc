@@ -2,12 +2,24 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/stopwatch.h"
 #include "storage/checksum.h"
 #include "storage/read_dispatcher.h"
 #include "storage/scale_codec.h"
 
 namespace millrace {
 namespace {
+
+// Every read takes the lock twice for a few microseconds, and to sleep on it and be woken costs ten times that.
+std::unique_lock<std::mutex> lock_briefly(std::mutex& mutex) {
+  constexpr double kSpinSeconds = 20e-6;
+  std::unique_lock lock(mutex, std::defer_lock);
+  for (const Stopwatch time; time.seconds() < kSpinSeconds;) {
+    if (lock.try_lock()) return lock;
+  }
+  lock.lock();
+  return lock;
+}
 
 std::string fault_in_result(const Fetch::Piece& piece, size_t home, int64_t result) {
   if (result < 0) return describe_errno(static_cast<int>(-result));
@@ -25,7 +37,7 @@ std::string expand_and_check(std::span<std::byte> bytes, uint32_t packed_bytes, 
 }  // namespace
 
 void ReadDispatcher::on_read_ended(const std::shared_ptr<Read>& read, int64_t result) {
-  const std::lock_guard lock(mutex);
+  const std::unique_lock lock = lock_briefly(mutex);
   if (closed_) return;
   Lane& lane = lanes_[read->drive];
   const double now = now_seconds();
@@ -45,7 +57,7 @@ void ReadDispatcher::on_read_ended(const std::shared_ptr<Read>& read, int64_t re
       const uint32_t packed_bytes = piece.extent.homes[read->order.home].packed_bytes;
       checkers_.post([dispatcher = shared_from_this(), read, bytes, packed_bytes, checksum = *piece.extent.checksum] {
         const std::string found = expand_and_check(bytes, packed_bytes, checksum);
-        const std::lock_guard checked_lock(dispatcher->mutex);
+        const std::unique_lock checked_lock = lock_briefly(dispatcher->mutex);
         dispatcher->settle(*read, found);
       });
     } else {

@@ -12,8 +12,8 @@ namespace {
 // How often a waiting pass looks for stragglers and for a cancellation.
 constexpr std::chrono::milliseconds kWatchInterval(5);
 
-// A desktop's core checks about as fast as the fastest drive reads, and a server's half as fast.
-size_t checker_count(size_t drives) { return std::clamp<size_t>(usable_cores() * 3 / 4, 1, 2 * drives); }
+// A desktop's core checks about as fast as the fastest drive reads, and a busy server's a third as fast.
+size_t checker_count(size_t drives) { return std::clamp<size_t>(usable_cores() * 3 / 4, 1, 3 * drives); }
 
 }  // namespace
 
@@ -33,7 +33,8 @@ ReadScheduler::~ReadScheduler() {
 
 std::shared_ptr<Fetch> ReadScheduler::start(const ShardRange& range, std::string name, const BufferPool& buffers,
                                             Priority priority) {
-  auto fetch = std::make_shared<Fetch>(range, std::move(name), map_.extents_of(range), buffers, priority);
+  auto fetch =
+      std::make_shared<Fetch>(range, std::move(name), map_.extents_of(range), buffers, priority, map_.loan_of(range));
   const std::lock_guard lock(dispatcher_->mutex);
   dispatcher_->add(fetch);
   return fetch;

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/host_memory.h"
 #include "base/units.h"
 #include "checkpoint/catalogue.h"
 
@@ -38,6 +39,12 @@ struct DriveInfo {
   double bytes_per_second = 0;  // A first guess for the scheduler; 0 if unknown.
 };
 
+// Memory that holds a range's first page at `offset`, and the rest after it.
+struct Loan {
+  std::shared_ptr<HostMemory> memory;
+  uint64_t offset = 0;
+};
+
 // Says where a checkpoint's bytes can be read. Shards in place, mirrors and stripes differ only in this.
 class WeightMap {
  public:
@@ -46,6 +53,9 @@ class WeightMap {
   // The consecutive extents that cover a weight (a trunk tensor or a whole expert) or a part of one. The first and the
   // last may reach beyond a part, but never beyond its weight.
   virtual std::vector<Extent> extents_of(const ShardRange& range) const = 0;
+  // Where emulated drives keep a range in memory, a read of it lands right there, and so takes no core's time, as a
+  // real one takes none. It is still paced and checked.
+  virtual std::optional<Loan> loan_of(const ShardRange& /*range*/) const { return std::nullopt; }
   // Throws the Error for a range that none of its homes delivered.
   virtual void fail_read(const ShardRange& /*range*/, const std::string& failure) const { throw Error(failure); }
 };

@@ -70,6 +70,21 @@ TEST(StandIn, ChecksEveryRead) {
   EXPECT_THAT(error_of([&] { logits_checksums(stand_in); }), AllOf(HasSubstr("expert"), HasSubstr("checksum")));
 }
 
+TEST(StandIn, LendsAnExpertFromItsPoolAndCopiesATensor) {
+  const StandIn stand_in = make_stand_in(small_options());
+  const StoredModel& model = stand_in.model;
+  ReadScheduler scheduler(*model.map, stand_in.make_drives(*model.map), Cancellation::never());
+  const auto read = [&](const ShardRange& range) {
+    const Landed landed = scheduler.finish(
+        scheduler.start(range, "a weight", BufferPool(ReadScheduler::buffer_bytes_for(range.size_bytes))));
+    const uint64_t place = model.map->extents_of(range).front().homes.front().offset;
+    EXPECT_EQ(checksum_of(landed.bytes), checksum_of(stand_in.content->bytes().subspan(place, range.size_bytes)));
+    return landed.buffer;
+  };
+  EXPECT_EQ(read(model.catalogue.experts.back().back()), stand_in.content);
+  EXPECT_NE(read(model.catalogue.trunk.begin()->second.range), stand_in.content);
+}
+
 TEST(StandIn, IsRefusedWithoutRoom) {
   StandInOptions options = small_options();
   options.room_bytes = 1000;

@@ -62,7 +62,7 @@ std::unique_ptr<Buffer> FakeLink::allocate(size_t size_bytes) {
 }
 
 void FakeLink::pin(const HostMemory& memory) {
-  if (memory.is_pinned()) return;
+  if (memory.is_pinned() && pinned_.contains(memory.data())) return;
   if (on_call) on_call("pin");
   pinned_[memory.data()] = memory.size_bytes();
   memory.set_pin({memory.data(), [self = std::weak_ptr(self_), bytes = memory.bytes()](const void*) {
