@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/require.h"
+
 namespace millrace {
 
 // A failure that the user can act on. The message is one line: the cause, then the remedy after a semicolon.
@@ -19,9 +21,6 @@ template <typename... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
   throw Error(fmt::vformat(format, fmt::make_format_args(args...)));
 }
-
-// Throws std::logic_error when a caller breaks a contract. Active in every build.
-void require(bool holds, const char* invariant);
 
 // Outside text for a message: in single quotes, with control characters escaped and a long middle left out.
 std::string quote(std::string_view text);

@@ -125,6 +125,18 @@ TEST_P(Experts, ANanLogitGivesItsRowNanSharesOfRealExperts) {
   }
 }
 
+TEST_P(Experts, WorkQueuedBesideTheRoutesMayOverwriteTheirLogits) {
+  const Table logits = random_table(random_, 5, 43);
+  Stage stage = new_stage();
+  const Rows placed = stage.rows(logits);
+  const Rows zeros = stage.rows(Table(5, Floats(43)));
+  const std::vector<Route> routes = stage.backend().route_beside({stage.floats(Floats(43)), 4, 1}, placed,
+                                                                 [&] { stage.backend().copy(zeros, placed); });
+  EXPECT_TRUE(same_bits(stage.read(placed), stage.read(zeros)));
+  const std::vector<Route> expected = route(logits, Floats(43), 4);
+  EXPECT_TRUE(std::ranges::equal(routes, expected, {}, &Route::expert, &Route::expert));
+}
+
 TEST_P(Experts, Run) {
   for (size_t trial = 0; trial < 10; ++trial) {
     const size_t width = 32 * random_size(random_, 18);

@@ -90,6 +90,29 @@ TEST_P(Multiply, EveryShapeOfBlockGivesTheSameBits) {
   }
 }
 
+// A GPU overlaps products that follow each other, unless one reads or writes what another writes.
+TEST_P(Multiply, ProductsInARowSeeEachOthersResults) {
+  constexpr size_t kWidth = 256;
+  const HostMatrix weights = random_matrix(random_, kBf16, kWidth, kWidth);
+  const Table start = random_table(random_, 5, kWidth);
+  const auto run = [&](bool waits) {
+    Stage stage = new_stage();
+    stage.aligns_rows = true;
+    const Matrix placed = stage.matrix(weights);
+    const Rows rows = stage.rows(start);
+    Random turns(3);
+    for (size_t product = 0; product < 40; ++product) {
+      const size_t from = turns.below(rows.count);
+      stage.backend().multiply(placed, rows.rows(from, 1), rows.rows((from + 1 + turns.below(4)) % rows.count, 1));
+      if (waits) stage.backend().finish();
+    }
+    return stage.read(rows);
+  };
+  const Table expected = run(true);
+  ASSERT_TRUE(std::isnormal(expected[0][0]));
+  EXPECT_TRUE(same_bits(run(false), expected));
+}
+
 TEST_P(Multiply, ManyOutputs) {
   check_shape(kBf16, 3001, 45, 9);
   check_shape(kMxfp4, 3001, 64, 9);

@@ -16,6 +16,7 @@ class CudaLink final : public Link {
   ~CudaLink() override;
 
   uint64_t free_memory_bytes() const override;
+  bool shares_host_memory() const override { return queue_.gpu().integrated != 0; }
   void pin(const HostMemory& memory) override;
   Fence start_upload(std::span<const std::byte> host, void* destination, const Fence& after) override;
   Fence start_download(const void* source, std::span<std::byte> host, const Fence& after) override;

@@ -33,6 +33,7 @@ struct cudaDeviceProp {
   size_t totalGlobalMem = size_t{4} << 30;
   size_t sharedMemPerBlockOptin = size_t{227} << 10;
   int multiProcessorCount = 4;
+  int integrated = 0;
 };
 
 struct cudaFuncAttributes {
