@@ -1,5 +1,5 @@
 // Measures the CPU path against its targets.
-// Usage: millrace-targets [kernels | packed | sizes FILE | cache | relay | scales | slice DIR]...
+// Usage: millrace-targets [kernels | packed | sizes FILE | cache | scales | slice DIR]...
 #include <cstdio>
 #include <vector>
 
@@ -11,8 +11,7 @@ int main(int argc, char** argv) {
   using namespace millrace;
   try {
     const std::vector<std::string_view> words(argv + 1, argv + argc);
-    constexpr std::string_view kChoices =
-        "'kernels', 'packed', 'sizes FILE', 'cache', 'relay', 'scales' and 'slice DIR'";
+    constexpr std::string_view kChoices = "'kernels', 'packed', 'sizes FILE', 'cache', 'scales' and 'slice DIR'";
     if (words.empty()) fail("nothing to measure; give any of {}", kChoices);
     for (size_t index = 0; index < words.size(); ++index) {
       if (words[index] == "kernels") {
@@ -24,8 +23,6 @@ int main(int argc, char** argv) {
         report_size_targets(words[++index], usable_cores());
       } else if (words[index] == "cache") {
         report_cache_targets();
-      } else if (words[index] == "relay") {
-        report_relay_targets();
       } else if (words[index] == "scales") {
         report_scale_targets();
       } else if (words[index] == "slice" && index + 1 < words.size()) {

@@ -8,7 +8,6 @@ namespace millrace {
 // Each prints a table of measured figures against their targets.
 void report_cache_targets();
 void report_kernel_targets(size_t threads);
-void report_relay_targets();
 void report_scale_targets();
 void report_packed_targets(size_t threads);
 void report_size_targets(const std::filesystem::path& safetensors, size_t threads);

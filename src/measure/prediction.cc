@@ -16,13 +16,17 @@ constexpr double kTrunkMemoryShare = 0.9;
 constexpr double kCpuExpertMemoryShare = 0.35;
 constexpr double kGpuExpertMemoryShare = 0.65;
 constexpr double kArithmeticShare = 0.75;
+// Launches, narrow operations and the read-back.
+constexpr double kGpuLayerSeconds = 175e-6;
 // Read-ahead hides all but this much of the shorter of two times: fetching the experts, and computing.
 constexpr double kExposedShare = 0.35;
 
 // Of decoding into a cache that starts empty.
-double replayed_hit_rate(const ModelConfig& config, RouteGenerator& generator, size_t slots) {
+double replayed_hit_rate(const ModelConfig& config, RouteGenerator& generator, size_t slots,
+                         float eviction_cost_hits = 0) {
   if (slots == 0) return 0;
   CachePolicy cache(config, slots, UsageCounts(config));
+  cache.set_eviction_cost(eviction_cost_hits);
   size_t needed = 0;
   size_t hits = 0;
   for (size_t position = 0; position < kReplayedTokens; ++position) {
@@ -58,7 +62,8 @@ class Predictor {
 
     const MemoryDivision division = plan_.beside(positions, 1);
     result.hit_rate = replayed_hit_rate(config_, generator_, division.cache_slots + division.gpu_cache_slots);
-    result.gpu_hit_rate = replayed_hit_rate(config_, generator_, division.gpu_cache_slots);
+    result.gpu_hit_rate = replayed_hit_rate(config_, generator_, division.gpu_cache_slots,
+                                            gpu_eviction_cost_hits(division.gpu_cache_slots, division.cache_slots));
     result.decode = phase(1, positions - 1, 1, division.trunk, result.hit_rate, result.gpu_hit_rate);
     return result;
   }
@@ -89,7 +94,8 @@ class Predictor {
     const double memory_seconds = ((work.multiplied_bytes - expert_bytes) / kTrunkMemoryShare +
                                    expert_bytes / (has_link ? kGpuExpertMemoryShare : kCpuExpertMemoryShare)) /
                                   ceilings_.memory_bytes_per_second;
-    const double compute_seconds = std::max(memory_seconds, floor.arithmetic_seconds / kArithmeticShare);
+    const double compute_seconds = std::max(memory_seconds, floor.arithmetic_seconds / kArithmeticShare) +
+                                   (has_link ? kGpuLayerSeconds * static_cast<double>(config_.layers()) : 0);
     // The trunk's tiles are known in advance, so they overlap everything. The experts are not.
     const double seconds = std::max(
         std::max(floor.read_seconds, floor.link_seconds) / kTransferShare,

@@ -63,6 +63,7 @@ void ExpertRelay::limit_gpu_cache(size_t slots) {
 void ExpertRelay::begin_pass() {
   pin_buffers({});
   cache_.grow_to(cache_limit_);
+  cache_.policy().set_eviction_cost(gpu_eviction_cost_hits(cache_limit_, stream_.options().cache_slots));
 }
 
 void ExpertRelay::end_pass() { drain(); }

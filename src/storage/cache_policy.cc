@@ -157,7 +157,7 @@ void CachePolicy::choose_among(std::span<const ExpertDemand> needed) {
   std::sort(missed_.begin(), missed_.end());
   for (const Ranked miss : missed_) {
     if (roles_[miss.expert] == Role::kChosen) continue;
-    if (!reserve_slot(worth_of(miss.chance, current_layer_))) break;
+    if (!reserve_slot(worth_of(miss.chance - eviction_cost_hits_, current_layer_))) break;
     roles_[miss.expert] = Role::kChosen;
   }
 }

@@ -25,6 +25,12 @@ struct ExpertDemand {
   uint32_t rows = 0;  // Of the pass, routed to this expert.
 };
 
+// Handing an expert down from a GPU slows the link's uploads by about this much of one. The host's cache then takes
+// what the GPU's passes over, so the cost counts only if that one is at least as large.
+constexpr float gpu_eviction_cost_hits(size_t gpu_slots, size_t host_slots) {
+  return host_slots >= gpu_slots ? 0.35F : 0;
+}
+
 struct Admission {
   bool admitted = false;
   std::optional<ExpertKey> evicted;
@@ -52,6 +58,8 @@ class CachePolicy {
   // As each missed expert lands, in any order: once all are offered, the same experts are held. An expert that is
   // already held is not admitted again.
   Admission offer(ExpertKey key);
+  // For a cache whose evictions take time: a missed expert's chance counts this many hits less against those held.
+  void set_eviction_cost(float hits) { eviction_cost_hits_ = hits; }
   // Returns those evicted, which may be any.
   std::vector<ExpertKey> resize(size_t slots);
 
@@ -91,6 +99,7 @@ class CachePolicy {
   uint32_t layers_;
   size_t experts_;
   size_t slots_;
+  float eviction_cost_hits_ = 0;
   size_t size_ = 0;
   size_t reserved_slots_ = 0;
   uint32_t current_layer_;

@@ -52,6 +52,21 @@ TEST(CachePolicy, APromptFillsAnEmptyCacheWithItsMostUsedExperts) {
   EXPECT_EQ(take_pass(policy, 5, each_of(60, 4)), 16);
 }
 
+TEST(CachePolicy, WhereEvictionsCostAnExpertMustComeBackBeforeItDisplacesOne) {
+  const ModelConfig config = routing_shape(2, 32, 1);
+  for (const float cost_hits : {0.0F, gpu_eviction_cost_hits(1, 1)}) {
+    CachePolicy policy(config, 1, UsageCounts(config));
+    policy.set_eviction_cost(cost_hits);
+    take_turn(policy, 1, each_of(0, 1));
+    EXPECT_TRUE(policy.contains({1, 0})) << "a free slot costs nothing";
+    take_turn(policy, 1, each_of(1, 1));
+    EXPECT_EQ(policy.contains({1, 1}), cost_hits == 0);
+    for (int token = 0; token < 2; ++token) take_turn(policy, 1, each_of(1, 1));
+    EXPECT_TRUE(policy.contains({1, 1}));
+  }
+  EXPECT_EQ(gpu_eviction_cost_hits(2, 1), 0);
+}
+
 TEST(CachePolicy, WidePassesDoNotFlushIt) {
   const ModelConfig config = routing_shape(5, 68, 4);
   CachePolicy policy(config, 16, UsageCounts(config));
