@@ -73,12 +73,12 @@ void CachePolicy::observe(size_t layer, std::span<const ExpertDemand> needed, si
 }
 
 bool CachePolicy::would_admit(ExpertKey key) const {
-  return !contains(key) && (has_chosen(key) || has_free_slot() || find_cheapest(worth_of(chance_of(key), key.layer)));
+  return !contains(key) && (has_chosen(key) || has_free_slot() || find_cheapest(newcomers_worth(key)));
 }
 
 Admission CachePolicy::offer(ExpertKey key) {
   if (contains(key)) return {};
-  if (!has_chosen(key) && !reserve_slot(worth_of(chance_of(key), key.layer))) return {};
+  if (!has_chosen(key) && !reserve_slot(newcomers_worth(key))) return {};
 
   Admission admission{.admitted = true};
   if (size_ == slots_) {
@@ -129,6 +129,10 @@ float CachePolicy::worth_of(float chance, uint32_t layer) const {
   return chance / static_cast<float>(layers_to_wait);
 }
 
+float CachePolicy::newcomers_worth(ExpertKey key) const {
+  return worth_of(chance_of(key) - eviction_cost_hits_, key.layer);
+}
+
 void CachePolicy::rank_residents() {
   std::vector<Ranked>& heap = evictable_[current_layer_];
   size_t kept = 0;
@@ -157,7 +161,7 @@ void CachePolicy::choose_among(std::span<const ExpertDemand> needed) {
   std::sort(missed_.begin(), missed_.end());
   for (const Ranked miss : missed_) {
     if (roles_[miss.expert] == Role::kChosen) continue;
-    if (!reserve_slot(worth_of(miss.chance - eviction_cost_hits_, current_layer_))) break;
+    if (!reserve_slot(newcomers_worth({current_layer_, miss.expert}))) break;
     roles_[miss.expert] = Role::kChosen;
   }
 }

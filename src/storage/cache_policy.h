@@ -83,6 +83,7 @@ class CachePolicy {
   size_t index_of(ExpertKey key) const;
   float chance_of(ExpertKey key) const;
   float worth_of(float chance, uint32_t layer) const;
+  float newcomers_worth(ExpertKey key) const;
   void rank_residents();
   void choose_among(std::span<const ExpertDemand> needed);
   // Sets aside a free slot, or else that of an expert worth less.

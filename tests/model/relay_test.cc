@@ -91,10 +91,10 @@ class RelayRig : public testing::Test {
     return store_->experts.counters() - before;
   }
 
-  // Each token takes other experts than the one before, and the predictions are right.
-  void inject_rotating_routes() {
-    const auto routes = [](size_t /*layer*/, size_t position) {
-      const auto first = static_cast<uint32_t>(position * kRoutedExperts % kExperts);
+  // Each run of tokens takes other experts than the one before, and the predictions are right.
+  void inject_rotating_routes(size_t run_tokens = 1) {
+    const auto routes = [=](size_t /*layer*/, size_t position) {
+      const auto first = static_cast<uint32_t>(position / run_tokens * kRoutedExperts % kExperts);
       return std::vector<uint32_t>{first, first + 1, first + 2};
     };
     model_->inject_routes({routes, routes});
@@ -164,7 +164,8 @@ TEST_P(Relay, LogitsAreTheSameBitsForAnyCachesBuffersAndPasses) {
 }
 
 TEST_P(Relay, TwoCachesThatTogetherFitEveryExpertReadNoneTwice) {
-  inject_rotating_routes();
+  // Experts that come back, so that they displace others on the GPU.
+  inject_rotating_routes(3);
   // One layer's exchange needs room to spare.
   open({.cache_slots = kAllExperts - 20 + kRoutedExperts, .gpu_cache_slots = 20});
   EXPECT_EQ(counters_of_a_run(1).expert_bytes_read, kAllExperts * expert_bytes_);
@@ -311,7 +312,7 @@ TEST_F(FakeRelay, AFailureOfAnyCallLeavesEverythingUsable) {
   for (const std::string_view failing : {"start_upload", "start_download", "run_experts", "copy", "allocate", "pin"}) {
     for (size_t good_calls = 0; good_calls < 12; ++good_calls) {
       SCOPED_TRACE(fmt::format("{} after {}", failing, good_calls));
-      open({6, 10, std::nullopt, 6, 8});
+      open({6, 7, std::nullopt, 6, 8});
       size_t calls = 0;
       link().on_call = [&](std::string_view call) {
         if (call == failing && calls++ == good_calls) fail("the GPU failed");
