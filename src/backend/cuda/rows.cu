@@ -177,7 +177,8 @@ __global__ void __launch_bounds__(kMaxRowThreads) mix_rows(const __grid_constant
   }
   __syncthreads();
   float* scores = shared_floats() + 2 * mix.source_count * kWarpLanes;
-  float* shares = scores + mix.source_count;
+  // Apart from the scores, whose loads the compiler widens past their end.
+  float* shares = scores + mix.source_count * kWarpLanes / 2;
   for (size_t source = warp_index(); source < mix.source_count; source += blockDim.x / kWarpLanes) {
     const float size = sqrtf(block_sum(2 * source) / static_cast<float>(width) + mix.epsilon);
     const float score = block_sum(2 * source + 1) / size;
