@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <utility>
 
@@ -125,12 +126,20 @@ File File::open_for_update(const std::filesystem::path& path) {
   return file;
 }
 
+File File::over(std::filesystem::path name, std::shared_ptr<const ByteSource> source) {
+  File file(std::move(name), -1);
+  file.source_ = std::move(source);
+  file.bypasses_cache_ = true;
+  return file;
+}
+
 File::File(File&& other) noexcept : descriptor_(-1) { *this = std::move(other); }
 
 File& File::operator=(File&& other) noexcept {
   std::swap(path_, other.path_);
   std::swap(descriptor_, other.descriptor_);
   std::swap(bypasses_cache_, other.bypasses_cache_);
+  std::swap(source_, other.source_);
   return *this;
 }
 
@@ -138,19 +147,37 @@ File::~File() {
   if (descriptor_ >= 0) ::close(descriptor_);
 }
 
-uint64_t File::size_bytes() const { return static_cast<uint64_t>(status_of(*this).st_size); }
+uint64_t File::size_bytes() const {
+  return source_ ? source_->size_bytes() : static_cast<uint64_t>(status_of(*this).st_size);
+}
 
 void File::read_at(uint64_t offset, std::span<std::byte> destination) const {
   read_at_least(offset, destination, destination.size());
 }
 
 void File::read_at_least(uint64_t offset, std::span<std::byte> destination, size_t least_bytes) const {
+  if (source_) return source_->read(offset, destination.first(least_bytes));
   for (size_t done = 0; done < least_bytes;) {
     const ssize_t count =
         ::pread(descriptor_, destination.data() + done, destination.size() - done, static_cast<off_t>(offset + done));
     if (count == 0) fail("{} ends early, at byte {}; download or copy it again", quote_path(path_), offset + done);
     if (count < 0 && errno != EINTR) fail_with_errno("read", path_);
     if (count > 0) done += static_cast<size_t>(count);
+  }
+}
+
+void File::read_unaligned(uint64_t offset, std::span<std::byte> destination) const {
+  if (source_ || !bypasses_cache_) return read_at(offset, destination);
+  // Holds an extent's pages, and stays in a core's cache.
+  thread_local const HostMemory pages(512 * kKiB + kPageBytes);
+  while (!destination.empty()) {
+    const uint64_t lead_bytes = offset % kPageBytes;
+    const size_t count = std::min<uint64_t>(destination.size(), pages.size_bytes() - lead_bytes);
+    read_at_least(offset - lead_bytes, pages.bytes().first(round_up(lead_bytes + count, kPageBytes)),
+                  lead_bytes + count);
+    std::copy_n(pages.data() + lead_bytes, count, destination.data());
+    destination = destination.subspan(count);
+    offset += count;
   }
 }
 

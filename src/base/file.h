@@ -3,9 +3,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
+
+#include "base/byte_source.h"
 
 namespace millrace {
 
@@ -21,6 +24,8 @@ class File {
   static File create(const std::filesystem::path& path);
   // For reading and writing, both as in open_uncached(). Creates the file if it is missing.
   static File open_for_update(const std::filesystem::path& path);
+  // For reading only. It has no descriptor, and `name` is for messages.
+  static File over(std::filesystem::path name, std::shared_ptr<const ByteSource> source);
 
   File(File&& other) noexcept;
   File& operator=(File&& other) noexcept;
@@ -30,11 +35,16 @@ class File {
   int descriptor() const { return descriptor_; }
   bool bypasses_cache() const { return bypasses_cache_; }
   uint64_t size_bytes() const;
+  // Null for a plain file. Where there is one, ask for no more than is wanted: a gap may follow in the same page.
+  const ByteSource* source() const { return source_.get(); }
+  bool holds(uint64_t offset, uint64_t size_bytes) const { return !source_ || source_->holds(offset, size_bytes); }
 
   // Fills all of `destination`; a file that ends first is an error.
   void read_at(uint64_t offset, std::span<std::byte> destination) const;
   // The same, but content with the first `least_bytes`: whole pages can reach past a file's end.
   void read_at_least(uint64_t offset, std::span<std::byte> destination, size_t least_bytes) const;
+  // As read_at(), at any offset and of any size even if the file bypasses the cache, at the price of a copy.
+  void read_unaligned(uint64_t offset, std::span<std::byte> destination) const;
   void write_at(uint64_t offset, std::span<const std::byte> bytes) const;
   // Writes at the file's own position, so it also serves pipes.
   void append(std::span<const std::byte> bytes) const;
@@ -50,6 +60,7 @@ class File {
   std::filesystem::path path_;
   int descriptor_;
   bool bypasses_cache_ = false;
+  std::shared_ptr<const ByteSource> source_;
 };
 
 inline std::span<const std::byte> bytes_of(std::string_view text) { return std::as_bytes(std::span(text)); }

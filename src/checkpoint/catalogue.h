@@ -11,6 +11,8 @@
 
 namespace millrace {
 
+class ShardFolder;
+
 struct Shard {
   std::string file_name;  // Under the model root.
   uint64_t size_bytes = 0;
@@ -42,6 +44,7 @@ struct Catalogue {
 
 // Reads the shards' headers and none of their data. An absent shard matters only if a tensor is then missing.
 Catalogue read_catalogue(const std::filesystem::path& model_root, const ModelConfig& config);
+Catalogue read_catalogue(const ShardFolder& folder, const ModelConfig& config);
 
 // Whether a catalogue that was made earlier has exactly the weights, types and shapes that `config` implies.
 bool catalogue_fits(const Catalogue& catalogue, const ModelConfig& config);

@@ -44,12 +44,17 @@ void check_model_root(const std::filesystem::path& root) {
   }
   if (error) fail("cannot open the model folder {}: {}; check its permissions", quote_path(root), error.message());
   if (!std::filesystem::is_directory(status)) fail("{} is not a folder; {}", quote_path(root), kRemedy);
-  if (!is_absent(root / "config.json")) return;
+  if (!is_absent(metadata_folder(root) / "config.json")) return;
   if (!is_absent(root / "snapshots")) {
     fail("{} is a Hub cache and has no config.json; point --model-root at one of the folders in its snapshots folder",
          quote_path(root));
   }
   fail("{} has no config.json; {}", quote_path(root), kRemedy);
+}
+
+std::filesystem::path metadata_folder(const std::filesystem::path& root) {
+  const std::filesystem::path deltafin = root / "k3-meta";
+  return is_absent(root / "config.json") && !is_absent(deltafin / "config.json") ? deltafin : root;
 }
 
 bool is_absent(const std::filesystem::path& path) {

@@ -13,6 +13,9 @@ namespace millrace {
 // Fails unless `root` is a folder with a config.json.
 void check_model_root(const std::filesystem::path& root);
 
+// Where config.json and the tokenizer lie: `root` itself, or the k3-meta of a Deltafin installation.
+std::filesystem::path metadata_folder(const std::filesystem::path& root);
+
 // A link to nowhere is not absent: it is a broken file.
 bool is_absent(const std::filesystem::path& path);
 

@@ -203,7 +203,9 @@ std::string format_shape(const std::vector<size_t>& shape) {
   return "[" + text + "]";
 }
 
-SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : file_(open_model_file(path)) {
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : SafetensorsFile(open_model_file(path)) {}
+
+SafetensorsFile::SafetensorsFile(File file) : file_(std::move(file)) {
   const std::string text = read_header_text(file_);
   const uint64_t data_offset = sizeof(uint64_t) + text.size();
   HeaderReader reader(file_, data_offset, tensors_);

@@ -31,6 +31,7 @@ std::string format_shape(const std::vector<size_t>& shape);
 class SafetensorsFile {
  public:
   explicit SafetensorsFile(const std::filesystem::path& path);
+  explicit SafetensorsFile(File file);
 
   const File& file() const { return file_; }
   // In file order.

@@ -24,7 +24,7 @@ Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
       backend_(make_backend(options, threads(), cancellation)),
       stored_(stored ? std::move(*stored)
                      : open_stored_model(options.model_root, options.mirrors, options.notice, options.spine,
-                                         cancellation, progress)),
+                                         cancellation, progress, options.downloads)),
       plan_(plan_memory(stored_.config, stored_.catalogue,
                         find_budgets(options.memory_bytes, options.gpu_memory_bytes, backend_->link(), options.notice),
                         options.streaming.cache_bytes)),

@@ -26,6 +26,7 @@ struct EngineOptions {
   std::optional<uint64_t> memory_bytes;
   std::optional<uint64_t> gpu_memory_bytes;  // Only for a backend with a Link.
   std::vector<std::filesystem::path> mirrors;
+  DownloadOptions downloads;
   MatrixForm spine = MatrixForm::kPacked;  // Packed where there are packs. Only int8 changes the output.
   StreamingOptions streaming;
   bool keeps_usage = false;  // Reads and adds to this user's usage counts.

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "base/file.h"
@@ -21,6 +22,10 @@ struct DriveRead {
   // Called once, on the drive's own thread, with the bytes read (fewer at the file's end) or minus an errno. It may
   // submit more reads. It must keep the destination alive, since a hung read can outlive the Drive.
   std::function<void(int64_t result)> done;
+  // For a file with a ByteSource: the bytes that count, and where the words for a failure go. `done` keeps that alive.
+  uint64_t lead_bytes = 0;
+  uint64_t wanted_bytes = 0;
+  std::string* failure = nullptr;
 };
 
 // Asynchronous reads from one device. Destroying it abandons the reads that have not ended.
@@ -34,7 +39,7 @@ class Drive {
   virtual void submit(DriveRead read) = 0;
 };
 
-// A pool of threads that call pread. It works everywhere.
+// A pool of threads that call pread. It works everywhere, and alone can read a file that has a ByteSource.
 std::unique_ptr<Drive> make_pread_drive();
 
 // Null where io_uring is missing or forbidden, as in most containers.

@@ -255,7 +255,8 @@ Manifest describe_shards(const fs::path& root, const ModelConfig& config, const 
 }  // namespace
 
 StoredModel open_stored_model(const fs::path& model_root, std::span<const fs::path> mirrors, const Notice& notice,
-                              MatrixForm spine, const Cancellation& cancellation, const ByteProgress& progress) {
+                              MatrixForm spine, const Cancellation& cancellation, const ByteProgress& progress,
+                              const DownloadOptions& /*downloads*/) {
   // Held back, so that a model that fails to open gives its error alone.
   std::vector<std::string> lines;
   const Notice keep = [&](const std::string& line) { lines.push_back(line); };

@@ -25,6 +25,11 @@ struct StoredModel {
   std::vector<PackFolder> pack_folders;  // The first is in the model's own folder.
 };
 
+// For the experts that an installation lacks.
+struct DownloadOptions {
+  std::optional<uint64_t> disk_cache_bytes;  // By default as set-up recorded, or else what the disk has room for.
+};
+
 // Opens the placement of `model_root` if it has one, and else its shards. Each of `mirrors` is a folder with plain
 // copies of shards. The map lists only the drives and homes that were found, and fails to open if that leaves a weight
 // without one. While it lives, `place` frees nothing that it refers to.
@@ -35,6 +40,6 @@ StoredModel open_stored_model(const std::filesystem::path& model_root,
                               std::span<const std::filesystem::path> mirrors = {}, const Notice& notice = {},
                               MatrixForm spine = MatrixForm::kPacked,
                               const Cancellation& cancellation = Cancellation::never(),
-                              const ByteProgress& progress = {});
+                              const ByteProgress& progress = {}, const DownloadOptions& downloads = {});
 
 }  // namespace millrace

@@ -33,10 +33,18 @@ struct Extent {
   std::vector<Home> homes;           // Never empty.
 };
 
+enum class DriveKind : uint8_t {
+  kPlain,
+  kLoose,      // Some of its files have a ByteSource.
+  kDownloads,  // Experts from the Hub that were kept on disk. One that is gone or damaged is fetched again.
+  kHub,
+};
+
 struct DriveInfo {
   std::string name;  // For messages: the folder on it.
   bool bypasses_cache = false;
   double bytes_per_second = 0;  // A first guess for the scheduler; 0 if unknown.
+  DriveKind kind = DriveKind::kPlain;
 };
 
 // Memory that holds a range's first page at `offset`, and the rest after it.
@@ -58,6 +66,8 @@ class WeightMap {
   virtual std::optional<Loan> loan_of(const ShardRange& /*range*/) const { return std::nullopt; }
   // Throws the Error for a range that none of its homes delivered.
   virtual void fail_read(const ShardRange& /*range*/, const std::string& failure) const { throw Error(failure); }
+  // What the threads that read have had to tell the user since the last call.
+  virtual std::vector<std::string> take_notices() const { return {}; }
 };
 
 }  // namespace millrace
