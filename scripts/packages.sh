@@ -16,6 +16,8 @@ build   library:nlohmann_json  nlohmann-json3-dev  nlohmann-json
 build   library:CLI11          libcli11-dev        cli11
 build   library:fmt            libfmt-dev          fmt
 build   linux-library:libedit  libedit-dev         libedit
+build   linux-library:libcurl  libcurl4-openssl-dev curl
+build   library:libcrypto      libssl-dev          openssl
 test    library:gtest          libgtest-dev        googletest
 test    library:gmock          libgmock-dev        googletest
 python  python:ensurepip       python3-venv        python
