@@ -20,6 +20,7 @@ build   linux-library:libcurl  libcurl4-openssl-dev curl
 build   library:libcrypto      libssl-dev          openssl
 test    library:gtest          libgtest-dev        googletest
 test    library:gmock          libgmock-dev        googletest
+test    command:openssl        openssl             openssl
 python  python:ensurepip       python3-venv        python
 lint    command:git            git                 git
 lint    command:clang-format   clang-format        clang-format

@@ -138,7 +138,10 @@ CURLcode drive(CURLM* multi, Transfer& transfer, double stall_seconds) {
   const bool proxy_refused = proxy_status >= 300;
   const std::string reason =
       proxy_refused ? fmt::format("the proxy answered {}", proxy_status) : curl_easy_strerror(code);
-  if (proxy_refused || sent_bytes == 0 || code == CURLE_COULDNT_CONNECT || code == CURLE_SSL_CONNECT_ERROR) {
+  // Bytes may have gone to a proxy, or into an old connection that proved dead.
+  const bool unconnected = code == CURLE_COULDNT_RESOLVE_HOST || code == CURLE_COULDNT_RESOLVE_PROXY ||
+                           code == CURLE_COULDNT_CONNECT || code == CURLE_SSL_CONNECT_ERROR;
+  if (proxy_refused || unconnected || sent_bytes == 0) {
     throw Setback(Setback::Kind::kUnreachable, fmt::format("cannot connect to {} ({})", server, reason));
   }
   throw Setback(Setback::Kind::kTransient, fmt::format("the connection to {} failed ({})", server, reason));

@@ -7,6 +7,7 @@
 
 #include "base/stopwatch.h"
 #include "base/units.h"
+#include "hub/names.h"
 #include "hub/setback.h"
 
 namespace millrace {
@@ -47,7 +48,7 @@ std::string explanation(const HttpResponse& response, const HubSettings& setting
       response.url.origin != settings.endpoint.origin) {
     return "";
   }
-  return " with " + quote(message);
+  return " with " + quote_remote(message);
 }
 
 }  // namespace
@@ -95,8 +96,9 @@ void HubClient::hold_back(const HttpResponse& response) {
     const double wait_seconds = asked_seconds.value_or(back_off_seconds(limit.waits++, kMaxGuessedWaitSeconds));
     limit.ends_seconds = now + wait_seconds;
     lock.unlock();
+    const bool token_helps = http_.settings().token.empty() && response.url.origin == endpoint().origin;
     tell(fmt::format("{}; waiting {}{}", cause, format_duration(wait_seconds),
-                     http_.settings().token.empty() ? " (a token in HF_TOKEN raises the limit)" : ""));
+                     token_helps ? " (a token in HF_TOKEN raises the limit)" : ""));
   }
   throw Setback(Setback::Kind::kRateLimited, cause);
 }

@@ -64,7 +64,7 @@ void add_files(const Page& page, std::vector<RemoteFile>& files) {
   for (const Json& entry : entries) {
     const std::string path = text_of(member(entry, "path"));
     if (!is_safe_path(path)) {
-      fail("{} lists the unsafe path {}; use another repository or HF_ENDPOINT", page.subject, quote(path));
+      fail("{} lists the unsafe path {}; use another repository or HF_ENDPOINT", page.subject, quote_remote(path));
     }
     if (text_of(member(entry, "type")) != "file") continue;
     if (files.size() == kMaxFiles) fail("{} has over {} files; use another repository", page.subject, kMaxFiles);

@@ -59,6 +59,15 @@ bool is_safe_path(std::string_view path) {
   });
 }
 
+std::string quote_remote(std::string_view text) {
+  std::string ascii;
+  for (const char character : quote(text)) {
+    const auto byte = static_cast<unsigned char>(character);
+    ascii += byte < 0x80 ? std::string(1, character) : fmt::format("\\x{:02x}", byte);
+  }
+  return ascii;
+}
+
 void check_repository_name(std::string_view name) {
   const std::vector<std::string_view> parts = parts_of(name);
   if (parts.size() > 2 || !std::ranges::all_of(parts, is_name_part)) {

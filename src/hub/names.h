@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <string_view>
 
 namespace millrace {
@@ -10,6 +11,9 @@ bool is_sha256(std::string_view text);
 
 // Whether `path` stays within any folder that it is appended to, and is fit to print.
 bool is_safe_path(std::string_view path);
+
+// As quote(), for a server's words: all but ASCII is escaped too.
+std::string quote_remote(std::string_view text);
 
 // These throw an Error for text that would change the meaning of a URL.
 void check_repository_name(std::string_view name);

@@ -4,6 +4,7 @@
 //   verify                                  lists, reads every file, and prints whether it matches its digest
 //   read PATH FILE_BYTES OFFSET BYTES OUT   writes a range to the file OUT
 //   start PATH FILE_BYTES OFFSET BYTES OUT  the same on a new thread
+//   refuse PATH FILE_BYTES                  reads into a sink that throws
 //   join                                    waits for those threads
 //
 // Each step ends by printing "done" or what it threw. Notices go to standard error, and SIGINT cancels.
@@ -46,6 +47,10 @@ void run_step(Repository& repository, const Fields& step, std::vector<std::futur
     }
   } else if (step[0] == "read") {
     read_to_file(repository, step);
+  } else if (step[0] == "refuse") {
+    const RemoteFile file{step.at(1), std::stoull(step.at(2))};
+    const auto refuse = [](std::span<const std::byte>) { fail("the sink refuses"); };
+    repository.read(file, 0, file.size_bytes, refuse, cancellation);
   } else if (step[0] == "start") {
     threads.push_back(std::async(std::launch::async, read_to_file, std::ref(repository), step));
   } else {

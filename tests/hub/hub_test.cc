@@ -1,4 +1,4 @@
-// What needs no server. test_hub.py has the rest.
+// What needs no server. The Python tests have the rest.
 
 #include <gtest/gtest.h>
 
