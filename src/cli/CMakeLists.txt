@@ -4,6 +4,7 @@ find_library(EDIT_LIBRARY edit REQUIRED)
 millrace_layer(cli
   SOURCES
     benchmark_command.cc
+    benchmark_prompt.cc
     benchmark_report.cc
     chat_command.cc
     command_line.cc

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "checkpoint/synth.h"
+#include "cli/benchmark_prompt.h"
 #include "cli/benchmark_report.h"
 #include "cli/commands.h"
 #include "cli/console.h"
@@ -33,6 +34,7 @@ class BenchmarkCommand final : public Command {
   void declare(Options& options) override {
     declare_engine_options(options, engine_);
     default_model_root_ = engine_.model_root;
+    prompt_.declare(options);
     options.whole("--prompt-tokens", prompt_tokens_, 1, kMaxTokens, "Length of the random prompt (default: 128)");
     options.whole("--max-new", decode_tokens_, 1, kMaxTokens, "Decode passes to time (default: 16)");
     options.whole("--reps", repetitions_, 1, kMaxRepetitions, "Timed runs of each arm (default: 3)");
@@ -56,6 +58,7 @@ class BenchmarkCommand final : public Command {
 
   void check() const override {
     full_depth_.check();
+    prompt_.check(full_depth_.is_chosen(), prompt_tokens_.has_value(), benchmark_.generated_routes);
     for (const auto& [name, given] : {std::pair("--arm", !arm_texts_.empty()),
                                       {"--reps", repetitions_.has_value()},
                                       {"--emulate-scale", benchmark_.scale != 1.0},
@@ -80,6 +83,7 @@ class BenchmarkCommand final : public Command {
     benchmark_.prompt_tokens = prompt_tokens_.value_or(benchmark_.prompt_tokens);
     benchmark_.decode_tokens = decode_tokens_.value_or(benchmark_.decode_tokens);
     benchmark_.repetitions = repetitions_.value_or(benchmark_.repetitions);
+    prompt_.apply(engine_.model_root, benchmark_);
     engine_.streaming.cache_bytes = 0;  // Each arm makes its own.
     const std::unique_ptr<Engine> engine = open_engine(engine_);
     const std::string model = engine->compute_description();
@@ -146,6 +150,7 @@ class BenchmarkCommand final : public Command {
   EngineOptions engine_;
   std::filesystem::path default_model_root_;
   BenchmarkOptions benchmark_;
+  BenchmarkPrompt prompt_;
   std::optional<size_t> prompt_tokens_;
   std::optional<size_t> decode_tokens_;
   std::optional<size_t> repetitions_;

@@ -67,7 +67,8 @@ std::string BenchmarkReport::text() const {
                                       ? "INJECTED, with their predictions, from a generator fitted to published figures"
                                       : "the model's own");
   text += ceilings_text(result.ceilings);
-  text += fmt::format("Every run gave the logits of plain reads. Times are the median of {}.\n", options.repetitions);
+  text += fmt::format("Every run gave the logits of plain reads{}. Times are the median of {}.\n",
+                      options.check_output ? ", and the expected output" : "", options.repetitions);
   for (size_t index = 0; index < result.arms.size(); ++index) {
     const ArmResult& arm = result.arms[index];
     text +=
@@ -94,6 +95,7 @@ std::string BenchmarkReport::json() const {
                                    {"memory_bytes_per_second", result.ceilings.memory_bytes_per_second},
                                    {"operations_per_second", result.ceilings.operations_per_second},
                                    {"link_bytes_per_second", result.ceilings.link_bytes_per_second},
+                                   {"ids", result.ids},
                                    {"arms", arms}};
   if (spine != MatrixForm::kShipped) report.update(spine_json(spine));
   return json_line(report);

@@ -40,6 +40,10 @@ int main(int argc, char** argv) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   try {
+    // Scripts written for Deltafin ask for it, with options that the parser would complain of first.
+    if (argc > 1 && std::string_view(argv[1]) == "serve") {
+      fail("this version has no server; use millrace chat or millrace run meanwhile");
+    }
     const std::array commands = {
         CommandEntry{"run", "Continue a prompt", make_run_command()},
         CommandEntry{"chat", "Hold a conversation", make_chat_command()},

@@ -13,21 +13,6 @@
 namespace millrace {
 namespace {
 
-// Takes "1,2,3", and also the JSON array that `tokenize` prints.
-std::vector<TokenId> parse_ids(std::string_view list) {
-  list = trimmed(list);
-  if (list.starts_with('[') && list.ends_with(']')) list = trimmed(list.substr(1, list.size() - 2));
-  std::vector<TokenId> ids;
-  if (list.empty()) return ids;
-  for (const std::string_view word : split_list(list)) {
-    const std::optional<uint64_t> id = parse_whole_number(word);
-    if (!id || *id > std::numeric_limits<TokenId>::max())
-      fail("token id {} is out of range or not a whole number", quote(word));
-    ids.push_back(static_cast<TokenId>(*id));
-  }
-  return ids;
-}
-
 // If every line ends in CRLF, an editor chose that, not the author. Mixed endings are content.
 std::string with_plain_line_ends(std::string text) {
   std::string plain;
@@ -42,6 +27,20 @@ std::string with_plain_line_ends(std::string text) {
 }
 
 }  // namespace
+
+std::vector<TokenId> parse_ids(std::string_view list) {
+  list = trimmed(list);
+  if (list.starts_with('[') && list.ends_with(']')) list = trimmed(list.substr(1, list.size() - 2));
+  std::vector<TokenId> ids;
+  if (list.empty()) return ids;
+  for (const std::string_view word : split_list(list)) {
+    const std::optional<uint64_t> id = parse_whole_number(word);
+    if (!id || *id > std::numeric_limits<TokenId>::max())
+      fail("token id {} is out of range or not a whole number", quote(word));
+    ids.push_back(static_cast<TokenId>(*id));
+  }
+  return ids;
+}
 
 void check_utf8(std::string_view text, std::string_view source) {
   if (const auto offset = find_invalid_utf8(text)) {

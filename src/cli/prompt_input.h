@@ -14,6 +14,9 @@ namespace millrace {
 // Several times the text that a million tokens hold.
 inline constexpr uint64_t kMaxPromptInputBytes = 64 * kMiB;
 
+// Takes "1,2,3", and also the JSON array that `tokenize` prints.
+std::vector<TokenId> parse_ids(std::string_view list);
+
 // Fails unless `text` is UTF-8, naming `source`.
 void check_utf8(std::string_view text, std::string_view source);
 

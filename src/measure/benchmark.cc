@@ -25,7 +25,10 @@ class Benchmark {
       : engine_(engine),
         options_(options),
         progress_(progress),
-        workload_(engine, options.prompt_tokens, options.decode_tokens, options.seed, options.generated_routes) {}
+        workload_(engine,
+                  options.prompt.empty() ? random_prompt(engine.config(), options.prompt_tokens, options.seed)
+                                         : options.prompt,
+                  options.decode_tokens, options.seed, options.generated_routes) {}
 
   BenchmarkResult run() {
     ceilings_ = measure_ceilings(engine_.backend(), engine_.threads(), engine_.cancellation(),
@@ -34,6 +37,9 @@ class Benchmark {
     engine_.reopen(engine_.stored().map, make_drives(*engine_.stored().map), {.cache_bytes = 0, .read_ahead = 0});
     const Passes brief = workload_.run_briefly({});
     const Passes expected = workload_.run({.progress = progress_of("reference run")});
+    std::vector<TokenId> ids;
+    for (const Workload::Pass& pass : std::span(expected).first(options_.decode_tokens)) ids.push_back(pass.likeliest);
+    if (options_.check_output) options_.check_output(ids);
     prompt_scale_ = scale_for(expected.front().stats, 0);
     decode_scale_ = scale_for(total_of(std::span(expected).subspan(1)), options_.prompt_tokens);
 
@@ -51,7 +57,7 @@ class Benchmark {
       }
     }
 
-    BenchmarkResult result{ceilings_};
+    BenchmarkResult result{.ceilings = ceilings_, .ids = ids};
     for (size_t index = 0; index < runs.size(); ++index) result.arms.push_back(summarize(index, runs[index]));
     return result;
   }

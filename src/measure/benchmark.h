@@ -32,6 +32,9 @@ struct BenchmarkOptions {
   // the floor's read term, over all the drives, is kAutoReadToCompute times its compute term.
   std::optional<double> scale = 1;
   std::vector<BenchmarkArm> arms;
+  std::vector<TokenId> prompt;  // Empty for a random one. Otherwise `prompt_tokens` is its length.
+  // Given the decoded tokens before any arm is timed, and throws if they are wrong. May be empty.
+  std::function<void(const std::vector<TokenId>& ids)> check_output;
 };
 
 inline constexpr double kAutoReadToCompute = 4;
@@ -59,6 +62,7 @@ struct ArmResult {
 struct BenchmarkResult {
   Ceilings ceilings;  // Of this machine, and of its real drives unless others are emulated.
   std::vector<ArmResult> arms;
+  std::vector<TokenId> ids;  // What every run decoded.
 };
 
 struct BenchmarkProgress {

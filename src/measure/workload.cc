@@ -26,18 +26,23 @@ struct Follower final : PassObserver {
 
 }  // namespace
 
-Workload::Workload(Engine& engine, size_t prompt_tokens, size_t decode_tokens, uint64_t seed, bool generated_routes,
-                   size_t routed_experts)
-    : engine_(engine), decode_tokens_(decode_tokens) {
-  const ModelConfig& config = engine.config();
+std::vector<TokenId> random_prompt(const ModelConfig& config, size_t tokens, uint64_t seed) {
   Random random(seed);
-  while (prompt_.size() < prompt_tokens) prompt_.push_back(static_cast<TokenId>(random.below(config.vocab_size)));
+  std::vector<TokenId> prompt;
+  while (prompt.size() < tokens) prompt.push_back(static_cast<TokenId>(random.below(config.vocab_size)));
+  return prompt;
+}
+
+Workload::Workload(Engine& engine, std::vector<TokenId> prompt, size_t decode_tokens, uint64_t seed,
+                   bool generated_routes, size_t routed_experts)
+    : engine_(engine), prompt_(std::move(prompt)), decode_tokens_(decode_tokens) {
+  const ModelConfig& config = engine.config();
   check_tokens(config, prompt_, decode_tokens);
   if (!generated_routes) return;
   ModelConfig routed = config;
   if (routed_experts > 0) routed.moe.experts = routed_experts;
   ThreadPool pool(engine.threads(), engine.cancellation());
-  const size_t positions = prompt_tokens + decode_tokens;
+  const size_t positions = prompt_.size() + decode_tokens;
   routes_ = tabulate_routes(routed, seed, 0, positions, pool);
   const size_t next_text = round_up(positions, RouteGenerator::kTextPositions);
   brief_routes_ = tabulate_routes(routed, seed, next_text, kBriefPromptTokens + 1, pool);
@@ -63,12 +68,12 @@ std::vector<Workload::Pass> Workload::run(std::span<const TokenId> prompt, size_
   };
   const auto timed_pass = [&](std::span<const TokenId> tokens) {
     const PassShare share{&sequence, tokens};
-    return Pass{engine_.timed_pass({&share, 1}, follower), follower.checksum};
+    return Pass{engine_.timed_pass({&share, 1}, follower), follower.checksum, follower.likeliest};
   };
 
   std::vector<Pass> parts(prompt_passes.size());
   std::transform(prompt_passes.begin(), prompt_passes.end(), parts.begin(), timed_pass);
-  std::vector<Pass> passes = {{total_of(parts), follower.checksum}};
+  std::vector<Pass> passes = {{total_of(parts), follower.checksum, follower.likeliest}};
   for (size_t index = 0; index < decode_tokens; ++index) {
     if (hooks.before_decoding) hooks.before_decoding(index);
     const TokenId token = follower.likeliest;

@@ -9,12 +9,15 @@
 
 namespace millrace {
 
-// A seeded prompt and its greedy continuation, which no stop token ends, so that every run does the same work.
+std::vector<TokenId> random_prompt(const ModelConfig& config, size_t tokens, uint64_t seed);
+
+// A prompt and its greedy continuation, which no stop token ends, so that every run does the same work.
 class Workload {
  public:
   struct Pass {
     PhaseStats stats;
     uint64_t logits_checksum = 0;
+    TokenId likeliest = 0;
   };
 
   struct Hooks {
@@ -24,8 +27,13 @@ class Workload {
   };
 
   // Generated routes keep to each layer's first `routed_experts`; 0 is all.
-  Workload(Engine& engine, size_t prompt_tokens, size_t decode_tokens, uint64_t seed, bool generated_routes,
+  Workload(Engine& engine, std::vector<TokenId> prompt, size_t decode_tokens, uint64_t seed, bool generated_routes,
            size_t routed_experts = 0);
+  // With a random prompt.
+  Workload(Engine& engine, size_t prompt_tokens, size_t decode_tokens, uint64_t seed, bool generated_routes,
+           size_t routed_experts = 0)
+      : Workload(engine, random_prompt(engine.config(), prompt_tokens, seed), decode_tokens, seed, generated_routes,
+                 routed_experts) {}
   Workload(const Workload&) = delete;
   Workload& operator=(const Workload&) = delete;
   ~Workload();
