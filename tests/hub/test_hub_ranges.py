@@ -96,6 +96,7 @@ def part(content_range, body=b"x" * 10, **headers):
     [
         (part("bytes 11-19/300000", b"x" * 9), "wrong range"),
         (part("bytes 9-18/300000"), "wrong range"),
+        (part("bytes 9-19/300000", b"x" * 11, **{"Content-Length": None}), "wrong range"),
         (part("bytes 10-20/300000", b"x" * 11), "wrong range"),
         (part("bytes 10-9/300000", b""), "wrong range"),
         (part("bytes 10-19/300000", b"x" * 11), "wrong range"),
