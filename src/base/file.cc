@@ -10,11 +10,15 @@
 
 #include "base/error.h"
 #include "base/host_memory.h"
+#include "base/platform.h"
 #include "base/units.h"
 #include "base/utf8_encoding.h"
 
 namespace millrace {
 namespace {
+
+// macOS refuses a read or a write of 2 GiB, where Linux does a part of it.
+constexpr size_t kMaxTransferBytes = kGiB;
 
 [[noreturn]] void fail_with_errno(std::string_view action, const std::filesystem::path& path, int code = errno) {
   const char* remedy = "check the drive and try again";
@@ -38,22 +42,18 @@ struct stat status_of(const File& file) {
 }
 
 bool try_to_bypass_cache(int descriptor) {
-#ifdef __APPLE__
-  return ::fcntl(descriptor, F_NOCACHE, 1) == 0;
-#else
-  if (::fcntl(descriptor, F_SETFL, O_DIRECT) != 0) return false;
+  if (!platform::bypass_cache(descriptor)) return false;
   // Some file systems accept the flag and refuse the reads.
   const HostMemory probe(kPageBytes);
   if (::pread(descriptor, probe.data(), kPageBytes, 0) >= 0 || errno != EINVAL) return true;
   ::fcntl(descriptor, F_SETFL, 0);
   return false;
-#endif
 }
 
 template <typename WriteSome>
 void write_all(const File& file, std::span<const std::byte> bytes, WriteSome write_some) {
   for (size_t done = 0; done < bytes.size();) {
-    const ssize_t count = write_some(bytes.subspan(done), done);
+    const ssize_t count = write_some(bytes.subspan(done, std::min(bytes.size() - done, kMaxTransferBytes)), done);
     if (count < 0 && errno != EINTR) fail_with_errno("write", file.path());
     if (count > 0) done += static_cast<size_t>(count);
   }
@@ -158,8 +158,9 @@ void File::read_at(uint64_t offset, std::span<std::byte> destination) const {
 void File::read_at_least(uint64_t offset, std::span<std::byte> destination, size_t least_bytes) const {
   if (source_) return source_->read(offset, destination.first(least_bytes));
   for (size_t done = 0; done < least_bytes;) {
+    const size_t wanted_bytes = std::min(destination.size() - done, kMaxTransferBytes);
     const ssize_t count =
-        ::pread(descriptor_, destination.data() + done, destination.size() - done, static_cast<off_t>(offset + done));
+        ::pread(descriptor_, destination.data() + done, wanted_bytes, static_cast<off_t>(offset + done));
     if (count == 0) fail("{} ends early, at byte {}; download or copy it again", quote_path(path_), offset + done);
     if (count < 0 && errno != EINTR) fail_with_errno("read", path_);
     if (count > 0) done += static_cast<size_t>(count);
@@ -197,17 +198,11 @@ void File::resize(uint64_t size_bytes) const {
 }
 
 void File::sync() const {
-#ifdef __APPLE__
-  // There, fsync leaves the bytes in the drive's own cache.
-  if (::fcntl(descriptor_, F_FULLFSYNC) == 0) return;
-#endif
-  if (::fsync(descriptor_) != 0) fail_with_errno("write", path_);
+  if (!platform::flush_to_drive(descriptor_)) fail_with_errno("write", path_);
 }
 
-void File::drop_cached([[maybe_unused]] uint64_t offset, [[maybe_unused]] uint64_t size_bytes) const {
-#ifndef __APPLE__
-  ::posix_fadvise(descriptor_, static_cast<off_t>(offset), static_cast<off_t>(size_bytes), POSIX_FADV_DONTNEED);
-#endif
+void File::drop_cached(uint64_t offset, uint64_t size_bytes) const {
+  platform::drop_cached(descriptor_, offset, size_bytes);
 }
 
 std::string read_text_file(const std::filesystem::path& path, uint64_t limit_bytes) {

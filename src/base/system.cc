@@ -17,6 +17,7 @@
 #endif
 
 #include "base/error.h"
+#include "base/platform.h"
 #include "base/units.h"
 
 namespace millrace {
@@ -122,11 +123,7 @@ std::optional<std::string> environment_variable(const char* name) {
 std::filesystem::path user_data_folder() {
   if (const auto data = environment_variable("XDG_DATA_HOME")) return std::filesystem::path(*data) / "millrace";
   const std::filesystem::path home = environment_variable("HOME").value_or(".");
-#ifdef __APPLE__
-  return home / "Library/Application Support/millrace";
-#else
-  return home / ".local/share/millrace";
-#endif
+  return home / platform::data_folder() / "millrace";
 }
 
 }  // namespace millrace

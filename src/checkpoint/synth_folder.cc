@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/file_lock.h"
+#include "base/platform.h"
 #include "base/units.h"
 #include "checkpoint/model_folder.h"
 #include "checkpoint/synth.h"
@@ -34,11 +35,7 @@ struct stat status_of(const std::filesystem::path& path) {
 }
 
 std::string record_line(const std::string& name, const struct stat& status) {
-#ifdef __APPLE__
-  const timespec& modified = status.st_mtimespec;
-#else
-  const timespec& modified = status.st_mtim;
-#endif
+  const timespec modified = platform::modified_time(status);
   return fmt::format("{} {} {}.{:09}\n", name, status.st_size, modified.tv_sec, modified.tv_nsec);
 }
 

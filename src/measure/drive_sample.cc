@@ -14,6 +14,7 @@
 
 #include "base/error.h"
 #include "base/host_memory.h"
+#include "base/platform.h"
 #include "base/random.h"
 #include "base/stopwatch.h"
 #include "base/system.h"
@@ -135,11 +136,7 @@ class TrialFile {
     if (::ftruncate(writer_, kPageBytes) != 0) fail_to_write(errno);
     File reader = File::open_uncached(name_.empty() ? fmt::format("/proc/self/fd/{}", writer_) : name_);
     remove_name();
-#ifdef __APPLE__
-    ::fcntl(writer_, F_NOCACHE, 1);
-#else
-    if (reader.bypasses_cache()) ::fcntl(writer_, F_SETFL, O_DIRECT);
-#endif
+    if (reader.bypasses_cache()) platform::bypass_cache(writer_);
     return reader;
   }
 
@@ -246,10 +243,8 @@ DriveSample take_drive_sample(const fs::path& folder, std::optional<uint64_t> si
   for (const auto& file : sample.files) {
     if (file->bypasses_cache()) continue;
     if (caching == Caching::kBypassed) sample.caching = Caching::kDropped;
-#ifndef __APPLE__
     // Read-ahead would fill the cache with pages that a later read finds there.
-    ::posix_fadvise(file->descriptor(), 0, 0, POSIX_FADV_RANDOM);
-#endif
+    platform::expect_random_reads(file->descriptor());
   }
   return sample;
 }

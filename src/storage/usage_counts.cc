@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/file_lock.h"
+#include "base/platform.h"
 #include "base/system.h"
 #include "storage/checksum.h"
 #include "storage/packs/pack_file.h"
@@ -112,11 +113,7 @@ std::filesystem::path user_state_folder() {
   if (chosen.is_absolute()) return chosen / "millrace";
   const std::optional<std::string> home = environment_variable("HOME");
   if (!home) fail("there is no folder for usage counts; set HOME or XDG_STATE_HOME");
-#ifdef __APPLE__
-  return std::filesystem::path(*home) / "Library/Application Support/millrace";
-#else
-  return std::filesystem::path(*home) / ".local/state/millrace";
-#endif
+  return std::filesystem::path(*home) / platform::state_folder() / "millrace";
 }
 
 }  // namespace

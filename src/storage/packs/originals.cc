@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <chrono>
 
 #include "base/error.h"
+#include "base/platform.h"
 #include "storage/checksum.h"
 #include "storage/placement/extent_io.h"
 
@@ -50,14 +50,14 @@ uint64_t Originals::stamp_of(const std::string& name) const {
   const ShardRange& range = model_.catalogue.trunk.at(name).range;
   const Shard& shard = model_.catalogue.shards[range.shard];
   const std::filesystem::path path = model_.pack_folders.front().path.parent_path() / shard.file_name;
-  std::error_code error;
-  const auto changed = std::chrono::file_clock::to_sys(std::filesystem::last_write_time(path, error));
-  if (error) return 0;
+  struct stat status {};
+  if (::stat(path.c_str(), &status) != 0) return 0;
   // Some archives and images give every file the same time.
   const std::optional<uint64_t> first_bytes = try_checksum(
       File::open(path), range.offset, std::min<uint64_t>(range.size_bytes, kPageBytes), HostMemory(2 * kPageBytes));
-  const auto nanoseconds = std::chrono::duration_cast<std::chrono::nanoseconds>(changed.time_since_epoch()).count();
-  return checksum_of_words(std::array{shard.size_bytes, static_cast<uint64_t>(nanoseconds), first_bytes.value_or(0)});
+  const timespec changed = platform::modified_time(status);
+  const uint64_t nanoseconds = static_cast<uint64_t>(changed.tv_sec) * 1'000'000'000 + changed.tv_nsec;
+  return checksum_of_words(std::array{shard.size_bytes, nanoseconds, first_bytes.value_or(0)});
 }
 
 Originals::Likeness Originals::compare(const PackIndex::Entry& entry) const {

@@ -8,6 +8,7 @@
 #include <cerrno>
 
 #include "base/error.h"
+#include "base/platform.h"
 #include "base/units.h"
 #include "storage/placement/drive_folder.h"
 
@@ -26,14 +27,10 @@ void check(const std::error_code& error, std::string_view action, const fs::path
 void sync_folder_of(const fs::path& path) {
   const int folder = ::open(fs::absolute(path).parent_path().c_str(), O_RDONLY | O_CLOEXEC);
   if (folder < 0) return;
-  int result = -1;
-#ifdef __APPLE__
-  result = ::fcntl(folder, F_FULLFSYNC);
-#endif
-  if (result != 0) result = ::fsync(folder);
+  const bool flushed = platform::flush_to_drive(folder);
   const int code = errno;
   ::close(folder);
-  if (result != 0 && (code == EIO || code == ENOSPC)) check({code, std::generic_category()}, "record", path);
+  if (!flushed && (code == EIO || code == ENOSPC)) check({code, std::generic_category()}, "record", path);
 }
 
 bool reads_back_as(const fs::path& path, std::string_view content) {
@@ -97,23 +94,15 @@ void DiskAccess::sync(const File& file) {
 }
 
 void DiskAccess::resize(const File& file, uint64_t size_bytes) {
-#ifdef __linux__
   // Direct writes run side by side only into space that the file has already. The writes report a lack of it.
   if (const uint64_t old_bytes = file.size_bytes(); size_bytes > old_bytes) {
-    ::fallocate(file.descriptor(), 0, static_cast<off_t>(old_bytes), static_cast<off_t>(size_bytes - old_bytes));
+    platform::reserve_space(file.descriptor(), old_bytes, size_bytes - old_bytes);
   }
-#endif
   file.resize(size_bytes);
 }
 
 bool DiskAccess::punch_hole(const File& file, uint64_t offset, uint64_t size_bytes) {
-#ifdef __APPLE__
-  fpunchhole_t hole = {.fp_offset = static_cast<off_t>(offset), .fp_length = static_cast<off_t>(size_bytes)};
-  return ::fcntl(file.descriptor(), F_PUNCHHOLE, &hole) == 0;
-#else
-  return ::fallocate(file.descriptor(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
-                     static_cast<off_t>(size_bytes)) == 0;
-#endif
+  return platform::punch_hole(file.descriptor(), offset, size_bytes);
 }
 
 void DiskAccess::replace(const fs::path& path, std::string_view content) {

@@ -1,18 +1,12 @@
 #include "storage/placement/drive_folder.h"
 
 #include <sys/stat.h>
-#ifdef __APPLE__
-#include <sys/mount.h>
-#else
-#include <mntent.h>
-#endif
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
-#include <memory>
 
 #include "base/error.h"
+#include "base/platform.h"
 #include "checkpoint/model_folder.h"
 #include "storage/placement/record.h"
 
@@ -57,29 +51,7 @@ std::optional<uint64_t> read_drive_id(const fs::path& drive_path, uint64_t place
   return std::nullopt;
 }
 
-// A network file system is left out, since a look at one that hangs would hang too.
-std::vector<fs::path> mount_points() {
-  std::vector<fs::path> points;
-#ifdef __APPLE__
-  struct statfs* mounts = nullptr;
-  const int count = ::getmntinfo(&mounts, MNT_NOWAIT);
-  for (int index = 0; index < count; ++index) {
-    if ((mounts[index].f_flags & MNT_LOCAL) != 0) points.emplace_back(mounts[index].f_mntonname);
-  }
-#else
-  const auto close_table = [](FILE* table) { ::endmntent(table); };
-  const std::unique_ptr<FILE, decltype(close_table)> table(::setmntent("/proc/self/mounts", "re"), close_table);
-  mntent entry{};
-  std::array<char, 16 * kKiB> text{};
-  while (table && ::getmntent_r(table.get(), &entry, text.data(), static_cast<int>(text.size())) != nullptr) {
-    const std::string_view type = entry.mnt_type;
-    if (std::string_view(entry.mnt_fsname).starts_with("/dev/") || type == "zfs" || type == "tmpfs") {
-      points.emplace_back(entry.mnt_dir);
-    }
-  }
-#endif
-  return points;
-}
+std::vector<fs::path> mount_points() { return platform::local_mount_points(); }
 
 std::vector<std::optional<fs::path>> find_drives(const Manifest& manifest, const fs::path& root,
                                                  std::span<const fs::path> first_choices,
