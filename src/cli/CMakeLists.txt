@@ -8,6 +8,8 @@ millrace_layer(cli
     benchmark_report.cc
     chat_command.cc
     command_line.cc
+    completions.cc
+    completions_command.cc
     console.cc
     drives_command.cc
     full_depth_command.cc
@@ -29,10 +31,10 @@ millrace_layer(cli
     stats_report.cc
     synth_command.cc
     tokenize_command.cc
+    upgrade_command.cc
   USES engine measure packing text
   LIBRARIES CLI11::CLI11 nlohmann_json::nlohmann_json ${EDIT_LIBRARY})
 set_source_files_properties(command_line.cc PROPERTIES COMPILE_DEFINITIONS MILLRACE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(millrace_cli PRIVATE millrace_upgrade)
 
-add_executable(millrace main.cc)
-target_link_libraries(millrace PRIVATE millrace_cli)
-set_target_properties(millrace PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+millrace_program(SOURCES main.cc LIBRARIES millrace_cli)

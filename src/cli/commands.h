@@ -19,5 +19,8 @@ std::unique_ptr<Command> make_tokenize_command();
 std::unique_ptr<Command> make_synth_command();
 std::unique_ptr<Command> make_benchmark_command();
 std::unique_ptr<Command> make_drives_command();
+std::unique_ptr<Command> make_upgrade_command();
+// `commands` is read when this one runs, so it can be one of them.
+std::unique_ptr<Command> make_completions_command(const std::span<const CommandEntry>& commands);
 
 }  // namespace millrace

@@ -44,6 +44,7 @@ int main(int argc, char** argv) {
     if (argc > 1 && std::string_view(argv[1]) == "serve") {
       fail("this version has no server; use millrace chat or millrace run meanwhile");
     }
+    std::span<const CommandEntry> all_commands;
     const std::array commands = {
         CommandEntry{"run", "Continue a prompt", make_run_command()},
         CommandEntry{"chat", "Hold a conversation", make_chat_command()},
@@ -59,7 +60,10 @@ int main(int argc, char** argv) {
         CommandEntry{"benchmark", "Measure prompt and decode speed against the floor", make_benchmark_command()},
         CommandEntry{"synth", "Write a checkpoint of random weights", make_synth_command()},
         CommandEntry{"drives", "Measure drives, alone and together", make_drives_command()},
+        CommandEntry{"upgrade", "Fast-forward this program's checkout and rebuild it", make_upgrade_command()},
+        CommandEntry{"completions", "Print a completion script for a shell", make_completions_command(all_commands)},
     };
+    all_commands = commands;
     return run_command_line(argc, argv, commands);
   } catch (const Cancelled&) {
     console().note("interrupted");
