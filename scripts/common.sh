@@ -5,6 +5,9 @@ set -euo pipefail
 
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd -P)
 
+# Lets ccache, if it is installed, serve one clone's objects to another.
+export CCACHE_BASEDIR=$root
+
 say() { printf '%s\n' "$*" >&2; }
 
 die() {

@@ -26,6 +26,14 @@ lint    command:git            git                 git
 lint    command:clang-format   clang-format        clang-format
 lint    command:clang-tidy     clang-tidy          llvm
 lint    command:shellcheck     shellcheck          shellcheck
+shells  command:fish           fish                fish
+shells  command:zsh            zsh                 zsh
+package command:git            git                 git
+package command:ccache         ccache              ccache
+package apt-command:dpkg-shlibdeps dpkg-dev        -
+package apt-command:file       file                -
+arm     command:aarch64-linux-gnu-g++ g++-aarch64-linux-gnu -
+arm     command:qemu-aarch64   qemu-user           -
 TABLE
 }
 
@@ -35,7 +43,8 @@ is_installed() {
     command) have "$name" ;;
     compiler) [ -n "${CXX:-}" ] || have "$name" ;;
     library) pkg-config --exists "$name" 2>/dev/null ;;
-    linux-library) [ "$(uname -s)" != Linux ] || is_installed "library:$name" ;;
+    apt-*) ! have apt-get || is_installed "${1#apt-}" ;;
+    linux-*) [ "$(uname -s)" != Linux ] || is_installed "${1#linux-}" ;;
     python) python3 -c "import $name" 2>/dev/null ;;
   esac
 }
