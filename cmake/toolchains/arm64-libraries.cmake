@@ -1,0 +1,12 @@
+# Finds libraries only among those that scripts/cross.sh unpacks.
+get_filename_component(arm64_root "${CMAKE_CURRENT_LIST_DIR}/../../build-arm64-libraries" ABSOLUTE)
+set(CMAKE_LIBRARY_ARCHITECTURE aarch64-linux-gnu)
+set(CMAKE_FIND_ROOT_PATH "${arm64_root}")
+set(CMAKE_FIND_ROOT_PATH_MODE_INCLUDE ONLY)
+set(CMAKE_FIND_ROOT_PATH_MODE_LIBRARY ONLY)
+set(CMAKE_FIND_ROOT_PATH_MODE_PACKAGE ONLY)
+set(CMAKE_FIND_ROOT_PATH_MODE_PROGRAM NEVER)
+set(CMAKE_CXX_STANDARD_INCLUDE_DIRECTORIES "${arm64_root}/usr/include" "${arm64_root}/usr/include/aarch64-linux-gnu")
+set(ENV{PKG_CONFIG_SYSROOT_DIR} "${arm64_root}")
+set(ENV{PKG_CONFIG_LIBDIR} "${arm64_root}/usr/lib/aarch64-linux-gnu/pkgconfig:${arm64_root}/usr/share/pkgconfig")
+set(ENV{PKG_CONFIG_PATH} "")
