@@ -120,6 +120,8 @@ File File::create(const std::filesystem::path& path) {
   return {path, open_descriptor(path, O_WRONLY | O_CREAT | O_TRUNC)};
 }
 
+File File::open_for_writing(const std::filesystem::path& path) { return {path, open_descriptor(path, O_WRONLY)}; }
+
 File File::open_for_update(const std::filesystem::path& path) {
   File file(path, open_descriptor(path, O_RDWR | O_CREAT));
   file.bypasses_cache_ = try_to_bypass_cache(file.descriptor_);

@@ -22,6 +22,8 @@ class File {
   static File open_uncached(const std::filesystem::path& path);
   // For writing: creates the file or empties it.
   static File create(const std::filesystem::path& path);
+  // For writing into a file that exists, through the page cache.
+  static File open_for_writing(const std::filesystem::path& path);
   // For reading and writing, both as in open_uncached(). Creates the file if it is missing.
   static File open_for_update(const std::filesystem::path& path);
   // For reading only. It has no descriptor, and `name` is for messages.

@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "base/error.h"
-#include "checkpoint/model_folder.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/shard_folder.h"
 
 namespace millrace {
 namespace {
@@ -49,8 +49,7 @@ class CatalogueBuilder {
     catalogue_.experts.resize(config.layers());
   }
 
-  void add_shard(const std::string& file_name) {
-    const SafetensorsFile shard(root_ / file_name);
+  void add_shard(const std::string& file_name, const SafetensorsFile& shard) {
     catalogue_.shards.push_back({file_name, shard.file().size_bytes()});
     catalogue_.tensor_count += shard.tensors().size();
     end_offsets_.push_back(shard.end_offset());
@@ -194,9 +193,18 @@ class CatalogueBuilder {
 }  // namespace
 
 Catalogue read_catalogue(const std::filesystem::path& model_root, const ModelConfig& config) {
-  const ShardFiles files = find_shard_files(model_root);
-  CatalogueBuilder builder(model_root, config);
-  for (const std::string& name : files.present) builder.add_shard(name);
+  return read_catalogue(ShardFolder(model_root), config);
+}
+
+Catalogue read_catalogue(const ShardFolder& folder, const ModelConfig& config) {
+  return read_catalogue(folder.root(), folder.find(), config,
+                        [&](const std::string& name) { return folder.open(name); });
+}
+
+Catalogue read_catalogue(const std::filesystem::path& root, const ShardFiles& files, const ModelConfig& config,
+                         const std::function<File(const std::string& name)>& open) {
+  CatalogueBuilder builder(root, config);
+  for (const std::string& name : files.present) builder.add_shard(name, SafetensorsFile(open(name)));
   return builder.finish(files.absent);
 }
 

@@ -183,9 +183,9 @@ ModelConfig parse_config(std::string_view json_text, const std::string& source) 
 
 ModelConfig read_config(const std::filesystem::path& model_root) {
   check_model_root(model_root);
-  const std::filesystem::path config_path = model_root / "config.json";
+  const std::filesystem::path config_path = metadata_folder(model_root) / "config.json";
   ModelConfig config = parse_config(read_config_text(config_path), quote_path(config_path));
-  if (const std::filesystem::path path = model_root / "generation_config.json"; !is_absent(path)) {
+  if (const std::filesystem::path path = config_path.parent_path() / "generation_config.json"; !is_absent(path)) {
     const Json json = parse_config_object(read_config_text(path), quote_path(path));
     ConfigSection generation(json, quote_path(path));
     add_stop_tokens(generation, config);

@@ -38,7 +38,8 @@ bool is_lfs_pointer(const File& file) {
 void check_model_root(const std::filesystem::path& root) {
   std::error_code error;
   const auto status = std::filesystem::status(root, error);
-  constexpr const char* kRemedy = "point --model-root at the folder that holds config.json and the shards";
+  constexpr const char* kRemedy =
+      "point --model-root at the folder that holds config.json and the shards, or run millrace setup";
   if (status.type() == std::filesystem::file_type::not_found) {
     fail("the model folder {} does not exist; {}", quote_path(root), kRemedy);
   }
@@ -88,10 +89,18 @@ std::vector<std::string> list_folder(const std::filesystem::path& folder) {
   return names;
 }
 
-ShardFiles find_shard_files(const std::filesystem::path& root) {
+bool is_shard_name(std::string_view name) { return name == kLoneShard || shard_count_in(name); }
+
+bool is_plain_name(std::string_view name) {
+  return !name.empty() && name != "." && name != ".." && name.find_first_of(std::string_view("/\0", 2)) == name.npos;
+}
+
+ShardFiles find_shard_files(const std::filesystem::path& root) { return find_shard_files(root, list_folder(root)); }
+
+ShardFiles find_shard_files(const std::filesystem::path& root, const std::vector<std::string>& names) {
   ShardFiles files;
-  for (const std::string& name : list_folder(root)) {
-    if (name != kLoneShard && !shard_count_in(name)) continue;
+  for (const std::string& name : names) {
+    if (!is_shard_name(name)) continue;
     if (!files.present.empty() && shard_count_in(name) != shard_count_in(files.present.front())) {
       fail("{} holds shards of two checkpoints, {} and {}; move one set away", quote_path(root),
            quote(files.present.front()), quote(name));

@@ -32,6 +32,12 @@ struct ShardFiles {
 
 // Finds the shards by their names. The index would add nothing: the headers say what each shard holds.
 ShardFiles find_shard_files(const std::filesystem::path& root);
+// The same among these names, which are sorted.
+ShardFiles find_shard_files(const std::filesystem::path& root, const std::vector<std::string>& names);
+
+bool is_shard_name(std::string_view name);
+// Whether it names something in a folder, and nothing outside it.
+bool is_plain_name(std::string_view name);
 
 // The names in a folder, sorted.
 std::vector<std::string> list_folder(const std::filesystem::path& folder);

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <utility>
 
+#include "checkpoint/model_folder.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/generation_options.h"
@@ -66,7 +67,7 @@ class ChatCommand final : public Command {
 
   int run() override {
     read_config(options_.engine.model_root);  // Its errors say best what is wrong with a folder.
-    const Tokenizer tokenizer = Tokenizer::load(options_.engine.model_root);
+    const Tokenizer tokenizer = Tokenizer::load(metadata_folder(options_.engine.model_root));
     const std::unique_ptr<Engine> engine = open_engine(options_.engine);
     Generator generator(*engine);
     ChatRequest chat = options_.new_chat();

@@ -62,6 +62,19 @@ void declare_cache(Options& options, EngineOptions& engine) {
                  [&engine](const std::string& size) { engine.streaming.cache_bytes = parse_bytes(size); });
 }
 
+void declare_mirrors(Options& options, std::vector<std::filesystem::path>& mirrors) {
+  options.option(
+      "--mirror", "PATH",
+      "A folder with copies of shards or Deltafin's expert files, to read from as well (repeatable)",
+      [&mirrors](const std::string& path) { mirrors.emplace_back(path); }, Options::Count::kRepeated);
+}
+
+void declare_disk_cache(Options& options, std::optional<uint64_t>& size_bytes) {
+  options.option("--disk-cache", "SIZE",
+                 "Disk space for experts fetched one by one (default: as set up, or what is spare)",
+                 [&size_bytes](const std::string& size) { size_bytes = parse_bytes(size); });
+}
+
 void declare_memory_budgets(Options& options, EngineOptions& engine) {
   options.option("--memory", "SIZE", "The most memory to use, such as 8G or 7.5GiB (default: what is available)",
                  [&engine](const std::string& size) { engine.memory_bytes = parse_bytes(size); });
@@ -74,9 +87,8 @@ void declare_engine_options(Options& options, EngineOptions& engine) {
   options.text("--device", "NAME", engine.device, "What computes: auto (the default), cpu, cuda or cuda:N");
   options.whole("--threads", engine.threads, 0, kMaxThreads, "Threads that compute (default: one for each core)");
   options.whole("--pass-rows", engine.pass_rows, 0, kMaxCount, "The most rows of a pass (default: as memory allows)");
-  options.option(
-      "--mirror", "PATH", "A folder with plain copies of shards, to read from as well (repeatable)",
-      [&engine](const std::string& path) { engine.mirrors.emplace_back(path); }, Options::Count::kRepeated);
+  declare_mirrors(options, engine.mirrors);
+  declare_disk_cache(options, engine.downloads.disk_cache_bytes);
   declare_spine(options, engine.spine);
   declare_memory_budgets(options, engine);
   declare_cache(options, engine);

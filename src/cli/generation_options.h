@@ -23,6 +23,8 @@ double parse_positive(std::string_view text, const char* what);
 std::vector<double> parse_drive_rates(std::string_view list);
 
 void declare_cache(Options& options, EngineOptions& engine);
+void declare_mirrors(Options& options, std::vector<std::filesystem::path>& mirrors);
+void declare_disk_cache(Options& options, std::optional<uint64_t>& size_bytes);
 void declare_memory_budgets(Options& options, EngineOptions& engine);
 void declare_engine_options(Options& options, EngineOptions& engine);
 

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "checkpoint/model_folder.h"
+#include "checkpoint/origin.h"
 #include "storage/packs/pack_file.h"
 #include "storage/placement/drive_folder.h"
 
@@ -13,7 +14,8 @@ namespace {
 // Not all that the folder holds: earlier output may lie there too.
 bool is_model_file(std::string_view name) {
   return name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json") || name.ends_with("config.json") ||
-         name == "tiktoken.model" || name == kManifestName || name == kChecksumTableName;
+         name == "tiktoken.model" || name == kManifestName || name == kChecksumTableName || name == kOriginName ||
+         name.ends_with(".safetensors.download");
 }
 
 }  // namespace

@@ -88,8 +88,8 @@ class RunCommand final : public Command {
   };
 
   std::optional<Tokenizer> load_tokenizer() const {
-    if (prompt_.ids && is_absent(options_.engine.model_root / "tiktoken.model")) return std::nullopt;
-    return Tokenizer::load(options_.engine.model_root);
+    if (prompt_.ids && is_absent(metadata_folder(options_.engine.model_root) / "tiktoken.model")) return std::nullopt;
+    return Tokenizer::load(metadata_folder(options_.engine.model_root));
   }
 
   Outputs claim_outputs() const {

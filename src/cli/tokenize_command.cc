@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "checkpoint/model_folder.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/generation_options.h"
@@ -24,7 +25,7 @@ class TokenizeCommand final : public Command {
   }
 
   int run() override {
-    const Tokenizer tokenizer = Tokenizer::load(model_root_);
+    const Tokenizer tokenizer = Tokenizer::load(metadata_folder(model_root_));
     if (::isatty(STDIN_FILENO) == 1) console().note("type the input, then Ctrl-D");
     const std::vector<TokenId> ids =
         chat_ ? encode_chat(tokenizer, parse_chat_request(read_standard_input(kMaxChatRequestBytes)))

@@ -20,7 +20,12 @@ std::vector<Files> expert_files_by_drive(const StoredModel& model) {
     if (layer.empty()) continue;
     for (const Extent& extent : model.map->extents_of(layer.front())) {
       for (const Home& home : extent.homes) {
-        if (home.file) found[home.drive].insert(home.file);
+        if (!home.file) continue;
+        if (home.file->source() == nullptr) {
+          found[home.drive].insert(home.file);
+        } else if (const auto place = home.file->source()->place_of(home.offset); place && place->offset == 0) {
+          found[home.drive].insert(std::make_shared<File>(File::open_uncached(place->path)));
+        }
       }
     }
   }

@@ -23,9 +23,10 @@ millrace_layer(storage
     stored_model.cc
     tile_reader.cc
     usage_counts.cc
-  USES checkpoint
+  USES checkpoint hub
   LIBRARIES PkgConfig::XXHASH)
 
+add_subdirectory(downloads)
 add_subdirectory(packs)
 add_subdirectory(placement)
 

@@ -16,11 +16,14 @@ class EmulatedStriping final : public WeightMap {
       : real_(model.map), grid_(model.catalogue), checksums_(grid_.size()) {
     const bool bypasses_cache = std::all_of(real_->drives().begin(), real_->drives().end(),
                                             [](const DriveInfo& drive) { return drive.bypasses_cache; });
+    DriveKind kind = DriveKind::kPlain;
+    for (const DriveInfo& drive : real_->drives()) kind = std::max(kind, drive.kind);
+    if (kind > DriveKind::kLoose) fail("drives are emulated only for a whole model; run millrace setup --full first");
     std::vector<PlanDrive> plan;
     for (const double rate : rates) {
       require(rate > 0, "an emulated drive has a rate");
       plan.push_back({rate});
-      drives_.push_back({fmt::format("emulated drive {}", plan.size()), bypasses_cache, rate});
+      drives_.push_back({fmt::format("emulated drive {}", plan.size()), bypasses_cache, rate, kind});
     }
     homes_ = plan_homes(grid_, plan, static_cast<double>(copies), {}, nullptr, real_packed_sizes());
     compute_missing_checksums(progress);

@@ -11,7 +11,16 @@ namespace {
 
 constexpr size_t kThreads = 16;
 
+int64_t read_from_source(const DriveRead& read) try {
+  read.file->read_at(read.offset + read.lead_bytes, read.destination.subspan(read.lead_bytes, read.wanted_bytes));
+  return static_cast<int64_t>(read.destination.size());
+} catch (const std::exception& error) {
+  if (read.failure != nullptr) *read.failure = error.what();
+  return -EIO;
+}
+
 int64_t read_fully(const DriveRead& read) {
+  if (read.file->source() != nullptr) return read_from_source(read);
   size_t done = 0;
   while (done < read.destination.size()) {
     const ssize_t count = ::pread(read.file->descriptor(), read.destination.data() + done,

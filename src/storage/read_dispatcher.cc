@@ -26,8 +26,10 @@ ReadDispatcher::ReadDispatcher(std::span<const DriveInfo> infos, std::span<const
                                WorkQueue& checkers, SchedulerOptions options)
     : checkers_(checkers), options_(std::move(options)) {
   require(infos.size() == drives.size(), "each drive of the map has a reader");
-  for (size_t index = 0; index < infos.size(); ++index)
+  for (size_t index = 0; index < infos.size(); ++index) {
     lanes_.push_back({infos[index].name, drives[index].get(), DriveMeter(infos[index].bytes_per_second)});
+    lanes_.back().kind = infos[index].kind;
+  }
 }
 
 void ReadDispatcher::add(const std::shared_ptr<Fetch>& fetch) {
@@ -96,6 +98,8 @@ void ReadDispatcher::enqueue(const std::shared_ptr<Fetch>& fetch, size_t piece_i
   }
   if (best) {
     Lane& lane = lanes_[piece.extent.homes[*best].drive];
+    // Nothing is downloaded on a guess. Once this is a demand, the plan is made anew.
+    if (lane.kind == DriveKind::kHub && !is_demand) return;
     Queue& queue = is_demand ? lane.demands : lane.read_ahead;
     queue.orders.push_back({fetch, piece_index, *best, piece.read_bytes(*best)});
     queue.size_bytes += piece.read_bytes(*best);
@@ -155,7 +159,8 @@ void ReadDispatcher::submit(Lane& lane, Fetch& fetch, const Order& order) {
   lane.drive->submit(
       {home.file, home.offset - piece.lead_bytes(),
        read->buffer->bytes().subspan(lands_aside ? 0 : fetch.buffer_offset(piece), order.read_bytes),
-       [dispatcher = shared_from_this(), read](int64_t result) { dispatcher->on_read_ended(read, result); }});
+       [dispatcher = shared_from_this(), read](int64_t result) { dispatcher->on_read_ended(read, result); },
+       piece.lead_bytes(), piece.stored_bytes(order.home), &read->failure});
 }
 
 double ReadDispatcher::bytes_per_second() const {

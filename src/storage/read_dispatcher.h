@@ -53,6 +53,7 @@ class ReadDispatcher : public std::enable_shared_from_this<ReadDispatcher> {
     bool straggling = false;
     double overdue_seconds = 0;
     bool abandoned = false;
+    std::string failure;  // In the words of a ByteSource.
   };
 
   struct Queue {
@@ -74,6 +75,10 @@ class ReadDispatcher : public std::enable_shared_from_this<ReadDispatcher> {
     bool stalled = false;    // It has a straggler, and has delivered nothing lately.
     bool hung = false;       // The same, for so long that it is not used at all.
     DriveCounters counters;
+    DriveKind kind = DriveKind::kPlain;
+
+    // Such a read has its own time-outs and retries, and its failure is the last word.
+    bool may_download() const { return kind == DriveKind::kDownloads || kind == DriveKind::kHub; }
   };
 
   // In read_dispatcher.cc: which drive reads what, and when.

@@ -50,8 +50,13 @@ void ReadDispatcher::on_read_ended(const std::shared_ptr<Read>& read, int64_t re
 
   if (const std::shared_ptr<Fetch> fetch = read->order.fetch.lock()) {
     const Fetch::Piece& piece = fetch->pieces[read->order.piece];
-    const std::string fault = fault_in_result(piece, read->order.home, result);
-    if (fault.empty() && piece.extent.checksum) {
+    const std::string fault = read->failure.empty() ? fault_in_result(piece, read->order.home, result)
+                                                    : read->failure.substr(0, read->failure.rfind(';'));
+    if (lane.may_download() && !read->failure.empty()) {
+      ++lane.counters.faults;
+      fetch->failure = read->failure;
+      fetch_ended.notify_one();
+    } else if (fault.empty() && piece.extent.checksum) {
       const auto bytes = read->buffer->bytes().subspan(
           (read->lands_aside ? 0 : fetch->buffer_offset(piece)) + piece.lead_bytes(), piece.extent.size_bytes);
       const uint32_t packed_bytes = piece.extent.homes[read->order.home].packed_bytes;
@@ -138,6 +143,7 @@ void ReadDispatcher::watch_overdue_reads() {
   const double step_seconds = std::min(now - std::exchange(watched_seconds_, now), kMaxWatchStepSeconds);
   bool changed = false;
   for (Lane& lane : lanes_) {
+    if (lane.may_download()) continue;
     std::vector<std::shared_ptr<Read>> hung;
     for (const std::shared_ptr<Read>& read : lane.in_flight) {
       if (now < read->straggles_seconds) continue;

@@ -66,8 +66,13 @@ void ReadScheduler::wait_for_any(std::span<const std::shared_ptr<Fetch>> fetches
       }
       lock.lock();
     }
-    while (!dispatcher_->fetch_ended.wait_for(lock, kWatchInterval, any_ended) && !cancellation_.requested())
+    while (!dispatcher_->fetch_ended.wait_for(lock, kWatchInterval, any_ended) && !cancellation_.requested()) {
       dispatcher_->watch_overdue_reads();
+      // A wait for the Hub can take minutes, so its reason is told at once.
+      lock.unlock();
+      tell(map_.take_notices());
+      lock.lock();
+    }
     const double end_seconds = now_seconds();
     wait_seconds_ += end_seconds - start_seconds;
     if (options_.timeline) options_.timeline->add_span("read wait", "waiting", start_seconds, end_seconds);
@@ -75,10 +80,13 @@ void ReadScheduler::wait_for_any(std::span<const std::shared_ptr<Fetch>> fetches
   const std::vector<std::string> notices = dispatcher_->take_notices();
   const bool ended = any_ended();
   lock.unlock();
-  for (const std::string& line : notices) {
-    if (options_.notice) options_.notice(line);
-  }
+  tell(notices);
+  tell(map_.take_notices());
   if (!ended) throw Cancelled();
+}
+
+void ReadScheduler::tell(const std::vector<std::string>& notices) const {
+  if (options_.notice) std::for_each(notices.begin(), notices.end(), options_.notice);
 }
 
 Landed ReadScheduler::finish(const std::shared_ptr<Fetch>& fetch) {
@@ -100,7 +108,9 @@ std::vector<DriveCounters> ReadScheduler::drive_counters() const {
 
 std::vector<std::unique_ptr<Drive>> make_drives(const WeightMap& map) {
   std::vector<std::unique_ptr<Drive>> drives;
-  for (const DriveInfo& info : map.drives()) drives.push_back(make_drive(info.bypasses_cache));
+  for (const DriveInfo& info : map.drives()) {
+    drives.push_back(info.kind == DriveKind::kPlain ? make_drive(info.bypasses_cache) : make_pread_drive());
+  }
   return drives;
 }
 

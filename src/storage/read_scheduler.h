@@ -64,6 +64,8 @@ class ReadScheduler {
   std::vector<DriveCounters> drive_counters() const;
 
  private:
+  void tell(const std::vector<std::string>& notices) const;
+
   const WeightMap& map_;
   const Cancellation& cancellation_;
   SchedulerOptions options_;

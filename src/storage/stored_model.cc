@@ -4,7 +4,8 @@
 #include <map>
 
 #include "base/error.h"
-#include "checkpoint/model_folder.h"
+#include "checkpoint/deltafin.h"
+#include "storage/downloads/downloading_map.h"
 #include "storage/packs/pack_file.h"
 #include "storage/packs/packed_model.h"
 #include "storage/placement/drive_folder.h"
@@ -16,11 +17,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Shards in place are a placement with no drives, so one map serves both.
+constexpr std::string_view kCopyAgain = "copy or download it again";
+
+// Shards in place are a placement with no drives, so one map serves both. It gives no home to what a partial
+// installation lacks.
 class StoredMap final : public WeightMap {
  public:
-  StoredMap(fs::path root, std::unique_ptr<ReaderLock> lock, Manifest manifest)
-      : root_(std::move(root)),
+  StoredMap(ShardFolder folder, std::unique_ptr<ReaderLock> lock, Manifest manifest)
+      : folder_(std::move(folder)),
+        root_(folder_.root()),
         lock_(std::move(lock)),
         manifest_(std::move(manifest)),
         data_files_(manifest_.drives.size()),
@@ -48,15 +53,17 @@ class StoredMap final : public WeightMap {
         add_home(data_files_[drive], home_offset(manifest_.drives[drive].pages[index], part), manifest_.packed[index]);
       });
       // The shards may share a placed drive or lie on a slow disk, so they only stand in.
-      if (extent.homes.empty() && sources_[part.shard].file) add_home(sources_[part.shard], part.offset);
-      for (const Home& mirror : mirrors_[part.shard]) add_home(mirror, part.offset);
+      if (extent.homes.empty() && holds(sources_[part.shard], segment)) add_home(sources_[part.shard], part.offset);
+      for (const Home& mirror : mirrors_[part.shard]) {
+        if (holds(mirror, segment)) add_home(mirror, part.offset);
+      }
     }
     return extents;
   }
 
   void open_shards() {
     for (size_t shard = 0; shard < sources_.size(); ++shard) {
-      if (has_weights(shard)) add_source(shard, File::open_uncached(root_ / shards()[shard].file_name));
+      if (has_weights(shard)) add_source(shard, folder_.open_uncached(shards()[shard].file_name));
     }
   }
 
@@ -80,34 +87,57 @@ class StoredMap final : public WeightMap {
     const auto drive = static_cast<uint32_t>(drives_.size());
     const std::vector<std::string> names = list_folder(folder);
     std::vector<std::string> faults;
-    for (size_t shard = 0; shard < mirrors_.size(); ++shard) {
-      const std::string& name = shards()[shard].file_name;
-      if (!has_weights(shard) || !std::binary_search(names.begin(), names.end(), name)) continue;
+    const auto add_copy = [&](size_t shard, const auto& open) {
       try {
-        File file = open_copy(shard, folder / name);
+        File file = open();
         if (drives_.size() == drive) drives_.push_back({folder.native(), true});
         mirrors_[shard].push_back(on_drive(drive, std::move(file)));
       } catch (const Error& error) {
         faults.emplace_back(error.what());
       }
+    };
+    const auto experts = find_loose_experts(folder, manifest_.catalogue);
+    for (size_t shard = 0; shard < mirrors_.size(); ++shard) {
+      const std::string& name = shards()[shard].file_name;
+      if (has_weights(shard) && std::binary_search(names.begin(), names.end(), name)) {
+        add_copy(shard, [&] { return open_copy(shard, ShardFolder(folder)); });
+      } else if (!experts[shard].empty()) {
+        add_copy(shard, [&] { return open_loose_experts(shard, folder, experts[shard]); });
+      }
     }
     if (drives_.size() == drive) {
       fail("the mirror {} has no usable copy of a shard{}", quote_path(folder),
-           faults.empty() ? "; copy some of the model's shards into it" : ": " + faults.front());
+           faults.empty() ? "; copy some of the model's shards, or of Deltafin's expert files, into it"
+                          : ": " + faults.front());
     }
     add_pack_folder(folder, drive, 0);
     for (const std::string& fault : faults) notice("left out of the mirror: " + fault);
   }
 
-  void check_every_weight_has_a_home(const Notice& notice) const {
+  // Returns whether some experts are yet to be downloaded.
+  bool check_every_weight_has_a_home(const Notice& notice) const {
+    const bool may_be_partial = folder_.may_be_partial();
+    bool lacks_experts = false;
     for (const ShardSegment& segment : manifest_.grid.segments()) {
       const size_t shard = segment.range.shard;
-      if (segment.kind == ShardSegment::Kind::kFiller || sources_[shard].file || !mirrors_[shard].empty()) continue;
+      const auto has_it = [&](const Home& copy) { return holds(copy, segment); };
+      if (segment.kind == ShardSegment::Kind::kFiller || has_it(sources_[shard]) ||
+          std::any_of(mirrors_[shard].begin(), mirrors_[shard].end(), has_it)) {
+        continue;
+      }
       const std::optional<size_t> lost = first_unplaced(segment.extents);
       if (!lost) continue;
+      const DriveSet homes = manifest_.homes_of(*lost);
+      if (homes == 0 && may_be_partial && segment.kind == ShardSegment::Kind::kExpert) {
+        lacks_experts = true;
+        continue;
+      }
       const std::string weight = name_of(segment, manifest_.catalogue);
       const std::string shard_path = quote_path(root_ / shards()[shard].file_name);
-      const DriveSet homes = manifest_.homes_of(*lost);
+      if (homes == 0 && may_be_partial) {
+        fail("{} is not in {}; run millrace setup there, which fetches only what is missing", weight,
+             quote_path(root_));
+      }
       if (homes == 0) fail("{} is not placed yet and {} is missing or changed; put it back", weight, shard_path);
       fail("{}, and {} has no other home; connect the drive and give millrace place its path, or put back {}",
            losses_.at(std::countr_zero(homes)), weight, shard_path);
@@ -115,12 +145,17 @@ class StoredMap final : public WeightMap {
     for (const auto& [drive, loss] : losses_) {
       notice(loss + ", so its weights are read from their other homes; connect it, or run millrace place without it");
     }
+    return lacks_experts;
   }
 
  private:
   const std::vector<Shard>& shards() const { return manifest_.catalogue.shards; }
   const Checksums& checksums() const { return manifest_.checksums; }
   bool has_weights(size_t shard) const { return manifest_.grid.extents_of_shard(shard).size() > 0; }
+
+  static bool holds(const Home& copy, const ShardSegment& weight) {
+    return copy.file && holds_range(*copy.file, weight.range);
+  }
 
   std::optional<size_t> first_unplaced(IndexRange extents) const {
     for (size_t extent = extents.first; extent < extents.end; ++extent) {
@@ -131,6 +166,7 @@ class StoredMap final : public WeightMap {
 
   Home on_drive(uint32_t drive, File file) {
     drives_[drive].bypasses_cache &= file.bypasses_cache();
+    if (file.source() != nullptr) drives_[drive].kind = DriveKind::kLoose;
     return {drive, std::make_shared<File>(std::move(file))};
   }
 
@@ -163,7 +199,7 @@ class StoredMap final : public WeightMap {
 
   // A Hub cache's links can lead to several devices.
   void add_source(size_t shard, File file) {
-    const uint64_t device = device_of(file.path());
+    const uint64_t device = device_of(file.source() != nullptr ? root_ : file.path());
     const auto [entry, is_new] = source_drives_.emplace(device, drives_.size());
     if (is_new) {
       std::error_code ignored;
@@ -174,39 +210,54 @@ class StoredMap final : public WeightMap {
   }
 
   void open_stand_in(size_t shard, const Notice& notice) {
-    const fs::path path = root_ / shards()[shard].file_name;
     try {
-      if (!is_absent(path)) add_source(shard, open_copy(shard, path));
+      if (folder_.has(shards()[shard].file_name)) add_source(shard, open_copy(shard, folder_));
     } catch (const Error& error) {
       notice(fmt::format("not used: {}", error.what()));
     }
   }
 
   // Fails unless the file is a copy of the shard, as far as that shows without reading it all.
-  File open_copy(size_t shard, const fs::path& path) const {
-    constexpr std::string_view kRemedy = "copy or download it again";
-    const uint64_t header = header_checksum(path);
-    File file = File::open_uncached(path);
+  File open_copy(size_t shard, const ShardFolder& folder) const {
+    const std::string& name = shards()[shard].file_name;
+    const uint64_t header = header_checksum(folder.open(name));
+    File file = folder.open_uncached(name);
     if (file.size_bytes() != shards()[shard].size_bytes) {
-      fail("{} has {} bytes, not {}; {}", quote_path(path), file.size_bytes(), shards()[shard].size_bytes, kRemedy);
+      fail("{} has {} bytes, not {}; {}", quote_path(file.path()), file.size_bytes(), shards()[shard].size_bytes,
+           kCopyAgain);
     }
     const uint64_t known = checksums().headers[shard];
-    if (header != (known != kUnknownChecksum ? known : header_checksum(root_ / shards()[shard].file_name))) {
-      fail("{} has another header than the model's shard; {}", quote_path(path), kRemedy);
+    // A Deltafin installation's headers are made anew, so only its weights can be compared with the Hub's shards.
+    if (header != (known != kUnknownChecksum ? known : header_checksum(folder_.open(name))) &&
+        !is_deltafin_root(root_)) {
+      fail("{} has another header than the model's shard; {}", quote_path(file.path()), kCopyAgain);
     }
-    // Without checksums, no read would notice another checkpoint of the same shape.
     const IndexRange extents = manifest_.grid.extents_of_shard(shard);
-    if (sources_[shard].file && !checksums().knows(extents)) {
-      const ShardRange sample = manifest_.grid.range_of(extents.first + extents.size() / 2);
-      const HostMemory buffer = make_extent_buffer();
-      if (try_checksum(file, sample.offset, sample.size_bytes, buffer) !=
-          try_checksum(*sources_[shard].file, sample.offset, sample.size_bytes, buffer)) {
-        fail("{} holds other weights than the model's shard; {}", quote_path(path), kRemedy);
-      }
-    }
+    compare_sample(file, extents.first + extents.size() / 2, file.path());
     return file;
   }
 
+  File open_loose_experts(size_t shard, const fs::path& folder, const std::vector<LooseShard::Piece>& experts) const {
+    const fs::path name = folder / shards()[shard].file_name;
+    File file = File::over(name, std::make_shared<LooseShard>(name, shards()[shard].size_bytes, "", experts));
+    const LooseShard::Piece& first = experts.front();
+    compare_sample(file, manifest_.grid.extents_of({static_cast<uint32_t>(shard), first.offset, 1}).first, first.path);
+    return file;
+  }
+
+  // Without checksums, no read would notice another checkpoint of the same shape.
+  void compare_sample(const File& copy, size_t extent, const fs::path& path) const {
+    const ShardRange sample = manifest_.grid.range_of(extent);
+    const std::shared_ptr<const File>& own = sources_[sample.shard].file;
+    if (!own || !holds_range(*own, sample) || checksums().knows(manifest_.grid.extents_of_shard(sample.shard))) return;
+    const HostMemory buffer = make_extent_buffer();
+    if (try_checksum(copy, sample.offset, sample.size_bytes, buffer) !=
+        try_checksum(*own, sample.offset, sample.size_bytes, buffer)) {
+      fail("{} holds other weights than the model's shard; {}", quote_path(path), kCopyAgain);
+    }
+  }
+
+  ShardFolder folder_;
   fs::path root_;
   std::unique_ptr<ReaderLock> lock_;
   Manifest manifest_;
@@ -232,22 +283,28 @@ std::optional<Manifest> read_placement(const fs::path& root, const ModelConfig& 
     return std::nullopt;
   }
   if (!manifest.settled) {
-    notice(fmt::format("the placement of {} is unfinished{}; run millrace place again, or pack if that was stopped",
-                       quote_path(root),
-                       manifest.checksums.knows({0, manifest.grid.size()}) ? "" : ", and some reads are unchecked"));
+    notice(fmt::format(
+        "the placement of {} is unfinished{}; run millrace place again, or the pack or setup that was stopped",
+        quote_path(root), manifest.checksums.knows({0, manifest.grid.size()}) ? "" : ", and some reads are unchecked"));
   }
   return manifest;
 }
 
-Manifest describe_shards(const fs::path& root, const ModelConfig& config, const Notice& notice) {
-  Catalogue catalogue = read_catalogue(root, config);
+Manifest describe_shards(const ShardFolder& folder, const ModelConfig& config, const Notice& notice) {
+  Catalogue catalogue = read_catalogue(folder, config);
   ExtentGrid grid(catalogue);
-  LoadedTable table = load_checksum_table(root, catalogue, grid);
-  if (!table.checksums.knows({0, grid.size()})) {
+  LoadedTable table = load_checksum_table(folder, catalogue, grid);
+  bool is_checked = true;
+  for (size_t shard = 0; is_checked && shard < catalogue.shards.size(); ++shard) {
+    is_checked =
+        unchecked_segments(grid, table.checksums, shard, folder.open(catalogue.shards[shard].file_name)).empty();
+  }
+  if (!is_checked) {
     const auto& known = table.checksums.extents;
     const bool knows_some = std::any_of(known.begin(), known.end(), [](auto sum) { return sum != kUnknownChecksum; });
     notice(fmt::format("{}{}reads are unchecked; run millrace index --model-root {} to check them",
-                       table.fault.empty() ? "" : table.fault + ", so ", knows_some ? "some " : "", quote_path(root)));
+                       table.fault.empty() ? "" : table.fault + ", so ", knows_some ? "some " : "",
+                       quote_path(folder.root())));
   }
   return {std::move(catalogue), std::move(grid), std::move(table.checksums)};
 }
@@ -256,7 +313,7 @@ Manifest describe_shards(const fs::path& root, const ModelConfig& config, const 
 
 StoredModel open_stored_model(const fs::path& model_root, std::span<const fs::path> mirrors, const Notice& notice,
                               MatrixForm spine, const Cancellation& cancellation, const ByteProgress& progress,
-                              const DownloadOptions& /*downloads*/) {
+                              const DownloadOptions& downloads) {
   // Held back, so that a model that fails to open gives its error alone.
   std::vector<std::string> lines;
   const Notice keep = [&](const std::string& line) { lines.push_back(line); };
@@ -265,17 +322,24 @@ StoredModel open_stored_model(const fs::path& model_root, std::span<const fs::pa
   auto lock = std::make_unique<ReaderLock>(model_root);
   std::optional<Manifest> placement = read_placement(model_root, model.config, keep);
   const bool is_placed = placement.has_value();
-  Manifest manifest = placement ? std::move(*placement) : describe_shards(model_root, model.config, keep);
+  ShardFolder folder(model_root);
+  Manifest manifest = placement ? std::move(*placement) : describe_shards(folder, model.config, keep);
   model.catalogue = manifest.catalogue;
-  const auto map = std::make_shared<StoredMap>(model_root, std::move(lock), std::move(manifest));
+  const auto map = std::make_shared<StoredMap>(std::move(folder), std::move(lock), std::move(manifest));
   if (is_placed) {
     map->open_placed_drives(keep);
   } else {
     map->open_shards();
   }
   for (const fs::path& mirror : mirrors) map->add_mirror(mirror, keep);
-  map->check_every_weight_has_a_home(keep);
   model.map = map;
+  if (map->check_every_weight_has_a_home(keep)) {
+    model.map = model.downloads = std::make_shared<DownloadingMap>(model_root, model.catalogue, map, downloads);
+    if (const size_t missing = model.downloads->missing_experts().size(); missing > 0) {
+      keep(fmt::format("{} experts are not on disk; each is fetched from {} when it is first needed", missing,
+                       model.downloads->fetcher().repository_name()));
+    }
+  }
   model.pack_folders = map->pack_folders();
   if (spine != MatrixForm::kShipped) model = with_packs(std::move(model), spine, keep, cancellation, progress);
   if (notice) std::for_each(lines.begin(), lines.end(), notice);

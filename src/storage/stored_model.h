@@ -17,12 +17,15 @@ struct PackFolder {
   double bytes_per_second = 0;    // Only on a placed drive.
 };
 
+class DownloadingMap;
+
 // A checkpoint, wherever its bytes lie.
 struct StoredModel {
   ModelConfig config;
   Catalogue catalogue;
   std::shared_ptr<const WeightMap> map;
-  std::vector<PackFolder> pack_folders;  // The first is in the model's own folder.
+  std::vector<PackFolder> pack_folders;             // The first is in the model's own folder.
+  std::shared_ptr<const DownloadingMap> downloads;  // Null unless the installation is partial.
 };
 
 // For the experts that an installation lacks.
@@ -31,8 +34,9 @@ struct DownloadOptions {
 };
 
 // Opens the placement of `model_root` if it has one, and else its shards. Each of `mirrors` is a folder with plain
-// copies of shards. The map lists only the drives and homes that were found, and fails to open if that leaves a weight
-// without one. While it lives, `place` frees nothing that it refers to.
+// copies of shards or with Deltafin's expert files. The map lists only the drives and homes that were found, and fails
+// to open if that leaves a weight without one, unless it is an expert that can be fetched. While it lives, `place`
+// frees nothing that it refers to.
 //
 // Sound packs of the form `spine` stand in for their matrices (see packed_model.h). Checking them can take a read of
 // the trunk, which has `cancellation` and `progress`.

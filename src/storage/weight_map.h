@@ -30,7 +30,7 @@ struct Extent {
   uint64_t shard_offset = 0;
   uint64_t size_bytes = 0;
   std::optional<uint64_t> checksum;  // checksum_of() its bytes, as in the shard.
-  std::vector<Home> homes;           // Never empty.
+  std::vector<Home> homes;           // Never empty in an opened model.
 };
 
 enum class DriveKind : uint8_t {

@@ -49,12 +49,17 @@ uint64_t Originals::read(const std::string& name, const std::function<void(std::
 uint64_t Originals::stamp_of(const std::string& name) const {
   const ShardRange& range = model_.catalogue.trunk.at(name).range;
   const Shard& shard = model_.catalogue.shards[range.shard];
-  const std::filesystem::path path = model_.pack_folders.front().path.parent_path() / shard.file_name;
+  FilePlace place{model_.pack_folders.front().path.parent_path() / shard.file_name, range.offset};
+  const std::vector<Extent> extents = model_.map->extents_of(range);
+  if (const Home& home = extents.at(0).homes.front(); home.file && home.file->source() != nullptr) {
+    place = home.file->source()->place_of(range.offset).value_or(place);
+  }
   struct stat status {};
-  if (::stat(path.c_str(), &status) != 0) return 0;
+  if (::stat(place.path.c_str(), &status) != 0) return 0;
   // Some archives and images give every file the same time.
-  const std::optional<uint64_t> first_bytes = try_checksum(
-      File::open(path), range.offset, std::min<uint64_t>(range.size_bytes, kPageBytes), HostMemory(2 * kPageBytes));
+  const std::optional<uint64_t> first_bytes =
+      try_checksum(File::open(place.path), place.offset, std::min<uint64_t>(range.size_bytes, kPageBytes),
+                   HostMemory(2 * kPageBytes));
   const timespec changed = platform::modified_time(status);
   const uint64_t nanoseconds = static_cast<uint64_t>(changed.tv_sec) * 1'000'000'000 + changed.tv_nsec;
   return checksum_of_words(std::array{shard.size_bytes, nanoseconds, first_bytes.value_or(0)});

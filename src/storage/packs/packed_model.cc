@@ -36,6 +36,8 @@ class PackedMap final : public WeightMap {
     return extents;
   }
 
+  std::vector<std::string> take_notices() const override { return shipped_->take_notices(); }
+
   void fail_read(const ShardRange& range, const std::string& failure) const override {
     if (range.shard < first_pack_) shipped_->fail_read(range, failure);
     throw DamagedPack(fmt::format("a pack is damaged: {}; {}", cause_of(failure), remedy_));
@@ -67,7 +69,10 @@ class PackedMap final : public WeightMap {
     if (drive) return *drive;
     const uint64_t device = device_of(folders_[folder].path);
     drive = 0;
-    while (*drive < drives_.size() && device_of(drives_[*drive].name) != device) ++*drive;
+    const auto has_folder = [&](const DriveInfo& info) {
+      return info.kind <= DriveKind::kLoose && device_of(info.name) == device;
+    };
+    while (*drive < drives_.size() && !has_folder(drives_[*drive])) ++*drive;
     if (*drive == drives_.size()) drives_.push_back({folders_[folder].path.native(), true});
     return *drive;
   }

@@ -3,6 +3,7 @@ target_sources(millrace_storage PRIVATE
   compaction.cc
   copier.cc
   disk_access.cc
+  drive_choice.cc
   drive_folder.cc
   drive_space.cc
   extent_grid.cc
@@ -15,6 +16,7 @@ target_sources(millrace_storage PRIVATE
   placement_files.cc
   planner.cc
   record.cc
+  reservation.cc
   restore.cc
   scale_survey.cc
   shares.cc)

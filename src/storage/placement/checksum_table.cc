@@ -44,10 +44,17 @@ Likeness compare_shard(const std::filesystem::path& path, uint64_t size_bytes, I
   return Likeness::kUnknown;
 }
 
+// Set-up reads the table while shards are still missing.
+bool has_header(const ShardFolder& folder, const std::string& name, uint64_t checksum) try {
+  return header_checksum(folder.open(name)) == checksum;
+} catch (const Error&) {
+  return false;
+}
+
 // Returns the name of the first shard that has changed, or nothing.
-std::string read_table(const std::filesystem::path& root, const Catalogue& catalogue, const ExtentGrid& grid,
+std::string read_table(const ShardFolder& folder, const Catalogue& catalogue, const ExtentGrid& grid,
                        Checksums& checksums) {
-  RecordReader reader(root / kChecksumTableName, kFormat);
+  RecordReader reader(folder.root() / kChecksumTableName, kFormat);
   const bool has_same_cut = reader.take<uint32_t>() == grid.extent_bytes();
   std::string first_changed;
   for (size_t left = reader.take_count(kLeastEntryBytes); left > 0; --left) {
@@ -60,7 +67,7 @@ std::string read_table(const std::filesystem::path& root, const Catalogue& catal
     size_t shard = 0;
     while (shard < catalogue.shards.size() && catalogue.shards[shard].file_name != name) ++shard;
     if (has_same_cut && shard < catalogue.shards.size() && catalogue.shards[shard].size_bytes == size_bytes &&
-        grid.extents_of_shard(shard).size() == listed.size() && header_checksum(root / name) == header) {
+        grid.extents_of_shard(shard).size() == listed.size() && has_header(folder, name, header)) {
       checksums.headers[shard] = header;
       std::copy(listed.begin(), listed.end(), checksums.extents.data() + grid.extents_of_shard(shard).first);
     } else if (first_changed.empty()) {
@@ -78,8 +85,21 @@ bool Checksums::knows(IndexRange range) const {
   return std::find(extents.data() + range.first, end, kUnknownChecksum) == end;
 }
 
-uint64_t header_checksum(const std::filesystem::path& shard) {
-  const File file = open_model_file(shard);
+std::vector<const ShardSegment*> unchecked_segments(const ExtentGrid& grid, const Checksums& checksums, size_t shard,
+                                                    const File& file) {
+  std::vector<const ShardSegment*> segments;
+  const IndexRange extents = grid.extents_of_shard(shard);
+  for (size_t extent = extents.first; extent < extents.end;) {
+    const ShardSegment& segment = grid.segment_of(extent);
+    if (!checksums.knows(segment.extents) && holds_range(file, segment.range)) segments.push_back(&segment);
+    extent = segment.extents.end;
+  }
+  return segments;
+}
+
+uint64_t header_checksum(const std::filesystem::path& shard) { return header_checksum(open_model_file(shard)); }
+
+uint64_t header_checksum(const File& file) {
   uint64_t length = 0;
   if (file.size_bytes() < sizeof length) return kUnknownChecksum;
   file.read_at(0, std::as_writable_bytes(std::span(&length, 1)));
@@ -103,12 +123,13 @@ bool holds_other_weights(const std::filesystem::path& root, const Catalogue& cat
   return saw_other;
 }
 
-LoadedTable load_checksum_table(const std::filesystem::path& root, const Catalogue& catalogue, const ExtentGrid& grid) {
+LoadedTable load_checksum_table(const ShardFolder& folder, const Catalogue& catalogue, const ExtentGrid& grid) {
+  const std::filesystem::path& root = folder.root();
   LoadedTable table{{catalogue, grid}};
   const std::filesystem::path path = root / kChecksumTableName;
   if (is_absent(path)) return table;
   try {
-    const std::string changed = read_table(root, catalogue, grid, table.checksums);
+    const std::string changed = read_table(folder, catalogue, grid, table.checksums);
     if (holds_other_weights(root, catalogue, grid, table.checksums)) {
       return {{catalogue, grid}, fmt::format("{} is stale: the shards now hold other weights", quote_path(path))};
     }
@@ -124,7 +145,9 @@ std::string encode_checksum_table(const Catalogue& catalogue, const ExtentGrid& 
   std::vector<size_t> known;
   for (size_t shard = 0; shard < catalogue.shards.size(); ++shard) {
     const IndexRange extents = grid.extents_of_shard(shard);
-    if (extents.size() > 0 && checksums.knows(extents)) known.push_back(shard);
+    const uint64_t* first = checksums.extents.data() + extents.first;
+    if (std::any_of(first, first + extents.size(), [](uint64_t sum) { return sum != kUnknownChecksum; }))
+      known.push_back(shard);
   }
   RecordWriter writer(kFormat);
   writer.put<uint32_t>(grid.extent_bytes());

@@ -6,6 +6,7 @@
 
 #include "base/file.h"
 #include "base/progress.h"
+#include "checkpoint/shard_folder.h"
 #include "storage/placement/extent_grid.h"
 
 // The checksums of a checkpoint, and the sidecar table that keeps them for shards in place.
@@ -29,6 +30,15 @@ struct Checksums {
 
 // Of a safetensors file's length field and JSON. Unknown if the file cannot hold them.
 uint64_t header_checksum(const std::filesystem::path& shard);
+uint64_t header_checksum(const File& file);
+
+inline bool holds_range(const File& shard, const ShardRange& range) {
+  return shard.holds(range.offset, range.size_bytes);
+}
+
+// The segments of a shard that `file` holds, and whose checksums are not all known.
+std::vector<const ShardSegment*> unchecked_segments(const ExtentGrid& grid, const Checksums& checksums, size_t shard,
+                                                    const File& file);
 
 // Whether the shards in `root` were replaced by other weights since `checksums` were taken. It reads a few extents,
 // and says yes only if none of them is right or blank: damage must fail a checked read, not turn checking off.
@@ -40,9 +50,9 @@ struct LoadedTable {
   std::string fault;    // Why a table that exists was not used, or not all of it; without a remedy.
 };
 
-LoadedTable load_checksum_table(const std::filesystem::path& root, const Catalogue& catalogue, const ExtentGrid& grid);
+LoadedTable load_checksum_table(const ShardFolder& folder, const Catalogue& catalogue, const ExtentGrid& grid);
 
-// The table's content. It lists the shards whose checksums are all known.
+// The table's content. It lists the shards of which any checksum is known.
 std::string encode_checksum_table(const Catalogue& catalogue, const ExtentGrid& grid, const Checksums& checksums);
 
 }  // namespace millrace

@@ -14,9 +14,14 @@ std::span<const std::byte> read_extent(const File& file, uint64_t offset, uint64
   const uint64_t lead_bytes = offset % kPageBytes;
   const uint64_t whole_bytes = round_up(lead_bytes + size_bytes, kPageBytes);
   require(whole_bytes <= buffer.size_bytes(), "an extent fits its buffer");
+  const std::span<std::byte> bytes = buffer.bytes().subspan(lead_bytes, size_bytes);
+  if (file.source() != nullptr) {
+    file.read_at(offset, bytes);
+    return bytes;
+  }
   file.read_at_least(offset - lead_bytes, buffer.bytes().first(whole_bytes), lead_bytes + size_bytes);
   if (!file.bypasses_cache()) file.drop_cached(offset - lead_bytes, whole_bytes);
-  return buffer.bytes().subspan(lead_bytes, size_bytes);
+  return bytes;
 }
 
 std::optional<uint64_t> try_checksum(const File& file, uint64_t offset, uint64_t size_bytes, const HostMemory& buffer,

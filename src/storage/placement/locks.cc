@@ -46,7 +46,7 @@ File lock_for_writing(const std::filesystem::path& root) {
   File file = File::open_for_update(root / kLockName);
   // On a file system without locks, nobody is kept out.
   if (try_lock(file.descriptor(), LockKind::kExclusive).is_refused) {
-    fail("another millrace place, pack or index is at work in {}; wait until it ends", quote_path(root));
+    fail("another millrace place, pack, index or setup is at work in {}; wait until it ends", quote_path(root));
   }
   return file;
 }

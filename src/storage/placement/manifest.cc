@@ -210,7 +210,7 @@ bool is_superseded(const Manifest& manifest, const std::filesystem::path& root, 
   if (has_whole_checkpoint(root, config)) return true;
   if (fits) return false;
   fail("{} describes another model than the one in {}; put back the config.json that was there when it was placed",
-       quote_path(root / "config.json"), quote_path(root / kManifestName));
+       quote_path(metadata_folder(root) / "config.json"), quote_path(root / kManifestName));
 }
 
 }  // namespace millrace

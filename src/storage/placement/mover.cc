@@ -10,6 +10,7 @@
 #include "storage/placement/copier.h"
 #include "storage/placement/drive_folder.h"
 #include "storage/placement/locks.h"
+#include "storage/placement/reservation.h"
 
 namespace millrace {
 namespace {
@@ -36,6 +37,8 @@ class Mover {
         waiting_in_shard_(files.sources.size()) {}
 
   bool run(const std::string& activity) {
+    // Their pages count as free from here on.
+    remove_reservations(files_.root, files_.disk);
     // The manifest comes first, so that nothing is ever on a drive that it does not list.
     manifest_.settled = false;
     files_.commit();
@@ -68,24 +71,16 @@ class Mover {
 
  private:
   bool stays(size_t drive) const { return manifest_.drives[drive].bytes_per_second > 0; }
-  bool removes(size_t shard) const { return request_.move && files_.sources[shard].file; }
+  bool removes(size_t shard) const { return request_.move && !files_.sources[shard].paths.empty(); }
 
   void open_drives() {
     DiskAccess& disk = files_.disk;
     spaces_.resize(manifest_.drives.size());
     devices_.resize(manifest_.drives.size());
     for (size_t drive = 0; drive < spaces_.size(); ++drive) {
-      const PlacedDrive& placed = manifest_.drives[drive];
-      const fs::path folder = files_.folder_of(drive);
-      if (stays(drive)) {
-        if (read_drive_id(placed.path, manifest_.id) != placed.id) {
-          disk.create_folder(folder);
-          disk.replace(folder / kLabelName, encode_label(manifest_.id, placed.id));
-        }
-        spaces_[drive] = std::make_unique<DriveSpace>(disk, disk.open_for_update(folder / kDataName));
-        files_.drives[drive] = {true, File::open_uncached(folder / kDataName)};
-        devices_[drive] = disk.device(placed.path);
-      }
+      if (!stays(drive)) continue;
+      spaces_[drive] = std::make_unique<DriveSpace>(disk, files_.open_for_writing(drive));
+      devices_[drive] = disk.device(manifest_.drives[drive].path);
     }
     // A drive that leaves may be failing, so it is written to only if another one needs its space.
     for (size_t drive = 0; drive < spaces_.size(); ++drive) {
@@ -109,8 +104,8 @@ class Mover {
     std::vector<size_t> turns(shards.size(), shards.size());
     std::map<uint64_t, size_t> next_turns;
     for (const size_t shard : shards) {
-      if (!removes(shard) || bytes_freed_by_removing(files_.shard_path(shard)) == 0) continue;
-      const uint64_t device = files_.disk.device(files_.shard_path(shard));
+      if (!removes(shard) || files_.sources[shard].bytes_freed_by_removing() == 0) continue;
+      const uint64_t device = files_.disk.device(files_.sources[shard].paths.back());
       if (is_staying_device(device)) turns[shard] = next_turns[device]++;
     }
     std::sort(shards.begin(), shards.end(),
@@ -125,7 +120,7 @@ class Mover {
       const IndexRange extents = grid_.extents_of_shard(shard);
       for (size_t extent = extents.first; extent < extents.end; ++extent) {
         const bool is_done = manifest_.homes_of(extent) == plan_.homes[extent] && plan_.takers(manifest_, extent) == 0;
-        if (is_done && !removes(shard)) continue;
+        if (is_done && !(removes(shard) && files_.is_in_source(extent))) continue;
         waiting_.push_back(extent);
         ++waiting_in_shard_[shard];
         bytes += grid_.range_of(extent).size_bytes;
@@ -186,7 +181,7 @@ class Mover {
   CopyJob make_job(size_t extent, const ShardRange& stored) {
     const DriveSet takers = plan_.takers(manifest_, extent);
     CopyJob job{extent, plan_.homes[extent], plan_.packed[extent]};
-    job.verifies_source = removes(stored.shard);
+    job.verifies_source = removes(stored.shard) && files_.is_in_source(extent);
     for_each_drive(takers, [&](size_t drive) {
       job.writes.push_back({drive, spaces_[drive]->take(pages_of(stored))});
     });
@@ -225,7 +220,7 @@ class Mover {
     for (size_t shard = 0; shard < files_.sources.size(); ++shard) {
       if (!removes(shard) || waiting_in_shard_[shard] > 0) continue;
       files_.sources[shard].file.reset();
-      files_.disk.remove(files_.shard_path(shard));
+      for (const fs::path& path : std::exchange(files_.sources[shard].paths, {})) files_.disk.remove(path);
     }
     return true;
   }

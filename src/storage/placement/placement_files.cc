@@ -19,20 +19,21 @@ constexpr std::array<std::string_view, 4> kModelFiles = {"config.json", "generat
                                                          "tokenizer_config.json"};
 constexpr uint64_t kMaxModelFileBytes = 256 * kMiB;
 
-Manifest new_manifest(const fs::path& root, const ModelConfig& config, const Notice& notice) {
-  Catalogue catalogue = read_catalogue(root, config);
+Manifest new_manifest(const ShardFolder& folder, const ModelConfig& config, const Notice& notice) {
+  Catalogue catalogue = read_catalogue(folder, config);
   ExtentGrid grid(catalogue);
-  LoadedTable table = load_checksum_table(root, catalogue, grid);
+  LoadedTable table = load_checksum_table(folder, catalogue, grid);
   if (!table.fault.empty()) notice(table.fault + "; the shards are taken as they are");
   for (size_t shard = 0; shard < catalogue.shards.size(); ++shard) {
     if (grid.extents_of_shard(shard).size() == 0) continue;
-    table.checksums.headers[shard] = header_checksum(root / catalogue.shards[shard].file_name);
+    table.checksums.headers[shard] = header_checksum(folder.open(catalogue.shards[shard].file_name));
   }
   return {std::move(catalogue), std::move(grid), std::move(table.checksums), new_random_id()};
 }
 
-Manifest load_manifest(const fs::path& root, const ModelConfig& config, const Notice& notice) {
-  if (is_absent(root / kManifestName)) return new_manifest(root, config, notice);
+Manifest load_manifest(const ShardFolder& folder, const ModelConfig& config, const Notice& notice) {
+  const fs::path& root = folder.root();
+  if (is_absent(root / kManifestName)) return new_manifest(folder, config, notice);
   Manifest manifest = read_manifest(root / kManifestName);
   if (is_superseded(manifest, root, config)) {
     fail("{} holds other weights than were placed; to give up the old ones, delete {} and the folder {} on each drive",
@@ -73,10 +74,11 @@ uint64_t new_random_id() {
 PlacementFiles::PlacementFiles(const fs::path& model_root, std::span<const fs::path> first_choices,
                                DiskAccess& used_disk, Notice on_notice)
     : root(model_root),
+      shards(model_root),
       disk(used_disk),
       notice(on_notice ? std::move(on_notice) : [](const std::string&) {}),
       config(read_config(model_root)),
-      manifest(load_manifest(model_root, config, notice)),
+      manifest(load_manifest(shards, config, notice)),
       drives(manifest.drives.size()) {
   for (const fs::path& path : first_choices) check_up_to_date(manifest, root, path);
   const auto paths = find_drives(manifest, root, first_choices);
@@ -115,19 +117,44 @@ void PlacementFiles::open_sources() {
   sources.resize(manifest.catalogue.shards.size());
   for (size_t shard = 0; shard < sources.size(); ++shard) {
     const fs::path path = shard_path(shard);
-    if (manifest.grid.extents_of_shard(shard).size() == 0 || is_absent(path)) continue;
+    const std::string& name = manifest.catalogue.shards[shard].file_name;
+    if (manifest.grid.extents_of_shard(shard).size() == 0 || !shards.has(name)) continue;
     try {
-      const uint64_t header = header_checksum(path);
-      File file = File::open_uncached(path);
+      const uint64_t header = header_checksum(shards.open(name));
+      File file = shards.open_uncached(name);
       if (header != manifest.checksums.headers[shard] ||
           file.size_bytes() != manifest.catalogue.shards[shard].size_bytes) {
         fail("{} has changed since it was placed; download it again, or delete it", quote_path(path));
       }
       sources[shard].file = std::move(file);
+      sources[shard].paths = shards.files_of(name);
     } catch (const Error& error) {
       sources[shard].fault = error.what();
     }
   }
+}
+
+uint64_t PlacementFiles::Source::bytes_freed_by_removing() const {
+  uint64_t bytes = 0;
+  for (const fs::path& path : paths) bytes += millrace::bytes_freed_by_removing(path);
+  return bytes;
+}
+
+bool PlacementFiles::is_in_source(size_t extent) const {
+  const ShardRange& weight = manifest.grid.segment_of(extent).range;
+  return sources[weight.shard].file && holds_range(*sources[weight.shard].file, weight);
+}
+
+File PlacementFiles::open_for_writing(size_t drive) {
+  const PlacedDrive& placed = manifest.drives[drive];
+  const fs::path folder = folder_of(drive);
+  if (read_drive_id(placed.path, manifest.id) != placed.id) {
+    disk.create_folder(folder);
+    disk.replace(folder / kLabelName, encode_label(manifest.id, placed.id));
+  }
+  File file = disk.open_for_update(folder / kDataName);
+  drives[drive] = {true, File::open_uncached(folder / kDataName)};
+  return file;
 }
 
 fs::path PlacementFiles::folder_of(size_t drive) const {
@@ -152,10 +179,11 @@ void PlacementFiles::forget_drive(size_t drive) {
 void PlacementFiles::check_nothing_is_lost() const {
   DriveSet readable = 0;
   for (size_t drive = 0; drive < drives.size(); ++drive) readable |= drives[drive].data ? only_drive(drive) : 0;
+  const bool may_be_partial = shards.may_be_partial();
   manifest.grid.for_each([&](size_t extent, const ShardRange& range) {
     const Source& source = sources[range.shard];
     const DriveSet homes = manifest.homes_of(extent);
-    if (source.file || (homes & readable) != 0) return;
+    if ((homes & readable) != 0 || is_in_source(extent) || (homes == 0 && may_be_partial)) return;
     const std::string weight = name_of(manifest.grid.segment_of(extent), manifest.catalogue);
     if (!source.fault.empty()) fail("{} is on no drive, and {}", weight, source.fault);
     const std::string shard = quote_path(shard_path(range.shard));
@@ -177,7 +205,7 @@ PlacementFiles::GoodCopy PlacementFiles::read_good_copy(size_t extent, const Hos
     if (try_checksum(*data, offset, range.size_bytes, buffer, manifest.packed[extent]) == known) return {bytes, known};
     bad_files += (bad_files.empty() ? "" : " and ") + quote_path(data->path());
   }
-  if (const std::optional<File>& source = sources[range.shard].file) {
+  if (const std::optional<File>& source = sources[range.shard].file; source && holds_range(*source, range)) {
     const uint64_t checksum = checksum_of(read_extent(*source, range.offset, range.size_bytes, buffer));
     if (known == kUnknownChecksum || checksum == known) return {bytes, checksum, checksum == known};
     bad_files += (bad_files.empty() ? "" : " and ") + quote_path(source->path());
@@ -225,8 +253,8 @@ void PlacementFiles::write_spare_manifests() { write_spares({}); }
 void PlacementFiles::write_spare_model_files() {
   for_each_spare_folder([&](const fs::path& folder) {
     for (const std::string_view name : kModelFiles) {
-      if (is_absent(root / name)) continue;
-      const std::string content = read_whole_file(root / name);
+      if (is_absent(metadata_folder(root) / name)) continue;
+      const std::string content = read_whole_file(metadata_folder(root) / name);
       if (is_absent(folder / name) || read_whole_file(folder / name) != content) disk.replace(folder / name, content);
     }
   });

@@ -18,7 +18,10 @@ class PlacementFiles {
   };
   struct Source {
     std::optional<File> file;
-    std::string fault;  // Of a shard that is there but cannot be used.
+    std::string fault;                         // Of a shard that is there but cannot be used.
+    std::vector<std::filesystem::path> paths;  // The files that hold it: several in a Deltafin installation.
+
+    uint64_t bytes_freed_by_removing() const;
   };
 
   // Opens the placement of `root`, or describes an empty one. It looks for drives at `first_choices` first, and
@@ -32,7 +35,11 @@ class PlacementFiles {
   void add_drive(PlacedDrive placed, bool is_present);
   void forget_drive(size_t drive);
 
-  // Fails if some byte is neither on a drive that is present nor in a shard.
+  // Whether the shard has all of the weight that this extent belongs to.
+  bool is_in_source(size_t extent) const;
+  // False for what a partial installation has yet to download.
+  bool has_copy(size_t extent) const { return manifest.homes_of(extent) != 0 || is_in_source(extent); }
+  // Fails if some byte is neither on a drive that is present nor in a shard, unless it is yet to be downloaded.
   void check_nothing_is_lost() const;
 
   struct GoodCopy {
@@ -44,6 +51,8 @@ class PlacementFiles {
   GoodCopy read_good_copy(size_t extent, const HostMemory& buffer) const;
   ScaleRun scales_of(size_t extent) const;
 
+  // Gives a drive that stays its folder and label if it lacks them, and returns its data file for writing.
+  File open_for_writing(size_t drive);
   // Makes the manifest durable in the model's folder, then refreshes the spares.
   void commit();
   // Gives each drive that stays a copy of the manifest, unless it has this one. A failure is only a notice.
@@ -54,6 +63,7 @@ class PlacementFiles {
   void erase_drive(size_t drive);
 
   std::filesystem::path root;
+  ShardFolder shards;
   DiskAccess& disk;
   Notice notice;  // Never empty.
   ModelConfig config;

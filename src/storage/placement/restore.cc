@@ -3,6 +3,7 @@
 #include "storage/placement/locks.h"
 #include "storage/placement/place.h"
 #include "storage/placement/placement_files.h"
+#include "storage/placement/reservation.h"
 
 namespace millrace {
 namespace {
@@ -51,6 +52,15 @@ void restore_shards(const PlaceRequest& request, DiskAccess& disk) {
   PlacementFiles files(root, {}, disk, request.notice);
   const Manifest& manifest = files.manifest;
   files.check_nothing_is_lost();
+  for (size_t extent = 0; extent < manifest.grid.size(); ++extent) {
+    if (files.has_copy(extent)) continue;
+    fail("{} is not downloaded, so its shard cannot be written; run millrace setup --full first",
+         name_of(manifest.grid.segment_of(extent), manifest.catalogue));
+  }
+  const auto is_whole = [&](size_t shard) {
+    return files.sources[shard].file &&
+           files.sources[shard].file->holds(0, manifest.catalogue.shards[shard].size_bytes);
+  };
 
   std::vector<size_t> shards;
   uint64_t missing_bytes = 0;
@@ -60,7 +70,7 @@ void restore_shards(const PlaceRequest& request, DiskAccess& disk) {
     if (!files.sources[shard].fault.empty()) throw Error(files.sources[shard].fault);
     disk.remove(partial_path(files.shard_path(shard)));
     shards.push_back(shard);
-    (files.sources[shard].file ? present_bytes : missing_bytes) += manifest.catalogue.shards[shard].size_bytes;
+    (is_whole(shard) ? present_bytes : missing_bytes) += manifest.catalogue.shards[shard].size_bytes;
   }
   if (const uint64_t free_bytes = disk.free_bytes(root); missing_bytes > free_bytes) {
     fail("the shards need {}, but {} has {} free; free some space, or move that folder to a larger drive",
@@ -70,7 +80,7 @@ void restore_shards(const PlaceRequest& request, DiskAccess& disk) {
   BulkWorkers workers(missing_bytes + present_bytes / 2, request.progress("restoring"), request.threads);
   for (const size_t shard : shards) {
     const std::optional<File>& source = files.sources[shard].file;
-    if (!source) {
+    if (!is_whole(shard)) {
       rebuild_shard(files, shard, workers);
     } else if (const std::string weight = find_damage(manifest, shard, *source, workers); !weight.empty()) {
       fail("{} in {} differs from what was placed; delete that file to have it written again", weight,
@@ -88,6 +98,7 @@ void restore_shards(const PlaceRequest& request, DiskAccess& disk) {
     fail("the shards are back, but a running model still reads the drives; stop it, then run the same command again");
   }
   for (size_t drive = 0; drive < files.drives.size(); ++drive) files.erase_drive(drive);
+  remove_reservations(root, disk);
   disk.remove(root / kManifestName);
 }
 

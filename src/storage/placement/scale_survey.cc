@@ -12,6 +12,7 @@ PackedSizes survey_packed_sizes(const PlacementFiles& files, const PlaceRequest&
   manifest.grid.for_each([&](size_t extent, const ShardRange& range) {
     // Nothing but a checksum can show that an expansion was right.
     if (manifest.packed[extent] > 0 || manifest.checksums.extents[extent] == kUnknownChecksum) return;
+    if (manifest.homes_of(extent) == 0) return;
     const uint64_t scale_count = files.scales_of(extent).count;
     if (!saves_a_page(range, range.size_bytes - scale_count + scale_count / 8)) return;
     candidates.push_back(extent);
