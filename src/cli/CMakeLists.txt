@@ -11,6 +11,8 @@ millrace_layer(cli
     completions.cc
     completions_command.cc
     console.cc
+    doctor_command.cc
+    drive_option.cc
     drives_command.cc
     full_depth_command.cc
     full_depth_report.cc
@@ -28,11 +30,13 @@ millrace_layer(cli
     reply_printer.cc
     run_command.cc
     scales_command.cc
+    setup_command.cc
     stats_report.cc
     synth_command.cc
     tokenize_command.cc
     upgrade_command.cc
-  USES engine measure packing text
+    warm_command.cc
+  USES doctor engine install measure packing text
   LIBRARIES CLI11::CLI11 nlohmann_json::nlohmann_json ${EDIT_LIBRARY})
 set_source_files_properties(command_line.cc PROPERTIES COMPILE_DEFINITIONS MILLRACE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(millrace_cli PRIVATE millrace_upgrade)

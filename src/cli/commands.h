@@ -8,6 +8,11 @@ namespace millrace {
 
 std::unique_ptr<Command> make_run_command();
 std::unique_ptr<Command> make_chat_command();
+std::unique_ptr<Command> make_setup_command();
+std::unique_ptr<Command> make_dspark_setup_command();
+std::unique_ptr<Command> make_qwen_setup_command();
+std::unique_ptr<Command> make_warm_command();
+std::unique_ptr<Command> make_doctor_command();
 std::unique_ptr<Command> make_plan_command();
 std::unique_ptr<Command> make_place_command();
 std::unique_ptr<Command> make_pack_command();

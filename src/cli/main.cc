@@ -48,6 +48,13 @@ int main(int argc, char** argv) {
     const std::array commands = {
         CommandEntry{"run", "Continue a prompt", make_run_command()},
         CommandEntry{"chat", "Hold a conversation", make_chat_command()},
+        CommandEntry{"setup", "Download the model, whole or to be streamed", make_setup_command()},
+        CommandEntry{"setup-dspark", "Download the DSpark drafter", make_dspark_setup_command()},
+        CommandEntry{"setup-qwen", "Download the Qwen3 drafters", make_qwen_setup_command()},
+        CommandEntry{"warm-expert-cache", "Rank the experts that are not on disk, and fetch the most used",
+                     make_warm_command()},
+        CommandEntry{"doctor", "Check the machine and the installation, and say how to mend them",
+                     make_doctor_command()},
         CommandEntry{"plan", "Show how memory would be divided, and the speed to expect", make_plan_command()},
         CommandEntry{"place", "Stripe the weights over several drives", make_place_command()},
         CommandEntry{"pack", "Shrink the trunk and placed experts' scales, without loss", make_pack_command()},

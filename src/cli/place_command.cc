@@ -1,48 +1,13 @@
-#include <algorithm>
-#include <array>
-#include <cctype>
-
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/drive_option.h"
 #include "cli/generation_options.h"
 #include "cli/interrupt.h"
-#include "measure/drive_rate.h"
 #include "storage/placement/place.h"
 #include "storage/placement/planner.h"
 
 namespace millrace {
 namespace {
-
-constexpr double kLeastRate = 1e6;
-constexpr double kMostRate = 1e12;
-
-// "7.1", "7.1GB/s", "550M", "6.6 GiB/s".
-std::optional<double> parse_rate(std::string text) {
-  // Drive links are sold in bits, so "Gb" cannot be taken for bytes.
-  if (text.find("Gb") != std::string::npos || text.find("Mb") != std::string::npos) return std::nullopt;
-  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  if (text.ends_with("/s")) text.resize(text.size() - 2);
-  constexpr std::array<std::pair<std::string_view, double>, 7> kUnits = {
-      {{"gib", 0x1p30}, {"mib", 0x1p20}, {"gb", 1e9}, {"mb", 1e6}, {"g", 1e9}, {"m", 1e6}, {"", 1e9}}};
-  const auto [unit, scale] =
-      *std::find_if(kUnits.begin(), kUnits.end(), [&](const auto& entry) { return text.ends_with(entry.first); });
-  text.resize(text.size() - unit.size());
-  if (text.ends_with(' ')) text.pop_back();
-  const double rate = parse_real_number(text).value_or(0) * scale;
-  if (rate < kLeastRate || rate > kMostRate) return std::nullopt;
-  return rate;
-}
-
-DriveRequest parse_drive(const std::string& text) {
-  const size_t equals = text.rfind('=');
-  std::error_code ignored;
-  if (equals == std::string::npos || std::filesystem::is_directory(text, ignored)) return {text};
-  const std::optional<double> rate = parse_rate(text.substr(equals + 1));
-  if (!rate) {
-    fail("{} is not a rate from 1 MB/s to 1000 GB/s, such as 7.1 (GB/s) or 550MB/s", quote(text.substr(equals + 1)));
-  }
-  return {text.substr(0, equals), rate};
-}
 
 double parse_copies(const std::string& text) {
   if (text == "max") return kCopiesThatFit;
@@ -73,9 +38,7 @@ class PlaceCommand final : public Command {
  public:
   void declare(Options& options) override {
     declare_model_root(options, request_.model_root);
-    options.option(
-        "--drive", "PATH[=RATE]", "A folder on a drive, and its GB/s (default: measured). Give every drive to be used",
-        [this](const std::string& text) { request_.drives.push_back(parse_drive(text)); }, Options::Count::kRepeated);
+    declare_drives(options, request_.drives);
     options.option("--copies", "N", "Copies of each weight, such as 2 or 1.3, or max (default: as before, or 1)",
                    [this](const std::string& text) { request_.copies = parse_copies(text); });
     options.flag("--move", request_.move, "Remove each shard once all of it is placed and verified");
@@ -95,10 +58,7 @@ class PlaceCommand final : public Command {
     request_.notice = [](const std::string& line) { console().note(line); };
     request_.progress = byte_progress;
     request_.on_plan = print_plan;
-    request_.measure_rate = [](const std::filesystem::path& folder) {
-      console().note(fmt::format("measuring {}", quote_path(folder)));
-      return measure_drive_rate(folder, interruption());
-    };
+    request_.measure_rate = measure_new_drive;
     const std::string root = quote_path(request_.model_root);
     DiskAccess disk;
     if (restore_) {

@@ -3,6 +3,7 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness import CLOSE, END_OF_MESSAGE, SEPARATOR, TINY, copy_model, scripted_model  # noqa: E402
+from installs import serving  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -29,3 +30,10 @@ def brief(tmp_path_factory):
 def endless(tmp_path_factory):
     """Reasons "é" in a chat, then answers "ééé..." for ever: one for every nine tokens."""
     return scripted_model(tmp_path_factory.mktemp("endless"), [SEPARATOR, *"é".encode(), CLOSE, *b"think", SEPARATOR])
+
+
+@pytest.fixture
+def hub():
+    """Serves the tiny golden checkpoint as the release."""
+    with serving(TINY) as server:
+        yield server

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "cli/command_line.h"
+#include "storage/placement/place.h"
+
+namespace millrace {
+
+// --drive PATH[=RATE], which may be repeated.
+void declare_drives(Options& options, std::vector<DriveRequest>& drives);
+
+// For a drive that was given no rate.
+double measure_new_drive(const std::filesystem::path& folder);
+
+}  // namespace millrace

@@ -1,0 +1,3 @@
+millrace_layer(doctor
+  SOURCES extent_audit.cc file_audit.cc findings.cc installation_checks.cc runtime_checks.cc
+  USES engine install text)

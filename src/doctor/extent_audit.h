@@ -1,0 +1,31 @@
+#pragma once
+
+#include "doctor/doctor.h"
+#include "storage/stored_model.h"
+
+// Reading every copy of every weight against its extents' checksums, and refilling those that fail.
+namespace millrace {
+
+struct DamagedCopy {
+  ShardRange weight;
+  Extent extent;
+  size_t home = 0;
+
+  // The file on disk, and where the copy begins in it.
+  FilePlace place() const;
+};
+
+struct ExtentAudit {
+  uint64_t checked_bytes = 0;
+  std::vector<DamagedCopy> damage;
+  std::vector<bool> is_unchecked;  // For each shard: some of its bytes have no checksum.
+};
+
+ExtentAudit audit_ranges(const StoredModel& model, std::span<const ShardRange> ranges, const ByteProgress& progress);
+
+// Writes good bytes over each copy: from another home, from the shard, or from the Hub. Bytes that fail the checksum
+// are never written.
+void refill(const DoctorRequest& request, const StoredModel& model, std::span<const DamagedCopy> damage,
+            const Cancellation& cancellation);
+
+}  // namespace millrace

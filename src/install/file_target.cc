@@ -1,0 +1,89 @@
+#include "install/file_target.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "checkpoint/model_folder.h"
+#include "checkpoint/origin.h"
+
+namespace millrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr uint64_t kFlushBytes = 64 * kMiB;
+
+}  // namespace
+
+void replay_file(const File& file, uint64_t offset, uint64_t end, const ByteSink& sink) {
+  std::vector<std::byte> chunk;
+  for (; offset < end; offset += chunk.size()) {
+    chunk.resize(std::min(end - offset, 4 * kMiB));
+    file.read_unaligned(offset, chunk);
+    if (!file.bypasses_cache()) file.drop_cached(offset, chunk.size());
+    sink(chunk);
+  }
+}
+
+FileTarget::FileTarget(fs::path path, uint64_t size_bytes, bool may_overwrite, DiskAccess& disk)
+    : path_(std::move(path)), size_bytes_(size_bytes), disk_(disk), held_path_(download_path(path_)) {
+  // Beside the file itself, a download is its replacement.
+  const bool has_download = !is_absent(held_path_);
+  if (has_download) held_bytes_ = File::open(held_path_).size_bytes();
+  if (held_bytes_ > size_bytes) held_bytes_ = 0;
+  if (is_absent(path_) || (has_download && may_overwrite)) return;
+
+  const uint64_t found_bytes = open_model_file(path_).size_bytes();
+  const bool is_cut_short =
+      found_bytes < size_bytes && is_shard_name(path_.filename().native()) && !fs::is_symlink(path_);
+  if (found_bytes == size_bytes || is_cut_short) {
+    held_path_ = path_;
+    held_bytes_ = found_bytes;
+  } else if (!may_overwrite) {
+    fail("{} has {} bytes, and the Hub's has {}; move it away, or choose another --model-root", quote_path(path_),
+         found_bytes, size_bytes);
+  }
+}
+
+DownloadTarget::Stretch FileTarget::stretch_at(uint64_t offset) const {
+  return offset < held_bytes_ ? Stretch{held_bytes_, true} : Stretch{size_bytes_, false};
+}
+
+void FileTarget::replay(uint64_t offset, uint64_t end, const ByteSink& sink) const {
+  replay_file(File::open(held_path_), offset, end, sink);
+}
+
+const File& FileTarget::download() {
+  if (download_) return *download_;
+  if (held_path_ == path_) disk_.rename(path_, download_path(path_));
+  held_path_ = download_path(path_);
+  download_ = held_bytes_ > 0 ? File::open_for_writing(held_path_) : disk_.create(held_path_);
+  flushed_bytes_ = held_bytes_;
+  return *download_;
+}
+
+void FileTarget::write(uint64_t offset, std::span<const std::byte> bytes) {
+  require(offset == held_bytes_, "a file is downloaded in order");
+  download().write_at(offset, bytes);
+  held_bytes_ += bytes.size();
+  if (held_bytes_ - flushed_bytes_ < kFlushBytes) return;
+  // This starts the write-back of the new pages and drops the older ones, which would crowd out other programs'.
+  download().drop_cached(flushed_bytes_ - std::min(flushed_bytes_, 4 * kFlushBytes), 0);
+  flushed_bytes_ = held_bytes_;
+}
+
+void FileTarget::start_over() {
+  download_.reset();
+  held_path_ = download_path(path_);
+  held_bytes_ = 0;
+  disk_.remove(held_path_);
+}
+
+void FileTarget::finish(const Scan& scan) {
+  if (held_path_ == path_ && held_bytes_ == size_bytes_) return;
+  disk_.sync(download());
+  download_.reset();
+  if (scan.is_whole()) disk_.rename(held_path_, path_);
+}
+
+}  // namespace millrace

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <mutex>
+
+#include "install/download_target.h"
+#include "storage/placement/mover.h"
+#include "storage/placement/reservation.h"
+
+namespace millrace {
+
+// A placement that shards are downloaded into, several at a time.
+struct Intake {
+  // Changes nothing on disk.
+  Intake(const PlaceRequest& request, DiskAccess& disk);
+
+  // Plans homes for each shard's bytes up to its end, and readies the drives.
+  void prepare(const PlaceRequest& request, std::span<const uint64_t> shard_ends);
+
+  PlacementFiles files;
+  PlacementPlan plan;
+  std::vector<std::unique_ptr<DriveSpace>> spaces;
+  // For the spaces and for changes to the manifest. A target reads its own shard's entries without it.
+  std::mutex mutex;
+};
+
+// A shard's extents on the drives. Writing needs a prepared intake.
+class PlacedTarget final : public DownloadTarget {
+ public:
+  PlacedTarget(Intake& intake, uint32_t shard, uint64_t end);
+
+  Stretch stretch_at(uint64_t offset) const override;
+  void replay(uint64_t offset, uint64_t end, const ByteSink& sink) const override;
+  uint64_t reserved_bytes() const override;
+  void write(uint64_t offset, std::span<const std::byte> bytes) override;
+  void start_over() override;
+  void finish(const Scan& scan) override;
+  bool is_unfinished() const override { return !reservation_.homes().empty(); }
+
+ private:
+  size_t extent_at(uint64_t offset) const { return grid_.extents_of({shard_, offset, 1}).first; }
+  bool is_held(size_t extent) const;
+  void reserve();
+  void read_back(const Scan& scan);
+
+  Intake& intake_;
+  Manifest& manifest_;
+  const ExtentGrid& grid_;
+  uint32_t shard_;
+  IndexRange wanted_;
+  Reservation reservation_;
+  ExtentGatherer gatherer_;
+  bool replaces_all_ = false;
+};
+
+}  // namespace millrace
