@@ -44,13 +44,5 @@ need_zig() {
   rm -rf "$folder"
   "${python:?}" -m pip install --quiet --disable-pip-version-check --no-compile --target "$folder" "$package" \
     </dev/null >&2 || die "pip failed; check the network"
-  # CMake and ccache want a compiler of one word. Without -c, their first trial would build all of libc++.
-  cat >"$folder/clang++" <<'SCRIPT'
-#!/bin/sh
-export ZIG_GLOBAL_CACHE_DIR="${0%/*}/cache" ZIG_LOCAL_CACHE_DIR="${0%/*}/cache"
-exec "${0%/*}/ziglang/zig" c++ -target aarch64-macos.13.3 -g0 -fno-sanitize=undefined -c "$@"
-SCRIPT
-  echo "# $package" >>"$folder/clang++"
-  chmod +x "$folder/clang++"
   echo "$package" >"$folder/installed.txt"
 }

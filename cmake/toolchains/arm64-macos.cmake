@@ -2,6 +2,6 @@
 include("${CMAKE_CURRENT_LIST_DIR}/arm64-libraries.cmake")
 set(CMAKE_SYSTEM_NAME Darwin)
 set(CMAKE_SYSTEM_PROCESSOR arm64)
-get_filename_component(CMAKE_CXX_COMPILER "${CMAKE_CURRENT_LIST_DIR}/../../build-zig/clang++" ABSOLUTE)
+get_filename_component(CMAKE_CXX_COMPILER "${CMAKE_CURRENT_LIST_DIR}/../../scripts/zig-macos" ABSOLUTE)
 set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
 set(CMAKE_INSTALL_NAME_TOOL install_name_tool)

@@ -179,8 +179,8 @@ MemoryDivision MemoryPlan::beside(size_t positions, size_t rows) const {
   // With room for a whole layer, a prompt's next layer can be read while this one computes.
   const size_t left_slots = left_bytes / bytes_per_slot;
   const size_t more_buffers =
-      std::min({terms.most_buffers - terms.least_buffers, left_slots / 3,
-                cache_yields ? kBuffersPerRow * less_or_zero(rows, 1) : std::numeric_limits<size_t>::max()});
+      std::min<uint64_t>({terms.most_buffers - terms.least_buffers, left_slots / 3,
+                          cache_yields ? kBuffersPerRow * less_or_zero(rows, 1) : std::numeric_limits<size_t>::max()});
   division.expert_buffers = terms.least_buffers + more_buffers;
   division.cache_slots = cache_yields ? std::min(left_slots - more_buffers, terms.most_slots - division.gpu_cache_slots)
                                       : terms.chosen_slots;

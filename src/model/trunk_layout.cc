@@ -22,7 +22,7 @@ WeightFormat format_of(MatrixForm form) {
 // Tiles of one matrix are about equal.
 size_t rows_per_tile(const Matrix& shape, uint64_t tile_bytes) {
   const size_t fitting = std::max<size_t>(tile_bytes / shape.row_bytes(), 1);
-  const size_t multiple = std::min(kTileRowMultiple, std::bit_floor(divide_up(fitting, 4)));
+  const size_t multiple = std::min<size_t>(kTileRowMultiple, std::bit_floor(divide_up(fitting, 4)));
   const size_t tiles = divide_up(shape.rows, round_down(fitting, multiple));
   return round_up(divide_up(shape.rows, tiles), multiple);
 }
