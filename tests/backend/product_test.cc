@@ -197,7 +197,8 @@ TEST_P(Multiply, AnInt8ScaleMultipliesTheFinishedSumOnce) {
     for (size_t output = 0; output < weights.rows; ++output) {
       float& sum = expected[row][output];
       for (size_t column = 0; column < weights.columns; ++column)
-        sum += input[row][column] * static_cast<int8_t>(weights.values[output * weights.columns + column]);
+        sum += input[row][column] *
+               static_cast<float>(static_cast<int8_t>(weights.values[output * weights.columns + column]));
       sum *= reinterpret_cast<const float*>(weights.scales.data())[output];
     }
   }

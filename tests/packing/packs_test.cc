@@ -81,7 +81,7 @@ class PackRig : public Rig {
   Path overwrite_head(uint64_t offset, std::string_view bytes) const {
     const Catalogue catalogue = read_catalogue(root, read_config(root));
     const ShardRange& range = catalogue.trunk.at(kHead).range;
-    const Path shard = root / catalogue.shards[range.shard].file_name;
+    Path shard = root / catalogue.shards[range.shard].file_name;
     write_bytes(shard, read_bytes(shard).replace(range.offset + offset, bytes.size(), bytes));
     return shard;
   }

@@ -89,7 +89,8 @@ TEST(ScaleCodec, DamagedBytesStayWithinTheExtent) {
     extent[size_bytes - 1 - random.below(std::min(size_bytes, 60U))] = static_cast<char>(random.next());
     if (random.below(10) == 0) size_bytes = random.below(extent.size() + 10);
     const std::string guard(kGuardBytes, '#');
-    std::string guarded = guard + extent + guard;
+    std::string guarded = guard;
+    guarded.append(extent).append(guard);
     refused += expand_scales(writable(guarded).subspan(kGuardBytes, extent.size()), size_bytes) ? 0 : 1;
     ASSERT_TRUE(guarded.starts_with(guard) && guarded.ends_with(guard)) << seed;
   }

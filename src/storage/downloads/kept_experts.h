@@ -18,7 +18,7 @@ struct ExpertId {
   uint32_t layer = 0;
   uint32_t expert = 0;
 
-  auto operator<=>(const ExpertId&) const = default;
+  auto operator<=>(const ExpertId&) const = default;  // NOLINT(modernize-use-nullptr): clang-tidy 14 misreads it.
 };
 
 // The experts that were fetched one by one and lie on disk, a file for each. Thread-safe. Processes can share the
