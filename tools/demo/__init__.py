@@ -1,0 +1,1 @@
+"""Makes the toy model and drafter in demo/. See docs/demo.md."""
