@@ -13,7 +13,8 @@ if(MILLRACE_HAS_CUDA AND TARGET CUDA::cublas)
 endif()
 
 add_executable(millrace-targets
-  cache_targets.cc kernel_targets.cc main.cc packed_targets.cc scale_targets.cc size_targets.cc slice_targets.cc)
+  cache_targets.cc draft_targets.cc kernel_targets.cc main.cc packed_targets.cc scale_targets.cc size_targets.cc
+  slice_targets.cc)
 target_link_libraries(millrace-targets PRIVATE bench_support cache_study millrace_measure millrace_packing)
 set_target_properties(millrace-targets PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 

@@ -1,5 +1,5 @@
 // Measures the CPU path against its targets.
-// Usage: millrace-targets [kernels | packed | sizes FILE | cache | scales | slice DIR]...
+// Usage: millrace-targets [kernels | packed | sizes FILE | cache | scales | slice DIR | drafts DIR PROMPTS]...
 #include <cstdio>
 #include <vector>
 
@@ -11,7 +11,8 @@ int main(int argc, char** argv) {
   using namespace millrace;
   try {
     const std::vector<std::string_view> words(argv + 1, argv + argc);
-    constexpr std::string_view kChoices = "'kernels', 'packed', 'sizes FILE', 'cache', 'scales' and 'slice DIR'";
+    constexpr std::string_view kChoices =
+        "'kernels', 'packed', 'sizes FILE', 'cache', 'scales', 'slice DIR' and 'drafts DIR PROMPTS'";
     if (words.empty()) fail("nothing to measure; give any of {}", kChoices);
     for (size_t index = 0; index < words.size(); ++index) {
       if (words[index] == "kernels") {
@@ -27,6 +28,9 @@ int main(int argc, char** argv) {
         report_scale_targets();
       } else if (words[index] == "slice" && index + 1 < words.size()) {
         report_slice_targets(words[++index], usable_cores());
+      } else if (words[index] == "drafts" && index + 2 < words.size()) {
+        report_draft_targets(words[index + 1], words[index + 2]);
+        index += 2;
       } else {
         fail("unknown argument {}; give any of {}", quote(words[index]), kChoices);
       }

@@ -7,6 +7,7 @@ namespace millrace {
 
 // Each prints a table of measured figures against their targets.
 void report_cache_targets();
+void report_draft_targets(const std::filesystem::path& demo, const std::filesystem::path& prompts);
 void report_kernel_targets(size_t threads);
 void report_scale_targets();
 void report_packed_targets(size_t threads);

@@ -4,6 +4,7 @@ include(GNUInstallDirs)
 install(TARGETS millrace)
 install(FILES README.md LICENSE TYPE DOC)
 install(DIRECTORY docs TYPE DOC)
+install(DIRECTORY demo DESTINATION "${CMAKE_INSTALL_DATADIR}/millrace")
 
 # The program writes its completions as it is installed, so that they are never those of an earlier build.
 if(NOT CMAKE_CROSSCOMPILING)

@@ -13,6 +13,7 @@ build   library:libhwy         libhwy-dev          highway
 build   linux-library:liburing liburing-dev        liburing
 build   library:libxxhash      libxxhash-dev       xxhash
 build   library:nlohmann_json  nlohmann-json3-dev  nlohmann-json
+build   library:libutf8proc    libutf8proc-dev     utf8proc
 build   library:CLI11          libcli11-dev        cli11
 build   library:fmt            libfmt-dev          fmt
 build   linux-library:libedit  libedit-dev         libedit

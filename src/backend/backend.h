@@ -31,6 +31,8 @@ class Backend {
 
   // For people: "CPU (AVX2, 8 threads)".
   virtual std::string description() const = 0;
+  // Backends that agree in this give the same bits.
+  virtual std::string arithmetic() const { return description(); }
   // Null where operations can read the host's memory, and have done so when they return.
   virtual Link* link() { return nullptr; }
 
@@ -53,6 +55,9 @@ class Backend {
   virtual void activate_glu(Rows gate, Rows up, GluCaps caps) = 0;
   // values *= sigmoid(logits)
   virtual void apply_sigmoid_gate(Rows logits, Rows values) = 0;
+  // A row of `values` is heads of `head_width`. The last turns.width values of each turn in adjacent pairs, by the
+  // [cosine, sine] at the same place in that row of `turns`.
+  virtual void rotate(Rows turns, Rows values, size_t head_width) = 0;
 
   // The short convolution and the delta-rule recurrence. `output` gets each head's S^T q.
   virtual void run_kda(const KdaWeights& weights, Rows input, std::span<const KdaSequence> sequences, Rows output) = 0;

@@ -39,6 +39,11 @@ millrace_layer(cli
   USES doctor engine install measure packing text
   LIBRARIES CLI11::CLI11 nlohmann_json::nlohmann_json ${EDIT_LIBRARY})
 set_source_files_properties(command_line.cc PROPERTIES COMPILE_DEFINITIONS MILLRACE_VERSION="${PROJECT_VERSION}")
+include(GNUInstallDirs)
+file(RELATIVE_PATH installed_demo "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_DATADIR}/millrace/demo")
+set_source_files_properties(generation_options.cc
+  PROPERTIES COMPILE_DEFINITIONS MILLRACE_INSTALLED_DEMO="${installed_demo}")
+file(CREATE_LINK "${PROJECT_SOURCE_DIR}/demo" "${PROJECT_BINARY_DIR}/demo" SYMBOLIC)
 target_link_libraries(millrace_cli PRIVATE millrace_upgrade)
 
 millrace_program(SOURCES main.cc LIBRARIES millrace_cli)

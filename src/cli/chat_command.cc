@@ -68,6 +68,7 @@ class ChatCommand final : public Command {
   int run() override {
     read_config(options_.engine.model_root);  // Its errors say best what is wrong with a folder.
     const Tokenizer tokenizer = Tokenizer::load(metadata_folder(options_.engine.model_root));
+    options_.engine.drafts.has_raw_text = false;
     const std::unique_ptr<Engine> engine = open_engine(options_.engine);
     Generator generator(*engine);
     ChatRequest chat = options_.new_chat();
@@ -97,7 +98,8 @@ class ChatCommand final : public Command {
     const ChatMarkers markers = ChatMarkers::of(tokenizer);
     GenerationRequest request{.sampling = options_.sampling,
                               .stop_tokens = {markers.end_of_message, markers.end_of_sequence},
-                              .expect_follow_up = true};
+                              .expect_follow_up = true,
+                              .draft_width = options_.draft_width};
     request.max_new_tokens = options_.max_new_tokens.value_or(request.max_new_tokens);
     ReplyPrinter printer(&tokenizer, &chat, false);
     Generation generation;

@@ -17,6 +17,10 @@ class ParserOptions final : public Options {
   ParserOptions(CLI::App& parser, std::set<std::string>& names_with_values)
       : parser_(parser), names_with_values_(names_with_values) {}
 
+  void action(const std::string& name, const std::string& help, std::function<void()> act) override {
+    parser_.add_flag_callback(name, std::move(act), help);
+  }
+
   void flag(const std::string& name, bool& value, const std::string& help) override {
     parser_.add_flag(name, value, help);
   }

@@ -31,6 +31,8 @@ class Options {
 
   virtual ~Options() = default;
 
+  // A flag that calls `act`, after the options that were declared before it have been handled.
+  virtual void action(const std::string& name, const std::string& help, std::function<void()> act) = 0;
   virtual void flag(const std::string& name, bool& value, const std::string& help) = 0;
   // A name without dashes is positional. An Error from `handle` is reported as a mistake in that option.
   virtual void option(const std::string& name, const std::string& value_name, const std::string& help, Handler handle,

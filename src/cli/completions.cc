@@ -31,6 +31,9 @@ struct Parameter {
 
 std::vector<Parameter> parameters_of(const CommandEntry& entry) {
   struct Recorder final : Options {
+    void action(const std::string& name, const std::string& help, std::function<void()> /*act*/) override {
+      option(name, "", help, {}, Count::kOptional);
+    }
     void flag(const std::string& name, bool& /*value*/, const std::string& help) override {
       option(name, "", help, {}, Count::kOptional);
     }

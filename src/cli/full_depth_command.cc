@@ -46,7 +46,7 @@ uint64_t room_beside(std::span<const FullDepthCase> cases) {
 void FullDepthCommand::declare(Options& options) {
   options.flag("--full-depth", is_chosen_, "Time a synthetic stand-in of the released model's size; it needs no files");
   options.option(
-      "--case", "NAMES", fmt::format("With --full-depth: {} (default: all)", case_names()),
+      "--case", "NAMES", fmt::format("With --full-depth: {} (default: the first six)", case_names()),
       [this](const std::string& list) {
         for (const std::string_view name : split_list(list)) cases_.push_back(case_named(name));
       },
@@ -87,6 +87,7 @@ void FullDepthCommand::run(const Shared& shared, bool json) const {
                           .pool_bytes = pool_bytes_.value_or(kDefaultPoolBytes),
                           .seed = shared.seed};
   std::vector<FullDepthCase> cases = cases_.empty() ? full_depth_cases() : cases_;
+  if (cases_.empty()) std::erase_if(cases, [](const FullDepthCase& settings) { return !settings.is_usual; });
   for (FullDepthCase& settings : cases) {
     settings = adjusted(settings, shared);
     check_tokens(stand_in.config, {}, settings.prompt_tokens + settings.warm_up_tokens + settings.decode_tokens);

@@ -1,5 +1,7 @@
 #include "cli/full_depth_report.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
@@ -64,6 +66,7 @@ Json settings_json(const FullDepthResult& result) {
           {"expert_buffers", result.plan.expert_buffers},
           {"gpu_expert_buffers", result.plan.gpu_expert_buffers},
           {"routed_experts", result.routed_experts},
+          {"clients", settings.clients},
           {"prompt_tokens", settings.prompt_tokens},
           {"warm_up_tokens", settings.warm_up_tokens}};
 }
@@ -81,6 +84,39 @@ Json timed_json(const FullDepthResult& result) {
                 {"layer_feed_forward_microseconds", by_layer(result, &LayerSeconds::feed_forward)},
                 {"layer_read_wait_microseconds", by_layer(result, &LayerSeconds::read_wait)}});
   return value;
+}
+
+Json draft_trial_json(const DraftTrial& trial) {
+  Json texts;
+  for (const DraftedText& text : trial.texts) {
+    texts[text.kind] = {{"auto_tokens_per_second", text.auto_tokens_per_second},
+                        {"auto_widths", text.auto_widths},
+                        {"fixed_tokens_per_second", text.fixed_tokens_per_second}};
+  }
+  return {{"injected_acceptance", true},
+          {"width_seconds", trial.width_seconds},
+          {"texts", texts},
+          {"block_rows", trial.block_rows},
+          {"block_seconds", trial.block_seconds}};
+}
+
+std::string draft_trial_text(const DraftTrial& trial) {
+  const double plain = trial.plain_tokens_per_second();
+  std::string lines = fmt::format("  acceptance: INJECTED from published figures\n  plain: {:.2f} tokens/s\n", plain);
+  for (const DraftedText& text : trial.texts) {
+    const std::vector<double>& fixed = text.fixed_tokens_per_second;
+    const auto best = std::max_element(fixed.begin(), fixed.end());
+    lines += fmt::format("  {}: auto {:.2f}x plain with widths {}; {:.1f}% of the best fixed width, {}\n", text.kind,
+                         text.auto_tokens_per_second / plain, fmt::join(text.auto_widths, ", "),
+                         100 * text.auto_tokens_per_second / *best, best - fixed.begin());
+  }
+  return lines + fmt::format("  fully predictable: {:.2f}x plain in a block of {} rows\n",
+                             ratio(trial.block_rows, trial.block_seconds) / plain, trial.block_rows);
+}
+
+std::pair<const char*, Json> outcome_json(const FullDepthResult& result) {
+  if (result.drafts) return {"drafts", draft_trial_json(*result.drafts)};
+  return {result.settings.times_prompt() ? "prompt" : "decode", timed_json(result)};
 }
 
 }  // namespace
@@ -104,6 +140,7 @@ std::string full_depth_text(const FullDepthResult& result) {
                                  is_standard(settings) ? "" : ", changed by options", kLabel, result.engine);
   text += fmt::format("  set-up: {} loading, {} taking memory, {} warming up\n", format_duration(result.load_seconds),
                       format_duration(result.buffer_seconds), format_duration(result.warm_up_seconds));
+  if (result.drafts) return text + draft_trial_text(*result.drafts);
   text += result_text(settings.times_prompt() ? "prompt" : "decode", result.phase, result.drives, true);
   text +=
       fmt::format("    host: {:.1f} cores busy; it can emulate {}, and reads came {:.2f} ms late\n", result.busy_cores,
@@ -115,6 +152,7 @@ std::string full_depth_text(const FullDepthResult& result) {
 
 std::string full_depth_json(const FullDepthBenchmark& benchmark, const FullDepthResult& result) {
   const Ceilings& ceilings = benchmark.ceilings();
+  const auto [outcome_name, outcome] = outcome_json(result);
   return json_line({{"label", kLabel},
                     {"case", result.settings.name},
                     {"standard", is_standard(result.settings)},
@@ -141,7 +179,7 @@ std::string full_depth_json(const FullDepthBenchmark& benchmark, const FullDepth
                       {"drive_lateness_seconds", result.drive_lateness_seconds},
                       {"busy_cores", result.busy_cores},
                       {"peak_resident_bytes", peak_resident_bytes()}}},
-                    {result.settings.times_prompt() ? "prompt" : "decode", timed_json(result)}});
+                    {outcome_name, outcome}});
 }
 
 }  // namespace millrace

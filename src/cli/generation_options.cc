@@ -3,7 +3,9 @@
 #include <limits>
 #include <random>
 
+#include "base/platform.h"
 #include "base/system.h"
+#include "checkpoint/model_folder.h"
 #include "cli/console.h"
 #include "cli/interrupt.h"
 #include "cli/prompt_input.h"
@@ -16,6 +18,23 @@ constexpr uint64_t kMaxThreads = 1024;
 constexpr uint64_t kMaxCount = std::numeric_limits<uint32_t>::max();
 constexpr size_t kMaxRatedDrives = 16;
 constexpr double kMaxTemperature = 100;
+
+// Where it is installed, or else where a build folder has a link to it.
+std::filesystem::path find_demo() {
+  const std::filesystem::path program_folder = platform::program_path().parent_path();
+  const std::filesystem::path installed = (program_folder / MILLRACE_INSTALLED_DEMO).lexically_normal();
+  for (const std::filesystem::path& folder : {installed, program_folder / "demo"}) {
+    if (!is_absent(folder / "config.json")) return folder;
+  }
+  fail("the demo model is not in {}; install Millrace again", quote_path(installed));
+}
+
+ByteProgress progress_from_first_call(const char* activity) {
+  return [activity, show = ByteProgress()](uint64_t done_bytes, uint64_t total_bytes) mutable {
+    if (!show) show = byte_progress(activity);
+    show(done_bytes, total_bytes);
+  };
+}
 
 }  // namespace
 
@@ -55,6 +74,13 @@ std::vector<double> parse_drive_rates(std::string_view list) {
   for (const std::string_view rate : split_list(list)) rates.push_back(parse_positive(rate, "a rate in GB/s") * 1e9);
   if (rates.size() > kMaxRatedDrives) fail("the limit is {} drives", kMaxRatedDrives);
   return rates;
+}
+
+void declare_drafts(Options& options, DraftOptions& drafts) {
+  drafts.mode = DraftMode::kAuto;
+  options.option("--draft", "DRAFTER",
+                 "What guesses tokens for K3 to check: auto (the default), off, copy, dspark or qwen",
+                 [&drafts](const std::string& name) { drafts.mode = parse_draft_mode(name); });
 }
 
 void declare_cache(Options& options, EngineOptions& engine) {
@@ -97,9 +123,20 @@ void declare_engine_options(Options& options, EngineOptions& engine) {
   engine.notice = [](const std::string& line) { console().note(line); };
 }
 
-void GenerationOptions::declare(Options& options) {
+void declare_generating_engine(Options& options, EngineOptions& engine, std::optional<size_t>& draft_width) {
   declare_engine_options(options, engine);
   engine.keeps_usage = true;
+  options.action("--demo", "Use the toy model that comes with Millrace", [&engine, usual_root = engine.model_root] {
+    if (engine.model_root != usual_root) fail("--demo and --model-root both name a model; drop one of them");
+    engine.model_root = find_demo();
+  });
+  declare_drafts(options, engine.drafts);
+  options.whole("--draft-width", draft_width, 0, kMaxDraftTokens,
+                "Check this many drafts in each pass (default: as many as pay)");
+}
+
+void GenerationOptions::declare(Options& options) {
+  declare_generating_engine(options, engine, draft_width);
   options.option("--system", "TEXT", "The chat's system message", [this](const std::string& text) {
     check_utf8(text, "the text");
     system = text;
@@ -138,11 +175,8 @@ ChatRequest GenerationOptions::new_chat() const {
 
 std::unique_ptr<Engine> open_engine(const EngineOptions& options) {
   EngineOptions with_progress = options;
-  // Its clock starts with the work.
-  with_progress.pinning_progress = [show = ByteProgress()](uint64_t done_bytes, uint64_t total_bytes) mutable {
-    if (!show) show = byte_progress("pinning memory for the GPU");
-    show(done_bytes, total_bytes);
-  };
+  with_progress.pinning_progress = progress_from_first_call("pinning memory for the GPU");
+  with_progress.drafts.progress = progress_from_first_call("loading the drafters");
   std::unique_ptr<Engine> engine;
   try {
     engine = std::make_unique<Engine>(with_progress, interruption(), byte_progress("loading the trunk"));

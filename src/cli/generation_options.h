@@ -22,17 +22,22 @@ double parse_positive(std::string_view text, const char* what);
 // A list in GB/s, to bytes a second.
 std::vector<double> parse_drive_rates(std::string_view list);
 
+void declare_drafts(Options& options, DraftOptions& drafts);
 void declare_cache(Options& options, EngineOptions& engine);
 void declare_mirrors(Options& options, std::vector<std::filesystem::path>& mirrors);
 void declare_disk_cache(Options& options, std::optional<uint64_t>& size_bytes);
 void declare_memory_budgets(Options& options, EngineOptions& engine);
 void declare_engine_options(Options& options, EngineOptions& engine);
 
+// Those, and the ones for an engine that generates text.
+void declare_generating_engine(Options& options, EngineOptions& engine, std::optional<size_t>& draft_width);
+
 // What `run` and `chat` have in common.
 struct GenerationOptions {
   EngineOptions engine;
   SamplingOptions sampling;
   std::optional<size_t> max_new_tokens;
+  std::optional<size_t> draft_width;
   std::optional<std::string> system;
   std::optional<std::string> reasoning_effort;
   bool stats = false;

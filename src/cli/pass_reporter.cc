@@ -13,10 +13,10 @@ namespace {
 // Text that streams to the terminal is its own progress, and is worth breaking only for a pass this slow.
 constexpr double kSlowPassSeconds = 10;
 
-std::string route_lines(const PassInfo& pass, const LayerReport& report) {
+std::string route_lines(const PassInfo& pass, const LayerReport& report, size_t first_row, size_t end_row) {
   std::string lines;
   const size_t per_row = report.routes.size() / pass.rows;
-  for (size_t row = 0; row < pass.rows && per_row > 0; ++row) {
+  for (size_t row = first_row; row < end_row && per_row > 0; ++row) {
     lines += fmt::format(R"({{"pos": {}, "layer": {}, "experts": [)", pass.first_position + row, report.layer);
     for (size_t index = 0; index < per_row; ++index) {
       lines += fmt::format("{}{}", index == 0 ? "" : ", ", report.routes[row * per_row + index].expert);
@@ -43,13 +43,19 @@ void PassReporter::on_pass(const PassInfo& pass) {
   if (layer_times_[0].empty()) {
     console().announce(fmt::format("prompt of {} tokens: starting", pass.prompt_tokens));
   }
+  draft_routes_.assign(pass.drafted, {});
   pass_start_seconds_ = now_seconds();
   bytes_before_pass_ = engine_.read_counters().expert_bytes_read;
 }
 
 void PassReporter::on_layer(const PassInfo& pass, const LayerReport& report) {
   if (records_.timeline) add_layer_spans(*records_.timeline, report);
-  if (records_.routes) records_.routes->append(bytes_of(route_lines(pass, report)));
+  if (records_.routes) {
+    const size_t sure_rows = pass.rows - pass.drafted;
+    records_.routes->append(bytes_of(route_lines(pass, report, 0, sure_rows)));
+    for (size_t row = sure_rows; row < pass.rows; ++row)
+      draft_routes_[row - sure_rows] += route_lines(pass, report, row, row + 1);
+  }
   std::vector<LayerTime>& times = layer_times_[pass.is_prefill() ? 0 : 1];
   times.resize(engine_.config().layers());
   times[report.layer].attention_seconds += report.attention_seconds;
@@ -60,6 +66,8 @@ void PassReporter::on_layer(const PassInfo& pass, const LayerReport& report) {
 
 void PassReporter::on_pass_end(const PassInfo& pass, const PhaseStats& of_this_pass) {
   const char* phase = pass.is_prefill() ? "prefill" : "decode";
+  for (size_t row = 0; records_.routes && row < of_this_pass.accepted; ++row)
+    records_.routes->append(bytes_of(draft_routes_[row]));
   if (records_.timeline) {
     records_.timeline->add_span("passes", fmt::format("{} from position {}", phase, pass.first_position),
                                 pass_start_seconds_, now_seconds());

@@ -47,6 +47,7 @@ class PassReporter final : public GenerationObserver {
   const PassRecords& records_;
   double pass_start_seconds_ = 0;
   uint64_t bytes_before_pass_ = 0;
+  std::vector<std::string> draft_routes_;              // The lines of each draft row, until it is known to be kept.
   std::array<std::vector<LayerTime>, 2> layer_times_;  // Prompt, then decode.
 };
 

@@ -29,6 +29,7 @@ class PlanCommand final : public Command {
     declare_memory_budgets(options, engine_);
     declare_cache(options, engine_);
     declare_spine(options, engine_.spine);
+    declare_drafts(options, engine_.drafts);
     options.flag("--packed", assumes_packs_, "Plan for the trunk as millrace pack would leave it");
     options.whole("--context", positions_, 1, kMaxPositions, "Tokens in the context (default: 4096)");
     options.text("--device", "NAME", engine_.device, "What is measured, as in run (default: auto)");
@@ -60,8 +61,9 @@ class PlanCommand final : public Command {
       fail("{} tokens do not fit the model's context of {}; lower --context", positions, config.max_positions);
 
     const std::unique_ptr<Backend> backend = make_backend(engine_, usable_cores(), interruption());
-    const MemoryPlan plan =
+    MemoryPlan plan =
         plan_memory(config, model_.catalogue, choose_budgets(backend->link()), engine_.streaming.cache_bytes);
+    add_drafts_to(plan, model_, engine_.model_root, engine_.drafts, note);
     plan.rows_per_pass(positions);  // Refuses a context that does not fit, before anything is measured.
     if (given_.link_bytes_per_second > 0 && !plan.budgets.gpu_bytes)
       fail("--link-rate needs a GPU, and none is in use; describe one with --gpu-memory");

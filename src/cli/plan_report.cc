@@ -26,10 +26,12 @@ std::vector<Part> parts_of(const MemoryPlan& plan, const MemoryDivision& divisio
        plan.gpu_expert_buffers * plan.bytes_per_slot},
       {"Expert cache", "expert_cache_bytes", division.cache_slots * plan.bytes_per_slot,
        division.gpu_cache_slots * plan.bytes_per_slot},
-      {"Program and scratch", "overhead_bytes", plan.overhead.host_bytes, plan.overhead.gpu_bytes.value_or(0)}};
+      {"Program and scratch", "overhead_bytes", plan.overhead.host_bytes, plan.overhead.gpu_bytes.value_or(0)},
+      {"Drafts", "draft_bytes", plan.extras.host_bytes}};
   uint64_t Part::*const backend = plan.budgets.gpu_bytes ? &Part::gpu_bytes : &Part::host_bytes;
   parts[0].*backend = plan.trunk_bytes - trunk.streamed_bytes();
   parts[2].*backend = plan.state_bytes + std::max(plan.flexible_bytes, plan.context_bytes(positions, 1));
+  parts.back().*backend += plan.extras.backend_bytes;
   Part unused{"Unused", "unused_bytes", plan.budgets.host_bytes, plan.budgets.gpu_bytes.value_or(0)};
   for (const Part& part : parts) {
     unused.host_bytes -= part.host_bytes;

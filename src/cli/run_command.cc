@@ -56,6 +56,7 @@ class RunCommand final : public Command {
     Outputs outputs = claim_outputs();
     if (timeline_path_) options_.engine.timeline = std::make_shared<Timeline>();
     options_.note_idle_filters();
+    options_.engine.drafts.has_raw_text = !chat_;
 
     const InterruptScope interrupts;
     const std::unique_ptr<Engine> engine = open_engine(options_.engine);
@@ -108,7 +109,10 @@ class RunCommand final : public Command {
 
   // `tokenizer` may be null for a prompt of ids.
   GenerationRequest make_request(const Tokenizer* tokenizer, ChatRequest& chat) const {
-    GenerationRequest request{.sampling = options_.sampling, .logits_for_prompt = logits_path_.has_value()};
+    GenerationRequest request{.sampling = options_.sampling,
+                              .logits_for_prompt = logits_path_.has_value(),
+                              .is_raw_text = !chat_,
+                              .draft_width = options_.draft_width};
     request.max_new_tokens = options_.max_new_tokens.value_or(chat_ ? request.max_new_tokens : kDefaultRawTokens);
     if (prompt_.ids) request.prompt = *prompt_.ids;
     if (tokenizer == nullptr) return request;

@@ -38,7 +38,7 @@ void print_plan(const SetupPlan& plan) {
 class SetupCommand final : public Command {
  public:
   // With no drafters named, it sets up the model.
-  explicit SetupCommand(std::vector<Drafter> drafters) {
+  explicit SetupCommand(std::vector<DraftModel> drafters) {
     request_.installs_model = drafters.empty();
     request_.drafters = std::move(drafters);
   }
@@ -89,8 +89,9 @@ class SetupCommand final : public Command {
   void complete_request() {
     if (full_ || stream_) request_.mode = full_ ? SetupMode::kFull : SetupMode::kStream;
     if (dry_run_ || check_) request_.action = check_ ? SetupRequest::Action::kCheck : SetupRequest::Action::kDryRun;
-    if (request_.installs_model && !omits_dspark_) request_.drafters.push_back(Drafter::kDspark);
-    if (includes_qwen_) request_.drafters.insert(request_.drafters.end(), {Drafter::kSmallQwen, Drafter::kLargeQwen});
+    if (request_.installs_model && !omits_dspark_) request_.drafters.push_back(DraftModel::kDspark);
+    if (includes_qwen_)
+      request_.drafters.insert(request_.drafters.end(), {DraftModel::kSmallQwen, DraftModel::kLargeQwen});
     // A repository that is named takes the place of the first drafter alone.
     if (!request_.installs_model && request_.repository) request_.drafters.resize(1);
     request_.packs = !omits_packs_;
@@ -112,12 +113,12 @@ class SetupCommand final : public Command {
 
 }  // namespace
 
-std::unique_ptr<Command> make_setup_command() { return std::make_unique<SetupCommand>(std::vector<Drafter>()); }
+std::unique_ptr<Command> make_setup_command() { return std::make_unique<SetupCommand>(std::vector<DraftModel>()); }
 std::unique_ptr<Command> make_dspark_setup_command() {
-  return std::make_unique<SetupCommand>(std::vector{Drafter::kDspark});
+  return std::make_unique<SetupCommand>(std::vector{DraftModel::kDspark});
 }
 std::unique_ptr<Command> make_qwen_setup_command() {
-  return std::make_unique<SetupCommand>(std::vector{Drafter::kSmallQwen, Drafter::kLargeQwen});
+  return std::make_unique<SetupCommand>(std::vector{DraftModel::kSmallQwen, DraftModel::kLargeQwen});
 }
 
 }  // namespace millrace

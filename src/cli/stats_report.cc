@@ -10,7 +10,7 @@ namespace millrace {
 namespace {
 
 uint64_t bytes_per_token(const PhaseStats& phase) {
-  return phase.rows > 0 ? phase.reads.expert_bytes_read / phase.rows : 0;
+  return phase.rows > 0 ? phase.reads.expert_bytes_read / phase.tokens() : 0;
 }
 
 double share_of_bytes(const DriveCounters& drive, const ReadCounters& reads) {
@@ -69,8 +69,12 @@ void print_stats(const Engine& engine, const Generation& generation) {
                              ratio(prefill.rows, prefill.seconds), prefill.passes));
   print_details(prefill);
   console().note(fmt::format("decode: {} tokens in {}, {:.2f} tokens/s after the first; passes: {}",
-                             generation.ids.size(), format_duration(decode.seconds), ratio(decode.rows, decode.seconds),
-                             decode.passes));
+                             generation.ids.size(), format_duration(decode.seconds),
+                             ratio(decode.tokens(), decode.seconds), decode.passes));
+  if (decode.passes > 0) {
+    console().note(fmt::format("  drafts: {} drafted, {} accepted; {:.2f} tokens a pass", decode.drafted,
+                               decode.accepted, ratio(decode.tokens(), decode.passes)));
+  }
   print_details(decode);
 }
 
@@ -89,7 +93,9 @@ nlohmann::ordered_json phase_json(const PhaseStats& phase, std::span<const Drive
                           {"stragglers", drive.stragglers}});
   }
   return {{"passes", phase.passes},
-          {"tokens", phase.rows},
+          {"tokens", phase.tokens()},
+          {"drafted", phase.drafted},
+          {"accepted", phase.accepted},
           {"seconds", phase.seconds},
           {"read_wait_seconds", reads.wait_seconds},
           {"compute_seconds", phase.compute_seconds()},
@@ -112,13 +118,21 @@ nlohmann::ordered_json phase_json(const PhaseStats& phase, std::span<const Drive
           {"drives", drive_list}};
 }
 
+nlohmann::ordered_json drafts_json(const PhaseStats& decode) {
+  return {{"drafted", decode.drafted},
+          {"accepted", decode.accepted},
+          {"tokens_per_pass", ratio(decode.tokens(), decode.passes)}};
+}
+
 nlohmann::ordered_json stats_json(const GenerationStats& stats, std::span<const DriveInfo> drives) {
-  return {{"prefill_seconds", stats.prefill.seconds},
-          {"decode_seconds", stats.decode.seconds},
-          {"passes", stats.prefill.passes + stats.decode.passes},
-          {"expert_bytes_read", stats.prefill.reads.expert_bytes_read + stats.decode.reads.expert_bytes_read},
-          {"prefill", phase_json(stats.prefill, drives)},
-          {"decode", phase_json(stats.decode, drives)}};
+  nlohmann::ordered_json totals = {
+      {"prefill_seconds", stats.prefill.seconds},
+      {"decode_seconds", stats.decode.seconds},
+      {"passes", stats.prefill.passes + stats.decode.passes},
+      {"expert_bytes_read", stats.prefill.reads.expert_bytes_read + stats.decode.reads.expert_bytes_read}};
+  totals.update(drafts_json(stats.decode));
+  totals.update({{"prefill", phase_json(stats.prefill, drives)}, {"decode", phase_json(stats.decode, drives)}});
+  return totals;
 }
 
 nlohmann::ordered_json spine_json(MatrixForm form) {

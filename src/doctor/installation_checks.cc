@@ -41,14 +41,14 @@ class Examination {
         findings_.attempt("packs", [&] { check_packs(*model, form); });
       }
     }
-    for (const Drafter drafter : {Drafter::kDspark, Drafter::kSmallQwen, Drafter::kLargeQwen}) {
+    for (const DraftModel drafter : {DraftModel::kDspark, DraftModel::kSmallQwen, DraftModel::kLargeQwen}) {
       findings_.attempt("drafters", [&] { check_drafter(drafter); });
     }
   }
 
  private:
   // For the model, or else for that drafter. Set-up fetches only what is missing or distrusted.
-  void set_up_again(std::optional<Drafter> drafter = std::nullopt) {
+  void set_up_again(std::optional<DraftModel> drafter = std::nullopt) {
     SetupRequest setup{.model_root = root_,
                        .installs_model = !drafter,
                        .mode = was_full_ ? SetupMode::kFull : SetupMode::kStream,
@@ -60,7 +60,7 @@ class Examination {
   }
 
   void settle(const std::string& subject, const Origin& origin, std::span<const FileFault> faults,
-              std::optional<Drafter> drafter = std::nullopt) {
+              std::optional<DraftModel> drafter = std::nullopt) {
     if (request_.repairs && !faults.empty()) {
       distrust_files(drafter ? drafter_folder(root_, *drafter) : root_, origin, faults);
       set_up_again(drafter);
@@ -243,13 +243,13 @@ class Examination {
     }
   }
 
-  void check_drafter(Drafter drafter) {
+  void check_drafter(DraftModel drafter) {
     const fs::path folder = drafter_folder(root_, drafter);
     if (is_absent(folder)) return;
     const std::optional<Origin> origin = read_origin(folder);
     if (!origin) {
       return findings_.warn("drafters", fmt::format("{} is not verified; run millrace setup-{}", quote_path(folder),
-                                                    drafter == Drafter::kDspark ? "dspark" : "qwen"));
+                                                    drafter == DraftModel::kDspark ? "dspark" : "qwen"));
     }
     const auto faults = audit_files(request_, folder, *origin, [](const OriginFile&) { return true; });
     if (faults.empty()) findings_.ok("drafters", fmt::format("{} is in {}", origin->repository, quote_path(folder)));

@@ -1,3 +1,11 @@
 millrace_layer(engine
-  SOURCES device.cc engine.cc generator.cc implied_catalogue.cc memory_plan.cc sampler.cc
-  USES model)
+  SOURCES
+    continuation.cc
+    device.cc
+    draft_plan.cc
+    engine.cc
+    generator.cc
+    implied_catalogue.cc
+    memory_plan.cc
+    sampler.cc
+  USES draft)

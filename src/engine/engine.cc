@@ -1,6 +1,9 @@
 #include "engine/engine.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
+#include <utility>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/gpu.h"
@@ -9,6 +12,33 @@
 #include "storage/packs/packed_model.h"
 
 namespace millrace {
+namespace {
+
+class DraftingObserver final : public PassObserver {
+ public:
+  DraftingObserver(Speculator& speculator, std::span<const PassShare> shares, PassObserver& next)
+      : speculator_(speculator), shares_(shares), next_(next) {}
+
+  void on_layer(const LayerReport& report) override {
+    speculator_.follow(shares_, report);
+    next_.on_layer(report);
+  }
+  void on_logits(size_t share, size_t position, std::span<const float> logits) override {
+    next_.on_logits(share, position, logits);
+  }
+
+ private:
+  Speculator& speculator_;
+  std::span<const PassShare> shares_;
+  PassObserver& next_;
+};
+
+}  // namespace
+
+PhaseStats operator+(const PhaseStats& left, const PhaseStats& right) {
+  return {left.passes + right.passes, left.rows + right.rows,       left.seconds + right.seconds,
+          left.reads + right.reads,   left.drafted + right.drafted, left.accepted + right.accepted};
+}
 
 std::unique_ptr<Backend> make_backend(const EngineOptions& options, size_t threads, const Cancellation& cancellation) {
   if (options.make_backend) return options.make_backend(threads, cancellation);
@@ -27,9 +57,15 @@ Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
                                          cancellation, progress, options.downloads)),
       plan_(plan_memory(stored_.config, stored_.catalogue,
                         find_budgets(options.memory_bytes, options.gpu_memory_bytes, backend_->link(), options.notice),
-                        options.streaming.cache_bytes)),
+                        options.streaming.cache_bytes,
+                        {.backend_bytes = (options.sequences - 1) * kda_state_bytes(stored_.config)})),
+      draft_plan_(add_drafts_to(plan_, stored_, options.model_root, options.drafts, options.notice)),
       store_(open_store(stored_.map, drives.empty() ? make_drives(*stored_.map) : std::move(drives))),
-      model_(stored_.config, stored_.catalogue, *store_, *backend_, progress, plan_.trunk) {
+      model_(stored_.config, stored_.catalogue, *store_, *backend_, progress, plan_.trunk),
+      speculator_(stored_.config, options.notice) {
+  for (auto& drafter :
+       load_drafters(draft_plan_, model_, *backend_, cancellation, options.notice, options.drafts.progress))
+    speculator_.add(std::move(drafter));
   model_.experts().pin_buffers(options.pinning_progress);
   if (options.notice && options.streaming.cache_bytes > 0U && plan_.cache_slots == 0) {
     options.notice(
@@ -55,8 +91,11 @@ std::unique_ptr<WeightStore> Engine::open_store(std::shared_ptr<const WeightMap>
 }
 
 void Engine::reopen(std::shared_ptr<const WeightMap> map, std::vector<std::unique_ptr<Drive>> drives,
-                    const StreamingOptions& streaming) {
-  plan_ = plan_memory(config(), stored_.catalogue, plan_.budgets, streaming.cache_bytes);
+                    const StreamingOptions& streaming, size_t sequences) {
+  MemoryExtras extras = plan_.extras;
+  extras.backend_bytes += sequences * kda_state_bytes(config());
+  extras.backend_bytes -= std::exchange(options_.sequences, sequences) * kda_state_bytes(config());
+  plan_ = plan_memory(config(), stored_.catalogue, plan_.budgets, streaming.cache_bytes, extras);
   options_.streaming = streaming;
   BufferPool pool = store_->experts.pool();
   store_.reset();  // Never hold two caches.
@@ -101,7 +140,8 @@ PhaseStats Engine::timed_pass(std::span<const PassShare> shares, PassObserver& o
   const ReadCounters before = read_counters();
   const Stopwatch time;
   make_room(plan_.beside(positions, rows), rows);
-  model_.forward(shares, observer);
+  DraftingObserver followed(speculator_, shares, observer);
+  model_.forward(shares, followed);
   return {1, rows, time.seconds(), read_counters() - before};
 }
 
@@ -123,9 +163,11 @@ std::string Engine::description() const {
   std::string caches = format_bytes(plan_.cache_slots * expert_bytes);
   if (plan_.gpu_cache_slots > 0)
     caches += fmt::format(", and {} on the GPU", format_bytes(plan_.gpu_cache_slots * expert_bytes));
-  return fmt::format("{}; experts streamed by {} from {} drive{}{}; expert cache {}", compute_description(),
+  const std::vector<std::string> drafters = speculator_.names();
+  return fmt::format("{}; experts streamed by {} from {} drive{}{}; expert cache {}{}", compute_description(),
                      store_->scheduler.method(0), drives().size(), drives().size() == 1 ? "" : "s",
-                     all_direct ? "" : " (not all with direct I/O)", caches);
+                     all_direct ? "" : " (not all with direct I/O)", caches,
+                     drafters.empty() ? "" : fmt::format("; drafts by {}", fmt::join(drafters, ", ")));
 }
 
 size_t Engine::rows_per_pass(size_t positions) const {

@@ -6,7 +6,8 @@
 
 #include "base/cancellation.h"
 #include "base/system.h"
-#include "engine/memory_plan.h"
+#include "draft/speculator.h"
+#include "engine/draft_plan.h"
 #include "model/model.h"
 #include "storage/stored_model.h"
 
@@ -29,6 +30,8 @@ struct EngineOptions {
   DownloadOptions downloads;
   MatrixForm spine = MatrixForm::kPacked;  // Packed where there are packs. Only int8 changes the output.
   StreamingOptions streaming;
+  DraftOptions drafts;
+  size_t sequences = 1;      // The most that exist at once.
   bool keeps_usage = false;  // Reads and adds to this user's usage counts.
   Notice notice;
   ByteProgress pinning_progress;  // Of the memory that experts reach a GPU from, once the trunk is loaded.
@@ -46,9 +49,15 @@ struct PhaseStats {
   size_t rows = 0;
   double seconds = 0;
   ReadCounters reads;
+  size_t drafted = 0;  // Of the rows.
+  size_t accepted = 0;
 
+  // The rows that became part of the text.
+  size_t tokens() const { return rows - drafted + accepted; }
   double compute_seconds() const { return seconds - reads.wait_seconds; }
 };
+
+PhaseStats operator+(const PhaseStats& left, const PhaseStats& right);
 
 // An opened checkpoint, with its drives, its backend and its trunk, within a memory plan.
 class Engine {
@@ -64,6 +73,8 @@ class Engine {
   const ModelConfig& config() const { return stored_.config; }
   Model& model() { return model_; }
   Backend& backend() { return *backend_; }
+  Speculator& speculator() { return speculator_; }
+  const DraftPlan& draft_plan() const { return draft_plan_; }
   const MemoryPlan& plan() const { return plan_; }
   const StoredModel& stored() const { return stored_; }
   const std::vector<DriveInfo>& drives() const { return store_->map->drives(); }
@@ -74,7 +85,7 @@ class Engine {
   std::string compute_description() const;
   std::string description() const;
 
-  // Model::forward(), with room made for it, and measured.
+  // Model::forward(), with room made for it and the drafters following it, and measured.
   PhaseStats timed_pass(std::span<const PassShare> shares, PassObserver& observer);
 
   // The most rows of a pass while the context holds `positions`. Throws an Error if memory allows none.
@@ -85,7 +96,7 @@ class Engine {
 
   // Reads the same weights another way from now on, with an empty cache. Benchmarks compare arms with it.
   void reopen(std::shared_ptr<const WeightMap> map, std::vector<std::unique_ptr<Drive>> drives,
-              const StreamingOptions& streaming);
+              const StreamingOptions& streaming, size_t sequences = 1);
 
  private:
   std::unique_ptr<WeightStore> open_store(std::shared_ptr<const WeightMap> map,
@@ -98,8 +109,10 @@ class Engine {
   std::unique_ptr<Backend> backend_;
   StoredModel stored_;
   MemoryPlan plan_;
+  DraftPlan draft_plan_;
   std::unique_ptr<WeightStore> store_;
   Model model_;
+  Speculator speculator_;
 };
 
 }  // namespace millrace

@@ -90,9 +90,11 @@ MemoryBudgets overhead_of(const ModelConfig& config, const MemoryPlan& plan) {
 // What is taken before the wide matrices, the context and any expert buffer but the fewest.
 MemoryBudgets fixed_needs(const MemoryPlan& plan) {
   const uint64_t buffer_bytes = kMinExpertBuffers * plan.bytes_per_slot;
-  const uint64_t backend_bytes = plan.trunk_bytes - plan.terms.wide_bytes + plan.state_bytes + buffer_bytes;
-  if (!plan.budgets.gpu_bytes) return {plan.overhead.host_bytes + backend_bytes};
-  return {plan.overhead.host_bytes + buffer_bytes, *plan.overhead.gpu_bytes + backend_bytes};
+  const uint64_t backend_bytes =
+      plan.trunk_bytes - plan.terms.wide_bytes + plan.state_bytes + buffer_bytes + plan.extras.backend_bytes;
+  const uint64_t host_bytes = plan.overhead.host_bytes + plan.extras.host_bytes;
+  if (!plan.budgets.gpu_bytes) return {host_bytes + backend_bytes};
+  return {host_bytes + buffer_bytes, *plan.overhead.gpu_bytes + backend_bytes};
 }
 
 // Returns what is then spare of the host's memory.
@@ -188,21 +190,24 @@ MemoryDivision MemoryPlan::beside(size_t positions, size_t rows) const {
 }
 
 MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, const MemoryBudgets& budgets,
-                       std::optional<uint64_t> cache_bytes) {
+                       std::optional<uint64_t> cache_bytes, const MemoryExtras& extras) {
   const bool has_link = budgets.gpu_bytes.has_value();
   const uint64_t expert_bytes = expert_layout(config.moe).size_bytes;
   MemoryPlan plan;
   MemoryPlan::Terms& terms = plan.terms;
   plan.budgets = budgets;
+  plan.extras = extras;
   terms.wide = wide_matrices(config, catalogue);
   terms.wide_bytes = wide_trunk_bytes(terms.wide);
   terms.most_slots = (config.layers() - config.dense_layers) * config.moe.experts;
   plan.trunk_bytes = fixed_trunk_bytes(catalogue, terms.wide) + terms.wide_bytes;
   plan.state_bytes = 2 * kda_state_bytes(config);
   plan.cache_yields = !cache_bytes;
+  plan.cache_bytes = cache_bytes;
   plan.bytes_per_slot = ReadScheduler::buffer_bytes_for(expert_bytes);
-  plan.bytes_per_position = latent_bytes_per_position(config);
-  plan.bytes_per_row = Model::workspace_bytes_per_row(config) + (has_link ? 0 : kListBytesPerRow);
+  plan.bytes_per_position = latent_bytes_per_position(config) + extras.bytes_per_position;
+  plan.bytes_per_row =
+      Model::workspace_bytes_per_row(config) + (has_link ? 0 : kListBytesPerRow) + extras.bytes_per_row;
 
   const uint64_t least_tile_bytes = std::min(kLeastTileBytes, terms.wide_bytes / 1024);
   choose_tile(plan, least_tile_bytes);

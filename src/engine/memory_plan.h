@@ -21,6 +21,15 @@ std::string format_minimum(uint64_t bytes);
 MemoryBudgets find_budgets(std::optional<uint64_t> host_bytes, std::optional<uint64_t> gpu_bytes, const Link* link,
                            const Notice& notice);
 
+// What drafters or further sequences take beside K3 and one conversation.
+struct MemoryExtras {
+  uint64_t host_bytes = 0;
+  // These three are of the backend's memory.
+  uint64_t backend_bytes = 0;
+  uint64_t bytes_per_position = 0;
+  uint64_t bytes_per_row = 0;
+};
+
 // The part of a plan that changes with the context and the width of a pass.
 struct MemoryDivision {
   TrunkLayout trunk;
@@ -37,11 +46,13 @@ struct MemoryPlan : MemoryDivision {
   MemoryBudgets budgets;
   MemoryBudgets minimum;
   MemoryBudgets overhead;  // The program, its tables and the kernels' scratch.
+  MemoryExtras extras;
   uint64_t trunk_bytes = 0;
   uint64_t state_bytes = 0;       // A conversation's KDA state, and one snapshot of it.
   size_t gpu_expert_buffers = 0;  // The slots through which experts pass on their way in.
   // A cache whose size the user did not choose gives way to a long context or a wide pass, which save far more reading.
   bool cache_yields = false;
+  std::optional<uint64_t> cache_bytes;  // As chosen.
   // The latent cache and a pass's rows have this much before anything gives way.
   uint64_t flexible_bytes = 0;
   uint64_t bytes_per_slot = 0;
@@ -76,7 +87,7 @@ struct MemoryPlan : MemoryDivision {
 // Throws an Error that gives the minimum if a budget is too small. `cache_bytes` fixes the host's expert cache, and 0
 // turns the GPU's off too. Without it, the caches get whatever is left.
 MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, const MemoryBudgets& budgets,
-                       std::optional<uint64_t> cache_bytes = std::nullopt);
+                       std::optional<uint64_t> cache_bytes = std::nullopt, const MemoryExtras& extras = {});
 
 inline MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, uint64_t available_bytes,
                               std::optional<uint64_t> cache_bytes = std::nullopt) {

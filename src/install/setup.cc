@@ -16,16 +16,15 @@ namespace fs = std::filesystem;
 using Action = SetupRequest::Action;
 
 struct PinnedDrafter {
-  std::string_view folder;
   std::string_view repository;
   std::string_view commit;
 };
 
-// In the order of Drafter. Deltafin keeps DSpark in the same folder.
+// In the order of DraftModel.
 constexpr std::array<PinnedDrafter, 3> kDrafters = {{
-    {"k3-draft-dspark", "Inferact/Kimi-K3-DSpark", "cf6b8244620e7ea4b0651d214f28e89eac75bed6"},
-    {"k3-draft-qwen3-0.6b", "Qwen/Qwen3-0.6B-Base", "da87bfb608c14b7cf20ba1ce41287e8de496c0cd"},
-    {"k3-draft-qwen3-1.7b", "Qwen/Qwen3-1.7B-Base", "ea980cb0a6c2ae4b936e82123acc929f1cec04c1"},
+    {"Inferact/Kimi-K3-DSpark", "cf6b8244620e7ea4b0651d214f28e89eac75bed6"},
+    {"Qwen/Qwen3-0.6B-Base", "da87bfb608c14b7cf20ba1ce41287e8de496c0cd"},
+    {"Qwen/Qwen3-1.7B-Base", "ea980cb0a6c2ae4b936e82123acc929f1cec04c1"},
 }};
 
 // For the records, the tables and the file system's own needs.
@@ -64,7 +63,7 @@ class Setup {
       if (request.disk_cache_bytes) model->set_disk_cache(*request.disk_cache_bytes);
       parts_.push_back(std::move(model));
     }
-    for (const Drafter drafter : request.drafters) add_drafter(drafter);
+    for (const DraftModel drafter : request.drafters) add_drafter(drafter);
   }
 
   std::vector<std::string> check() {
@@ -104,11 +103,11 @@ class Setup {
   }
 
  private:
-  void add_drafter(Drafter drafter) {
+  void add_drafter(DraftModel drafter) {
     const PinnedDrafter& pinned = kDrafters.at(static_cast<size_t>(drafter));
     const fs::path folder = drafter_folder(request_.model_root, drafter);
     // Nobody asked for this one by name, and the model runs without it.
-    const bool is_optional = model_ != nullptr && drafter == Drafter::kDspark;
+    const bool is_optional = model_ != nullptr && drafter == DraftModel::kDspark;
     if (is_optional && request_.action == Action::kCheck && is_absent(folder)) return;
     RepositoryChoice choice{pinned.repository, pinned.commit};
     if (model_ == nullptr) choice = {pinned.repository, pinned.commit, request_.repository, request_.revision};
@@ -168,10 +167,6 @@ class Setup {
 };
 
 }  // namespace
-
-fs::path drafter_folder(const fs::path& model_root, Drafter drafter) {
-  return model_root / kDrafters.at(static_cast<size_t>(drafter)).folder;
-}
 
 std::vector<std::string> set_up(const SetupRequest& request, DiskAccess& disk, const Cancellation& cancellation) {
   std::optional<File> lock;

@@ -1,13 +1,10 @@
 #pragma once
 
+#include "checkpoint/draft_folders.h"
 #include "install/model_setup.h"
 
 // The set-up commands. After a kill or a failure at any moment, the same call goes on from the last byte written.
 namespace millrace {
-
-enum class Drafter : uint8_t { kDspark, kSmallQwen, kLargeQwen };
-
-std::filesystem::path drafter_folder(const std::filesystem::path& model_root, Drafter drafter);
 
 inline constexpr size_t kMaxDownloadWorkers = 16;
 
@@ -35,7 +32,7 @@ struct SetupRequest {
   std::filesystem::path model_root;
   Action action = Action::kInstall;
   bool installs_model = true;
-  std::vector<Drafter> drafters;
+  std::vector<DraftModel> drafters;
   // These two are the model's, or else the drafters'.
   std::optional<std::string> repository;
   std::optional<std::string> revision;

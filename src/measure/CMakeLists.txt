@@ -2,6 +2,7 @@ millrace_layer(measure
   SOURCES
     benchmark.cc
     ceilings.cc
+    draft_trial.cc
     drive_analysis.cc
     drive_rate.cc
     drive_report.cc

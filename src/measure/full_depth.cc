@@ -41,8 +41,17 @@ FullDepthResult FullDepthBenchmark::run(const FullDepthCase& settings) {
   result.routed_experts = settings.is_resident ? count_resident_experts(settings) : engine_->config().moe.experts;
 
   const Stopwatch time;
+  if (settings.times_drafts) {
+    limit_drives(settings.drive_bytes_per_second);
+    result.drafts = try_drafts(*engine_, settings.decode_tokens, seed_, [&](double share_done) {
+      show(settings.name + ": timing the synthetic stand-in", share_done, 0, time.seconds());
+    });
+    engine_.reset();
+    return result;
+  }
   const size_t decode_tokens = settings.times_prompt() ? 0 : settings.warm_up_tokens + settings.decode_tokens;
-  const Workload workload(*engine_, settings.prompt_tokens, decode_tokens, seed_, true, result.routed_experts);
+  const Workload workload(*engine_, settings.prompt_tokens, decode_tokens, seed_, true, result.routed_experts,
+                          settings.clients);
   const Workload::Hooks untimed{.progress = [&](double share_done) {
     show(settings.name + ": " + (settings.is_resident ? "filling the cache" : "checking the logits"), share_done, 0,
          time.seconds());
@@ -79,11 +88,13 @@ std::vector<std::unique_ptr<Drive>> FullDepthBenchmark::make_emulated_drives(con
 
 void FullDepthBenchmark::open(const Striping& striping, FullDepthResult& result) {
   const FullDepthCase& settings = result.settings;
-  const bool keeps_engine = engine_ && settings.memory_bytes == options_.memory_bytes &&
+  const bool keeps_engine = engine_ && !settings.times_drafts && settings.memory_bytes == options_.memory_bytes &&
                             settings.gpu_memory_bytes == options_.gpu_memory_bytes;
   options_.memory_bytes = settings.memory_bytes;
   options_.gpu_memory_bytes = settings.gpu_memory_bytes;
   options_.streaming.cache_bytes = settings.cache_bytes;
+  options_.drafts = {.mode = settings.times_drafts ? DraftMode::kDspark : DraftMode::kOff,
+                     .synthetic_dspark = synthetic_draft_tensors()};
   // A host's cache would go unused, and pinning it takes long. None at all would turn the GPU's off too.
   if (settings.is_resident && ceilings_.link_bytes_per_second > 0 && !settings.cache_bytes)
     options_.streaming.cache_bytes = expert_layout(stand_in_.model.config.moe).size_bytes;
@@ -100,7 +111,7 @@ void FullDepthBenchmark::open(const Striping& striping, FullDepthResult& result)
   }
   // So no case inherits what another has cached or learned, and none waits for fresh pages while it is timed.
   const Stopwatch time;
-  engine_->reopen(striping.map, make_emulated_drives(*striping.map), options_.streaming);
+  engine_->reopen(striping.map, make_emulated_drives(*striping.map), options_.streaming, settings.clients);
   result.buffer_seconds = time.seconds();
   result.engine = engine_->description();
   result.plan = engine_->plan();

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "measure/benchmark.h"
+#include "measure/draft_trial.h"
 #include "measure/full_depth_cases.h"
 #include "measure/stand_in.h"
 #include "measure/workload.h"
@@ -25,6 +26,7 @@ struct FullDepthResult {
   std::vector<DriveInfo> drives;
   size_t routed_experts = 0;  // In each layer.
 
+  std::optional<DraftTrial> drafts;  // In place of the timed phase.
   PhaseResult phase;
   PassWork work;
   std::vector<double> token_seconds;  // Of each timed decode pass.

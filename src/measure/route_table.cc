@@ -20,19 +20,21 @@ RouteInjection::Source source_of(Table table, size_t experts_per_token) {
 }  // namespace
 
 RouteInjection tabulate_routes(const ModelConfig& config, uint64_t seed, size_t first_position, size_t positions,
-                               ThreadPool& pool) {
+                               ThreadPool& pool, size_t texts) {
+  const size_t text_stride = round_up(first_position + positions, RouteGenerator::kTextPositions);
   Table routes(config.layers());
   Table predictions(config.layers());
   pool.for_each(config.layers() - config.dense_layers, [&](size_t task, size_t) {
     const size_t layer = config.dense_layers + task;
     RouteGenerator generator(config, seed);
-    for (size_t position = first_position; position < first_position + positions; ++position) {
+    for (size_t index = 0; index < texts * positions; ++index) {
+      const size_t position = index / positions * text_stride + first_position + index % positions;
       for (const uint32_t expert : generator.routes(layer, position)) routes[layer].push_back(expert);
       for (const uint32_t expert : generator.prediction(layer, position)) predictions[layer].push_back(expert);
     }
   });
   return {source_of(std::move(routes), config.moe.experts_per_token),
-          source_of(std::move(predictions), config.moe.experts_per_token)};
+          source_of(std::move(predictions), config.moe.experts_per_token), positions};
 }
 
 }  // namespace millrace

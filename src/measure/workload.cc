@@ -14,12 +14,12 @@ constexpr size_t kBriefPromptTokens = 2;
 
 struct Follower final : PassObserver {
   std::function<void(const LayerReport&)> after_layer;
-  TokenId likeliest = 0;
+  std::vector<TokenId> likeliest;  // Of each client.
   uint64_t checksum = 0;
 
   void on_layer(const LayerReport& report) override { after_layer(report); }
-  void on_logits(size_t /*share*/, size_t position, std::span<const float> logits) override {
-    likeliest = sample_token(logits, {}, position + 1);
+  void on_logits(size_t share, size_t position, std::span<const float> logits) override {
+    likeliest[share] = sample_token(logits, {}, position + 1);
     checksum = checksum_of(std::as_bytes(logits));
   }
 };
@@ -34,8 +34,8 @@ std::vector<TokenId> random_prompt(const ModelConfig& config, size_t tokens, uin
 }
 
 Workload::Workload(Engine& engine, std::vector<TokenId> prompt, size_t decode_tokens, uint64_t seed,
-                   bool generated_routes, size_t routed_experts)
-    : engine_(engine), prompt_(std::move(prompt)), decode_tokens_(decode_tokens) {
+                   bool generated_routes, size_t routed_experts, size_t clients)
+    : engine_(engine), prompt_(std::move(prompt)), decode_tokens_(decode_tokens), clients_(clients) {
   const ModelConfig& config = engine.config();
   check_tokens(config, prompt_, decode_tokens);
   if (!generated_routes) return;
@@ -43,9 +43,9 @@ Workload::Workload(Engine& engine, std::vector<TokenId> prompt, size_t decode_to
   if (routed_experts > 0) routed.moe.experts = routed_experts;
   ThreadPool pool(engine.threads(), engine.cancellation());
   const size_t positions = prompt_.size() + decode_tokens;
-  routes_ = tabulate_routes(routed, seed, 0, positions, pool);
+  routes_ = tabulate_routes(routed, seed, 0, positions, pool, clients);
   const size_t next_text = round_up(positions, RouteGenerator::kTextPositions);
-  brief_routes_ = tabulate_routes(routed, seed, next_text, kBriefPromptTokens + 1, pool);
+  brief_routes_ = tabulate_routes(routed, seed, next_text, kBriefPromptTokens + 1, pool, clients);
 }
 
 Workload::~Workload() { engine_.model().inject_routes({}); }
@@ -57,37 +57,44 @@ std::vector<Workload::Pass> Workload::run_briefly(const Hooks& hooks) const {
 std::vector<Workload::Pass> Workload::run(std::span<const TokenId> prompt, size_t decode_tokens,
                                           const RouteInjection& routes, const Hooks& hooks) const {
   engine_.model().inject_routes(routes);
-  const auto prompt_passes = split_into_passes(prompt, engine_.rows_per_pass(prompt.size() + decode_tokens));
-  Sequence sequence = engine_.model().new_sequence();
+  const size_t most_rows =
+      engine_.rows_per_pass(clients_ * round_up(prompt.size() + decode_tokens, clients_ > 1 ? kPagePositions : 1));
+  const auto prompt_passes = split_into_passes(prompt, std::max<size_t>(most_rows / clients_, 1));
+  std::vector<Sequence> sequences;
+  while (sequences.size() < clients_) sequences.push_back(engine_.model().new_sequence());
   Follower follower;
+  follower.likeliest.resize(clients_);
   size_t layers_done = 0;
   follower.after_layer = [&](const LayerReport& report) {
     if (hooks.after_layer) hooks.after_layer(report);
     if (hooks.progress)
       hooks.progress(ratio(++layers_done, (prompt_passes.size() + decode_tokens) * engine_.config().layers()));
   };
-  const auto timed_pass = [&](std::span<const TokenId> tokens) {
-    const PassShare share{&sequence, tokens};
-    return Pass{engine_.timed_pass({&share, 1}, follower), follower.checksum, follower.likeliest};
+  // With no part of the prompt, each client goes on with its likeliest token.
+  const auto timed_pass = [&](std::span<const TokenId> part) {
+    std::vector<std::vector<TokenId>> tokens(clients_);
+    std::vector<PassShare> shares(clients_);
+    for (size_t client = 0; client < clients_; ++client) {
+      for (const TokenId token : part) tokens[client].push_back((token + client) % engine_.config().vocab_size);
+      if (part.empty()) tokens[client] = {follower.likeliest[client]};
+      shares[client] = {&sequences[client], tokens[client]};
+    }
+    return Pass{engine_.timed_pass(shares, follower), follower.checksum, follower.likeliest.back()};
   };
 
   std::vector<Pass> parts(prompt_passes.size());
   std::transform(prompt_passes.begin(), prompt_passes.end(), parts.begin(), timed_pass);
-  std::vector<Pass> passes = {{total_of(parts), follower.checksum, follower.likeliest}};
+  std::vector<Pass> passes = {{total_of(parts), follower.checksum, follower.likeliest.back()}};
   for (size_t index = 0; index < decode_tokens; ++index) {
     if (hooks.before_decoding) hooks.before_decoding(index);
-    const TokenId token = follower.likeliest;
-    passes.push_back(timed_pass({&token, 1}));
+    passes.push_back(timed_pass({}));
   }
   return passes;
 }
 
 PhaseStats total_of(std::span<const Workload::Pass> passes) {
   PhaseStats total;
-  for (const Workload::Pass& pass : passes) {
-    total = {total.passes + pass.stats.passes, total.rows + pass.stats.rows, total.seconds + pass.stats.seconds,
-             total.reads + pass.stats.reads};
-  }
+  for (const Workload::Pass& pass : passes) total = total + pass.stats;
   return total;
 }
 

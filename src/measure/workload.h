@@ -26,14 +26,15 @@ class Workload {
     std::function<void(const LayerReport&)> after_layer;
   };
 
-  // Generated routes keep to each layer's first `routed_experts`; 0 is all.
+  // Generated routes keep to each layer's first `routed_experts`; 0 is all. Each further client's prompt has the
+  // next higher ids, and generated routes of its own. A Pass tells of the last client's logits.
   Workload(Engine& engine, std::vector<TokenId> prompt, size_t decode_tokens, uint64_t seed, bool generated_routes,
-           size_t routed_experts = 0);
+           size_t routed_experts = 0, size_t clients = 1);
   // With a random prompt.
   Workload(Engine& engine, size_t prompt_tokens, size_t decode_tokens, uint64_t seed, bool generated_routes,
-           size_t routed_experts = 0)
+           size_t routed_experts = 0, size_t clients = 1)
       : Workload(engine, random_prompt(engine.config(), prompt_tokens, seed), decode_tokens, seed, generated_routes,
-                 routed_experts) {}
+                 routed_experts, clients) {}
   Workload(const Workload&) = delete;
   Workload& operator=(const Workload&) = delete;
   ~Workload();
@@ -50,6 +51,7 @@ class Workload {
   Engine& engine_;
   std::vector<TokenId> prompt_;
   size_t decode_tokens_;
+  size_t clients_;
   RouteInjection routes_;
   RouteInjection brief_routes_;
 };

@@ -39,13 +39,9 @@ std::vector<AttentionContext> cache_entries(const LayerContext& context, Rows en
   std::vector<AttentionContext> visible;
   for (const PassShare& share : context.shares) {
     const std::span<float* const> pages = share.sequence->latent_pages(context.layer);
-    const size_t end = share.sequence->length() + share.tokens.size();
-    for (size_t position = share.sequence->length(); position < end;) {
-      const size_t count = std::min(end - position, kPagePositions - position % kPagePositions);
-      const Rows page = Rows::dense(pages[position / kPagePositions], kPagePositions, entries.width);
-      context.backend.copy(entries.rows(visible.size(), count), page.rows(position % kPagePositions, count));
-      for (size_t row = 0; row < count; ++row) visible.push_back({pages, ++position});
-    }
+    const size_t length = share.sequence->length();
+    store_entries(context.backend, entries.rows(visible.size(), share.tokens.size()), pages, length);
+    for (size_t row = 0; row < share.tokens.size(); ++row) visible.push_back({pages, length + row + 1});
   }
   return visible;
 }

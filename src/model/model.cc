@@ -87,6 +87,11 @@ void Model::arrange_trunk(const TrunkLayout& layout) {
   if (!has_layout(layout)) trunk_.wide->arrange(layout, *store_, [](uint64_t) {});
 }
 
+size_t Model::add_cached_layers(size_t count, size_t entry_width) {
+  added_entry_widths_.insert(added_entry_widths_.end(), count, entry_width);
+  return config_.layers() + added_entry_widths_.size() - count;
+}
+
 uint64_t Model::workspace_bytes_per_row(const ModelConfig& config) {
   // The blocks, the running sum, and a branch's input and output.
   const size_t hidden_rows = block_count(config) + 3;
@@ -140,7 +145,9 @@ void Model::forward(std::span<const PassShare> shares, PassObserver& observer) {
 
 void Model::run_pass(std::span<const PassShare> shares, size_t rows, Workspace workspace, PassObserver& observer) {
   std::vector<Rows> residuals = {workspace.take(rows, config_.hidden_width)};
-  embed(shares, residuals.back());
+  std::vector<TokenId> tokens;
+  for (const PassShare& share : shares) tokens.insert(tokens.end(), share.tokens.begin(), share.tokens.end());
+  embed(tokens, residuals.back());
   for (size_t layer = 0; layer < config_.layers(); ++layer)
     run_layer({config_, backend_, injection_, shares, layer}, residuals, workspace, observer);
   report_logits(shares, residuals, workspace, observer);
@@ -148,12 +155,9 @@ void Model::run_pass(std::span<const PassShare> shares, size_t rows, Workspace w
 }
 
 // A row costs a whole extent to read and check, so each distinct token is read once.
-void Model::embed(std::span<const PassShare> shares, Rows output) {
+void Model::embed(std::span<const TokenId> tokens, Rows output) {
   std::map<TokenId, std::vector<size_t>> rows_by_token;
-  size_t next_row = 0;
-  for (const PassShare& share : shares) {
-    for (const TokenId token : share.tokens) rows_by_token[token].push_back(next_row++);
-  }
+  for (size_t row = 0; row < tokens.size(); ++row) rows_by_token[tokens[row]].push_back(row);
   const size_t row_bytes = output.width * sizeof(uint16_t);
   std::vector<NamedRange> ranges;
   ranges.reserve(rows_by_token.size());

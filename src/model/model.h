@@ -26,7 +26,12 @@ class Model {
   void trim_workspace(size_t rows);
   void inject_routes(RouteInjection injection) { injection_ = std::move(injection); }
 
-  Sequence new_sequence() const { return {trunk_, backend_}; }
+  Sequence new_sequence() const { return {trunk_, backend_, added_entry_widths_}; }
+
+  // For a drafter. Sequences made from now on have this many more latent caches; the result is the first one's layer.
+  size_t add_cached_layers(size_t count, size_t entry_width);
+  void embed(std::span<const TokenId> tokens, Rows output);
+  const WideMatrix& head() const { return trunk_.head; }
 
   // One pass over rows of any number of sequences: layer by layer, reading each needed expert once. A prompt, a decode
   // step, a check of drafts and a batch are all this call, and a position's logits are the same bits in each.
@@ -40,7 +45,6 @@ class Model {
  private:
   Workspace prepare_workspace(size_t rows);
   void run_pass(std::span<const PassShare> shares, size_t rows, Workspace workspace, PassObserver& observer);
-  void embed(std::span<const PassShare> shares, Rows output);
   // `residuals` is the finished blocks, then the running sum.
   void run_layer(const LayerContext& context, std::vector<Rows>& residuals, Workspace& workspace,
                  PassObserver& observer);
@@ -58,6 +62,7 @@ class Model {
   Trunk trunk_;
   // A pass needs a few rows of the embedding table, so it stays on disk.
   ShardRange embedding_;
+  std::vector<size_t> added_entry_widths_;
 
   std::unique_ptr<ExpertSupply> experts_;
   std::unique_ptr<Buffer> workspace_;

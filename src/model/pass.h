@@ -43,8 +43,9 @@ class PassObserver {
 struct RouteInjection {
   using Source = std::function<std::vector<uint32_t>(size_t layer, size_t position)>;
 
-  Source routes;       // Ascending.
-  Source predictions;  // The surest first.
+  Source routes;               // Ascending.
+  Source predictions;          // The surest first.
+  size_t share_positions = 0;  // Each further share of a pass asks for positions this much further on.
 };
 
 // What the branches of one layer work with.

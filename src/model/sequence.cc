@@ -7,7 +7,8 @@
 
 namespace millrace {
 
-Sequence::Sequence(const Trunk& trunk, Backend& backend) : backend_(&backend) {
+Sequence::Sequence(const Trunk& trunk, Backend& backend, std::span<const size_t> added_entry_widths)
+    : backend_(&backend) {
   for (const Layer& layer : trunk.layers) {
     LayerState& state = layers_.emplace_back();
     if (const auto* kda = std::get_if<KdaBranch>(&layer.attention)) {
@@ -17,17 +18,19 @@ Sequence::Sequence(const Trunk& trunk, Backend& backend) : backend_(&backend) {
       state.entry_width = std::get<MlaBranch>(layer.attention).attention.entry_width();
     }
   }
+  for (const size_t entry_width : added_entry_widths) layers_.push_back({.entry_width = entry_width});
 }
 
 void Sequence::begin_pass(size_t rows, size_t provisional_rows) {
   require(intact_, "a sequence is intact and appears once in a pass");
   intact_ = false;
   provisional_rows_ = provisional_rows;
-  grow_latent_cache(length_ + rows);
+  reserve(length_ + rows);
   for (LayerState& layer : layers_) {
     if (layer.kda == nullptr || provisional_rows == 0) continue;
     const size_t size_bytes = provisional_rows * layer.kda->input_width() * sizeof(float);
     if (!layer.provisional_inputs || layer.provisional_inputs->size_bytes() < size_bytes) {
+      layer.provisional_inputs.reset();  // The memory plan has room for one.
       layer.provisional_inputs = backend_->allocate(size_bytes);
     }
   }
@@ -38,7 +41,7 @@ void Sequence::end_pass(size_t committed_rows) {
   intact_ = true;
 }
 
-void Sequence::grow_latent_cache(size_t positions) {
+void Sequence::reserve(size_t positions) {
   size_t set_floats = 0;
   for (const LayerState& layer : layers_) set_floats += kPagePositions * layer.entry_width;
   while (page_sets_.size() * kPagePositions < positions) {
@@ -77,6 +80,11 @@ void Sequence::keep_provisional(size_t rows) {
   end_pass(rows);
 }
 
+void Sequence::free_provisional_memory() {
+  provisional_rows_ = 0;
+  for (LayerState& layer : layers_) layer.provisional_inputs.reset();
+}
+
 void Sequence::copy_state(const Buffer& from, const Buffer& to) const {
   const size_t floats = from.size_bytes() / sizeof(float);
   backend_->copy(Rows::dense(from.address(), 1, floats), Rows::dense(to.address(), 1, floats));
@@ -110,6 +118,16 @@ void Sequence::restore(const Snapshot& snapshot) {
   for (LayerState& layer : layers_) layer.pages.resize(std::min(layer.pages.size(), page_sets_.size()));
   provisional_rows_ = 0;
   intact_ = true;
+}
+
+void store_entries(Backend& backend, Rows entries, std::span<float* const> pages, size_t first_position) {
+  for (size_t row = 0; row < entries.count;) {
+    const size_t position = first_position + row;
+    const size_t count = std::min(entries.count - row, kPagePositions - position % kPagePositions);
+    const Rows page = Rows::dense(pages[position / kPagePositions], kPagePositions, entries.width);
+    backend.copy(entries.rows(row, count), page.rows(position % kPagePositions, count));
+    row += count;
+  }
 }
 
 namespace {

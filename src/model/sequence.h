@@ -18,7 +18,8 @@ class Sequence {
     std::vector<std::unique_ptr<Buffer>> kda_states;
   };
 
-  Sequence(const Trunk& trunk, Backend& backend);
+  // Each of `added_entry_widths` is a further layer with a latent cache, after K3's own.
+  Sequence(const Trunk& trunk, Backend& backend, std::span<const size_t> added_entry_widths = {});
 
   // Positions taken in, not counting provisional rows.
   size_t length() const { return length_; }
@@ -29,9 +30,15 @@ class Sequence {
   // A pass that follows without this call keeps none.
   void keep_provisional(size_t rows);
 
+  // Gives back what provisional rows have taken.
+  void free_provisional_memory();
+
   Snapshot snapshot() const;
   // An empty Snapshot returns to the start.
   void restore(const Snapshot& snapshot);
+
+  // Makes pages for this many positions. Entries past the length are free for any use between passes.
+  void reserve(size_t positions);
 
   // The rest is for the forward pass.
 
@@ -51,7 +58,6 @@ class Sequence {
     std::vector<float*> pages;
   };
 
-  void grow_latent_cache(size_t positions);
   void copy_state(const Buffer& from, const Buffer& to) const;
 
   Backend* backend_;
@@ -61,6 +67,9 @@ class Sequence {
   size_t provisional_rows_ = 0;
   bool intact_ = true;
 };
+
+// Writes a latent cache's entries for consecutive positions.
+void store_entries(Backend& backend, Rows entries, std::span<float* const> pages, size_t first_position);
 
 // A sequence's memory is the first, and the second for each position.
 uint64_t kda_state_bytes(const ModelConfig& config);

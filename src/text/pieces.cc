@@ -31,6 +31,8 @@ char32_t fold_case(char32_t code) {
 //   ' '? Symbol+ LineBreak*
 //   Space* LineBreak+  |  Space+ (not before a non-space)  |  Space+
 //
+// Qwen's pattern has these in place of the first four:  contraction  |  WordLead? Letter+  |  Number
+//
 // Positions count characters.
 class Splitter {
  public:
@@ -45,10 +47,10 @@ class Splitter {
     characters_.push_back({text.size(), 0, 0});
   }
 
-  std::vector<std::string_view> split() const {
+  std::vector<std::string_view> split(SplitPattern pattern) const {
     std::vector<std::string_view> pieces;
     for (size_t start = 0; !at_end(start);) {
-      const size_t end = piece_end(start);
+      const size_t end = pattern == SplitPattern::kK3 ? piece_end(start) : qwen_piece_end(start);
       pieces.push_back(text_.substr(characters_[start].offset, characters_[end].offset - characters_[start].offset));
       start = end;
     }
@@ -81,6 +83,19 @@ class Splitter {
     if (is(start, kHan)) return skip(start, kHan);
     if (const auto end = word_end(start)) return skip_contraction(*end);
     if (is(start, kNumber)) return number_end(start);
+    return gap_end(start);
+  }
+
+  size_t qwen_piece_end(size_t start) const {
+    if (const size_t end = skip_contraction(start); end > start) return end;
+    const size_t letters = is(start, kWordLead) ? start + 1 : start;
+    size_t end = letters;
+    while (!at_end(end) && !is(end, kSymbol | kNumber | kSpace)) ++end;
+    if (end > letters) return end;
+    return is(start, kNumber) ? start + 1 : gap_end(start);
+  }
+
+  size_t gap_end(size_t start) const {
     const size_t symbols = characters_[start].code == ' ' ? start + 1 : start;
     if (is(symbols, kSymbol)) return skip(skip(symbols, kSymbol), kLineBreak);
     return space_end(start);
@@ -146,6 +161,8 @@ std::vector<std::string_view> cut_into_chunks(std::string_view text) {
   return chunks;
 }
 
-std::vector<std::string_view> split_into_pieces(std::string_view text) { return Splitter(text).split(); }
+std::vector<std::string_view> split_into_pieces(std::string_view text, SplitPattern pattern) {
+  return Splitter(text).split(pattern);
+}
 
 }  // namespace millrace

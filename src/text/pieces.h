@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 #include <vector>
 
@@ -11,7 +12,9 @@ namespace millrace {
 // a run of whitespace or of anything else.
 std::vector<std::string_view> cut_into_chunks(std::string_view text);
 
-// The matches of K3's splitting pattern. No token spans two pieces.
-std::vector<std::string_view> split_into_pieces(std::string_view text);
+enum class SplitPattern : uint8_t { kK3, kQwen };
+
+// The matches of a tokenizer's splitting pattern. No token spans two pieces.
+std::vector<std::string_view> split_into_pieces(std::string_view text, SplitPattern pattern = SplitPattern::kK3);
 
 }  // namespace millrace

@@ -6,6 +6,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <complex>
 #include <cstring>
 #include <numeric>
 
@@ -201,6 +202,18 @@ Expected activate_glu(const Table& gate, const Table& up, GluCaps caps) {
   return each_cell(gate.size(), gate[0].size(), [&](size_t row, size_t column) {
     const double exact = glu(gate[row][column], up[row][column], caps);
     return after_step(exact, exact);
+  });
+}
+
+Expected rotate(const Table& turns, const Table& values, size_t head_width) {
+  const size_t plain_width = head_width - turns[0].size();
+  return each_cell(values.size(), values[0].size(), [&](size_t row, size_t column) {
+    if (column % head_width < plain_width) return Value{values[row][column], 0};
+    const size_t at = column % head_width - plain_width;
+    const std::complex<double> pair(values[row][column - at % 2], values[row][column - at % 2 + 1]);
+    const std::complex<double> turned =
+        pair * std::complex<double>(turns[row][at - at % 2], turns[row][at - at % 2 + 1]);
+    return after_step(at % 2 == 0 ? turned.real() : turned.imag(), std::abs(turned));
   });
 }
 

@@ -20,6 +20,7 @@ Expected rms_norm(const Table& input, const Floats& weight, double epsilon);
 Expected mix_residuals(const std::vector<Table>& sources, const Floats& query, double epsilon);
 Expected activate_glu(const Table& gate, const Table& up, GluCaps caps);
 Expected apply_sigmoid_gate(const Table& logits, const Table& values);
+Expected rotate(const Table& turns, const Table& values, size_t head_width);
 Expected sum_rows(const Table& input, const std::vector<WeightedRow>& terms, size_t terms_per_row);
 
 struct Expert {

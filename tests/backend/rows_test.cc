@@ -131,6 +131,20 @@ TEST_P(RowOperation, ApplySigmoidGate) {
   });
 }
 
+TEST_P(RowOperation, Rotate) {
+  for (size_t trial = 0; trial < 12; ++trial) {
+    const size_t rows = random_size(random_, 40);
+    const Table turns = random_table(random_, rows, 2 * random_size(random_, 64));
+    const size_t head_width = turns[0].size() + random_.below(3) * 43;
+    const Table values = random_table(random_, rows, random_size(random_, 20) * head_width);
+    check(float64::rotate(turns, values, head_width), [&](Stage& stage, size_t first, size_t count) {
+      const Rows result = stage.rows(slice(values, first, count));
+      stage.backend().rotate(stage.rows(slice(turns, first, count)), result, head_width);
+      return stage.read(result);
+    });
+  }
+}
+
 TEST_P(RowOperation, ActivationsHoldAtTheExtremes) {
   Table extremes;
   for (const float size : {0.0F, 1e-30F, 1e-6F, 87.0F, 89.0F, 104.0F, 200.0F, 1e4F, 3e38F, kNan}) {

@@ -36,6 +36,22 @@ def test_every_case_gives_a_labelled_line(results):
     assert results["prompt"]["set_up"]["load_seconds"] == 0
 
 
+def test_clients_share_each_pass():
+    result = json.loads(millrace("benchmark", "--full-depth", "--json", "--case", "clients-8", *SHORT).stdout)
+    assert result["settings"]["clients"] == 8 and result["logits_agree"]
+    assert (result["decode"]["passes"], result["decode"]["tokens"]) == (3, 24)
+
+
+def test_drafts_are_timed_at_every_width_and_labelled():
+    words = ["benchmark", "--full-depth", "--case", "drafts", "--config-from", REPOSITORY / "demo", "--device", "cpu"]
+    trial = json.loads(millrace(*words, "--json").stdout)["drafts"]
+    assert trial["injected_acceptance"] and trial["block_rows"] == 64
+    coding = trial["texts"]["coding"]
+    assert len(coding["auto_widths"]) == 4
+    assert coding["fixed_tokens_per_second"][7] * trial["width_seconds"][7] == pytest.approx(4.73)
+    assert b"acceptance: INJECTED" in millrace(*words).stdout
+
+
 def test_the_text_says_what_is_not_real():
     text = millrace("benchmark", "--full-depth", "--case", "uncached", "--case", "prompt", *SHORT).stdout.decode()
     assert text.count("SYNTHETIC STAND-IN") == 3 and text.count("% of the floor") == 2

@@ -5,44 +5,10 @@
 #include "checkpoint/synth.h"
 #include "support/checkpoints.h"
 #include "support/files.h"
+#include "transcript.h"
 
 namespace millrace {
 namespace {
-
-// Records a generation, and can interrupt it.
-struct Transcript final : GenerationObserver {
-  Generation result;
-  Table logits;
-  Tokens streamed;
-  std::vector<size_t> pass_rows;
-  std::function<void(const PassInfo&, const LayerReport&)> after_layer;
-  std::function<void()> after_token;
-
-  void on_pass(const PassInfo& pass) override { pass_rows.push_back(pass.rows); }
-  void on_layer(const PassInfo& pass, const LayerReport& report) override {
-    if (after_layer) after_layer(pass, report);
-  }
-  void on_logits(std::span<const float> row) override { logits.emplace_back(row.begin(), row.end()); }
-  void on_token(TokenId token) override {
-    streamed.push_back(token);
-    if (after_token) after_token();
-  }
-};
-
-Transcript generate(Generator& generator, const GenerationRequest& request, Transcript transcript = {}) {
-  transcript.result = generator.generate(request, transcript);
-  return transcript;
-}
-
-Transcript generate_cold(Engine& engine, const GenerationRequest& request) {
-  Generator generator(engine);
-  return generate(generator, request);
-}
-
-Tokens joined(Tokens first, const Tokens& second) {
-  append(first, second);
-  return first;
-}
 
 TEST(Greedy, ContinuesAsTheGoldensDo) {
   for (const std::string name : {"tiny", "odd"}) {

@@ -68,6 +68,11 @@ void FakeGpu::apply_sigmoid_gate(Rows logits, Rows values) {
   cpu_.apply_sigmoid_gate(logits, values);
 }
 
+void FakeGpu::rotate(Rows turns, Rows values, size_t head_width) {
+  link_.queue_operation("rotate", {bytes_of(turns)}, {bytes_of(values)});
+  cpu_.rotate(turns, values, head_width);
+}
+
 void FakeGpu::run_kda(const KdaWeights& weights, Rows input, std::span<const KdaSequence> sequences, Rows output) {
   std::vector<Bytes> written = {bytes_of(output)};
   for (const KdaSequence& sequence : sequences) written.push_back(floats_at(sequence.state, weights.state_floats()));

@@ -29,6 +29,7 @@ class FakeGpu final : public Backend {
   void mix_residuals(std::span<const Rows> sources, const float* query, float epsilon, Rows output) override;
   void activate_glu(Rows gate, Rows up, GluCaps caps) override;
   void apply_sigmoid_gate(Rows logits, Rows values) override;
+  void rotate(Rows turns, Rows values, size_t head_width) override;
   void run_kda(const KdaWeights& weights, Rows input, std::span<const KdaSequence> sequences, Rows output) override;
   void attend(const AttentionWeights& weights, Rows queries, std::span<const AttentionContext> contexts,
               Rows output) override;

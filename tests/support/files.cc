@@ -13,6 +13,8 @@ std::filesystem::path golden_path(std::string_view name) {
   return std::filesystem::path(MILLRACE_TEST_DATA) / "golden" / name;
 }
 
+std::filesystem::path demo_path() { return std::filesystem::path(MILLRACE_TEST_DATA) / "../../demo"; }
+
 std::optional<std::filesystem::path> released_files() { return environment_variable("MILLRACE_K3_FILES"); }
 
 size_t fault_seeds(size_t usual) {

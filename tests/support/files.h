@@ -13,6 +13,8 @@ namespace millrace {
 // A file or folder under tests/data/golden.
 std::filesystem::path golden_path(std::string_view name);
 
+std::filesystem::path demo_path();
+
 // The folder in MILLRACE_K3_FILES, with the released config, tokenizer and index. Tests that need it skip without it.
 std::optional<std::filesystem::path> released_files();
 

@@ -42,6 +42,8 @@ LoadedModel::LoadedModel(const std::filesystem::path& root, const BackendKind& k
 
 LoadedModel::~LoadedModel() = default;
 
+Model& LoadedModel::model() { return parts_->model; }
+
 uint64_t LoadedModel::expert_bytes_read() const { return parts_->store.experts.counters().expert_bytes_read; }
 
 Sequence LoadedModel::new_sequence() { return parts_->model.new_sequence(); }

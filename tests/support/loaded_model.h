@@ -19,6 +19,7 @@ class LoadedModel {
   ~LoadedModel();
 
   const ModelConfig& config() const { return config_; }
+  Model& model();
   Backend& backend() { return *backend_; }
   Cancellation& cancellation() { return cancellation_; }
   uint64_t expert_bytes_read() const;

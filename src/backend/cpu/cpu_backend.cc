@@ -114,4 +114,18 @@ void CpuBackend::apply_sigmoid_gate(Rows logits, Rows values) {
                [&](size_t row) { kernels_.apply_sigmoid_gate(logits.row(row), values.row(row), values.width); });
 }
 
+void CpuBackend::rotate(Rows turns, Rows values, size_t head_width) {
+  for_each_row(values, [&](size_t row) {
+    const float* turn = turns.row(row);
+    for (size_t head_end = head_width; head_end <= values.width; head_end += head_width) {
+      float* pairs = values.row(row) + head_end - turns.width;
+      for (size_t at = 0; at < turns.width; at += 2) {
+        const float first = pairs[at];
+        pairs[at] = first * turn[at] - pairs[at + 1] * turn[at + 1];
+        pairs[at + 1] = first * turn[at + 1] + pairs[at + 1] * turn[at];
+      }
+    }
+  });
+}
+
 }  // namespace millrace

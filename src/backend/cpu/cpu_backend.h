@@ -15,6 +15,7 @@ class CpuBackend final : public Backend {
                       const Kernels& kernels = supported_kernels().front());
 
   std::string description() const override;
+  std::string arithmetic() const override { return kernels_.instruction_set; }
 
   std::unique_ptr<Buffer> allocate(size_t size_bytes) override;
   void upload(std::span<const std::byte> host, void* destination) override;
@@ -28,6 +29,7 @@ class CpuBackend final : public Backend {
   void mix_residuals(std::span<const Rows> sources, const float* query, float epsilon, Rows output) override;
   void activate_glu(Rows gate, Rows up, GluCaps caps) override;
   void apply_sigmoid_gate(Rows logits, Rows values) override;
+  void rotate(Rows turns, Rows values, size_t head_width) override;
 
   // In attention.cc.
   void run_kda(const KdaWeights& weights, Rows input, std::span<const KdaSequence> sequences, Rows output) override;

@@ -30,6 +30,7 @@ class CudaBackend final : public Backend {
   }
   void activate_glu(Rows gate, Rows up, GluCaps caps) override { cuda::activate_glu(queue_, gate, up, caps); }
   void apply_sigmoid_gate(Rows logits, Rows values) override { cuda::apply_sigmoid_gate(queue_, logits, values); }
+  void rotate(Rows turns, Rows values, size_t head_width) override { cuda::rotate(queue_, turns, values, head_width); }
   void run_kda(const KdaWeights& weights, Rows input, std::span<const KdaSequence> sequences, Rows output) override {
     cuda::run_kda(queue_, weights, input, sequences, output);
   }

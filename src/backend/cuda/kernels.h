@@ -16,6 +16,7 @@ void rms_norm(Queue& queue, Rows input, const float* weight, float epsilon, Rows
 void mix_residuals(Queue& queue, std::span<const Rows> sources, const float* query, float epsilon, Rows output);
 void activate_glu(Queue& queue, Rows gate, Rows up, GluCaps caps);
 void apply_sigmoid_gate(Queue& queue, Rows logits, Rows values);
+void rotate(Queue& queue, Rows turns, Rows values, size_t head_width);
 void sum_rows(Queue& queue, Rows input, std::span<const WeightedRow> terms, Rows output);
 
 // product.cu

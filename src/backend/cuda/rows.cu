@@ -117,6 +117,26 @@ void update(Queue& queue, Rows from, Rows to, Update rule) {
   queue.launch(update_cells<Update>, cell_grid(to), {from, to, rule});
 }
 
+struct Rotation {
+  Rows turns;
+  Rows values;
+  size_t head_width;
+};
+
+__global__ void rotate_pairs(const __grid_constant__ Rotation rotation) {
+  begin_kernel();
+  const size_t head_pairs = rotation.turns.width / 2;
+  for_each_column(rotation.values.width / rotation.head_width * head_pairs, [&](size_t index) {
+    const size_t at = index % head_pairs * 2;
+    const size_t head_end = (index / head_pairs + 1) * rotation.head_width;
+    const float* turn = row_of(rotation.turns, blockIdx.x) + at;
+    float* pair = row_of(rotation.values, blockIdx.x) + (head_end - rotation.turns.width + at);
+    const float first = pair[0];
+    pair[0] = first * turn[0] - pair[1] * turn[1];
+    pair[1] = first * turn[1] + pair[1] * turn[0];
+  });
+}
+
 struct Norm {
   Rows input;
   const float* weight;
@@ -238,6 +258,10 @@ void copy(Queue& queue, Rows from, Rows to) { update(queue, from, to, Copy()); }
 void add(Queue& queue, Rows from, Rows to) { update(queue, from, to, Add()); }
 void activate_glu(Queue& queue, Rows gate, Rows up, GluCaps caps) { update(queue, up, gate, Glu{caps}); }
 void apply_sigmoid_gate(Queue& queue, Rows logits, Rows values) { update(queue, logits, values, SigmoidGate()); }
+
+void rotate(Queue& queue, Rows turns, Rows values, size_t head_width) {
+  queue.launch(rotate_pairs, cell_grid(values), {turns, values, head_width});
+}
 
 void rms_norm(Queue& queue, Rows input, const float* weight, float epsilon, Rows output) {
   queue.launch(normalize_rows, row_grid(output, 1), {input, weight, epsilon, output});

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "model/pass.h"
+
+namespace millrace {
+
+inline constexpr size_t kMaxDraftTokens = 64;
+
+struct DraftQuery {
+  // Every token so far. The sequence has taken in all but the last.
+  std::span<const TokenId> history;
+  Sequence* sequence = nullptr;
+  size_t most_tokens = 0;
+  bool is_raw_text = false;
+  // Draws the token for a position as K3's will be drawn, so that like distributions agree.
+  std::function<TokenId(std::span<const float> logits, size_t position)> draw;
+};
+
+struct Draft {
+  TokenId token = 0;
+  double confidence = 0;  // That K3 chooses it, given that it chose those before.
+};
+
+using Proposal = std::vector<Draft>;
+
+// Guesses the next tokens. Nothing that it returns is trusted, and an Error only puts it out of use.
+class Drafter {
+ public:
+  virtual ~Drafter() = default;
+
+  virtual std::string name() const = 0;
+  // The longest proposal that it could make for this query.
+  virtual size_t reach(const DraftQuery& query) const = 0;
+  // Whether proposing takes too little time to count.
+  virtual bool is_free() const { return false; }
+  virtual Proposal propose(const DraftQuery& query) = 0;
+
+  // Sees each layer of every pass.
+  virtual void follow(std::span<const PassShare> /*shares*/, const LayerReport& /*report*/) {}
+};
+
+}  // namespace millrace

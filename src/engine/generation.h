@@ -1,0 +1,62 @@
+#pragma once
+
+#include <limits>
+#include <vector>
+
+#include "engine/engine.h"
+#include "engine/sampler.h"
+
+// What a generation is asked for, and what it reports.
+namespace millrace {
+
+struct GenerationRequest {
+  std::vector<TokenId> prompt;
+  size_t max_new_tokens = std::numeric_limits<size_t>::max();
+  SamplingOptions sampling;
+  std::vector<TokenId> stop_tokens;   // Besides the checkpoint's own.
+  bool logits_for_prompt = false;     // Report every position's logits, not only those that choose a token.
+  bool expect_follow_up = false;      // Keep the state at the prompt's end, for a next prompt that goes on from there.
+  bool is_raw_text = false;           // Not a chat, so that Qwen may draft.
+  std::optional<size_t> draft_width;  // By default, as many drafts as pay.
+  // Takes the place of `sampling`, for a benchmark that scripts the text.
+  std::function<TokenId(size_t position)> script;
+};
+
+enum class FinishReason : uint8_t { kStop, kLength, kInterrupted };
+
+struct GenerationStats {
+  size_t reused_tokens = 0;  // Of the prompt, left by the generation before.
+  PhaseStats prefill;
+  PhaseStats decode;
+};
+
+struct Generation {
+  std::vector<TokenId> ids;  // With the stop token, if one ended it.
+  FinishReason finish_reason = FinishReason::kLength;
+  GenerationStats stats;
+};
+
+struct PassInfo {
+  size_t first_position = 0;
+  size_t rows = 0;
+  size_t prompt_tokens = 0;
+  size_t drafted = 0;  // The last rows.
+
+  bool is_prefill() const { return first_position < prompt_tokens; }
+};
+
+class GenerationObserver {
+ public:
+  virtual ~GenerationObserver() = default;
+  virtual void on_pass(const PassInfo& /*pass*/) {}
+  virtual void on_layer(const PassInfo& /*pass*/, const LayerReport& /*report*/) {}
+  // Not for a row whose draft was wrong, or that comes after the end.
+  virtual void on_logits(std::span<const float> /*logits*/) {}
+  virtual void on_pass_end(const PassInfo& /*pass*/, const PhaseStats& /*of_this_pass*/) {}
+  // Not called for the stop token.
+  virtual void on_token(TokenId /*token*/) {}
+  // Asked after each token. False ends the generation as a stop token does.
+  virtual bool wants_more() const { return true; }
+};
+
+}  // namespace millrace

@@ -1,0 +1,2 @@
+millrace_test(draft models_test.cc speculator_test.cc)
+target_link_libraries(draft_test PRIVATE model_support)
