@@ -14,6 +14,7 @@ build   linux-library:liburing liburing-dev        liburing
 build   library:libxxhash      libxxhash-dev       xxhash
 build   library:nlohmann_json  nlohmann-json3-dev  nlohmann-json
 build   library:libutf8proc    libutf8proc-dev     utf8proc
+build   header-library:boost/beast/http.hpp libboost-dev boost
 build   library:CLI11          libcli11-dev        cli11
 build   library:fmt            libfmt-dev          fmt
 build   linux-library:libedit  libedit-dev         libedit
@@ -27,6 +28,7 @@ lint    command:git            git                 git
 lint    command:clang-format   clang-format        clang-format
 lint    command:clang-tidy     clang-tidy          llvm
 lint    command:shellcheck     shellcheck          shellcheck
+browser command:chromium       chromium            chromium
 shells  command:fish           fish                fish
 shells  command:zsh            zsh                 zsh
 package command:git            git                 git
@@ -44,6 +46,7 @@ is_installed() {
     command) have "$name" ;;
     compiler) [ -n "${CXX:-}" ] || have "$name" ;;
     library) pkg-config --exists "$name" 2>/dev/null ;;
+    header-library) [ -f "/usr/include/$name" ] || [ -f "/usr/local/include/$name" ] || [ -f "/opt/homebrew/include/$name" ] ;;
     apt-*) ! have apt-get || is_installed "${1#apt-}" ;;
     linux-*) [ "$(uname -s)" != Linux ] || is_installed "${1#linux-}" ;;
     python) python3 -c "import $name" 2>/dev/null ;;

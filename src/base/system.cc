@@ -126,4 +126,13 @@ std::filesystem::path user_data_folder() {
   return home / platform::data_folder() / "millrace";
 }
 
+std::filesystem::path user_state_folder() {
+  // The XDG specification has a relative path ignored.
+  const std::filesystem::path chosen = environment_variable("XDG_STATE_HOME").value_or("");
+  if (chosen.is_absolute()) return chosen / "millrace";
+  const std::optional<std::string> home = environment_variable("HOME");
+  if (!home) fail("there is no folder for Millrace's state; set HOME or XDG_STATE_HOME");
+  return std::filesystem::path(*home) / platform::state_folder() / "millrace";
+}
+
 }  // namespace millrace

@@ -21,5 +21,7 @@ std::optional<std::string> environment_variable(const char* name);
 
 // Where Millrace keeps this user's data. It may not exist yet.
 std::filesystem::path user_data_folder();
+// The same for what Millrace notes by itself. An Error if the user has no home.
+std::filesystem::path user_state_folder();
 
 }  // namespace millrace

@@ -30,13 +30,14 @@ millrace_layer(cli
     reply_printer.cc
     run_command.cc
     scales_command.cc
+    serve_command.cc
     setup_command.cc
     stats_report.cc
     synth_command.cc
     tokenize_command.cc
     upgrade_command.cc
     warm_command.cc
-  USES doctor engine install measure packing text
+  USES doctor engine install measure packing server text
   LIBRARIES CLI11::CLI11 nlohmann_json::nlohmann_json ${EDIT_LIBRARY})
 set_source_files_properties(command_line.cc PROPERTIES COMPILE_DEFINITIONS MILLRACE_VERSION="${PROJECT_VERSION}")
 include(GNUInstallDirs)

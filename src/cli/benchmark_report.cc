@@ -43,6 +43,8 @@ nlohmann::ordered_json result_json(const PhaseResult& phase, std::span<const Dri
                                   {"share_of_floor", phase.share_of_floor()},
                                   {"floor_read_seconds", phase.floor.read_seconds},
                                   {"floor_link_seconds", phase.floor.link_seconds},
+                                  {"floor_memory_seconds", phase.floor.memory_seconds},
+                                  {"floor_arithmetic_seconds", phase.floor.arithmetic_seconds},
                                   {"floor_compute_seconds", phase.floor.compute_seconds()},
                                   {"useful_bytes_per_second", phase.useful_bytes_per_second()},
                                   {"drive_bytes_per_second", phase.drive_bytes_per_second},

@@ -66,7 +66,7 @@ class ChatCommand final : public Command {
   void declare(Options& options) override { options_.declare(options); }
 
   int run() override {
-    read_config(options_.engine.model_root);  // Its errors say best what is wrong with a folder.
+    options_.keep_prefixes_between_commands(read_config(options_.engine.model_root));
     const Tokenizer tokenizer = Tokenizer::load(metadata_folder(options_.engine.model_root));
     options_.engine.drafts.has_raw_text = false;
     const std::unique_ptr<Engine> engine = open_engine(options_.engine);
@@ -107,7 +107,9 @@ class ChatCommand final : public Command {
       const InterruptScope interrupts;
       const PassRecords no_records;
       PassReporter reporter(engine, printer, no_records);
-      request.prompt = encode_chat(tokenizer, chat);
+      ChatPrompt prompt = encode_marked_chat(tokenizer, chat);
+      request.prompt = std::move(prompt.ids);
+      request.prefix_marks = std::move(prompt.marks);
       generation = generator.generate(request, reporter);
     } catch (const Error& error) {
       // A person can try again without losing the conversation; a script needs the exit status.

@@ -8,6 +8,7 @@ namespace millrace {
 
 std::unique_ptr<Command> make_run_command();
 std::unique_ptr<Command> make_chat_command();
+std::unique_ptr<Command> make_serve_command();
 std::unique_ptr<Command> make_setup_command();
 std::unique_ptr<Command> make_dspark_setup_command();
 std::unique_ptr<Command> make_qwen_setup_command();

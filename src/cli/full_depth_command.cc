@@ -90,7 +90,9 @@ void FullDepthCommand::run(const Shared& shared, bool json) const {
   if (cases_.empty()) std::erase_if(cases, [](const FullDepthCase& settings) { return !settings.is_usual; });
   for (FullDepthCase& settings : cases) {
     settings = adjusted(settings, shared);
-    check_tokens(stand_in.config, {}, settings.prompt_tokens + settings.warm_up_tokens + settings.decode_tokens);
+    check_tokens(
+        stand_in.config, {},
+        settings.context_positions + settings.prompt_tokens + settings.warm_up_tokens + settings.decode_tokens);
   }
   stand_in.room_bytes = room_beside(cases);
 

@@ -67,6 +67,8 @@ Json settings_json(const FullDepthResult& result) {
           {"gpu_expert_buffers", result.plan.gpu_expert_buffers},
           {"routed_experts", result.routed_experts},
           {"clients", settings.clients},
+          {"synthetic_context_positions", settings.context_positions},
+          {"sequence_bytes", result.plan.state_bytes + result.plan.context_bytes(settings.context_positions + 1, 1)},
           {"prompt_tokens", settings.prompt_tokens},
           {"warm_up_tokens", settings.warm_up_tokens}};
 }
@@ -74,8 +76,6 @@ Json settings_json(const FullDepthResult& result) {
 Json timed_json(const FullDepthResult& result) {
   Json value = result_json(result.phase, result.drives);
   value.update({{"floor_seconds", result.phase.floor.seconds()},
-                {"floor_memory_seconds", result.phase.floor.memory_seconds},
-                {"floor_arithmetic_seconds", result.phase.floor.arithmetic_seconds},
                 {"floor_uploaded_bytes", result.work.uploaded_bytes},
                 {"attention_seconds", total_of(result, &LayerSeconds::attention)},
                 {"feed_forward_seconds", total_of(result, &LayerSeconds::feed_forward)},
@@ -140,6 +140,10 @@ std::string full_depth_text(const FullDepthResult& result) {
                                  is_standard(settings) ? "" : ", changed by options", kLabel, result.engine);
   text += fmt::format("  set-up: {} loading, {} taking memory, {} warming up\n", format_duration(result.load_seconds),
                       format_duration(result.buffer_seconds), format_duration(result.warm_up_seconds));
+  if (settings.context_positions > 0) {
+    text += fmt::format("  context: {} positions of SYNTHETIC state, in {}\n", settings.context_positions,
+                        format_bytes(result.plan.context_bytes(settings.context_positions, 0)));
+  }
   if (result.drafts) return text + draft_trial_text(*result.drafts);
   text += result_text(settings.times_prompt() ? "prompt" : "decode", result.phase, result.drives, true);
   text +=

@@ -18,6 +18,8 @@ constexpr uint64_t kMaxThreads = 1024;
 constexpr uint64_t kMaxCount = std::numeric_limits<uint32_t>::max();
 constexpr size_t kMaxRatedDrives = 16;
 constexpr double kMaxTemperature = 100;
+constexpr uint64_t kDefaultStateLimitBytes = 32'000'000'000;
+constexpr uint64_t kLeastExpertBytesForPrefixes = 100'000'000'000;
 
 // Where it is installed, or else where a build folder has a link to it.
 std::filesystem::path find_demo() {
@@ -123,20 +125,46 @@ void declare_engine_options(Options& options, EngineOptions& engine) {
   engine.notice = [](const std::string& line) { console().note(line); };
 }
 
-void declare_generating_engine(Options& options, EngineOptions& engine, std::optional<size_t>& draft_width) {
+void GeneratingEngineOptions::declare(Options& options) {
   declare_engine_options(options, engine);
   engine.keeps_usage = true;
-  options.action("--demo", "Use the toy model that comes with Millrace", [&engine, usual_root = engine.model_root] {
+  options.action("--demo", "Use the toy model that comes with Millrace", [this, usual_root = engine.model_root] {
     if (engine.model_root != usual_root) fail("--demo and --model-root both name a model; drop one of them");
     engine.model_root = find_demo();
+    is_demo = true;
   });
   declare_drafts(options, engine.drafts);
   options.whole("--draft-width", draft_width, 0, kMaxDraftTokens,
                 "Check this many drafts in each pass (default: as many as pay)");
+  options.text("--state-dir", "DIR", state_folder,
+               "Where prompts' states are saved for reuse (default: your state folder)");
+  options.option("--state-limit", "SIZE", "The most that they take there; 0 writes none (default: 32GB)",
+                 [this](const std::string& size) { state_limit_bytes = parse_bytes(size); });
+}
+
+void GeneratingEngineOptions::keep_prefixes() {
+  PrefixOptions& prefixes = engine.prefixes.emplace();
+  prefixes.folder_limit_bytes = state_limit_bytes.value_or(kDefaultStateLimitBytes);
+  if (prefixes.folder_limit_bytes == 0) return;
+  if (state_folder) make_private_folder(*state_folder);
+  try {
+    prefixes.folder = state_folder ? *state_folder : user_state_folder() / "prefixes";
+  } catch (const Error& error) {
+    console().note(fmt::format("prefixes are not saved on disk: {}", error.what()));
+  }
+}
+
+void GeneratingEngineOptions::keep_prefixes_between_commands(const ModelConfig& config) {
+  if (state_limit_bytes != 0U && (state_folder || is_worth_saving_prefixes(config))) keep_prefixes();
+}
+
+bool is_worth_saving_prefixes(const ModelConfig& config) {
+  const size_t experts = (config.layers() - config.dense_layers) * config.moe.experts;
+  return experts * expert_layout(config.moe).size_bytes >= kLeastExpertBytesForPrefixes;
 }
 
 void GenerationOptions::declare(Options& options) {
-  declare_generating_engine(options, engine, draft_width);
+  GeneratingEngineOptions::declare(options);
   options.option("--system", "TEXT", "The chat's system message", [this](const std::string& text) {
     check_utf8(text, "the text");
     system = text;

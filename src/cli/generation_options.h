@@ -29,15 +29,26 @@ void declare_disk_cache(Options& options, std::optional<uint64_t>& size_bytes);
 void declare_memory_budgets(Options& options, EngineOptions& engine);
 void declare_engine_options(Options& options, EngineOptions& engine);
 
-// Those, and the ones for an engine that generates text.
-void declare_generating_engine(Options& options, EngineOptions& engine, std::optional<size_t>& draft_width);
+// What `run`, `chat` and `serve` have in common.
+struct GeneratingEngineOptions {
+  EngineOptions engine;
+  bool is_demo = false;
+  std::optional<size_t> draft_width;
+  std::optional<std::filesystem::path> state_folder;
+  std::optional<uint64_t> state_limit_bytes;
+
+  void declare(Options& options);
+  void keep_prefixes();
+  // Only on disk, and unless the user names a folder, only for a model whose prompts take a while.
+  void keep_prefixes_between_commands(const ModelConfig& config);
+};
+
+bool is_worth_saving_prefixes(const ModelConfig& config);
 
 // What `run` and `chat` have in common.
-struct GenerationOptions {
-  EngineOptions engine;
+struct GenerationOptions : GeneratingEngineOptions {
   SamplingOptions sampling;
   std::optional<size_t> max_new_tokens;
-  std::optional<size_t> draft_width;
   std::optional<std::string> system;
   std::optional<std::string> reasoning_effort;
   bool stats = false;

@@ -40,14 +40,11 @@ int main(int argc, char** argv) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   try {
-    // Scripts written for Deltafin ask for it, with options that the parser would complain of first.
-    if (argc > 1 && std::string_view(argv[1]) == "serve") {
-      fail("this version has no server; use millrace chat or millrace run meanwhile");
-    }
     std::span<const CommandEntry> all_commands;
     const std::array commands = {
         CommandEntry{"run", "Continue a prompt", make_run_command()},
         CommandEntry{"chat", "Hold a conversation", make_chat_command()},
+        CommandEntry{"serve", "Serve the OpenAI and Anthropic APIs, and a web page", make_serve_command()},
         CommandEntry{"setup", "Download the model, whole or to be streamed", make_setup_command()},
         CommandEntry{"setup-dspark", "Download the DSpark drafter", make_dspark_setup_command()},
         CommandEntry{"setup-qwen", "Download the Qwen3 drafters", make_qwen_setup_command()},

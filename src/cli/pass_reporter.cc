@@ -40,7 +40,7 @@ PassReporter::PassReporter(const Engine& engine, ReplyPrinter& printer, const Pa
 
 void PassReporter::on_pass(const PassInfo& pass) {
   // The first layer of a long prompt can take minutes.
-  if (layer_times_[0].empty()) {
+  if (pass.is_prefill() && layer_times_[0].empty()) {
     console().announce(fmt::format("prompt of {} tokens: starting", pass.prompt_tokens));
   }
   draft_routes_.assign(pass.drafted, {});

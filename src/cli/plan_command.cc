@@ -63,6 +63,7 @@ class PlanCommand final : public Command {
     const std::unique_ptr<Backend> backend = make_backend(engine_, usable_cores(), interruption());
     MemoryPlan plan =
         plan_memory(config, model_.catalogue, choose_budgets(backend->link()), engine_.streaming.cache_bytes);
+    add_sequences_to(plan, config, model_.catalogue, 1, is_worth_saving_prefixes(config));
     add_drafts_to(plan, model_, engine_.model_root, engine_.drafts, note);
     plan.rows_per_pass(positions);  // Refuses a context that does not fit, before anything is measured.
     if (given_.link_bytes_per_second > 0 && !plan.budgets.gpu_bytes)

@@ -27,6 +27,7 @@ std::vector<Part> parts_of(const MemoryPlan& plan, const MemoryDivision& divisio
       {"Expert cache", "expert_cache_bytes", division.cache_slots * plan.bytes_per_slot,
        division.gpu_cache_slots * plan.bytes_per_slot},
       {"Program and scratch", "overhead_bytes", plan.overhead.host_bytes, plan.overhead.gpu_bytes.value_or(0)},
+      {"Saved prefixes", "prefix_bytes", plan.extras.prefix_bytes},
       {"Drafts", "draft_bytes", plan.extras.host_bytes}};
   uint64_t Part::*const backend = plan.budgets.gpu_bytes ? &Part::gpu_bytes : &Part::host_bytes;
   parts[0].*backend = plan.trunk_bytes - trunk.streamed_bytes();

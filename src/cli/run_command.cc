@@ -57,6 +57,7 @@ class RunCommand final : public Command {
     if (timeline_path_) options_.engine.timeline = std::make_shared<Timeline>();
     options_.note_idle_filters();
     options_.engine.drafts.has_raw_text = !chat_;
+    options_.keep_prefixes_between_commands(config);
 
     const InterruptScope interrupts;
     const std::unique_ptr<Engine> engine = open_engine(options_.engine);
@@ -112,7 +113,8 @@ class RunCommand final : public Command {
     GenerationRequest request{.sampling = options_.sampling,
                               .logits_for_prompt = logits_path_.has_value(),
                               .is_raw_text = !chat_,
-                              .draft_width = options_.draft_width};
+                              .draft_width = options_.draft_width,
+                              .computes_whole_prompt = routes_path_.has_value()};
     request.max_new_tokens = options_.max_new_tokens.value_or(chat_ ? request.max_new_tokens : kDefaultRawTokens);
     if (prompt_.ids) request.prompt = *prompt_.ids;
     if (tokenizer == nullptr) return request;
@@ -120,7 +122,9 @@ class RunCommand final : public Command {
     if (chat_) {
       chat.messages.push_back({.role = Role::kUser, .content = prompt_.read_text()});
       if (chat.messages.back().content.empty()) fail("the prompt is empty; give the message to send");
-      request.prompt = encode_chat(*tokenizer, chat);
+      ChatPrompt prompt = encode_marked_chat(*tokenizer, chat);
+      request.prompt = std::move(prompt.ids);
+      request.prefix_marks = std::move(prompt.marks);
       request.stop_tokens.push_back(ChatMarkers::of(*tokenizer).end_of_message);
     } else if (!prompt_.ids) {
       request.prompt = tokenizer->encode(prompt_.read_text(), special_);

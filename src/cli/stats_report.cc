@@ -130,6 +130,7 @@ nlohmann::ordered_json stats_json(const GenerationStats& stats, std::span<const 
       {"decode_seconds", stats.decode.seconds},
       {"passes", stats.prefill.passes + stats.decode.passes},
       {"expert_bytes_read", stats.prefill.reads.expert_bytes_read + stats.decode.reads.expert_bytes_read}};
+  totals["reused_tokens"] = stats.reused_tokens;
   totals.update(drafts_json(stats.decode));
   totals.update({{"prefill", phase_json(stats.prefill, drives)}, {"decode", phase_json(stats.decode, drives)}});
   return totals;

@@ -8,4 +8,4 @@ millrace_layer(engine
     implied_catalogue.cc
     memory_plan.cc
     sampler.cc
-  USES draft)
+  USES draft prefixes)

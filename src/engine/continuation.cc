@@ -4,11 +4,18 @@
 #include <utility>
 
 namespace millrace {
+namespace {
+
+// A mark this close after a reused state is not worth a state of its own.
+constexpr size_t kLeastMarkRows = 4;
+
+}  // namespace
 
 // Shows each continuation its own rows.
 class Continuation::SharedPass final : public PassObserver {
  public:
-  explicit SharedPass(std::span<const Turn> turns) : turns_(turns) {}
+  SharedPass(std::span<const Turn> turns, const std::function<void()>& after_layer)
+      : turns_(turns), after_layer_(after_layer) {}
 
   void on_layer(const LayerReport& report) override {
     const size_t routes_per_row = report.routes.size() / report.running_sum.count;
@@ -21,6 +28,7 @@ class Continuation::SharedPass final : public PassObserver {
       turn.continuation->observer_.on_layer(pass, own);
       first_row += pass.rows;
     }
+    if (after_layer_) after_layer_();
   }
 
   void on_logits(size_t share, size_t position, std::span<const float> logits) override {
@@ -29,15 +37,19 @@ class Continuation::SharedPass final : public PassObserver {
 
  private:
   std::span<const Turn> turns_;
+  const std::function<void()>& after_layer_;
 };
 
-PhaseStats take_turns(Engine& engine, std::span<const Turn> turns) {
+PhaseStats take_turns(Engine& engine, std::span<const Turn> turns, size_t all_positions,
+                      const std::function<void()>& after_layer) {
+  if (SavedPrefixes* saved = engine.saved_prefixes()) saved->release_captures();
   std::vector<PassShare> shares;
   shares.reserve(turns.size());
   for (const Turn& turn : turns) shares.push_back(turn.continuation->begin_pass(turn.most_rows, turns.size() == 1));
-  Continuation::SharedPass observer(turns);
-  PhaseStats stats = engine.timed_pass(shares, observer);
-  for (const Turn& turn : turns) turn.continuation->end_pass(stats, turns.size() == 1);
+  Continuation::SharedPass observer(turns, after_layer);
+  PhaseStats stats = engine.timed_pass(shares, observer, all_positions);
+  if (turns.size() == 1) return turns.front().continuation->end_pass(stats, true);
+  for (const Turn& turn : turns) turn.continuation->end_pass(stats, false);
   return stats;
 }
 
@@ -50,7 +62,38 @@ Continuation::Continuation(Engine& engine, Context& context, const GenerationReq
       history_(request.prompt),
       reads_before_phase_(engine.read_counters()) {}
 
-void Continuation::start() { result_.stats.reused_tokens = length(); }
+void Continuation::start(size_t all_positions) {
+  if (engine_.saved_prefixes() != nullptr) engine_.make_room_for(all_positions);
+  reuse_saved_prefix();
+  result_.stats.reused_tokens = length();
+  if (length() == request_.prompt.size()) end_phase();
+}
+
+void Continuation::recover() {
+  pass_ = {};
+  drawn_.clear();
+  captures_.clear();
+  context_.tokens.clear();
+  context_.sequence.restore({});
+  reuse_saved_prefix();
+}
+
+void Continuation::reuse_saved_prefix() {
+  SavedPrefixes* saved = engine_.saved_prefixes();
+  if (saved == nullptr || ((request_.logits_for_prompt || request_.computes_whole_prompt) && result_.ids.empty()))
+    return;
+  std::vector<float> logits;
+  saved->restore(history_, context_.sequence, engine_.config().vocab_size, logits);
+  saved_length_ = context_.sequence.length();
+  context_.tokens.assign(history_.begin(), history_.begin() + static_cast<ptrdiff_t>(saved_length_));
+  is_row_real_ = true;
+  if (length() == history_.size()) take_logits(length() - 1, logits);
+}
+
+size_t Continuation::rows_to_catch_up() const {
+  const size_t rows = history_.size() - length();
+  return rows == 1 && !result_.ids.empty() ? 0 : rows;
+}
 
 bool Continuation::is_stop(TokenId token) const {
   const auto holds = [token](const std::vector<TokenId>& tokens) {
@@ -77,15 +120,27 @@ std::vector<TokenId> Continuation::choose_drafts(size_t most_tokens) {
       query, request_.draft_width, [this](TokenId token) { return is_stop(token); }, guesses_);
 }
 
-PassShare Continuation::begin_pass(size_t most_rows, bool is_alone) {
-  pass_ = {length(), std::min(most_rows, prompt_rows_left()), request_.prompt.size()};
-  is_row_real_ = true;
-  if (pass_.is_prefill()) {
-    observer_.on_pass(pass_);
-    const size_t last_rows = pass_.rows == prompt_rows_left() ? 1 : 0;
-    return {&context_.sequence, std::span(request_.prompt).subspan(length(), pass_.rows),
-            request_.logits_for_prompt ? pass_.rows : last_rows};
+PassShare Continuation::begin_catching_up(size_t most_rows) {
+  pass_.rows = std::min(most_rows, rows_to_catch_up());
+  const size_t end = length() + pass_.rows;
+  SavedPrefixes* saved = engine_.saved_prefixes();
+  // Where memory is short, the last marks are worth most.
+  for (auto mark = request_.prefix_marks.rbegin(); saved != nullptr && mark != request_.prefix_marks.rend(); ++mark) {
+    if (*mark >= end || *mark <= length() || *mark < saved_length_ + kLeastMarkRows) continue;
+    if (auto capture = saved->new_capture(context_.sequence, *mark))
+      captures_.insert(captures_.begin(), std::move(*capture));
   }
+  observer_.on_pass(pass_);
+  const size_t last_rows = end == history_.size() ? 1 : 0;
+  return {&context_.sequence, std::span(history_).subspan(length(), pass_.rows),
+          request_.logits_for_prompt && result_.ids.empty() ? pass_.rows : last_rows, 0, captures_};
+}
+
+PassShare Continuation::begin_pass(size_t most_rows, bool is_alone) {
+  pass_ = {length(), 0, request_.prompt.size()};
+  is_row_real_ = true;
+  is_catching_up_ = rows_to_catch_up() > 0;
+  if (is_catching_up_) return begin_catching_up(most_rows);
   if (!is_alone) context_.sequence.free_provisional_memory();
   pass_tokens_ = choose_drafts(is_alone ? most_rows - 1 : 0);
   pass_.drafted = pass_tokens_.size();
@@ -95,32 +150,54 @@ PassShare Continuation::begin_pass(size_t most_rows, bool is_alone) {
   return {&context_.sequence, pass_tokens_, pass_.rows, pass_.drafted};
 }
 
+TokenId Continuation::draw(std::span<const float> logits, size_t position) const {
+  if (request_.script) return request_.script(position);
+  if (request_.adjustments.is_none()) return sample_token(logits, request_.sampling, position);
+  std::vector<TokenId> reply = result_.ids;
+  reply.insert(reply.end(), drawn_.begin(), drawn_.end());
+  return sample_token(request_.adjustments.apply(logits, reply), request_.sampling, position);
+}
+
 void Continuation::take_logits(size_t position, std::span<const float> logits) {
   if (!is_row_real_) return;
   observer_.on_logits(logits);
-  if (position + 1 < request_.prompt.size() || request_.max_new_tokens == 0) return;
-  drawn_.push_back(request_.script ? request_.script(position + 1)
-                                   : sample_token(logits, request_.sampling, position + 1));
+  if (position + 1 < history_.size()) return observer_.on_prediction(position + 1, history_[position + 1], logits);
+  if (position + 1 == request_.prompt.size() && engine_.saved_prefixes() != nullptr)
+    prompt_logits_.assign(logits.begin(), logits.end());
+  if (request_.max_new_tokens == 0) return;
+  drawn_.push_back(draw(logits, position + 1));
+  observer_.on_prediction(position + 1, drawn_.back(), logits);
   // No draft is a stop token or lies past a limit, so equality is all that a row needs.
   is_row_real_ = drawn_.size() <= pass_.drafted && drawn_.back() == pass_tokens_[drawn_.size()];
 }
 
-void Continuation::end_pass(PhaseStats stats, bool is_alone) {
+PhaseStats Continuation::end_pass(PhaseStats stats, bool is_alone) {
   const auto taken = std::span(history_).subspan(length(), pass_.rows - pass_.drafted);
   context_.tokens.insert(context_.tokens.end(), taken.begin(), taken.end());
   stats.rows = pass_.rows;
   stats.drafted = pass_.drafted;
   stats.accepted = pass_.drafted > 0 ? drawn_.size() - 1 : 0;
   *phase_ = *phase_ + stats;
-  if (is_alone && pass_.is_prefill()) engine_.speculator().cost().observe_prompt(stats.rows, stats.reads);
-  if (is_alone && !pass_.is_prefill()) to_price_ = stats;
+  if (is_alone && is_catching_up_) engine_.speculator().cost().observe_prompt(stats.rows, stats.reads);
+  if (is_alone && !is_catching_up_) to_price_ = stats;
   observer_.on_pass_end(pass_, stats);
-  if (pass_.is_prefill() && prompt_rows_left() == 0) end_phase();
+  if (is_catching_up_) save_prompt_states();
+  if (phase_ == &result_.stats.prefill && length() == request_.prompt.size()) end_phase();
+  return stats;
 }
 
-void Continuation::deliver() {
-  if (prompt_rows_left() > 0) return;
-  if (request_.max_new_tokens == 0) result_.finish_reason = FinishReason::kLength;
+void Continuation::save_prompt_states() {
+  SavedPrefixes* saved = engine_.saved_prefixes();
+  if (saved == nullptr) return;
+  for (StateCapture& capture : std::exchange(captures_, {}))
+    saved->save(context_.tokens, context_.sequence, std::move(capture));
+  const std::vector<size_t>& marks = request_.prefix_marks;
+  if (length() != request_.prompt.size() && std::count(marks.begin(), marks.end(), length()) == 0) return;
+  saved->save(context_.tokens, context_.sequence, std::exchange(prompt_logits_, {}));
+  saved_length_ = length();
+}
+
+size_t Continuation::report_drawn() {
   size_t delivered = 0;
   for (; delivered < drawn_.size() && !is_finished(); ++delivered) {
     const TokenId token = drawn_[delivered];
@@ -131,8 +208,16 @@ void Continuation::deliver() {
     if (!has_room_after(result_.ids.size())) result_.finish_reason = FinishReason::kLength;
     if (is_stop(token) || !observer_.wants_more()) result_.finish_reason = FinishReason::kStop;
   }
-  phase_->accepted -= drawn_.size() - delivered;
   drawn_.clear();
+  return delivered;
+}
+
+void Continuation::deliver() {
+  if (length() < history_.size()) return;
+  if (request_.max_new_tokens == 0) result_.finish_reason = FinishReason::kLength;
+  const size_t drawn = drawn_.size();
+  const size_t delivered = report_drawn();
+  phase_->accepted -= drawn - delivered;
 
   const Stopwatch replay_time;
   if (std::exchange(pass_.drafted, 0) > 0) {
@@ -153,7 +238,11 @@ void Continuation::end_phase() {
 }
 
 Generation Continuation::end() {
+  report_drawn();  // By a pass that was interrupted after it had reported their logits.
   end_phase();
+  SavedPrefixes* saved = engine_.saved_prefixes();
+  if (saved != nullptr && context_.sequence.intact() && length() > saved_length_ && !engine_.cancellation().requested())
+    saved->save(context_.tokens, context_.sequence, std::span<const float>());
   return std::move(result_);
 }
 

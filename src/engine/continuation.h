@@ -18,8 +18,9 @@ struct Turn {
 };
 
 // One pass for all of these. Only a continuation that has the pass to itself checks drafts, since beside others a
-// draft's row buys less than theirs.
-PhaseStats take_turns(Engine& engine, std::span<const Turn> turns);
+// draft's row buys less than theirs. `all_positions` is as in Engine::timed_pass().
+PhaseStats take_turns(Engine& engine, std::span<const Turn> turns, size_t all_positions = 0,
+                      const std::function<void()>& after_layer = {});
 
 // One generation, as steps that can share their passes with others. Everything that it is given must outlive it.
 //
@@ -28,28 +29,39 @@ class Continuation {
  public:
   Continuation(Engine& engine, Context& context, const GenerationRequest& request, GenerationObserver& observer);
 
-  // Once the context holds as much of the prompt as can be reused.
-  void start();
-  size_t prompt_rows_left() const { return request_.prompt.size() - std::min(request_.prompt.size(), length()); }
-  // The context's length once the prompt, or else the next token, is in it.
-  size_t positions() const { return std::max(request_.prompt.size(), length() + 1); }
+  // Once the context holds nothing but a prefix of the prompt. It takes a longer saved one if there is any.
+  void start(size_t all_positions);
+  // After a pass that failed: goes back to what is saved, to compute the rest again.
+  void recover();
+  // The tokens that passes must take in before the next can be drawn, unless that is only the last one drawn.
+  size_t rows_to_catch_up() const;
+  // The context's length once those are in it.
+  size_t positions() const { return history_.size(); }
+  size_t generated_tokens() const { return result_.ids.size(); }
 
-  // After each turn: reports the tokens that it drew, and forgets the drafts that were wrong.
+  // After start() and each turn: reports the tokens that it drew, and forgets the drafts that were wrong.
   void deliver();
   bool is_finished() const { return result_.finish_reason != FinishReason::kInterrupted; }
+  // Saves the context, finished or not.
   Generation end();
 
  private:
-  friend PhaseStats take_turns(Engine& engine, std::span<const Turn> turns);
+  friend PhaseStats take_turns(Engine& engine, std::span<const Turn> turns, size_t all_positions,
+                               const std::function<void()>& after_layer);
   class SharedPass;
 
   size_t length() const { return context_.tokens.size(); }
   bool is_stop(TokenId token) const;
   bool has_room_after(size_t generated_tokens) const;
   std::vector<TokenId> choose_drafts(size_t most_tokens);
+  void reuse_saved_prefix();
+  PassShare begin_catching_up(size_t most_rows);
   PassShare begin_pass(size_t most_rows, bool is_alone);
   void take_logits(size_t position, std::span<const float> logits);
-  void end_pass(PhaseStats stats, bool is_alone);
+  TokenId draw(std::span<const float> logits, size_t position) const;
+  PhaseStats end_pass(PhaseStats stats, bool is_alone);
+  void save_prompt_states();
+  size_t report_drawn();
   void end_phase();
 
   Engine& engine_;
@@ -61,9 +73,13 @@ class Continuation {
   Speculator::OpenGuesses guesses_;
 
   PassInfo pass_;
+  bool is_catching_up_ = false;
   std::vector<TokenId> pass_tokens_;
   bool is_row_real_ = false;  // Whether all drafts before the next logits were right.
   std::vector<TokenId> drawn_;
+  std::vector<StateCapture> captures_;
+  std::vector<float> prompt_logits_;  // Until they are saved.
+  size_t saved_length_ = 0;
   std::optional<PhaseStats> to_price_;  // A pass that the speculator has yet to learn from.
 
   PhaseStats* phase_ = &result_.stats.prefill;

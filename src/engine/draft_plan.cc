@@ -94,12 +94,13 @@ class DraftPlanner {
   bool wants(DraftMode mode) const { return is_auto() || options_.mode == mode; }
 
   std::optional<MemoryPlan> with(const MemoryExtras& more) const {
-    const MemoryExtras& taken = memory_.extras;
+    MemoryExtras extras = memory_.extras;
+    extras.host_bytes += more.host_bytes;
+    extras.backend_bytes += more.backend_bytes;
+    extras.bytes_per_position += more.bytes_per_position;
+    extras.bytes_per_row += more.bytes_per_row;
     try {
-      return plan_memory(
-          model_.config, model_.catalogue, memory_.budgets, memory_.cache_bytes,
-          {taken.host_bytes + more.host_bytes, taken.backend_bytes + more.backend_bytes,
-           taken.bytes_per_position + more.bytes_per_position, taken.bytes_per_row + more.bytes_per_row});
+      return plan_memory(model_.config, model_.catalogue, memory_.budgets, memory_.cache_bytes, extras);
     } catch (const Error&) {
       return std::nullopt;
     }
@@ -130,7 +131,8 @@ class DraftPlanner {
     try {
       if (is_dspark) return add_dspark(folder);
       const QwenConfig config = read_qwen_config(folder);
-      take({kQwenHostBytesPerToken * config.vocab_size, QwenModel::memory_bytes(config)}, kUsualQwenChance);
+      take({.host_bytes = kQwenHostBytesPerToken * config.vocab_size, .backend_bytes = QwenModel::memory_bytes(config)},
+           kUsualQwenChance);
       drafts_.qwens.emplace_back(drafter, config);
     } catch (const Error& error) {
       note_left_out(notice_, drafter, error.what());
@@ -140,8 +142,9 @@ class DraftPlanner {
   void add_dspark(const std::filesystem::path& folder) {
     const DsparkConfig config =
         options_.synthetic_dspark ? dspark_config_for(model_.config) : read_dspark_config(folder, model_.config);
-    take({0, Dspark::fixed_bytes(config), config.layers * config.entry_width() * sizeof(float),
-          config.hidden_width * sizeof(float)},
+    take({.backend_bytes = Dspark::fixed_bytes(config),
+          .bytes_per_position = config.layers * config.entry_width() * sizeof(float),
+          .bytes_per_row = config.hidden_width * sizeof(float)},
          kUsualDsparkChance);
     drafts_.dspark = config;
   }

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <utility>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/gpu.h"
@@ -33,6 +32,15 @@ class DraftingObserver final : public PassObserver {
   PassObserver& next_;
 };
 
+MemoryPlan plan_for(const EngineOptions& options, const StoredModel& model, Backend& backend) {
+  MemoryPlan plan =
+      plan_memory(model.config, model.catalogue,
+                  find_budgets(options.memory_bytes, options.gpu_memory_bytes, backend.link(), options.notice),
+                  options.streaming.cache_bytes);
+  add_sequences_to(plan, model.config, model.catalogue, options.sequences, options.prefixes.has_value());
+  return plan;
+}
+
 }  // namespace
 
 PhaseStats operator+(const PhaseStats& left, const PhaseStats& right) {
@@ -55,10 +63,7 @@ Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
       stored_(stored ? std::move(*stored)
                      : open_stored_model(options.model_root, options.mirrors, options.notice, options.spine,
                                          cancellation, progress, options.downloads)),
-      plan_(plan_memory(stored_.config, stored_.catalogue,
-                        find_budgets(options.memory_bytes, options.gpu_memory_bytes, backend_->link(), options.notice),
-                        options.streaming.cache_bytes,
-                        {.backend_bytes = (options.sequences - 1) * kda_state_bytes(stored_.config)})),
+      plan_(plan_for(options, stored_, *backend_)),
       draft_plan_(add_drafts_to(plan_, stored_, options.model_root, options.drafts, options.notice)),
       store_(open_store(stored_.map, drives.empty() ? make_drives(*stored_.map) : std::move(drives))),
       model_(stored_.config, stored_.catalogue, *store_, *backend_, progress, plan_.trunk),
@@ -67,10 +72,30 @@ Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
        load_drafters(draft_plan_, model_, *backend_, cancellation, options.notice, options.drafts.progress))
     speculator_.add(std::move(drafter));
   model_.experts().pin_buffers(options.pinning_progress);
+  if (options.prefixes) open_saved_prefixes(*options.prefixes);
   if (options.notice && options.streaming.cache_bytes > 0U && plan_.cache_slots == 0) {
     options.notice(
         fmt::format("a cache of {} holds no expert, so none is kept", format_bytes(*options.streaming.cache_bytes)));
   }
+}
+
+void Engine::open_saved_prefixes(const PrefixOptions& options) {
+  const auto note = [this](const std::string& line) {
+    if (options_.notice) options_.notice(line);
+  };
+  if (plan_.extras.prefix_bytes == 0) return note("no memory is left to save prefixes; raise --memory");
+  const std::vector<std::string> drafters = speculator_.names();
+  const bool has_dspark = std::count(drafters.begin(), drafters.end(), "dspark") > 0;
+  const BlobKey identity = identify_arithmetic(
+      stored_, *backend_,
+      has_dspark ? std::optional(drafter_folder(options_.model_root, DraftModel::kDspark)) : std::nullopt);
+  std::optional<BlobFolder> folder;
+  try {
+    if (options.folder) folder.emplace(*options.folder, options.folder_limit_bytes, identity, options_.notice);
+  } catch (const Error& error) {
+    note(fmt::format("prefixes are not saved on disk: {}", error.what()));
+  }
+  saved_prefixes_.emplace(identity, plan_.extras.prefix_bytes, std::move(folder));
 }
 
 std::unique_ptr<WeightStore> Engine::open_store(std::shared_ptr<const WeightMap> map,
@@ -93,8 +118,7 @@ std::unique_ptr<WeightStore> Engine::open_store(std::shared_ptr<const WeightMap>
 void Engine::reopen(std::shared_ptr<const WeightMap> map, std::vector<std::unique_ptr<Drive>> drives,
                     const StreamingOptions& streaming, size_t sequences) {
   MemoryExtras extras = plan_.extras;
-  extras.backend_bytes += sequences * kda_state_bytes(config());
-  extras.backend_bytes -= std::exchange(options_.sequences, sequences) * kda_state_bytes(config());
+  extras.further_sequences = sequences - 1;
   plan_ = plan_memory(config(), stored_.catalogue, plan_.budgets, streaming.cache_bytes, extras);
   options_.streaming = streaming;
   BufferPool pool = store_->experts.pool();
@@ -130,16 +154,16 @@ void Engine::save_usage() {
   }
 }
 
-PhaseStats Engine::timed_pass(std::span<const PassShare> shares, PassObserver& observer) {
+PhaseStats Engine::timed_pass(std::span<const PassShare> shares, PassObserver& observer, size_t all_positions) {
   size_t rows = 0;
   size_t positions = 0;
   for (const PassShare& share : shares) {
     rows += share.tokens.size();
-    positions += share.sequence->length() + share.tokens.size();
+    positions += round_up(share.sequence->length() + share.tokens.size(), kPagePositions);
   }
   const ReadCounters before = read_counters();
   const Stopwatch time;
-  make_room(plan_.beside(positions, rows), rows);
+  make_room(plan_.beside(std::max(positions, all_positions), rows), rows);
   DraftingObserver followed(speculator_, shares, observer);
   model_.forward(shares, followed);
   return {1, rows, time.seconds(), read_counters() - before};

@@ -9,6 +9,7 @@
 #include "draft/speculator.h"
 #include "engine/draft_plan.h"
 #include "model/model.h"
+#include "prefixes/saved_prefixes.h"
 #include "storage/stored_model.h"
 
 namespace millrace {
@@ -16,6 +17,11 @@ namespace millrace {
 struct StreamingOptions {
   std::optional<uint64_t> cache_bytes;  // By default, all the memory that is left.
   std::optional<size_t> read_ahead;     // Experts a layer. By default, as many as pay.
+};
+
+struct PrefixOptions {
+  std::optional<std::filesystem::path> folder;  // Without one, they are kept in memory alone.
+  uint64_t folder_limit_bytes = 0;
 };
 
 struct EngineOptions {
@@ -31,7 +37,8 @@ struct EngineOptions {
   MatrixForm spine = MatrixForm::kPacked;  // Packed where there are packs. Only int8 changes the output.
   StreamingOptions streaming;
   DraftOptions drafts;
-  size_t sequences = 1;      // The most that exist at once.
+  size_t sequences = 1;  // The most that exist at once. 0 is as many as cost little.
+  std::optional<PrefixOptions> prefixes;
   bool keeps_usage = false;  // Reads and adds to this user's usage counts.
   Notice notice;
   ByteProgress pinning_progress;  // Of the memory that experts reach a GPU from, once the trunk is loaded.
@@ -75,6 +82,9 @@ class Engine {
   Backend& backend() { return *backend_; }
   Speculator& speculator() { return speculator_; }
   const DraftPlan& draft_plan() const { return draft_plan_; }
+  // Null if none are kept.
+  SavedPrefixes* saved_prefixes() { return saved_prefixes_ ? &*saved_prefixes_ : nullptr; }
+  size_t sequences() const { return 1 + plan_.extras.further_sequences; }
   const MemoryPlan& plan() const { return plan_; }
   const StoredModel& stored() const { return stored_; }
   const std::vector<DriveInfo>& drives() const { return store_->map->drives(); }
@@ -85,8 +95,11 @@ class Engine {
   std::string compute_description() const;
   std::string description() const;
 
-  // Model::forward(), with room made for it and the drafters following it, and measured.
-  PhaseStats timed_pass(std::span<const PassShare> shares, PassObserver& observer);
+  // Model::forward(), with room made for it and the drafters following it, and measured. `all_positions` counts the
+  // sequences that are not in the pass as well.
+  PhaseStats timed_pass(std::span<const PassShare> shares, PassObserver& observer, size_t all_positions = 0);
+  // Before sequences grow to this many positions without a pass.
+  void make_room_for(size_t all_positions) { make_room(plan_.beside(all_positions, 1), 1); }
 
   // The most rows of a pass while the context holds `positions`. Throws an Error if memory allows none.
   size_t rows_per_pass(size_t positions) const;
@@ -102,6 +115,7 @@ class Engine {
   std::unique_ptr<WeightStore> open_store(std::shared_ptr<const WeightMap> map,
                                           std::vector<std::unique_ptr<Drive>> drives,
                                           std::optional<BufferPool> pool = std::nullopt) const;
+  void open_saved_prefixes(const PrefixOptions& options);
   void make_room(const MemoryDivision& division, size_t rows);
 
   EngineOptions options_;
@@ -113,6 +127,7 @@ class Engine {
   std::unique_ptr<WeightStore> store_;
   Model model_;
   Speculator speculator_;
+  std::optional<SavedPrefixes> saved_prefixes_;
 };
 
 }  // namespace millrace

@@ -18,6 +18,9 @@ struct GenerationRequest {
   bool expect_follow_up = false;      // Keep the state at the prompt's end, for a next prompt that goes on from there.
   bool is_raw_text = false;           // Not a chat, so that Qwen may draft.
   std::optional<size_t> draft_width;  // By default, as many drafts as pay.
+  LogitAdjustments adjustments;
+  std::vector<size_t> prefix_marks;    // Ascending lengths within the prompt whose states are saved too.
+  bool computes_whole_prompt = false;  // Reuses no saved prefix, for an observer that wants every layer of every row.
   // Takes the place of `sampling`, for a benchmark that scripts the text.
   std::function<TokenId(size_t position)> script;
 };
@@ -25,7 +28,7 @@ struct GenerationRequest {
 enum class FinishReason : uint8_t { kStop, kLength, kInterrupted };
 
 struct GenerationStats {
-  size_t reused_tokens = 0;  // Of the prompt, left by the generation before.
+  size_t reused_tokens = 0;  // Of the prompt, left by the generation before or saved.
   PhaseStats prefill;
   PhaseStats decode;
 };
@@ -52,6 +55,8 @@ class GenerationObserver {
   virtual void on_layer(const PassInfo& /*pass*/, const LayerReport& /*report*/) {}
   // Not for a row whose draft was wrong, or that comes after the end.
   virtual void on_logits(std::span<const float> /*logits*/) {}
+  // The same logits, with the token that stands at the position they predict. After a failed pass it may be repeated.
+  virtual void on_prediction(size_t /*position*/, TokenId /*token*/, std::span<const float> /*logits*/) {}
   virtual void on_pass_end(const PassInfo& /*pass*/, const PhaseStats& /*of_this_pass*/) {}
   // Not called for the stop token.
   virtual void on_token(TokenId /*token*/) {}

@@ -31,8 +31,9 @@ void Generator::rewind_for(const GenerationRequest& request) {
 }
 
 void Generator::run(Continuation& continuation, bool takes_snapshot) {
-  continuation.start();
-  while (const size_t rows_left = continuation.prompt_rows_left()) {
+  engine_.rows_per_pass(continuation.positions());  // Refuses a prompt that memory cannot hold.
+  continuation.start(continuation.positions());
+  while (const size_t rows_left = continuation.rows_to_catch_up()) {
     const size_t most_rows = engine_.rows_per_pass(continuation.positions());
     const Turn turn{&continuation, divide_up(rows_left, divide_up(rows_left, most_rows))};
     take_turns(engine_, {&turn, 1});

@@ -36,6 +36,13 @@ constexpr size_t kFlexibleRows = 512;
 // A wider pass is bound by arithmetic, so streaming more of the trunk for its sake would gain nothing.
 constexpr size_t kRowsWorthTheTrunk = 8192;
 
+// Unless the user chooses, further sequences get this share of the backend's memory.
+constexpr uint64_t kBudgetBytesPerSequenceByte = 32;
+constexpr size_t kMostUnchosenSequences = 16;
+// A saved state comes from a disk in a tenth of a pass, so memory holds only the last request's.
+constexpr uint64_t kBudgetBytesPerPrefixByte = 16;
+constexpr size_t kPrefixesInMemory = 5;
+
 uint64_t less_or_zero(uint64_t bytes, uint64_t taken_bytes) { return bytes - std::min(bytes, taken_bytes); }
 
 uint64_t within(std::optional<uint64_t> chosen, uint64_t most_bytes, const char* option, const Notice& notice) {
@@ -92,7 +99,7 @@ MemoryBudgets fixed_needs(const MemoryPlan& plan) {
   const uint64_t buffer_bytes = kMinExpertBuffers * plan.bytes_per_slot;
   const uint64_t backend_bytes =
       plan.trunk_bytes - plan.terms.wide_bytes + plan.state_bytes + buffer_bytes + plan.extras.backend_bytes;
-  const uint64_t host_bytes = plan.overhead.host_bytes + plan.extras.host_bytes;
+  const uint64_t host_bytes = plan.overhead.host_bytes + plan.extras.host_bytes + plan.extras.prefix_bytes;
   if (!plan.budgets.gpu_bytes) return {host_bytes + backend_bytes};
   return {host_bytes + buffer_bytes, *plan.overhead.gpu_bytes + backend_bytes};
 }
@@ -155,9 +162,13 @@ uint64_t MemoryPlan::context_bytes(size_t positions, size_t rows) const {
   return round_up(positions, kPagePositions) * bytes_per_position + rows * bytes_per_row;
 }
 
+bool MemoryPlan::fits(size_t positions, size_t rows) const {
+  return context_bytes(positions, rows) <= terms.backend_room_bytes - least_wide_bytes(terms);
+}
+
 size_t MemoryPlan::rows_per_pass(size_t positions) const {
   const uint64_t room_bytes = terms.backend_room_bytes - least_wide_bytes(terms);
-  if (context_bytes(positions, 1) > room_bytes) {
+  if (!fits(positions, 1)) {
     const bool on_gpu = budgets.gpu_bytes.has_value();
     fail("a context of {} tokens needs {} of {}memory and {} is left for it; shorten it{} or raise --{}memory",
          positions, format_bytes(context_bytes(positions, 1)), on_gpu ? "GPU " : "", format_bytes(room_bytes),
@@ -201,7 +212,7 @@ MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, co
   terms.wide_bytes = wide_trunk_bytes(terms.wide);
   terms.most_slots = (config.layers() - config.dense_layers) * config.moe.experts;
   plan.trunk_bytes = fixed_trunk_bytes(catalogue, terms.wide) + terms.wide_bytes;
-  plan.state_bytes = 2 * kda_state_bytes(config);
+  plan.state_bytes = (2 + extras.further_sequences) * kda_state_bytes(config);
   plan.cache_yields = !cache_bytes;
   plan.cache_bytes = cache_bytes;
   plan.bytes_per_slot = ReadScheduler::buffer_bytes_for(expert_bytes);
@@ -247,6 +258,33 @@ MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, co
     plan.flexible_bytes = std::min(plan.flexible_bytes, terms.backend_room_bytes - terms.wide_bytes);
   static_cast<MemoryDivision&>(plan) = plan.beside(1, 1);
   return plan;
+}
+
+void add_sequences_to(MemoryPlan& plan, const ModelConfig& config, const Catalogue& catalogue, size_t sequences,
+                      bool keeps_prefixes) {
+  const MemoryBudgets minimum = plan.minimum;
+  const uint64_t sequence_bytes = std::max<uint64_t>(kda_state_bytes(config), 1);
+  const uint64_t host_spare_bytes = plan.budgets.host_bytes - minimum.host_bytes;
+  const uint64_t backend_spare_bytes =
+      plan.budgets.gpu_bytes ? *plan.budgets.gpu_bytes - *minimum.gpu_bytes : host_spare_bytes;
+  MemoryExtras extras = plan.extras;
+  extras.further_sequences =
+      sequences > 0 ? sequences - 1
+                    : std::min<uint64_t>(backend_spare_bytes / kBudgetBytesPerSequenceByte / sequence_bytes,
+                                         kMostUnchosenSequences - 1);
+  if (extras.further_sequences * sequence_bytes > backend_spare_bytes) {
+    fail("{} sequences at once take {} more, and {} of memory is spare; lower --parallel", sequences,
+         format_bytes(extras.further_sequences * sequence_bytes), format_bytes(backend_spare_bytes));
+  }
+  plan = plan_memory(config, catalogue, plan.budgets, plan.cache_bytes, extras);
+
+  const uint64_t least_bytes = sequence_bytes + 2 * kPagePositions * plan.bytes_per_position;
+  const uint64_t wanted_bytes = kPrefixesInMemory * sequence_bytes + kFlexiblePositions * plan.bytes_per_position;
+  extras.prefix_bytes = std::clamp(plan.budgets.host_bytes / kBudgetBytesPerPrefixByte, least_bytes, wanted_bytes);
+  const uint64_t taken_bytes = plan.minimum.host_bytes + plan.terms.chosen_slots * plan.bytes_per_slot;
+  if (keeps_prefixes && 2 * extras.prefix_bytes <= plan.budgets.host_bytes - taken_bytes)
+    plan = plan_memory(config, catalogue, plan.budgets, plan.cache_bytes, extras);
+  plan.minimum = minimum;
 }
 
 }  // namespace millrace

@@ -21,8 +21,11 @@ std::string format_minimum(uint64_t bytes);
 MemoryBudgets find_budgets(std::optional<uint64_t> host_bytes, std::optional<uint64_t> gpu_bytes, const Link* link,
                            const Notice& notice);
 
-// What drafters or further sequences take beside K3 and one conversation.
+// What is planned beside K3 and one conversation.
 struct MemoryExtras {
+  size_t further_sequences = 0;
+  uint64_t prefix_bytes = 0;  // Of the host's memory, for saved prefixes.
+  // The rest is for drafts.
   uint64_t host_bytes = 0;
   // These three are of the backend's memory.
   uint64_t backend_bytes = 0;
@@ -48,7 +51,7 @@ struct MemoryPlan : MemoryDivision {
   MemoryBudgets overhead;  // The program, its tables and the kernels' scratch.
   MemoryExtras extras;
   uint64_t trunk_bytes = 0;
-  uint64_t state_bytes = 0;       // A conversation's KDA state, and one snapshot of it.
+  uint64_t state_bytes = 0;       // Each sequence's KDA state, and one snapshot.
   size_t gpu_expert_buffers = 0;  // The slots through which experts pass on their way in.
   // A cache whose size the user did not choose gives way to a long context or a wide pass, which save far more reading.
   bool cache_yields = false;
@@ -74,6 +77,7 @@ struct MemoryPlan : MemoryDivision {
     size_t most_slots = 0;
   } terms;
 
+  bool fits(size_t positions, size_t rows) const;
   // The most rows of a pass while the context holds `positions`. Throws an Error if that is none.
   size_t rows_per_pass(size_t positions) const;
   // The division during such a pass.
@@ -88,6 +92,10 @@ struct MemoryPlan : MemoryDivision {
 // turns the GPU's off too. Without it, the caches get whatever is left.
 MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, const MemoryBudgets& budgets,
                        std::optional<uint64_t> cache_bytes = std::nullopt, const MemoryExtras& extras = {});
+
+// Makes room for this many sequences, where 0 is as many as cost little, and for saved prefixes if they fit.
+void add_sequences_to(MemoryPlan& plan, const ModelConfig& config, const Catalogue& catalogue, size_t sequences,
+                      bool keeps_prefixes);
 
 inline MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, uint64_t available_bytes,
                               std::optional<uint64_t> cache_bytes = std::nullopt) {

@@ -38,6 +38,17 @@ void keep_top_p(std::vector<Candidate>& candidates, double share) {
 
 }  // namespace
 
+std::vector<float> LogitAdjustments::apply(std::span<const float> logits, std::span<const TokenId> reply) const {
+  std::vector<float> adjusted(logits.begin(), logits.end());
+  std::vector<bool> has_occurred(logits.size());
+  for (const TokenId token : reply) {
+    adjusted[token] -= frequency_penalty + (has_occurred[token] ? 0 : presence_penalty);
+    has_occurred[token] = true;
+  }
+  for (const auto& [token, bias] : biases) adjusted[token] += bias;
+  return adjusted;
+}
+
 TokenId sample_token(std::span<const float> logits, const SamplingOptions& options, size_t position) {
   const auto likeliest = std::max_element(logits.begin(), logits.end());
   auto winner = static_cast<TokenId>(likeliest - logits.begin());

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <span>
+#include <utility>
+#include <vector>
 
 #include "base/token.h"
 
@@ -14,6 +16,16 @@ struct SamplingOptions {
   double top_p = 1;
   double min_p = 0;
   uint64_t seed = 0;
+};
+
+// OpenAI's penalties, which count the reply's tokens alone, and its bias.
+struct LogitAdjustments {
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  std::vector<std::pair<TokenId, float>> biases;
+
+  bool is_none() const { return presence_penalty == 0 && frequency_penalty == 0 && biases.empty(); }
+  std::vector<float> apply(std::span<const float> logits, std::span<const TokenId> reply) const;
 };
 
 // The token for `position`. It is a function of its arguments alone, so drafts, batching and restored prefixes cannot

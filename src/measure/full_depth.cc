@@ -50,8 +50,9 @@ FullDepthResult FullDepthBenchmark::run(const FullDepthCase& settings) {
     return result;
   }
   const size_t decode_tokens = settings.times_prompt() ? 0 : settings.warm_up_tokens + settings.decode_tokens;
-  const Workload workload(*engine_, settings.prompt_tokens, decode_tokens, seed_, true, result.routed_experts,
-                          settings.clients);
+  Workload workload(*engine_, settings.prompt_tokens, decode_tokens, seed_, true, result.routed_experts,
+                    settings.clients);
+  workload.start_after(settings.context_positions);
   const Workload::Hooks untimed{.progress = [&](double share_done) {
     show(settings.name + ": " + (settings.is_resident ? "filling the cache" : "checking the logits"), share_done, 0,
          time.seconds());
@@ -202,10 +203,10 @@ void FullDepthBenchmark::show(const std::string& activity, double share_done, si
 
 void FullDepthBenchmark::summarize(std::span<const Workload::Pass> passes, FullDepthResult& result) const {
   const FullDepthCase& settings = result.settings;
-  size_t context = 0;
+  size_t context = settings.context_positions;
   if (!settings.times_prompt()) {
     passes = passes.last(settings.decode_tokens);
-    context = settings.prompt_tokens + settings.warm_up_tokens;
+    context += settings.prompt_tokens + settings.warm_up_tokens;
     for (const Workload::Pass& pass : passes) result.token_seconds.push_back(pass.stats.seconds);
   }
   const std::vector<double>& rates = settings.drive_bytes_per_second;

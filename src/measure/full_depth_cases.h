@@ -22,7 +22,8 @@ struct FullDepthCase {
   size_t prompt_tokens = 1;
   size_t warm_up_tokens = 0;
   size_t decode_tokens = 0;
-  size_t clients = 1;  // Sequences that share each pass, each with a text of its own.
+  size_t context_positions = 0;  // Of synthetic state, before the prompt.
+  size_t clients = 1;            // Sequences that share each pass, each with a text of its own.
   // Runs try_drafts() in place of the above, with decode_tokens passes for each kind of text.
   bool times_drafts = false;
   bool is_usual = true;  // Runs without being named.

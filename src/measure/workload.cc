@@ -24,6 +24,24 @@ struct Follower final : PassObserver {
   }
 };
 
+void fill_with_noise(Sequence& sequence, size_t positions) {
+  std::vector<float> page(kPagePositions * sequence.bytes_per_position() / sizeof(float));
+  Random random(0);
+  for (float& value : page) value = static_cast<float>(random.uniform() - 0.5);
+  sequence.begin_loading(positions);
+  for (size_t first = 0; first < positions; first += kPagePositions)
+    sequence.load_entries(first, std::as_bytes(std::span(page)));
+  sequence.finish_loading(positions, std::vector<std::byte>(sequence.kda_bytes()));
+}
+
+RouteInjection delayed(const RouteInjection& injection, size_t positions) {
+  const auto delay = [positions](const RouteInjection::Source& source) -> RouteInjection::Source {
+    if (!source) return {};
+    return [source, positions](size_t layer, size_t position) { return source(layer, position - positions); };
+  };
+  return {delay(injection.routes), delay(injection.predictions), injection.share_positions};
+}
+
 }  // namespace
 
 std::vector<TokenId> random_prompt(const ModelConfig& config, size_t tokens, uint64_t seed) {
@@ -56,12 +74,16 @@ std::vector<Workload::Pass> Workload::run_briefly(const Hooks& hooks) const {
 
 std::vector<Workload::Pass> Workload::run(std::span<const TokenId> prompt, size_t decode_tokens,
                                           const RouteInjection& routes, const Hooks& hooks) const {
-  engine_.model().inject_routes(routes);
-  const size_t most_rows =
-      engine_.rows_per_pass(clients_ * round_up(prompt.size() + decode_tokens, clients_ > 1 ? kPagePositions : 1));
+  engine_.model().inject_routes(delayed(routes, context_positions_));
+  const size_t positions = clients_ * round_up(context_positions_ + prompt.size() + decode_tokens, kPagePositions);
+  const size_t most_rows = engine_.rows_per_pass(positions);
   const auto prompt_passes = split_into_passes(prompt, std::max<size_t>(most_rows / clients_, 1));
   std::vector<Sequence> sequences;
   while (sequences.size() < clients_) sequences.push_back(engine_.model().new_sequence());
+  if (context_positions_ > 0) {
+    engine_.make_room_for(positions);
+    for (Sequence& sequence : sequences) fill_with_noise(sequence, context_positions_);
+  }
   Follower follower;
   follower.likeliest.resize(clients_);
   size_t layers_done = 0;

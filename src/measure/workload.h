@@ -39,6 +39,9 @@ class Workload {
   Workload& operator=(const Workload&) = delete;
   ~Workload();
 
+  // Later runs begin with this many positions of random state, which no pass has to compute.
+  void start_after(size_t positions) { context_positions_ = positions; }
+
   // The prompt's passes as one entry, then an entry for each decoded token.
   std::vector<Pass> run(const Hooks& hooks) const { return run(prompt_, decode_tokens_, routes_, hooks); }
   // The same with two tokens and one. Generated routes are those of another text, so a cache learns little from them.
@@ -52,6 +55,7 @@ class Workload {
   std::vector<TokenId> prompt_;
   size_t decode_tokens_;
   size_t clients_;
+  size_t context_positions_ = 0;
   RouteInjection routes_;
   RouteInjection brief_routes_;
 };

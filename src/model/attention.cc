@@ -23,8 +23,16 @@ void recur(const LayerContext& context, const KdaBranch& weights, Rows input, Ro
   std::vector<KdaSequence> sequences;
   size_t first_row = 0;
   for (const PassShare& share : context.shares) {
-    sequences.push_back(
-        {first_row, share.tokens.size(), share.committed_rows(), share.sequence->kda_state(context.layer)});
+    float* state = share.sequence->kda_state(context.layer);
+    size_t done = 0;
+    for (StateCapture& capture : share.captures) {
+      const size_t count = capture.length - share.sequence->length() - done;
+      const KdaSequence stretch{first_row + done, count, count, state};
+      backend.run_kda(weights.recurrence, operands, {&stretch, 1}, heads);
+      share.sequence->append_kda_state(context.layer, capture.kda_states);
+      done += count;
+    }
+    sequences.push_back({first_row + done, share.tokens.size() - done, share.committed_rows() - done, state});
     if (share.provisional_rows > 0) {
       backend.copy(operands.rows(first_row + share.committed_rows(), share.provisional_rows),
                    share.sequence->provisional_inputs(context.layer));

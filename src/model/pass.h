@@ -9,12 +9,19 @@
 
 namespace millrace {
 
+// KDA's state at a length that a pass goes beyond. Ending the pass there instead would read the experts once more.
+struct StateCapture {
+  size_t length = 0;
+  std::vector<std::byte> kda_states;
+};
+
 // One sequence's share of a pass. The pass's rows are the shares' tokens, one share after another.
 struct PassShare {
   Sequence* sequence = nullptr;
   std::span<const TokenId> tokens;
-  size_t logit_rows = 1;        // Logits are made for this many of the last rows.
-  size_t provisional_rows = 0;  // This many of the last rows await Sequence::keep_provisional().
+  size_t logit_rows = 1;             // Logits are made for this many of the last rows.
+  size_t provisional_rows = 0;       // This many of the last rows await Sequence::keep_provisional().
+  std::span<StateCapture> captures;  // Ascending, and strictly within the committed rows.
 
   size_t committed_rows() const { return tokens.size() - provisional_rows; }
 };

@@ -42,11 +42,9 @@ void Sequence::end_pass(size_t committed_rows) {
 }
 
 void Sequence::reserve(size_t positions) {
-  size_t set_floats = 0;
-  for (const LayerState& layer : layers_) set_floats += kPagePositions * layer.entry_width;
+  const size_t set_bytes = kPagePositions * bytes_per_position();
   while (page_sets_.size() * kPagePositions < positions) {
-    auto* page =
-        reinterpret_cast<float*>(page_sets_.emplace_back(backend_->allocate(set_floats * sizeof(float)))->address());
+    auto* page = reinterpret_cast<float*>(page_sets_.emplace_back(backend_->allocate(set_bytes))->address());
     for (LayerState& layer : layers_) {
       if (layer.kda != nullptr) continue;
       layer.pages.push_back(page);
@@ -117,6 +115,62 @@ void Sequence::restore(const Snapshot& snapshot) {
   page_sets_.resize(divide_up(length_, kPagePositions));
   for (LayerState& layer : layers_) layer.pages.resize(std::min(layer.pages.size(), page_sets_.size()));
   provisional_rows_ = 0;
+  intact_ = true;
+}
+
+size_t Sequence::kda_bytes() const {
+  size_t total = 0;
+  for (const LayerState& layer : layers_) total += layer.kda != nullptr ? layer.kda->state_floats() * sizeof(float) : 0;
+  return total;
+}
+
+size_t Sequence::bytes_per_position() const {
+  size_t total = 0;
+  for (const LayerState& layer : layers_) total += layer.entry_width * sizeof(float);
+  return total;
+}
+
+void Sequence::append(const void* source, size_t size_bytes, std::vector<std::byte>& bytes) const {
+  bytes.resize(bytes.size() + size_bytes);
+  backend_->download(source, std::span(bytes).last(size_bytes));
+}
+
+void Sequence::append_kda_state(size_t layer, std::vector<std::byte>& bytes) const {
+  if (const KdaWeights* kda = layers_[layer].kda) append(kda_state(layer), kda->state_floats() * sizeof(float), bytes);
+}
+
+void Sequence::append_entries(size_t first_position, size_t positions, std::vector<std::byte>& bytes) const {
+  require(first_position % kPagePositions == 0 && first_position + positions <= length_, "saved entries begin a page");
+  bytes.reserve(bytes.size() + positions * bytes_per_position());
+  for (const LayerState& layer : layers_) {
+    if (layer.kda == nullptr && positions > 0)
+      append(layer.pages[first_position / kPagePositions], positions * layer.entry_width * sizeof(float), bytes);
+  }
+}
+
+void Sequence::begin_loading(size_t length) {
+  intact_ = false;
+  provisional_rows_ = 0;
+  reserve(length);
+}
+
+void Sequence::load_entries(size_t first_position, std::span<const std::byte> bytes) {
+  const size_t positions = bytes.empty() ? 0 : bytes.size() / bytes_per_position();
+  for (const LayerState& layer : layers_) {
+    const size_t size_bytes = positions * layer.entry_width * sizeof(float);
+    if (size_bytes > 0) backend_->upload(bytes.first(size_bytes), layer.pages[first_position / kPagePositions]);
+    bytes = bytes.subspan(size_bytes);
+  }
+}
+
+void Sequence::finish_loading(size_t length, std::span<const std::byte> kda_states) {
+  for (const LayerState& layer : layers_) {
+    if (layer.kda == nullptr) continue;
+    const size_t size_bytes = layer.kda->state_floats() * sizeof(float);
+    backend_->upload(kda_states.first(size_bytes), layer.kda_state->address());
+    kda_states = kda_states.subspan(size_bytes);
+  }
+  length_ = length;
   intact_ = true;
 }
 

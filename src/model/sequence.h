@@ -40,6 +40,19 @@ class Sequence {
   // Makes pages for this many positions. Entries past the length are free for any use between passes.
   void reserve(size_t positions);
 
+  // The state as bytes on the host, in the backend's own order. Entries are those of positions within one page.
+
+  size_t layers() const { return layers_.size(); }
+  size_t kda_bytes() const;
+  size_t bytes_per_position() const;
+  // Nothing for a layer of another kind.
+  void append_kda_state(size_t layer, std::vector<std::byte>& bytes) const;
+  void append_entries(size_t first_position, size_t positions, std::vector<std::byte>& bytes) const;
+  // The sequence is not intact from the first of these three until the last.
+  void begin_loading(size_t length);
+  void load_entries(size_t first_position, std::span<const std::byte> bytes);
+  void finish_loading(size_t length, std::span<const std::byte> kda_states);
+
   // The rest is for the forward pass.
 
   void begin_pass(size_t rows, size_t provisional_rows);
@@ -58,6 +71,7 @@ class Sequence {
     std::vector<float*> pages;
   };
 
+  void append(const void* source, size_t size_bytes, std::vector<std::byte>& bytes) const;
   void copy_state(const Buffer& from, const Buffer& to) const;
 
   Backend* backend_;

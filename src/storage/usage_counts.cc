@@ -8,7 +8,6 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/file_lock.h"
-#include "base/platform.h"
 #include "base/system.h"
 #include "storage/checksum.h"
 #include "storage/packs/pack_file.h"
@@ -105,15 +104,6 @@ File lock_beside(const std::filesystem::path& path) {
          describe_errno(result.error_code));
   }
   return lock;
-}
-
-std::filesystem::path user_state_folder() {
-  // The XDG specification has a relative path ignored.
-  const std::filesystem::path chosen = environment_variable("XDG_STATE_HOME").value_or("");
-  if (chosen.is_absolute()) return chosen / "millrace";
-  const std::optional<std::string> home = environment_variable("HOME");
-  if (!home) fail("there is no folder for usage counts; set HOME or XDG_STATE_HOME");
-  return std::filesystem::path(*home) / platform::state_folder() / "millrace";
 }
 
 }  // namespace

@@ -55,9 +55,10 @@ class Renderer {
  public:
   explicit Renderer(const ChatRequest& request) : request_(request) {}
 
-  std::vector<Segment> render() && {
+  std::vector<Segment> render() {
     add_leading_notes();
     add_messages();
+    marks_.back() = segments_.size();
     add_trailing_notes();
     if (request_.add_generation_prompt) {
       open("message", {{"role", "assistant"}});
@@ -69,6 +70,9 @@ class Renderer {
     }
     return std::move(segments_);
   }
+
+  // ChatPrompt::marks, counted in segments.
+  const std::array<size_t, 3>& marks() const { return marks_; }
 
  private:
   struct Attribute {
@@ -174,15 +178,20 @@ class Renderer {
 
   void add_messages() {
     std::vector<ToolResult> results;
+    bool is_preamble = true;
     for (const ChatMessage& message : request_.messages) {
+      if (is_preamble) marks_[0] = segments_.size();
+      is_preamble = is_preamble && message.role == Role::kSystem;
       if (message.role == Role::kTool) {
         results.push_back({&message});
       } else {
         add_results(results);
         results.clear();
+        marks_[1] = segments_.size();
         add_message(message);
       }
     }
+    if (!results.empty()) marks_[1] = segments_.size();
     add_results(results);
   }
 
@@ -276,6 +285,7 @@ class Renderer {
 
   const ChatRequest& request_;
   std::vector<Segment> segments_;
+  std::array<size_t, 3> marks_{};
   uint64_t prompt_bytes_ = 0;
   size_t images_ = 0;
 
@@ -313,15 +323,23 @@ void set_reasoning_effort(ChatRequest& request, std::string_view effort) {
 
 std::vector<Segment> render_chat(const ChatRequest& request) { return Renderer(request).render(); }
 
-std::vector<TokenId> encode_chat(const Tokenizer& tokenizer, const ChatRequest& request) {
+ChatPrompt encode_marked_chat(const Tokenizer& tokenizer, const ChatRequest& request) {
   // A missing marker would otherwise be encoded as text.
   ChatMarkers::of(tokenizer);
-  std::vector<TokenId> ids;
-  for (const Segment& segment : render_chat(request)) {
+  Renderer renderer(request);
+  ChatPrompt prompt;
+  size_t segments = 0;
+  for (const Segment& segment : renderer.render()) {
     const std::vector<TokenId> segment_ids = tokenizer.encode(segment.text, segment.allow_special);
-    ids.insert(ids.end(), segment_ids.begin(), segment_ids.end());
+    prompt.ids.insert(prompt.ids.end(), segment_ids.begin(), segment_ids.end());
+    if (std::count(renderer.marks().begin(), renderer.marks().end(), ++segments) > 0)
+      prompt.marks.push_back(prompt.ids.size());
   }
-  return ids;
+  return prompt;
+}
+
+std::vector<TokenId> encode_chat(const Tokenizer& tokenizer, const ChatRequest& request) {
+  return encode_marked_chat(tokenizer, request).ids;
 }
 
 ChatMarkers ChatMarkers::of(const Tokenizer& tokenizer) {

@@ -85,6 +85,15 @@ inline constexpr uint64_t kMaxPromptBytes = 256 * kMiB;
 std::vector<Segment> render_chat(const ChatRequest& request);
 std::vector<TokenId> encode_chat(const Tokenizer& tokenizer, const ChatRequest& request);
 
+struct ChatPrompt {
+  std::vector<TokenId> ids;
+  // Ascending lengths that a later prompt is likely to share: the tools and the system's messages, all messages but the
+  // last, and all of them.
+  std::vector<size_t> marks;
+};
+
+ChatPrompt encode_marked_chat(const Tokenizer& tokenizer, const ChatRequest& request);
+
 // The special tokens that give a chat its structure.
 struct ChatMarkers {
   // A tokenizer that lacks one is an Error.

@@ -7,61 +7,68 @@ namespace {
 
 using Type = Json::Type;
 
-// A value in the request and its path, for messages. A missing value is null.
-class Field {
- public:
-  Field(const Json& value, std::string path) : value_(&value), path_(std::move(path)) {}
+// Ids are only compared with each other, so numbers do as well.
+std::string read_id(const Field& id) { return id.is(Type::kNumber) ? id.value().text : id.text(); }
 
-  const Json& value() const { return *value_; }
-  std::string_view path() const { return path_.empty() ? "the request" : std::string_view(path_); }
-  bool is(Type type) const { return value_->type == type; }
-  bool is_null() const { return value_->is_null(); }
-  bool has(std::string_view key) const { return value_->find(key) != nullptr; }
+ToolCall read_tool_call(const Field& call) {
+  const Field function = call["function"].is_null() ? call : call["function"];
+  return {read_id(call["id"]), function["name"].required().text(), read_arguments(function["arguments"])};
+}
 
-  const Field& required() const {
-    if (is_null()) fail("{} is missing; add it", path());
-    return *this;
+std::string read_tools(const Field& tools) { return tools.items().empty() ? "" : sorted_compact_json(tools.value()); }
+
+ChatMessage read_message(const Field& field, Spellings spellings) {
+  ChatMessage message{.role = read_role(field["role"], spellings)};
+  read_content(field["content"], message);
+  message.name = field[message.role == Role::kTool && field.has("tool") ? "tool" : "name"].text();
+  if (message.role == Role::kSystem) message.tools = read_tools(field["tools"]);
+  if (message.role == Role::kTool)
+    message.tool_call_id = read_id(field[field.has("tool_call_id") ? "tool_call_id" : "id"]);
+  if (message.role == Role::kAssistant) {
+    message.reasoning = field["reasoning_content"].text();
+    if (message.reasoning.empty()) message.reasoning = field["reasoning"].text();
+    for (const Field& call : field["tool_calls"].items()) message.tool_calls.push_back(read_tool_call(call));
   }
+  return message;
+}
 
-  [[noreturn]] void fail_type(std::string_view wanted) const {
-    fail("{} is a JSON {}; make it {}", path(), name_of(value_->type), wanted);
+const Json& schema_in(const Json& json_schema) {
+  for (const std::string_view key : {"schema", "json_schema"}) {
+    if (const Json* schema = json_schema.find(key)) return *schema;
   }
+  return json_schema;
+}
 
-  Field operator[](std::string_view key) const {
-    expect(Type::kObject, "an object");
-    return {(*value_)[key], path_.empty() ? std::string(key) : fmt::format("{}.{}", path_, key)};
+// The template's own options win over reasoning_effort.
+void read_thinking(const Field& reasoning_effort, const Field& options, Spellings spellings, ChatRequest& request) {
+  const auto set_effort = [&](const Field& effort) {
+    set_reasoning_effort(request, spellings == Spellings::kOfAnyClient ? nearest_effort(effort.text()) : effort.text());
+  };
+  const bool by_effort = reasoning_effort.text() != "none";
+  request.thinking = options["thinking"].flag_or(options["enable_thinking"].flag_or(by_effort));
+  if (!request.thinking) return;
+
+  const Field thinking_effort = options["thinking_effort"];
+  if (!thinking_effort.is_null()) {
+    set_effort(thinking_effort);
+  } else if (!reasoning_effort.is_null() && by_effort) {
+    set_effort(reasoning_effort);
+  } else if (options.has("thinking_effort")) {
+    request.thinking_effort = std::nullopt;
   }
+}
 
-  std::vector<Field> items() const {
-    expect(Type::kArray, "an array");
-    std::vector<Field> fields;
-    fields.reserve(value_->items.size());
-    for (const Json& item : value_->items) fields.emplace_back(item, fmt::format("{}[{}]", path_, fields.size()));
-    return fields;
-  }
+}  // namespace
 
-  // Empty for null.
-  const std::string& text() const {
-    expect(Type::kString, "a string");
-    return value_->text;
-  }
+std::string_view nearest_effort(std::string_view effort) {
+  if (effort == "minimal") return "low";
+  if (effort == "medium") return "high";
+  return effort == "xhigh" ? "max" : effort;
+}
 
-  bool flag_or(bool fallback) const {
-    expect(Type::kBoolean, "true or false");
-    return is_null() ? fallback : value_->text == "true";
-  }
-
- private:
-  void expect(Type type, std::string_view wanted) const {
-    if (!is_null() && !is(type)) fail_type(wanted);
-  }
-
-  const Json* value_;
-  std::string path_;
-};
-
-Role read_role(const Field& field) {
+Role read_role(const Field& field, Spellings spellings) {
   const std::string& name = field.required().text();
+  if (name == "developer" && spellings == Spellings::kOfAnyClient) return Role::kSystem;
   for (const Role role : {Role::kSystem, Role::kUser, Role::kAssistant, Role::kTool}) {
     if (name == name_of(role)) return role;
   }
@@ -95,44 +102,12 @@ std::string read_arguments(const Field& arguments) {
   return arguments.text();
 }
 
-// Ids are only compared with each other, so numbers do as well.
-std::string read_id(const Field& id) { return id.is(Type::kNumber) ? id.value().text : id.text(); }
-
-ToolCall read_tool_call(const Field& call) {
-  const Field function = call["function"].is_null() ? call : call["function"];
-  return {read_id(call["id"]), function["name"].required().text(), read_arguments(function["arguments"])};
-}
-
-std::string read_tools(const Field& tools) { return tools.items().empty() ? "" : sorted_compact_json(tools.value()); }
-
-ChatMessage read_message(const Field& field) {
-  ChatMessage message{.role = read_role(field["role"])};
-  read_content(field["content"], message);
-  message.name = field[message.role == Role::kTool && field.has("tool") ? "tool" : "name"].text();
-  if (message.role == Role::kSystem) message.tools = read_tools(field["tools"]);
-  if (message.role == Role::kTool)
-    message.tool_call_id = read_id(field[field.has("tool_call_id") ? "tool_call_id" : "id"]);
-  if (message.role == Role::kAssistant) {
-    message.reasoning = field["reasoning_content"].text();
-    if (message.reasoning.empty()) message.reasoning = field["reasoning"].text();
-    for (const Field& call : field["tool_calls"].items()) message.tool_calls.push_back(read_tool_call(call));
-  }
-  return message;
-}
-
 ToolChoice read_tool_choice(const Field& choice) {
   // The format has no words for choosing one tool by name.
   if (choice.is_null() || choice.is(Type::kObject) || choice.text() == "auto") return ToolChoice::kAuto;
   if (choice.text() == "required") return ToolChoice::kRequired;
   if (choice.text() == "none") return ToolChoice::kNone;
   fail("{} is {}; use auto, required or none", choice.path(), quote(choice.text()));
-}
-
-const Json& schema_in(const Json& json_schema) {
-  for (const std::string_view key : {"schema", "json_schema"}) {
-    if (const Json* schema = json_schema.find(key)) return *schema;
-  }
-  return json_schema;
 }
 
 void read_response_format(const Field& format, ChatRequest& request) {
@@ -148,35 +123,18 @@ void read_response_format(const Field& format, ChatRequest& request) {
   }
 }
 
-// The template's own options win over reasoning_effort.
-void read_thinking(const Field& reasoning_effort, const Field& options, ChatRequest& request) {
-  const bool by_effort = reasoning_effort.text() != "none";
-  request.thinking = options["thinking"].flag_or(options["enable_thinking"].flag_or(by_effort));
-  if (!request.thinking) return;
-
-  const Field thinking_effort = options["thinking_effort"];
-  if (!thinking_effort.is_null()) {
-    set_reasoning_effort(request, thinking_effort.text());
-  } else if (!reasoning_effort.is_null() && by_effort) {
-    set_reasoning_effort(request, reasoning_effort.text());
-  } else if (options.has("thinking_effort")) {
-    request.thinking_effort = std::nullopt;
-  }
-}
-
-}  // namespace
-
-ChatRequest chat_request_from(const Json& body) {
+ChatRequest chat_request_from(const Json& body, Spellings spellings) {
   const Field root(body, "");
   ChatRequest request;
-  for (const Field& message : root["messages"].required().items()) request.messages.push_back(read_message(message));
+  for (const Field& message : root["messages"].required().items())
+    request.messages.push_back(read_message(message, spellings));
   if (request.messages.empty()) fail("messages is empty; give at least one message");
   request.tools = read_tools(root["tools"]);
   request.tool_choice = read_tool_choice(root["tool_choice"]);
   read_response_format(root["response_format"], request);
 
   const Field options = root["chat_template_kwargs"];
-  read_thinking(root["reasoning_effort"], options, request);
+  read_thinking(root["reasoning_effort"], options, spellings, request);
   request.add_generation_prompt = options["add_generation_prompt"].flag_or(root["add_generation_prompt"].flag_or(true));
   return request;
 }

@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "servers")
 
 from harness import CLOSE, END_OF_MESSAGE, SEPARATOR, TINY, copy_model, scripted_model  # noqa: E402
 from installs import serving  # noqa: E402

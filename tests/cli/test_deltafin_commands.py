@@ -1,10 +1,10 @@
 """The command lines of Deltafin's users work, or say what replaces them."""
 
 import json
-import re
 
 import pytest
 from harness import END_OF_MESSAGE, TINY, chat_ids, id_list, millrace, refusal, run_json
+from servers import served
 
 PROMPT = ["--prompt", "The capital of France is", "--max-new", 4]
 ARMS = ["--reps", 2, "--arm", "default", "--arm", "cache=1MB"]
@@ -110,8 +110,9 @@ def test_the_benchmark_refuses_an_empty_prompt():
     assert "the prompt is empty" in refusal("benchmark", "--model-root", TINY, "--prompt", "")
 
 
-def test_serve_says_what_serves_meanwhile():
-    options = ["--host", "127.0.0.1", "--port", 8000, "--max-tokens", 9, "--queue", 2, "--max-request-bytes", 1024]
-    for arguments in [[], ["--help"], [*options, "--model-root", TINY]]:
-        assert re.search("no server; .*chat.*run", refusal("serve", *arguments))
-    assert not re.search(rb"\bserve\b", millrace("--help").stdout)
+def test_serve_takes_its_options_and_its_model_name():
+    with served(
+        "--host", "127.0.0.1", "--max-tokens", 9, "--queue", 2, "--max-request-bytes", 1024, model=TINY
+    ) as server:
+        answer = server.chat("Hi", model="deltafin-kimi-k3", max_tokens=100)
+    assert (answer["model"], answer["usage"]["completion_tokens"]) == ("deltafin-kimi-k3", 9)

@@ -42,6 +42,15 @@ def test_clients_share_each_pass():
     assert (result["decode"]["passes"], result["decode"]["tokens"]) == (3, 24)
 
 
+def test_a_synthetic_context_is_attended_to_and_labelled():
+    words = ["benchmark", "--full-depth", "--case", "uncached,context-1k", *SHORT]
+    short, long = map(json.loads, millrace(*words, "--json").stdout.splitlines())
+    assert long["settings"]["synthetic_context_positions"] == 1000
+    assert long["logits_checksum"] != short["logits_checksum"] and long["logits_agree"]
+    assert long["decode"]["floor_arithmetic_seconds"] > short["decode"]["floor_arithmetic_seconds"]
+    assert b"1000 positions of SYNTHETIC state" in millrace(*words).stdout
+
+
 def test_drafts_are_timed_at_every_width_and_labelled():
     words = ["benchmark", "--full-depth", "--case", "drafts", "--config-from", REPOSITORY / "demo", "--device", "cpu"]
     trial = json.loads(millrace(*words, "--json").stdout)["drafts"]

@@ -42,7 +42,8 @@ def test_json_fields_and_each_expert_read_once_a_pass(tmp_path):
     assert list(reply) == ["prompt_ids", "ids", "text", "finish_reason", "stats"]
     assert (reply["prompt_ids"], len(reply["ids"]), reply["finish_reason"]) == (list(b"hello"), 4, "length")
     stats = reply["stats"]
-    assert set(stats) == {"prefill_seconds", "decode_seconds", "passes", "expert_bytes_read", "prefill", "decode"}
+    totals = {"prefill_seconds", "decode_seconds", "passes", "expert_bytes_read", "reused_tokens"}
+    assert set(stats) == totals | {"drafted", "accepted", "tokens_per_pass", "prefill", "decode"}
     assert min(stats["prefill_seconds"], stats["decode_seconds"]) > 0
     assert stats["passes"] == 4
 

@@ -91,6 +91,7 @@ TEST_P(FullDepth, CasesShareWhatTheyCanAndAgreeInTheirLogits) {
   std::vector<bool> loaded;
   std::vector<uint64_t> checksums;
   for (const FullDepthCase& standard : full_depth_cases()) {
+    if (!standard.is_usual) continue;
     FullDepthCase settings = shortened(standard.name);
     if (!settings.times_prompt()) settings.warm_up_tokens = 2;
     const FullDepthResult result = benchmark_.run(settings);

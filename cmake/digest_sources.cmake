@@ -1,0 +1,10 @@
+# Run with -P. Writes to OUTPUT a C++ string that changes with the text TOOLS, and with the PATTERNS' files under ROOT.
+list(TRANSFORM PATTERNS PREPEND "${ROOT}/")
+file(GLOB_RECURSE sources ${PATTERNS})
+set(digests "${TOOLS}")
+foreach(source IN LISTS sources)
+  file(SHA256 "${source}" digest)
+  string(APPEND digests "${digest}")
+endforeach()
+string(SHA256 digest "${digests}")
+file(WRITE "${OUTPUT}" "\"${digest}\"\n")

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+
+#include "server/ask.h"
+#include "server/http_server.h"
+
+namespace millrace {
+
+// An Ask under way. The engine's thread posts what comes of it, and never waits for the client's thread to take that.
+class Job {
+ public:
+  struct News {
+    std::vector<Delta> deltas;
+    std::optional<PromptProgress> progress;
+    std::optional<HttpError> failure;
+    bool is_over = false;
+  };
+
+  explicit Job(Ask ask) : ask_(std::move(ask)), choices_(ask_.choices()), unfinished_(ask_.choices()) {}
+
+  const Ask& ask() const { return ask_; }
+
+  void post(Delta delta);
+  void post(const PromptProgress& progress);
+  void finish(size_t index, Choice choice);
+  void fail(const HttpError& error);
+  // Whether it has failed, or its client has gone.
+  bool is_dropped() const { return is_dropped_; }
+  bool is_finished() const { return unfinished_ == 0; }
+
+  // All that is new, waiting at most this long for text or the end.
+  News wait(double seconds);
+  void abandon() { is_dropped_ = true; }
+  // Once it is over without a failure.
+  const std::vector<Choice>& choices() const { return choices_; }
+  Usage usage() const;
+
+ private:
+  const Ask ask_;
+  std::atomic<bool> is_dropped_ = false;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  News news_;
+  std::vector<Choice> choices_;
+  std::atomic<size_t> unfinished_;
+};
+
+}  // namespace millrace

@@ -1,0 +1,176 @@
+// POST /v1/responses
+#include "server/openai_common.h"
+#include "server/responses_request.h"
+
+namespace millrace {
+namespace {
+
+using Kind = ReplyEvent::Kind;
+
+// An Object that a Json has the same text as, or `fallback` for what only Python reads.
+Object copied_or(const Field& field, const Object& fallback) {
+  Object value = Object::parse(spaced_json(field.value()), nullptr, false);
+  return value.is_null() || value.is_discarded() ? fallback : value;
+}
+
+class OpenAiResponses final : public Protocol {
+ public:
+  explicit OpenAiResponses(const ServedModel& model) : model_(model) {}
+
+  Ask read(const Field& body) override {
+    Ask ask = read_responses_request(body, model_);
+    response_ = {{"id", random_id("resp_")},
+                 {"object", "response"},
+                 {"created_at", unix_seconds()},
+                 {"status", "in_progress"},
+                 {"error", nullptr},
+                 {"incomplete_details", nullptr},
+                 {"model", read_model_name(body, model_)},
+                 {"output", Object::array()},
+                 {"parallel_tool_calls", !ask.ends_after_one_call},
+                 {"temperature", ask.sampling.temperature},
+                 {"top_p", ask.sampling.top_p},
+                 {"tool_choice", copied_or(body["tool_choice"], "auto")},
+                 {"tools", copied_or(body["tools"], Object::array())},
+                 {"metadata", copied_or(body["metadata"], Object::object())},
+                 {"store", false},
+                 {"usage", nullptr}};
+    return ask;
+  }
+
+  std::string whole(const Job& job) override {
+    for (const Delta& delta : deltas_of(job.choices().front())) add(job, delta);
+    end(job);
+    return spell(response_);
+  }
+
+  std::string begin(const Job& /*job*/) override {
+    const std::string created = response_event("created");
+    return created + response_event("in_progress");
+  }
+
+  std::string add(const Job& /*job*/, const Delta& delta) override {
+    const ReplyEvent& event = delta.event;
+    if (event.kind == Kind::kToolCallEnd) return close_item("completed");
+    std::string events;
+    if (event.kind == Kind::kToolCallBegin || (event.kind != Kind::kToolCallArguments && event.kind != open_kind_)) {
+      events = close_item("completed");
+      events += open_item(event);
+    }
+    if (event.kind == Kind::kToolCallBegin) return events;
+    open_text() += event.text;
+    Object fields = {{"delta", event.text}};
+    if (event.kind == Kind::kContent) {
+      const Object& logprobs = fields["logprobs"] = logprobs_list(model_.tokenizer, delta.scores);
+      part()["logprobs"].insert(part()["logprobs"].end(), logprobs.begin(), logprobs.end());
+    }
+    return events + text_event("delta", fields);
+  }
+
+  // Not the whole response, which repeats the tools.
+  std::string keep_alive(const std::optional<PromptProgress>& /*progress*/) override {
+    Object brief = response_;
+    brief["tools"] = brief["output"] = Object::array();
+    return event("response.in_progress", {{"response", brief}});
+  }
+
+  std::string end(const Job& job) override {
+    const bool is_cut = job.choices().front().ending == Ending::kLength;
+    const char* status = is_cut ? "incomplete" : "completed";
+    const std::string events = close_item(status);
+    const Usage usage = job.usage();
+    response_["status"] = status;
+    if (is_cut) response_["incomplete_details"] = {{"reason", "max_output_tokens"}};
+    response_["usage"] = {{"input_tokens", usage.prompt_tokens},
+                          {"input_tokens_details", {{"cached_tokens", usage.cached_tokens}, {"cache_write_tokens", 0}}},
+                          {"output_tokens", usage.completion_tokens},
+                          {"output_tokens_details", {{"reasoning_tokens", usage.reasoning_tokens}}},
+                          {"total_tokens", usage.prompt_tokens + usage.completion_tokens}};
+    return events + response_event(status);
+  }
+
+  std::string fail(const HttpError& error) override {
+    response_["status"] = "failed";
+    response_["error"] = {{"code", "server_error"}, {"message", error.what()}};
+    return response_event("failed");
+  }
+
+ private:
+  Object& item() { return response_["output"].back(); }
+  Object& part() { return item()["content"].back(); }
+  bool is_call_open() const { return open_kind_ == Kind::kToolCallBegin; }
+  std::string& open_text() { return (is_call_open() ? item()["arguments"] : part()["text"]).get_ref<std::string&>(); }
+
+  std::string event(const std::string& type, const Object& fields) {
+    Object value = {{"type", type}, {"sequence_number", events_++}};
+    value.update(fields);
+    return named_event(value);
+  }
+
+  std::string response_event(const std::string& name) { return event("response." + name, {{"response", response_}}); }
+
+  std::string item_event(const std::string& name) {
+    return event("response.output_item." + name, {{"output_index", response_["output"].size() - 1}, {"item", item()}});
+  }
+
+  std::string inner_event(const std::string& name, Object fields) {
+    fields.update({{"item_id", item()["id"]}, {"output_index", response_["output"].size() - 1}});
+    if (!is_call_open()) fields["content_index"] = 0;
+    return event("response." + name, fields);
+  }
+
+  std::string text_event(const char* stage, const Object& fields) {
+    const std::string kind = is_call_open() ? "function_call_arguments" : part()["type"].get<std::string>();
+    return inner_event(kind + "." + stage, fields);
+  }
+
+  std::string open_item(const ReplyEvent& first) {
+    open_kind_ = first.kind;
+    Object& output = response_["output"];
+    const Object none = Object::array();
+    if (is_call_open()) {
+      output.push_back({{"id", random_id("fc_")},
+                        {"type", "function_call"},
+                        {"call_id", first.call_id},
+                        {"name", first.text},
+                        {"arguments", ""}});
+    } else if (first.kind == Kind::kReasoning) {
+      output.push_back({{"id", random_id("rs_")}, {"type", "reasoning"}, {"summary", none}, {"content", none}});
+    } else {
+      output.push_back({{"id", random_id("msg_")}, {"type", "message"}, {"role", "assistant"}, {"content", none}});
+    }
+    item()["status"] = "in_progress";
+    std::string events = item_event("added");
+    if (is_call_open()) return events;
+    item()["content"].push_back(
+        first.kind == Kind::kReasoning
+            ? Object{{"type", "reasoning_text"}, {"text", ""}}
+            : Object{{"type", "output_text"}, {"text", ""}, {"annotations", none}, {"logprobs", none}});
+    return events + inner_event("content_part.added", {{"part", part()}});
+  }
+
+  std::string close_item(const char* status) {
+    if (!open_kind_) return "";
+    Object fields = {{is_call_open() ? "arguments" : "text", open_text()}};
+    if (is_call_open()) fields["name"] = item()["name"];
+    if (open_kind_ == Kind::kContent) fields["logprobs"] = part()["logprobs"];
+    std::string events = text_event("done", fields);
+    if (!is_call_open()) events += inner_event("content_part.done", {{"part", part()}});
+    item()["status"] = status;
+    open_kind_.reset();
+    return events + item_event("done");
+  }
+
+  const ServedModel& model_;
+  Object response_;
+  std::optional<Kind> open_kind_;  // Of the event that began the last item.
+  size_t events_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Protocol> make_openai_responses(const ServedModel& model) {
+  return std::make_unique<OpenAiResponses>(model);
+}
+
+}  // namespace millrace

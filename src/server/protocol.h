@@ -1,0 +1,71 @@
+#pragma once
+
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+
+#include "server/job.h"
+#include "text/json_field.h"
+
+namespace millrace {
+
+struct ServedModel {
+  std::string name;
+  const Tokenizer& tokenizer;
+  size_t vocab_size = 0;
+};
+
+// One request in one API's spelling. A stream is begin(), any of add() and keep_alive(), then end() or fail().
+class Protocol {
+ public:
+  virtual ~Protocol() = default;
+
+  // Throws an Error that names the field.
+  virtual Ask read(const Field& body) = 0;
+  // The answer, if it is not streamed.
+  virtual std::string whole(const Job& job) = 0;
+
+  virtual std::string begin(const Job& job) = 0;
+  virtual std::string add(const Job& job, const Delta& delta) = 0;
+  // A valid event that shows nothing. Some clients do not count a comment as a sign of life.
+  virtual std::string keep_alive(const std::optional<PromptProgress>& progress) = 0;
+  virtual std::string end(const Job& job) = 0;
+  virtual std::string fail(const HttpError& error) = 0;
+
+  // Whether keep_alive() shows the progress, and so is wanted often.
+  virtual bool shows_progress() const { return false; }
+};
+
+std::unique_ptr<Protocol> make_openai_chat(const ServedModel& model);
+std::unique_ptr<Protocol> make_openai_completions(const ServedModel& model);
+std::unique_ptr<Protocol> make_openai_responses(const ServedModel& model);
+std::unique_ptr<Protocol> make_anthropic_messages(const ServedModel& model);
+
+using Object = nlohmann::ordered_json;
+
+Object openai_error(const HttpError& error);
+Object anthropic_error(const HttpError& error);
+
+// The rest is what the protocols share.
+
+std::string spell(const Object& value);
+std::string data_event(const Object& value);
+// Named by its "type".
+std::string named_event(const Object& value);
+std::string random_id(std::string_view start);
+int64_t unix_seconds();
+
+// The name that the request gave, since some clients compare it with the answer's.
+std::string read_model_name(const Field& body, const ServedModel& model);
+// Sampling, penalties, bias and `stream`, by the names that all APIs share.
+Ask read_sampling(const Field& body, const ServedModel& model);
+std::vector<std::string> read_stop_texts(const Field& stop);
+// A declaration as the chat format has it, which is OpenAI's. Null parts are left out.
+Json declare_tool(const Field& name, const Field& description, const Field& parameters);
+// The format cannot name one tool, so a call is required and only that tool is declared.
+void declare_tools(std::vector<Json> tools, const Field& chosen_name, ChatRequest& chat);
+void set_chat(const ChatRequest& chat, const ServedModel& model, Ask& ask);
+
+// What a stream would have brought, in fewer pieces.
+std::vector<Delta> deltas_of(const Choice& choice);
+
+}  // namespace millrace

@@ -1,0 +1,151 @@
+"""Saved prefixes: nothing is computed twice, and nothing is misread."""
+
+import shutil
+import stat
+
+import pytest
+from harness import TINY, chat_ids, copy_model, millrace, notes, prompt_counts, refusal, run_json, writable_tensor
+from servers import COMPLETIONS, DEMO, QUESTION, STORY, cached, message_of, served, user
+
+SYSTEM = {"role": "system", "content": "You are a friendly assistant. Keep your answers short."}
+SCORED = {"logprobs": True, "top_logprobs": 2}
+
+
+def cold(*messages, **fields):
+    with served("--state-limit", 0, "--draft", "off") as server:
+        answer = server.chat(*messages, **SCORED, **fields)
+    assert cached(answer) == 0
+    return answer["choices"]
+
+
+def length_of(*messages):
+    return len(chat_ids(DEMO, [(each["role"], each["content"]) for each in messages], add_generation_prompt=False))
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_only_new_tokens_are_computed(tmp_path, restarts):
+    options = ["--state-dir", tmp_path / "states", "--draft-width", 3] if restarts else ["--state-limit", 0]
+
+    def check(server, reused_tokens, *messages, **fields):
+        rows = server.metric("pass_rows_total") - server.metric("drafted_tokens_total")
+        rows += server.metric("accepted_tokens_total")
+        answer = server.chat(*messages, **SCORED, **fields)
+        assert cached(answer) == reused_tokens
+        assert answer["choices"] == cold(*messages, **fields)
+        rows -= server.metric("pass_rows_total") - server.metric("drafted_tokens_total")
+        rows -= server.metric("accepted_tokens_total")
+        assert -rows == answer["usage"]["total_tokens"] - 1 - reused_tokens
+
+    def check_all(server, first):
+        reply, usage = message_of(first), first["usage"]
+        check(server, usage["prompt_tokens"], SYSTEM, STORY)
+        check(server, usage["total_tokens"] - 1, SYSTEM, STORY, reply, QUESTION)
+        check(server, length_of(SYSTEM), SYSTEM, QUESTION)
+        check(server, length_of(SYSTEM, user(STORY)), SYSTEM, STORY, tool_choice="none", max_tokens=5)
+        # Without its reasoning, the reply differs right after the prompt.
+        check(server, usage["prompt_tokens"], SYSTEM, STORY, {"role": "assistant", "content": reply["content"]}, "Hi")
+
+    with served(*options) as server:
+        first = server.chat(SYSTEM, STORY)
+        if not restarts:
+            return check_all(server, first)
+    with served(*options) as server:
+        check_all(server, first)
+
+
+def test_an_edit_of_the_last_message_keeps_the_history_before_it():
+    history = ["Hi", {"role": "assistant", "content": "Hello! How can I help you?"}]
+    with served() as server:
+        server.chat(*history, QUESTION)
+        assert cached(server.chat(*history, STORY, max_tokens=1)) == length_of(user("Hi"), history[1])
+
+
+def story(folder, *arguments, model=DEMO):
+    words = ["--model-root", model, "--state-dir", folder, "--chat", "--prompt", STORY * 9, "--max-new", 40, "--stats"]
+    return millrace("run", *words, *arguments)
+
+
+def drafts_line(process):
+    return [line for line in notes(process.stderr) if "drafts: " in line]
+
+
+def test_run_chat_and_serve_share_the_store_and_the_drafters_context(tmp_path):
+    first, second = (story(tmp_path, "--draft", "dspark", "--draft-width", 7) for _ in range(2))
+    [(tokens, reused)] = prompt_counts(first.stderr)
+    assert (reused, prompt_counts(second.stderr)) == (0, [(tokens, tokens)])
+    assert (second.stdout, drafts_line(second)) == (first.stdout, drafts_line(first))
+    turn = millrace("chat", "--demo", "--state-dir", tmp_path, "--stats", "--max-new", 1, input=(STORY * 9).encode())
+    assert prompt_counts(turn.stderr) == [(tokens, tokens)]
+    with served("--state-dir", tmp_path) as server:
+        assert cached(server.chat(STORY * 9, max_tokens=1)) == tokens
+    for option in ("--logits-out", "--router-trace"):
+        assert prompt_counts(story(tmp_path, option, tmp_path / "out").stderr) == [(tokens, 0)]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:-1],
+        lambda data: b"",
+        lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:],
+        lambda data: data[:8] + b"\2" + data[9:],
+    ],
+    ids=["cut", "empty", "flipped", "later version"],
+)
+def test_a_damaged_file_is_ignored_with_a_notice(tmp_path, damage):
+    expected = story(tmp_path / "sound")
+    [(tokens, _)] = prompt_counts(expected.stderr)
+    noticed = 0
+    for file in sorted((tmp_path / "sound").iterdir()):
+        folder = shutil.copytree(tmp_path / "sound", tmp_path / file.name)
+        (folder / file.name).write_bytes(damage(file.read_bytes()))
+        again = story(folder)
+        has_notice = b"is damaged or of another version" in again.stderr
+        assert again.stdout == expected.stdout and has_notice == (prompt_counts(again.stderr) != [(tokens, tokens)])
+        noticed += has_notice
+    # The first page, the prompt's state and its logits.
+    assert noticed == 3
+
+
+def test_other_weights_or_arithmetic_are_recomputed_with_a_notice(tmp_path):
+    model = copy_model(TINY, tmp_path / "model")
+
+    def reused():
+        process = millrace(
+            "run", "--model-root", model, "--state-dir", tmp_path, "--prompt", "Hello", "--max-new", 2, "--stats"
+        )
+        return prompt_counts(process.stderr)[0][1], b"prompts are recomputed" in process.stderr
+
+    assert [reused(), reused()] == [(0, False), (5, False)]
+    writable_tensor(model, "model.norm.weight")[0] += 1
+    assert [reused(), reused()] == [(0, True), (5, False)]
+    story(tmp_path)
+    assert b"prompts are recomputed" in story(tmp_path, "--draft", "off").stderr
+
+
+def test_the_folder_is_private_and_keeps_its_limit_and_the_newest_and_other_files(tmp_path):
+    folder = tmp_path / "states"
+    shared = list(range(300))
+    with served("--state-dir", folder, "--state-limit", "2MB") as server:
+        (folder / "notes.state").write_text("mine")
+        for turn in range(12):
+            server.call(COMPLETIONS, {"prompt": [*shared, 400 + turn], "max_tokens": 2})
+            assert sum(file.stat().st_size for file in folder.iterdir()) <= 2e6
+    assert (folder / "notes.state").read_text() == "mine"
+    modes = {stat.S_IMODE(file.stat().st_mode) for file in folder.glob("*-*.state")}
+    assert (stat.S_IMODE(folder.stat().st_mode), modes) == (0o700, {0o600})
+    # A full store must not evict what it is about to load.
+    with served("--state-dir", folder, "--state-limit", "2MB") as server:
+        counts = [cached(server.call(COMPLETIONS, {"prompt": [*shared, last], "max_tokens": 2})) for last in (411, 400)]
+    assert counts == [301, 0]
+
+
+def test_a_folder_that_cannot_be_used(tmp_path, state_folder):
+    (tmp_path / "file").touch()
+    assert "not a folder" in refusal("run", "--demo", "--prompt", "a", "--state-dir", tmp_path / "file")
+    (tmp_path / "open").mkdir()
+    (tmp_path / "open").chmod(0o777)
+    assert "other users" in refusal("serve", "--demo", "--port", 0, "--state-dir", tmp_path / "open")
+    assert story(tmp_path / "small", "--state-limit", "1kB").stderr.count(b"raise --state-limit") == 1
+    run_json(DEMO, "--prompt", "a", "--max-new", 1)
+    assert not (state_folder / "millrace" / "prefixes").exists()
