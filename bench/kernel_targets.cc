@@ -114,6 +114,13 @@ class KernelBench {
 
 }  // namespace
 
+// For a machine with many cores, where memory should be the limit for every format.
+void report_one_row_targets(size_t threads) {
+  KernelBench bench(threads);
+  bench.report("BF16", {WeightFormat::kBf16, 12288, 7168}, {{.rows = 1, .least_of_memory = 0.8}});
+  bench.report("MXFP4", {WeightFormat::kMxfp4, 3072, 3584}, {{.rows = 1, .least_of_memory = 0.8}});
+}
+
 void report_kernel_targets(size_t threads) {
   KernelBench bench(threads);
   bench.report("BF16", {WeightFormat::kBf16, 12288, 7168},

@@ -1,5 +1,6 @@
 // Measures the CPU path against its targets.
-// Usage: millrace-targets [kernels | packed | sizes FILE | cache | scales | slice DIR | drafts DIR PROMPTS]...
+// Usage: millrace-targets [kernels | one-row | packed | sizes FILE | cache | scales | slice DIR | drafts DIR
+// PROMPTS]...
 #include <cstdio>
 #include <vector>
 
@@ -12,12 +13,14 @@ int main(int argc, char** argv) {
   try {
     const std::vector<std::string_view> words(argv + 1, argv + argc);
     constexpr std::string_view kChoices =
-        "'kernels', 'packed', 'sizes FILE', 'cache', 'scales', 'slice DIR' and 'drafts DIR PROMPTS'";
+        "'kernels', 'one-row', 'packed', 'sizes FILE', 'cache', 'scales', 'slice DIR' and 'drafts DIR PROMPTS'";
     if (words.empty()) fail("nothing to measure; give any of {}", kChoices);
     for (size_t index = 0; index < words.size(); ++index) {
       if (words[index] == "kernels") {
         report_kernel_targets(usable_cores());
         report_packed_targets(usable_cores());
+      } else if (words[index] == "one-row") {
+        report_one_row_targets(usable_cores());
       } else if (words[index] == "packed") {
         report_packed_targets(usable_cores());
       } else if (words[index] == "sizes" && index + 1 < words.size()) {

@@ -9,6 +9,7 @@ namespace millrace {
 void report_cache_targets();
 void report_draft_targets(const std::filesystem::path& demo, const std::filesystem::path& prompts);
 void report_kernel_targets(size_t threads);
+void report_one_row_targets(size_t threads);
 void report_scale_targets();
 void report_packed_targets(size_t threads);
 void report_size_targets(const std::filesystem::path& safetensors, size_t threads);

@@ -88,8 +88,9 @@ struct Mxfp4Decoder {
     const Vector table = hn::Load(d, kMxfp4Tables.weights[std::to_integer<size_t>(*scale)].data());
     const auto codes =
         hn::PromoteTo(words, hn::LoadU(hn::Rebind<uint8_t, Wide>(), reinterpret_cast<const uint8_t*>(values)));
-    weights[0] = hn::TableLookupLanes(table, hn::IndicesFromVec(d, hn::And(codes, hn::Set(words, 15))));
-    weights[1] = hn::TableLookupLanes(table, hn::IndicesFromVec(d, hn::ShiftRight<4>(codes)));
+    // The instruction reads only an index's low four bits, which Highway's lookup does not promise.
+    weights[0] = Vector{_mm512_permutexvar_ps(codes.raw, table.raw)};
+    weights[1] = Vector{_mm512_permutexvar_ps(hn::ShiftRight<4>(codes).raw, table.raw)};
   }
 
 #elif HWY_TARGET == HWY_SCALAR

@@ -15,6 +15,7 @@ namespace millrace::HWY_NAMESPACE {
 template <typename Decoder>
 constexpr size_t kMaxDirectRows = std::is_same_v<Decoder, PackedDecoder>   ? 2 * kTileRows
                                   : !std::is_same_v<Decoder, Mxfp4Decoder> ? 3 * kTileRows
+                                  : HWY_TARGET == HWY_AVX3                 ? 2 * kTileRows
                                   : kHas32Registers                        ? 4
                                                                            : 2;
 

@@ -17,6 +17,26 @@
 HWY_BEFORE_NAMESPACE();
 namespace millrace::HWY_NAMESPACE {
 
+// Whole groups whose order is evens and odds take two shuffles. The other threads wait while one row is packed.
+template <typename Decoder>
+HWY_INLINE bool pack_pairs([[maybe_unused]] const float* values, [[maybe_unused]] size_t vector_stride,
+                           [[maybe_unused]] float* packed) {
+#if HWY_TARGET != HWY_SCALAR
+  if constexpr (std::is_same_v<Decoder, Bf16Decoder> ||
+                (std::is_same_v<Decoder, Mxfp4Decoder> && HWY_TARGET == HWY_AVX3)) {
+    const Wide d;
+    for (size_t index = 0; index < kGroupVectors; index += 2) {
+      const Vector first = hn::LoadU(d, values + index * kLanes);
+      const Vector second = hn::LoadU(d, values + (index + 1) * kLanes);
+      hn::Store(hn::ConcatEven(d, second, first), d, packed + index * vector_stride);
+      hn::Store(hn::ConcatOdd(d, second, first), d, packed + (index + 1) * vector_stride);
+    }
+    return true;
+  }
+#endif
+  return false;
+}
+
 // The packed order is [segment][tile of rows][vector][row][lane], which is the order in which it is read.
 template <typename Decoder>
 void pack_for(Rows input, float* HWY_RESTRICT packed) {
@@ -29,6 +49,8 @@ void pack_for(Rows input, float* HWY_RESTRICT packed) {
         const size_t columns = std::min(kGroupColumns, input.width - group * kGroupColumns);
         for (size_t row = 0; row < tile_rows; ++row) {
           const float* values = input.row(first_row + row) + group * kGroupColumns;
+          if (columns == kGroupColumns && pack_pairs<Decoder>(values, tile_rows * kLanes, packed + row * kLanes))
+            continue;
           MILLRACE_UNROLL
           for (size_t position = 0; position < kGroupColumns; ++position) {
             const size_t column = Decoder::column_at(position);
