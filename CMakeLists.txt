@@ -13,8 +13,15 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
+# Each layer compiles as one file, which takes less than half the time. So its files' private names must differ.
+option(CMAKE_UNITY_BUILD "Compile each layer as one file" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
 # A fused multiply-add that the compiler chose would make a row's bits depend on which loop computed it.
 set(cxx_options -ffp-contract=off -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  list(APPEND cxx_options -Wno-subobject-linkage)  # It takes the included sources for headers.
+endif()
 if(MILLRACE_SANITIZE)
   list(APPEND cxx_options -fsanitize=${MILLRACE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -O1 -g1)
   add_link_options(-fsanitize=${MILLRACE_SANITIZE})

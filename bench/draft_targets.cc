@@ -18,7 +18,7 @@ namespace {
 constexpr double kDriveBytesPerSecond = 15e6;
 constexpr size_t kDrives = 2;
 constexpr size_t kMostNewTokens = 400;
-constexpr size_t kRounds = 3;
+constexpr size_t kReplyRounds = 3;
 
 struct Total {
   PhaseStats plain;
@@ -45,7 +45,7 @@ Generation reply_behind_slow_drives(const StoredModel& model, const std::filesys
 // The median of some rounds, in which the two take turns.
 Total compare(const StoredModel& model, const std::filesystem::path& root, const GenerationRequest& request) {
   std::vector<Total> rounds;
-  for (size_t round = 0; round < kRounds; ++round) {
+  for (size_t round = 0; round < kReplyRounds; ++round) {
     const Generation plain = reply_behind_slow_drives(model, root, DraftMode::kOff, request);
     const Generation drafted = reply_behind_slow_drives(model, root, DraftMode::kAuto, request);
     if (drafted.ids != plain.ids) fail("drafts changed a reply; report this");
@@ -54,7 +54,7 @@ Total compare(const StoredModel& model, const std::filesystem::path& root, const
   std::sort(rounds.begin(), rounds.end(), [](const Total& left, const Total& right) {
     return left.plain.seconds / left.drafted.seconds < right.plain.seconds / right.drafted.seconds;
   });
-  return rounds[kRounds / 2];
+  return rounds[kReplyRounds / 2];
 }
 
 }  // namespace

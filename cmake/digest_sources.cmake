@@ -8,3 +8,8 @@ foreach(source IN LISTS sources)
 endforeach()
 string(SHA256 digest "${digests}")
 file(WRITE "${OUTPUT}" "\"${digest}\"\n")
+
+list(PREPEND sources "${OUTPUT}:")
+list(TRANSFORM sources REPLACE " " "\\\\ ")
+list(JOIN sources " " dependencies)
+file(WRITE "${OUTPUT}.d" "${dependencies}\n")

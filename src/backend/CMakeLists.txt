@@ -5,6 +5,9 @@ millrace_layer(backend
   USES base
   LIBRARIES PkgConfig::HWY)
 
+# Highway includes kernels.cc again and again, and the emulator replaces single objects.
+set_target_properties(millrace_backend PROPERTIES UNITY_BUILD OFF)
+
 # The tests also build these for the CPU, against an emulated runtime.
 set(cuda_sources
   attention.cu cuda_backend.cc cuda_link.cc gpu.cc kda.cu plain_product.cu product.cu queue.cc routing.cu rows.cu

@@ -13,7 +13,7 @@
 namespace millrace {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using Report = nlohmann::ordered_json;
 
 constexpr std::string_view kLabel = "SYNTHETIC STAND-IN, not the released model";
 
@@ -37,13 +37,13 @@ double total_of(const FullDepthResult& result, double LayerSeconds::*part) {
 }
 
 // Microseconds keep the line short.
-Json by_layer(const FullDepthResult& result, double LayerSeconds::*part) {
-  Json list = Json::array();
+Report by_layer(const FullDepthResult& result, double LayerSeconds::*part) {
+  Report list = Report::array();
   for (const LayerSeconds& layer : result.layers) list.push_back(std::llround(layer.*part * 1e6));
   return list;
 }
 
-Json stand_in_json(const StandIn& stand_in) {
+Report stand_in_json(const StandIn& stand_in) {
   const ModelConfig& config = stand_in.model.config;
   return {{"full_size", is_full_size(stand_in)},
           {"layers", config.layers()},
@@ -54,11 +54,11 @@ Json stand_in_json(const StandIn& stand_in) {
           {"pool_bytes", stand_in.pool_bytes()}};
 }
 
-Json settings_json(const FullDepthResult& result) {
+Report settings_json(const FullDepthResult& result) {
   const FullDepthCase& settings = result.settings;
   const MemoryBudgets& budgets = result.plan.budgets;
   return {{"memory_bytes", budgets.host_bytes},
-          {"gpu_memory_bytes", budgets.gpu_bytes ? Json(*budgets.gpu_bytes) : Json()},
+          {"gpu_memory_bytes", budgets.gpu_bytes ? Report(*budgets.gpu_bytes) : Report()},
           {"trunk_host_bytes", result.plan.trunk.host_bytes},
           {"trunk_disk_bytes", result.plan.trunk.disk_bytes},
           {"cache_slots", result.plan.cache_slots},
@@ -73,8 +73,8 @@ Json settings_json(const FullDepthResult& result) {
           {"warm_up_tokens", settings.warm_up_tokens}};
 }
 
-Json timed_json(const FullDepthResult& result) {
-  Json value = result_json(result.phase, result.drives);
+Report timed_json(const FullDepthResult& result) {
+  Report value = result_json(result.phase, result.drives);
   value.update({{"floor_seconds", result.phase.floor.seconds()},
                 {"floor_uploaded_bytes", result.work.uploaded_bytes},
                 {"attention_seconds", total_of(result, &LayerSeconds::attention)},
@@ -86,8 +86,8 @@ Json timed_json(const FullDepthResult& result) {
   return value;
 }
 
-Json draft_trial_json(const DraftTrial& trial) {
-  Json texts;
+Report draft_trial_json(const DraftTrial& trial) {
+  Report texts;
   for (const DraftedText& text : trial.texts) {
     texts[text.kind] = {{"auto_tokens_per_second", text.auto_tokens_per_second},
                         {"auto_widths", text.auto_widths},
@@ -114,7 +114,7 @@ std::string draft_trial_text(const DraftTrial& trial) {
                              ratio(trial.block_rows, trial.block_seconds) / plain, trial.block_rows);
 }
 
-std::pair<const char*, Json> outcome_json(const FullDepthResult& result) {
+std::pair<const char*, Report> outcome_json(const FullDepthResult& result) {
   if (result.drafts) return {"drafts", draft_trial_json(*result.drafts)};
   return {result.settings.times_prompt() ? "prompt" : "decode", timed_json(result)};
 }

@@ -17,7 +17,7 @@ std::string shell_word(const std::string& text) {
   return word + "'";
 }
 
-void print_plan(const SetupPlan& plan) {
+void print_setup_plan(const SetupPlan& plan) {
   std::string text;
   if (plan.mode)
     text = plan.mode == SetupMode::kFull ? "full: all weights\n" : "stream: the trunk, and experts as needed\n";
@@ -96,7 +96,7 @@ class SetupCommand final : public Command {
     if (!request_.installs_model && request_.repository) request_.drafters.resize(1);
     request_.packs = !omits_packs_;
     request_.measure_rate = measure_new_drive;
-    request_.on_plan = print_plan;
+    request_.on_plan = print_setup_plan;
     request_.progress = byte_progress;
     request_.notice = [](const std::string& line) { console().note(line); };
   }

@@ -12,7 +12,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr uint64_t kMaxConfigBytes = 16 * kMiB;
-constexpr size_t kMostTries = 3;
+constexpr size_t kMostHeaderTries = 3;
 
 bool passes_digest(const OriginFile& file, std::string_view content) {
   Digester digester(remote_file(file));
@@ -37,14 +37,14 @@ std::string config_text(const fs::path& root, const OriginFile& file, Repository
       fail("{} differs from the Hub's, so this may be another model; choose another --model-root", quote_path(path));
     }
   }
-  for (size_t tries = 0; tries < kMostTries; ++tries) {
+  for (size_t tries = 0; tries < kMostHeaderTries; ++tries) {
     text.clear();
     context.background.for_each(1, [&](size_t, const Cancellation& cancellation) {
       repository.read(remote_file(file), 0, file.size_bytes, keep, cancellation);
     });
     if (passes_digest(file, text)) return layout.fetched[file.name] = text;
   }
-  fail("'config.json' failed the Hub's checksum {} times; check HF_ENDPOINT and any proxy", kMostTries);
+  fail("'config.json' failed the Hub's checksum {} times; check HF_ENDPOINT and any proxy", kMostHeaderTries);
 }
 
 bool has_sound_header(const ShardFolder& folder, const OriginFile& shard) try {
@@ -121,7 +121,7 @@ RemoteLayout read_remote_layout(const fs::path& root, const Origin& origin, Repo
       layout.catalogue = read_catalogue(origin.repository, files, config, open);
       return layout;
     } catch (const Error&) {
-      if (unknown.empty() || tries == kMostTries) throw;
+      if (unknown.empty() || tries == kMostHeaderTries) throw;
     }
   }
 }

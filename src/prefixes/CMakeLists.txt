@@ -5,11 +5,11 @@ target_link_libraries(millrace_prefixes PRIVATE PkgConfig::CRYPTO)
 
 # A saved state is tied to the sources that computed it, so nobody has to remember a version number.
 add_custom_command(OUTPUT arithmetic_digest.inc
-  COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}/src" -DOUTPUT=arithmetic_digest.inc
+  COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}/src" "-DOUTPUT=${CMAKE_CURRENT_BINARY_DIR}/arithmetic_digest.inc"
           "-DPATTERNS=backend/*;model/*;draft/dense_layers.*;draft/draft_weights.*;draft/dspark*"
           "-DTOOLS=${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION} ${CMAKE_CUDA_COMPILER_VERSION}"
           -P "${PROJECT_SOURCE_DIR}/cmake/digest_sources.cmake"
-  DEPENDS millrace_backend millrace_model millrace_draft
+  DEPFILE "${CMAKE_CURRENT_BINARY_DIR}/arithmetic_digest.inc.d"
   VERBATIM)
 add_custom_target(arithmetic_digest DEPENDS arithmetic_digest.inc)
 add_dependencies(millrace_prefixes arithmetic_digest)

@@ -19,7 +19,7 @@ const char* stop_reason(Ending ending) {
 }
 
 // Here the input does not count what was cached.
-Object usage_object(const Usage& usage) {
+Object anthropic_usage(const Usage& usage) {
   return {{"input_tokens", usage.prompt_tokens - usage.cached_tokens},
           {"cache_creation_input_tokens", 0},
           {"cache_read_input_tokens", usage.cached_tokens},
@@ -68,12 +68,12 @@ class AnthropicMessages final : public Protocol {
       }
     }
     message_.update(ending_object(job.choices().front()));
-    message_["usage"] = usage_object(job.usage());
+    message_["usage"] = anthropic_usage(job.usage());
     return spell(message_);
   }
 
   std::string begin(const Job& job) override {
-    message_["usage"] = usage_object({job.ask().prompts.front().ids.size()});
+    message_["usage"] = anthropic_usage({job.ask().prompts.front().ids.size()});
     return named_event({{"type", "message_start"}, {"message", message_}});
   }
 
@@ -101,7 +101,7 @@ class AnthropicMessages final : public Protocol {
     return close_block() +
            named_event({{"type", "message_delta"},
                         {"delta", ending_object(job.choices().front())},
-                        {"usage", usage_object(job.usage())}}) +
+                        {"usage", anthropic_usage(job.usage())}}) +
            named_event({{"type", "message_stop"}});
   }
 

@@ -33,7 +33,7 @@ void read_message(const Field& field, std::vector<ChatMessage>& messages) {
 }
 
 // Tools that Anthropic would run itself have no schema, and are left out.
-void read_tools(const Field& body, ChatRequest& chat) {
+void read_anthropic_tools(const Field& body, ChatRequest& chat) {
   std::vector<Json> tools;
   for (const Field& tool : body["tools"].items()) {
     if (!tool["input_schema"].is_null() || tool["type"].is_null())
@@ -84,7 +84,7 @@ Ask read_anthropic_request(const Field& body, const ServedModel& model) {
   if (!system.content.empty() || !system.parts.empty()) chat.messages.push_back(std::move(system));
   if (body["messages"].required().items().empty()) fail("messages is empty; give at least one message");
   for (const Field& message : body["messages"].items()) read_message(message, chat.messages);
-  read_tools(body, chat);
+  read_anthropic_tools(body, chat);
   set_reasoning_effort(chat, read_effort(body));
   const Field format = body["output_format"].is_null() ? body["output_config"]["format"] : body["output_format"];
   if (!format.is_null()) {

@@ -26,6 +26,9 @@ millrace_layer(storage
   USES checkpoint hub
   LIBRARIES PkgConfig::XXHASH)
 
+# xxHash's macros would reach the other files.
+set_source_files_properties(checksum.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 add_subdirectory(downloads)
 add_subdirectory(packs)
 add_subdirectory(placement)

@@ -9,6 +9,7 @@
 #include "base/file.h"
 #include "base/file_lock.h"
 #include "base/system.h"
+#include "checkpoint/model_folder.h"
 #include "storage/checksum.h"
 #include "storage/packs/pack_file.h"
 
@@ -57,11 +58,6 @@ std::string read_start(const File& file, size_t size_bytes) {
   std::string bytes(size_bytes, '\0');
   file.read_at(0, std::as_writable_bytes(std::span(bytes)));
   return bytes;
-}
-
-bool is_absent(const std::filesystem::path& path) {
-  std::error_code error;
-  return std::filesystem::status(path, error).type() == std::filesystem::file_type::not_found;
 }
 
 // Adds the file's counts to `sum`, or returns why they are worthless. Throws where the file must be kept.

@@ -13,7 +13,7 @@ constexpr CharacterClasses U = kUpper;                                 // Lu, Lt
 constexpr CharacterClasses L = kLower;                                 // Ll
 constexpr CharacterClasses C = kUpper | kLower;                        // Lm, Lo
 constexpr CharacterClasses M = kUpper | kLower | kSymbol | kWordLead;  // Mn, Mc, Me
-constexpr CharacterClasses N = kNumber;                                // Nd, Nl, No
+constexpr CharacterClasses N = kNumeric;                               // Nd, Nl, No
 constexpr CharacterClasses O = kSymbol | kWordLead;                    // All others
 
 // Lasts until the next one begins.

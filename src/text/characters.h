@@ -12,7 +12,7 @@ inline constexpr CharacterClasses kHan = 1 << 0;
 // Letters and marks outside Han. Those without case are in both.
 inline constexpr CharacterClasses kUpper = 1 << 1;
 inline constexpr CharacterClasses kLower = 1 << 2;
-inline constexpr CharacterClasses kNumber = 1 << 3;
+inline constexpr CharacterClasses kNumeric = 1 << 3;
 inline constexpr CharacterClasses kSpace = 1 << 4;
 // CR and LF.
 inline constexpr CharacterClasses kLineBreak = 1 << 5;

@@ -82,7 +82,7 @@ class Splitter {
   size_t piece_end(size_t start) const {
     if (is(start, kHan)) return skip(start, kHan);
     if (const auto end = word_end(start)) return skip_contraction(*end);
-    if (is(start, kNumber)) return number_end(start);
+    if (is(start, kNumeric)) return number_end(start);
     return gap_end(start);
   }
 
@@ -90,9 +90,9 @@ class Splitter {
     if (const size_t end = skip_contraction(start); end > start) return end;
     const size_t letters = is(start, kWordLead) ? start + 1 : start;
     size_t end = letters;
-    while (!at_end(end) && !is(end, kSymbol | kNumber | kSpace)) ++end;
+    while (!at_end(end) && !is(end, kSymbol | kNumeric | kSpace)) ++end;
     if (end > letters) return end;
-    return is(start, kNumber) ? start + 1 : gap_end(start);
+    return is(start, kNumeric) ? start + 1 : gap_end(start);
   }
 
   size_t gap_end(size_t start) const {
@@ -123,7 +123,7 @@ class Splitter {
 
   size_t number_end(size_t start) const {
     size_t end = start;
-    while (end - start < kDigitsPerPiece && is(end, kNumber)) ++end;
+    while (end - start < kDigitsPerPiece && is(end, kNumeric)) ++end;
     return end;
   }
 

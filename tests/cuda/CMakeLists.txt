@@ -1,6 +1,7 @@
 # The CUDA backend, kernels included, built for the CPU. Its objects come before the real ones, which go unused.
 add_library(emulated_cuda OBJECT ${MILLRACE_CUDA_SOURCES} emulator/ptx.cc emulator/threads.cc)
 set_source_files_properties(${MILLRACE_CUDA_SOURCES} PROPERTIES LANGUAGE CXX)
+set_target_properties(emulated_cuda PROPERTIES UNITY_BUILD OFF)
 target_include_directories(emulated_cuda BEFORE PUBLIC emulator)
 # A fortified longjmp refuses to change stacks.
 target_compile_options(emulated_cuda PRIVATE -U_FORTIFY_SOURCE -fno-strict-aliasing -Wno-unknown-pragmas)

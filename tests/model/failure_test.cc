@@ -10,13 +10,13 @@ namespace {
 
 using testing::AnyOf;
 
-constexpr size_t kLayers = 4;
+constexpr size_t kFailingLayers = 4;
 constexpr size_t kContext = 12;
 
 class Failure : public testing::Test {
  protected:
   // Every row takes every expert, so no damage goes unseen.
-  Failure() : config_(narrow_config(kLayers, 2)) {
+  Failure() : config_(narrow_config(kFailingLayers, 2)) {
     config_.max_positions = kContext;
     synthesize_checkpoint(folder_.path(), {config_});
     catalogue_ = read_catalogue(folder_.path(), config_);
@@ -53,8 +53,8 @@ class Failure : public testing::Test {
     const auto router = [](size_t number) {
       return HasSubstr(fmt::format("NaN reached the router of layer {},", number));
     };
-    const std::string next =
-        layer + 1 == kLayers ? "the last layer or the head is damaged" : fmt::format("router of layer {},", layer + 1);
+    const std::string next = layer + 1 == kFailingLayers ? "the last layer or the head is damaged"
+                                                         : fmt::format("router of layer {},", layer + 1);
     return AllOf(AnyOf(router(layer), HasSubstr(next)), HasSubstr("NaN"), HasSubstr("; download or copy"));
   }
 
@@ -138,7 +138,7 @@ TEST_F(Failure, ACancelledPassStopsWithinALayerAndASnapshotMendsIt) {
     Sequence sequence = model.new_sequence();
     model.feed(sequence, slice(tokens_, 0, 3));
     const Sequence::Snapshot snapshot = sequence.snapshot();
-    for (size_t layer = 0; layer < kLayers; ++layer) {
+    for (size_t layer = 0; layer < kFailingLayers; ++layer) {
       const auto cancel = [&](const LayerReport& report) {
         EXPECT_LE(report.layer, layer);
         if (report.layer == layer) model.cancellation().request();

@@ -62,10 +62,10 @@ TEST(Characters, HaveTheClassSizesOfUnicode16) {
   };
   EXPECT_EQ(count(kHan, kHan), 99'030);
   EXPECT_EQ(count(kSpace, kSpace), 25);
-  EXPECT_EQ(count(kNumber, kNumber), 1911);
+  EXPECT_EQ(count(kNumeric, kNumeric), 1911);
   EXPECT_EQ(count(kUpper | kLower, kUpper), 1858 + 31);
   EXPECT_EQ(count(kUpper | kLower, kLower), 2258);
-  EXPECT_EQ(count(kSymbol | kSpace | kNumber, 0), 1858 + 31 + 2258 + 404 + 136'477);
+  EXPECT_EQ(count(kSymbol | kSpace | kNumeric, 0), 1858 + 31 + 2258 + 404 + 136'477);
 }
 
 TEST(Pieces, MatchTheGoldens) {

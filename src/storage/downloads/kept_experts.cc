@@ -18,7 +18,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr RecordFormat kFormat = {"MILLEXPT", 1, "delete it"};
+constexpr RecordFormat kExpertFormat = {"MILLEXPT", 1, "delete it"};
 constexpr uint64_t kRecordBytes = 52;
 constexpr std::string_view kIncomingName = "incoming";
 constexpr uint64_t kMostSpareBytes = 20'000'000'000;
@@ -82,7 +82,7 @@ size_t KeptExperts::room_in_experts() const {
 }
 
 bool KeptExperts::read(ExpertId id, std::span<std::byte> destination) const try {
-  RecordReader record(File::open(path_of(id)), kRecordBytes, kFormat);
+  RecordReader record(File::open(path_of(id)), kRecordBytes, kExpertFormat);
   const auto identity = record.take<uint64_t>();
   record.check(identity == layer_identities_[id.layer] || identity == 0 || layer_identities_[id.layer] == 0);
   record.check(record.take<uint32_t>() == id.layer);
@@ -118,7 +118,7 @@ void KeptExperts::make_room() {
 }
 
 void KeptExperts::keep(ExpertId id, std::span<const std::byte> bytes) {
-  RecordWriter record(kFormat);
+  RecordWriter record(kExpertFormat);
   record.put<uint64_t>(layer_identities_[id.layer]);
   record.put<uint32_t>(id.layer);
   record.put<uint32_t>(id.expert);

@@ -12,7 +12,7 @@
 namespace millrace {
 namespace {
 
-constexpr RecordFormat kFormat = {"MILLPACK", 1, "make it again"};
+constexpr RecordFormat kPackFormat = {"MILLPACK", 1, "make it again"};
 constexpr size_t kEntryBytes = 44;  // Without its name's letters.
 constexpr size_t kBlockEntryBytes = 9;
 constexpr size_t kFixedBytes = kRecordHeadBytes + 41;
@@ -93,7 +93,7 @@ std::string encode_pack_index(const PackIndex& index, uint32_t part) {
   uint64_t name_bytes = 0;
   for (const PackIndex::Entry& entry : index.entries) name_bytes += entry.name.size();
   const uint64_t size_bytes = record_bytes(index.entries.size(), name_bytes, index.blocks.size());
-  RecordWriter writer(kFormat);
+  RecordWriter writer(kPackFormat);
   writer.put<uint32_t>(size_bytes);
   writer.put<uint16_t>(part);
   writer.put<uint16_t>(index.parts);
@@ -126,7 +126,7 @@ PackPart read_pack_part(const std::filesystem::path& path) {
     file.read_at(kRecordHeadBytes, std::as_writable_bytes(std::span(&size_bytes, 1)));
   // A later version's field may mean something else, and the reader should get to say so.
   RecordReader reader(file, std::min<uint64_t>(std::max<uint64_t>(size_bytes, kFixedBytes), file.size_bytes()),
-                      kFormat);
+                      kPackFormat);
   PackPart part = take_part(reader);
   uint64_t end = part.index.data_offset;
   const std::vector<BlockPlace> places = block_places(part.index);
@@ -134,7 +134,7 @@ PackPart read_pack_part(const std::filesystem::path& path) {
     if (part.index.blocks[block].part == part.number) end += round_up(places[block].size_bytes, kPageBytes);
   }
   if (file.size_bytes() != end)
-    fail("{} is damaged: it has {} bytes, not {}; {}", quote_path(path), file.size_bytes(), end, kFormat.remedy);
+    fail("{} is damaged: it has {} bytes, not {}; {}", quote_path(path), file.size_bytes(), end, kPackFormat.remedy);
   return part;
 }
 

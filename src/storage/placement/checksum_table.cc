@@ -12,7 +12,7 @@
 namespace millrace {
 namespace {
 
-constexpr RecordFormat kFormat = {"MILLSUMS", 1, "run millrace index"};
+constexpr RecordFormat kTableFormat = {"MILLSUMS", 1, "run millrace index"};
 constexpr size_t kSamplesPerShard = 3;
 constexpr size_t kLeastEntryBytes = 24;
 
@@ -54,7 +54,7 @@ bool has_header(const ShardFolder& folder, const std::string& name, uint64_t che
 // Returns the name of the first shard that has changed, or nothing.
 std::string read_table(const ShardFolder& folder, const Catalogue& catalogue, const ExtentGrid& grid,
                        Checksums& checksums) {
-  RecordReader reader(folder.root() / kChecksumTableName, kFormat);
+  RecordReader reader(folder.root() / kChecksumTableName, kTableFormat);
   const bool has_same_cut = reader.take<uint32_t>() == grid.extent_bytes();
   std::string first_changed;
   for (size_t left = reader.take_count(kLeastEntryBytes); left > 0; --left) {
@@ -149,7 +149,7 @@ std::string encode_checksum_table(const Catalogue& catalogue, const ExtentGrid& 
     if (std::any_of(first, first + extents.size(), [](uint64_t sum) { return sum != kUnknownChecksum; }))
       known.push_back(shard);
   }
-  RecordWriter writer(kFormat);
+  RecordWriter writer(kTableFormat);
   writer.put<uint32_t>(grid.extent_bytes());
   writer.put<uint32_t>(known.size());
   for (const size_t shard : known) {

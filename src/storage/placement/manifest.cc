@@ -11,7 +11,8 @@
 namespace millrace {
 namespace {
 
-constexpr RecordFormat kFormat = {"MILLPLAC", 1, "copy the spare one from a millrace-* folder on one of its drives"};
+constexpr RecordFormat kManifestFormat = {"MILLPLAC", 1,
+                                          "copy the spare one from a millrace-* folder on one of its drives"};
 constexpr uint8_t kRawCodec = 0;
 constexpr uint8_t kPackedScalesCodec = 1;
 constexpr size_t kRangeBytes = 20;
@@ -142,7 +143,7 @@ uint64_t Manifest::bytes_on(size_t drive) const {
 }
 
 std::string encode_manifest(const Manifest& manifest) {
-  RecordWriter writer(kFormat);
+  RecordWriter writer(kManifestFormat);
   writer.put<uint64_t>(manifest.generation);
   writer.put<uint64_t>(manifest.id);
   writer.put<double>(manifest.copies);
@@ -171,7 +172,7 @@ std::string encode_manifest(const Manifest& manifest) {
 }
 
 Manifest read_manifest(const std::filesystem::path& path) {
-  RecordReader reader(path, kFormat);
+  RecordReader reader(path, kManifestFormat);
   const auto generation = reader.take<uint64_t>();
   const auto id = reader.take<uint64_t>();
   const auto copies = reader.take<double>();

@@ -8,9 +8,9 @@
 namespace millrace {
 namespace {
 
-constexpr RecordFormat kFormat = {"MILLRSRV", 1, "delete it"};
+constexpr RecordFormat kReservationFormat = {"MILLRSRV", 1, "delete it"};
 constexpr std::string_view kFolderName = "millrace.incoming";
-constexpr size_t kEntryBytes = 20;
+constexpr size_t kReservedEntryBytes = 20;
 
 }  // namespace
 
@@ -22,9 +22,9 @@ Reservation::Reservation(const PlacementFiles& files, size_t shard)
   try {
     const File file = File::open(path_);
     const uint64_t record_bytes = std::max(file.size_bytes(), uint64_t{sizeof next_extent_}) - sizeof next_extent_;
-    RecordReader record(file, record_bytes, kFormat);
+    RecordReader record(file, record_bytes, kReservationFormat);
     record.check(record.take<uint64_t>() == manifest.id);
-    for (size_t left = record.take_count(kEntryBytes); left > 0; --left) {
+    for (size_t left = record.take_count(kReservedEntryBytes); left > 0; --left) {
       const auto extent = record.take<uint64_t>();
       const auto id = record.take<uint64_t>();
       const auto placed = std::find_if(manifest.drives.begin(), manifest.drives.end(),
@@ -47,7 +47,7 @@ void Reservation::begin(Homes homes) {
   file_.reset();
   size_t count = 0;
   for (const auto& [extent, writes] : homes_) count += writes.size();
-  RecordWriter record(kFormat);
+  RecordWriter record(kReservationFormat);
   record.put<uint64_t>(files_.manifest.id);
   record.put<uint32_t>(count);
   for (const auto& [extent, writes] : homes_) {
