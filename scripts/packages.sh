@@ -29,6 +29,9 @@ lint    command:clang-format   clang-format        clang-format
 lint    command:clang-tidy     clang-tidy          llvm
 lint    command:shellcheck     shellcheck          shellcheck
 browser command:chromium       chromium            chromium
+fuzz    command:clang++        clang               llvm
+fuzz    apt-package:libclang-rt-dev libclang-rt-dev -
+disks   command:fio            fio                 fio
 shells  command:fish           fish                fish
 shells  command:zsh            zsh                 zsh
 package command:git            git                 git
@@ -47,6 +50,7 @@ is_installed() {
     compiler) [ -n "${CXX:-}" ] || have "$name" ;;
     library) pkg-config --exists "$name" 2>/dev/null ;;
     header-library) [ -f "/usr/include/$name" ] || [ -f "/usr/local/include/$name" ] || [ -f "/opt/homebrew/include/$name" ] ;;
+    package) dpkg-query --show --showformat '${Status}' "$name" 2>/dev/null | grep -q 'ok installed' ;;
     apt-*) ! have apt-get || is_installed "${1#apt-}" ;;
     linux-*) [ "$(uname -s)" != Linux ] || is_installed "${1#linux-}" ;;
     python) python3 -c "import $name" 2>/dev/null ;;

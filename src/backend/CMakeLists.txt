@@ -8,6 +8,11 @@ millrace_layer(backend
 # Highway includes kernels.cc again and again, and the emulator replaces single objects.
 set_target_properties(millrace_backend PROPERTIES UNITY_BUILD OFF)
 
+if(MILLRACE_SANITIZE MATCHES fuzzer)
+  # Clang would take over ten minutes to instrument them, and they parse nothing.
+  set_source_files_properties(cpu/kernels.cc PROPERTIES COMPILE_OPTIONS "-fno-sanitize=all;-O0")
+endif()
+
 # The tests also build these for the CPU, against an emulated runtime.
 set(cuda_sources
   attention.cu cuda_backend.cc cuda_link.cc gpu.cc kda.cu plain_product.cu product.cu queue.cc routing.cu rows.cu

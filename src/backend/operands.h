@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -80,6 +81,27 @@ struct ExpertWork {
   std::span<const uint32_t> input_rows;
   Rows output;  // One row for each input row.
 };
+
+// Calls run(round) with the experts' rows, at most `most_rows` at a time.
+template <typename Run>
+void for_each_round(std::span<const ExpertWork> experts, size_t most_rows, Run run) {
+  std::vector<ExpertWork> round;
+  size_t round_rows = 0;
+  for (const ExpertWork& expert : experts) {
+    for (size_t first = 0; first < expert.output.count; first += most_rows) {
+      const size_t count = std::min(most_rows, expert.output.count - first);
+      if (round_rows + count > most_rows) {
+        run(round);
+        round.clear();
+        round_rows = 0;
+      }
+      round.push_back({expert.gate, expert.up, expert.down, expert.input_rows.subspan(first, count),
+                       expert.output.rows(first, count)});
+      round_rows += count;
+    }
+  }
+  if (!round.empty()) run(round);
+}
 
 struct WeightedRow {
   uint32_t row = 0;

@@ -16,8 +16,9 @@ millrace_layer(server
     protocol.cc
     reply_writer.cc
     responses_request.cc
-    scheduler.cc
     routes.cc
+    scheduler.cc
+    token_routes.cc
   USES engine)
 target_link_libraries(millrace_server PRIVATE Boost::headers)
 

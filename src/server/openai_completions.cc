@@ -52,9 +52,7 @@ class OpenAiCompletions final : public ChoicesProtocol {
  private:
   std::vector<TokenId> read_prompt(const Field& prompt) const {
     if (prompt.is(Json::Type::kString)) return model_.tokenizer.encode(prompt.text(), false);
-    std::vector<TokenId> ids;
-    for (const Field& id : prompt.items()) ids.push_back(id.required().count(0, model_.vocab_size - 1).value_or(0));
-    return ids;
+    return read_token_ids(prompt, model_.vocab_size);
   }
 
   Object empty_choice(const Job* ends, size_t index) override {

@@ -84,6 +84,12 @@ Ask read_sampling(const Field& body, const ServedModel& model) {
           .streams = body["stream"].flag_or(false)};
 }
 
+std::vector<TokenId> read_token_ids(const Field& list, size_t vocab_size) {
+  std::vector<TokenId> ids;
+  for (const Field& id : list.items()) ids.push_back(id.required().count(0, vocab_size - 1).value_or(0));
+  return ids;
+}
+
 std::vector<std::string> read_stop_texts(const Field& stop) {
   std::vector<std::string> texts;
   for (const Field& text : stop.is(Json::Type::kString) ? std::vector{stop} : stop.items()) {
@@ -122,16 +128,15 @@ void set_chat(const ChatRequest& chat, const ServedModel& model, Ask& ask) {
 }
 
 std::vector<Delta> deltas_of(const Choice& choice) {
-  using Kind = ReplyEvent::Kind;
   const ChatMessage& message = choice.message;
   std::vector<Delta> deltas;
-  if (!message.reasoning.empty()) deltas.push_back({0, {Kind::kReasoning, message.reasoning}});
-  if (!message.content.empty()) deltas.push_back({0, {Kind::kContent, message.content}, choice.scores});
+  if (!message.reasoning.empty()) deltas.push_back({0, {ReplyEvent::Kind::kReasoning, message.reasoning}});
+  if (!message.content.empty()) deltas.push_back({0, {ReplyEvent::Kind::kContent, message.content}, choice.scores});
   for (size_t index = 0; index < message.tool_calls.size(); ++index) {
     const ToolCall& call = message.tool_calls[index];
-    deltas.push_back({0, {Kind::kToolCallBegin, call.name, index, call.id}});
-    deltas.push_back({0, {Kind::kToolCallArguments, call.arguments, index, call.id}});
-    deltas.push_back({0, {Kind::kToolCallEnd, "", index, call.id}});
+    deltas.push_back({0, {ReplyEvent::Kind::kToolCallBegin, call.name, index, call.id}});
+    deltas.push_back({0, {ReplyEvent::Kind::kToolCallArguments, call.arguments, index, call.id}});
+    deltas.push_back({0, {ReplyEvent::Kind::kToolCallEnd, "", index, call.id}});
   }
   return deltas;
 }

@@ -58,6 +58,7 @@ int64_t unix_seconds();
 std::string read_model_name(const Field& body, const ServedModel& model);
 // Sampling, penalties, bias and `stream`, by the names that all APIs share.
 Ask read_sampling(const Field& body, const ServedModel& model);
+std::vector<TokenId> read_token_ids(const Field& list, size_t vocab_size);
 std::vector<std::string> read_stop_texts(const Field& stop);
 // A declaration as the chat format has it, which is OpenAI's. Null parts are left out.
 Json declare_tool(const Field& name, const Field& description, const Field& parameters);

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "server/page.h"
+#include "server/token_routes.h"
 
 namespace millrace {
 namespace {
@@ -20,13 +21,16 @@ void expect_method(HttpExchange& exchange, std::string_view method) {
                   fmt::format("{} does not take {}; use {}", quote(exchange.path()), quote(exchange.method()), method));
 }
 
-Ask read_ask(HttpExchange& exchange, Protocol& protocol) {
+Json read_json(HttpExchange& exchange) {
   expect_method(exchange, "POST");
   const std::string_view encoding = exchange.header("Content-Encoding").value_or("identity");
   if (encoding != "identity")
     throw HttpError(415, fmt::format("the body is encoded as {}; send it plain", quote(encoding)));
-  const Json body = parse_json(exchange.read_body(), "the request");
-  return protocol.read(Field(body, "").required());
+  return parse_json(exchange.read_body(), "the request");
+}
+
+Ask read_ask(HttpExchange& exchange, Protocol& protocol) {
+  return protocol.read(Field(read_json(exchange), "").required());
 }
 
 void send_page(HttpExchange& exchange) {
@@ -93,6 +97,12 @@ int Routes::route(HttpExchange& exchange) {
     exchange.respond(200, kJson, spell({{"input_tokens", ask.prompts.front().ids.size()}}));
   } else if (path == "/v1/models" || path.starts_with("/v1/models/")) {
     describe_models(exchange);
+  } else if (path == "/tokenize" || path == "/detokenize") {
+    const auto answer = path == "/tokenize" ? tokenize_request : detokenize_request;
+    exchange.respond(200, kJson, spell(answer(Field(read_json(exchange), ""), model_.tokenizer)));
+  } else if (path == "/tokenizer_info") {
+    expect_method(exchange, "GET");
+    exchange.respond(200, kJson, spell(describe_tokenizer()));
   } else if (path == "/health") {
     expect_method(exchange, "GET");
     const Metrics::Figures figures = metrics_.figures();

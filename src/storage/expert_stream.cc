@@ -134,8 +134,10 @@ void ExpertStream::measure_lull(size_t layer, size_t pass_rows) {
 // Guessing deeper would only leave the least sure guess in flight when the demands arrive.
 size_t ExpertStream::experts_per_lull(size_t layer, size_t pass_rows) const {
   const Lull& lull = lulls_[layer];
-  if (lull.pass_rows != pass_rows) return options_.buffers;
-  const double experts = lull.seconds * scheduler_.bytes_per_second() / static_cast<double>(buffers_.buffer_bytes());
+  if (lull.pass_rows == 0) return options_.buffers;
+  // With drafts the width changes from pass to pass. A wider one computes longer, at most in proportion.
+  const double seconds = lull.seconds * std::max(ratio(pass_rows, lull.pass_rows), 1.0);
+  const double experts = seconds * scheduler_.bytes_per_second() / static_cast<double>(buffers_.buffer_bytes());
   return static_cast<size_t>(std::min(std::ceil(experts) + 1, static_cast<double>(options_.buffers)));
 }
 

@@ -7,8 +7,6 @@
 
 namespace millrace {
 
-using Type = Json::Type;
-
 Field Field::absent() {
   static const Json null;
   return {null, ""};
@@ -23,17 +21,17 @@ void Field::fail_type(std::string_view wanted) const {
   fail("{} is a JSON {}; make it {}", path(), name_of(value_->type), wanted);
 }
 
-void Field::expect(Type type, std::string_view wanted) const {
+void Field::expect(Json::Type type, std::string_view wanted) const {
   if (!is_null() && !is(type)) fail_type(wanted);
 }
 
 Field Field::operator[](std::string_view key) const {
-  expect(Type::kObject, "an object");
+  expect(Json::Type::kObject, "an object");
   return {(*value_)[key], path_.empty() ? std::string(key) : fmt::format("{}.{}", path_, key)};
 }
 
 std::vector<Field> Field::items() const {
-  expect(Type::kArray, "an array");
+  expect(Json::Type::kArray, "an array");
   std::vector<Field> fields;
   fields.reserve(value_->items.size());
   for (const Json& item : value_->items) fields.emplace_back(item, fmt::format("{}[{}]", path_, fields.size()));
@@ -41,7 +39,7 @@ std::vector<Field> Field::items() const {
 }
 
 std::vector<std::pair<std::string, Field>> Field::members() const {
-  expect(Type::kObject, "an object");
+  expect(Json::Type::kObject, "an object");
   std::vector<std::pair<std::string, Field>> fields;
   fields.reserve(value_->keys.size());
   for (const std::string& key : value_->keys)
@@ -50,17 +48,17 @@ std::vector<std::pair<std::string, Field>> Field::members() const {
 }
 
 const std::string& Field::text() const {
-  expect(Type::kString, "a string");
+  expect(Json::Type::kString, "a string");
   return value_->text;
 }
 
 bool Field::flag_or(bool fallback) const {
-  expect(Type::kBoolean, "true or false");
+  expect(Json::Type::kBoolean, "true or false");
   return is_null() ? fallback : value_->text == "true";
 }
 
 double Field::number_or(double fallback, double least, double most) const {
-  expect(Type::kNumber, "a number");
+  expect(Json::Type::kNumber, "a number");
   if (is_null()) return fallback;
   const double number = std::strtod(value_->text.c_str(), nullptr);
   if (!(number >= least && number <= most))

@@ -104,6 +104,14 @@ def test_echo_scores_token_ids_as_an_evaluation_harness_needs(tmp_path):
     assert scored_only["tokens"][1] == "bytes:\\xc8"
 
 
+def test_a_harness_can_borrow_the_tokenizer(server):
+    text = "Héllo [EOS]"
+    ids = server.call("/tokenize", {"prompt": text})["tokens"]
+    assert ids == tokenize(DEMO, text.encode()) and server.call("/detokenize", {"tokens": ids})["prompt"] == text
+    assert server.call("/tokenize", {"prompt": server.call("/tokenizer_info")["eos_token"]})["tokens"] == [1793]
+    server.call("/detokenize", {"tokens": [2048]}, status=400)
+
+
 def test_a_stop_token_is_scored_too(server):
     answer = server.call(COMPLETIONS, {"prompt": "a", "logprobs": 0, "logit_bias": {"1793": 100}})
     assert answer["choices"][0]["logprobs"]["tokens"] == ["[EOS]"] and answer["choices"][0]["text"] == ""

@@ -50,22 +50,7 @@ std::vector<Route> CpuBackend::route(const RouterWeights& weights, Rows logits) 
 }
 
 void CpuBackend::run_experts(std::span<const ExpertWork> experts, Rows input, GluCaps caps) {
-  std::vector<ExpertWork> round;
-  size_t round_rows = 0;
-  for (const ExpertWork& expert : experts) {
-    for (size_t first = 0; first < expert.output.count; first += kRoundRows) {
-      const size_t count = std::min(kRoundRows, expert.output.count - first);
-      if (round_rows + count > kRoundRows) {
-        run_expert_round(round, input, caps);
-        round.clear();
-        round_rows = 0;
-      }
-      round.push_back({expert.gate, expert.up, expert.down, expert.input_rows.subspan(first, count),
-                       expert.output.rows(first, count)});
-      round_rows += count;
-    }
-  }
-  if (!round.empty()) run_expert_round(round, input, caps);
+  for_each_round(experts, kRoundRows, [&](const auto& round) { run_expert_round(round, input, caps); });
 }
 
 void CpuBackend::run_expert_round(std::span<const ExpertWork> experts, Rows input, GluCaps caps) {

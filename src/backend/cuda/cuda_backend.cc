@@ -67,22 +67,7 @@ std::vector<Route> CudaBackend::route_beside(const RouterWeights& weights, Rows 
 void CudaBackend::run_experts(std::span<const ExpertWork> experts, Rows input, GluCaps caps) {
   if (experts.empty()) return;
   const size_t most_rows = std::clamp<size_t>(kRoundScratchFloats / 2 / experts.front().gate.rows, 1, kMaxRoundRows);
-  std::vector<ExpertWork> round;
-  size_t round_rows = 0;
-  for (const ExpertWork& expert : experts) {
-    for (size_t first = 0; first < expert.output.count; first += most_rows) {
-      const size_t count = std::min(most_rows, expert.output.count - first);
-      if (round_rows + count > most_rows) {
-        run_expert_round(round, input, caps);
-        round.clear();
-        round_rows = 0;
-      }
-      round.push_back({expert.gate, expert.up, expert.down, expert.input_rows.subspan(first, count),
-                       expert.output.rows(first, count)});
-      round_rows += count;
-    }
-  }
-  if (!round.empty()) run_expert_round(round, input, caps);
+  for_each_round(experts, most_rows, [&](const auto& round) { run_expert_round(round, input, caps); });
 }
 
 void CudaBackend::run_expert_round(std::span<const ExpertWork> experts, Rows input, GluCaps caps) {

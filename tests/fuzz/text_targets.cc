@@ -1,0 +1,124 @@
+// The parsers of text, requests and replies.
+#include <nlohmann/json.hpp>
+
+#include "server/protocol.h"
+#include "server/reply_writer.h"
+#include "support/files.h"
+#include "targets.h"
+
+namespace millrace {
+namespace {
+
+// Its first 256 ids are the bytes.
+const Tokenizer& byte_tokenizer() {
+  static const Tokenizer tokenizer = Tokenizer::load(golden_path("tiny"));
+  return tokenizer;
+}
+
+// The first bytes stand for the markers.
+constexpr std::string_view kReply =
+    "hm\4think\5\3response\5hi é\4response\5\3tools\5\3call tool=\"f\" index=\"1\"\5\3argument key=\"a\" "
+    "type=\"string\"\5"
+    "x\"\4argument\5\3argument key=\"b\" type=\"number\"\5[1]\4argument\5\4call\5\3call tool=\"g\"\5\3json\5{}\4json\5"
+    "\4call\5\4tools\5\4message\5";
+
+// Answers the request with this reply, whole and streamed.
+void answer(Protocol& protocol, Ask ask, std::string_view reply) {
+  if (ask.prompts.empty() ||
+      std::any_of(ask.prompts.begin(), ask.prompts.end(), [](const auto& each) { return each.ids.empty(); }))
+    return;
+  Job job(std::move(ask));
+  const std::vector<float> logits(byte_tokenizer().vocab_size());
+  for (size_t choice = 0; choice < job.ask().choices(); ++choice) {
+    ReplyWriter writer(job, choice, byte_tokenizer(), 1);
+    size_t position = job.ask().prompt_of(choice).ids.size();
+    for (const uint8_t byte : choice < 2 ? reply : "") {
+      const TokenId token = byte < 6 ? 256 + byte : byte;
+      if (position % 16 == 0) writer.on_prediction(position, token, logits);
+      ++position;
+      if (writer.wants_more()) writer.on_token(token);
+    }
+    job.finish(choice, writer.finish({}));
+  }
+  if (!job.ask().streams) return require(Object::accept(protocol.whole(job)), "an answer is JSON");
+  protocol.begin(job);
+  std::string content;
+  for (const Delta& delta : job.wait(0).deltas) {
+    require(!find_invalid_utf8(delta.event.text), "a delta is whole characters");
+    if (delta.choice == 0 && delta.event.kind == ReplyEvent::Kind::kContent) content += delta.event.text;
+    protocol.add(job, delta);
+    protocol.keep_alive({});
+  }
+  require(content == job.choices().front().message.content, "a stream adds up to the answer");
+  protocol.end(job);
+}
+
+using MakeProtocol = std::unique_ptr<Protocol> (*)(const ServedModel&);
+
+void serve(MakeProtocol make, std::string_view body, std::string_view reply) {
+  const ServedModel model{"model", byte_tokenizer(), byte_tokenizer().vocab_size()};
+  const std::unique_ptr<Protocol> protocol = make(model);
+  answer(*protocol, protocol->read(Field(parse_json(body, "the request"), "")), reply);
+}
+
+FuzzTarget request_target(const char* name, MakeProtocol make, const std::string& fields) {
+  const std::string shared =
+      R"(,"temperature":1,"top_p":0.5,"top_k":2,"seed":-1,"logit_bias":{"5":1},"model":"m","stream":)";
+  return {name, {"{" + fields + shared + "true}", "{" + fields + shared + "false}"}, [make](std::string_view input) {
+            serve(make, input, kReply);
+          }};
+}
+
+void parse_reply(std::string_view input) {
+  for (const MakeProtocol make : {make_openai_chat, make_openai_responses, make_anthropic_messages}) {
+    serve(
+        make,
+        fmt::format(
+            R"({{"messages":[{{"role":"user"}}],"input":"","stop":["aab","éa"],"thinking":{{"type":"enabled"}},"stream":{}}})",
+            input.size() % 2 == 0),
+        input);
+  }
+}
+
+void parse_tokenizer_file(const char* name, std::string_view input) {
+  static const TemporaryFolder folder;
+  for (const char* file : {"tiktoken.model", "tokenizer_config.json"})
+    write_bytes(folder / file,
+                std::string_view(file) == name ? std::string(input) : read_bytes(golden_path("tiny") / file));
+  const Tokenizer tokenizer = Tokenizer::load(folder.path());
+  constexpr std::string_view kText = "Hello, wörld<|open|>  aaaa\n";
+  require(tokenizer.decode(tokenizer.encode(kText, true)) == kText, "a text comes back from its tokens");
+}
+
+}  // namespace
+
+std::vector<FuzzTarget> text_targets() {
+  return {
+      {"ranks",
+       {read_bytes(golden_path("tiny/tiktoken.model"))},
+       [](std::string_view input) { parse_tokenizer_file("tiktoken.model", input); }},
+      {"special_tokens",
+       {read_bytes(golden_path("tiny/tokenizer_config.json"))},
+       [](std::string_view input) { parse_tokenizer_file("tokenizer_config.json", input); }},
+      {"reply", {std::string(kReply), std::string(kReply) + "a"}, parse_reply},
+      request_target("chat", make_openai_chat,
+                     R"("messages":[{"role":"developer","content":[{"type":"text","text":"a"}]},
+        {"role":"assistant","reasoning_content":"r","tool_calls":[{"id":"1","function":{"name":"f","arguments":"{\"a\":1}"}}]},
+        {"role":"tool","tool_call_id":"1","content":"b"}],"tools":[{"function":{"name":"f"}}],"n":2,"stop":["i e"],
+        "tool_choice":{"function":{"name":"f"}},"response_format":{"type":"json_schema","json_schema":{"schema":{}}},
+        "top_logprobs":2,"reasoning_effort":"medium","parallel_tool_calls":false,"stream_options":{"include_usage":true})"),
+      request_target("completions", make_openai_completions,
+                     R"("prompt":["aé",[1,300]],"echo":true,"logprobs":2,"n":2,"stop":"ls","max_tokens":0)"),
+      request_target("responses", make_openai_responses, R"("instructions":"i","input":[{"role":"user","content":"a"},
+        {"type":"reasoning","summary":[{"text":"r"}]},{"type":"function_call","call_id":"1","name":"f","arguments":"{}"},
+        {"type":"function_call_output","call_id":"1","output":"b"}],"tools":[{"type":"function","name":"f","parameters":{}}],
+        "tool_choice":{"name":"f"},"text":{"format":{"type":"json_schema","schema":{}}},"top_logprobs":1,"metadata":{"a":1})"),
+      request_target("messages", make_anthropic_messages, R"("system":"s","messages":[{"role":"assistant","content":[
+        {"type":"thinking","thinking":"t"},{"type":"tool_use","id":"1","name":"f","input":{}}]},{"role":"user","content":[
+        {"type":"tool_result","tool_use_id":"1","content":"b"},{"type":"text","text":"a"}]}],"stop_sequences":["z"],
+        "tools":[{"name":"f","input_schema":{}}],"tool_choice":{"type":"tool","name":"f"},
+        "thinking":{"type":"enabled","budget_tokens":9},"output_config":{"format":{"schema":{}}})"),
+  };
+}
+
+}  // namespace millrace
