@@ -39,7 +39,8 @@ void check_model_root(const std::filesystem::path& root) {
   std::error_code error;
   const auto status = std::filesystem::status(root, error);
   constexpr const char* kRemedy =
-      "point --model-root at the folder that holds config.json and the shards, or run millrace setup";
+      "point --model-root at the folder that holds config.json and the shards, or run millrace setup (--demo runs a "
+      "toy)";
   if (status.type() == std::filesystem::file_type::not_found) {
     fail("the model folder {} does not exist; {}", quote_path(root), kRemedy);
   }

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <csignal>
 
 #include "checkpoint/model_folder.h"
@@ -20,7 +22,13 @@ Cancellation stop_request;
 // The first signal lets the pass end, so that it can be saved. The second does not wait.
 void stop_on_signals() {
   struct sigaction action {};
-  action.sa_handler = [](int) { (stop_request.requested() ? interruption() : stop_request).request(); };
+  action.sa_handler = [](int) {
+    if (stop_request.requested()) return interruption().request();
+    stop_request.request();
+    // A pass can take a minute, and the console is not for a signal's handler.
+    constexpr std::string_view kNote = "stopping after this pass; a second signal does not wait\n";
+    [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, kNote.data(), kNote.size());
+  };
   action.sa_flags = SA_RESTART;
   for (const int signal : {SIGINT, SIGTERM}) ::sigaction(signal, &action, nullptr);
 }

@@ -1,3 +1,5 @@
+#include <set>
+
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/drive_option.h"
@@ -98,7 +100,10 @@ class SetupCommand final : public Command {
     request_.measure_rate = measure_new_drive;
     request_.on_plan = print_setup_plan;
     request_.progress = byte_progress;
-    request_.notice = [](const std::string& line) { console().note(line); };
+    // Placing and packing each look at the drives.
+    request_.notice = [said = std::make_shared<std::set<std::string>>()](const std::string& line) {
+      if (said->insert(line).second) console().note(line);
+    };
   }
 
   SetupRequest request_;

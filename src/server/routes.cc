@@ -26,7 +26,9 @@ Json read_json(HttpExchange& exchange) {
   const std::string_view encoding = exchange.header("Content-Encoding").value_or("identity");
   if (encoding != "identity")
     throw HttpError(415, fmt::format("the body is encoded as {}; send it plain", quote(encoding)));
-  return parse_json(exchange.read_body(), "the request");
+  // Windows begins the files that it saves with a byte-order mark.
+  const std::string body = exchange.read_body();
+  return parse_json(std::string_view(body).substr(body.starts_with("\xef\xbb\xbf") ? 3 : 0), "the request");
 }
 
 Ask read_ask(HttpExchange& exchange, Protocol& protocol) {

@@ -42,6 +42,7 @@ def test_it_takes_what_ordinary_clients_send(server):
     assert message_of(answer)["content"] == ANSWER
     expected = chat_ids(DEMO, [("system", "Be brief."), ("user", QUESTION)], reasoning_effort="high")
     assert answer["usage"]["prompt_tokens"] == len(expected)
+    server.call(COMPLETIONS, '{"prompt": "a", "max_tokens": 1}'.encode("utf-8-sig"))
     either = {"name": "pick", "parameters": {"anyOf": [{"type": "object"}, {"type": "null"}]}}
     server.chat(QUESTION, tools=[{"type": "function", "function": either}], max_tokens=1)
 

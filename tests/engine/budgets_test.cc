@@ -4,6 +4,7 @@
 #include "checkpoint/synth.h"
 #include "engine/generator.h"
 #include "storage/emulated_drive.h"
+#include "support/backends.h"
 #include "support/checkpoints.h"
 #include "support/fake_gpu.h"
 #include "support/files.h"
@@ -121,6 +122,28 @@ TEST_F(Budgets, ChangeNoBitOnAGpu) {
     }
   }
   EXPECT_EQ(tiers_seen.size(), 4U);
+}
+
+TEST_F(Budgets, ADrafterMayUseAHeadThatStreamsBetweenPasses) {
+  const auto head_times_embedding = [&](Engine& engine) {
+    const ModelConfig& config = engine.config();
+    const auto memory = engine.backend().allocate((config.hidden_width + config.vocab_size) * sizeof(float));
+    const Rows input = Rows::dense(memory->address(), 1, config.hidden_width);
+    const Rows output = Rows::dense(input.row(1), 1, config.vocab_size);
+    engine.model().embed(std::span(tokens_).first(1), input);
+    engine.model().head().multiply(input, output);
+    return download_rows(engine.backend(), output);
+  };
+  const Table expected = head_times_embedding(*open({kAmple}));
+  for (const MemoryBudgets& budgets : {budgets_for(0), budgets_for(0, 10), budgets_for(4000, 10)}) {
+    const auto engine = open(budgets);
+    one_token(*engine);
+    const ReadCounters before = engine->read_counters();
+    EXPECT_TRUE(same_bits(head_times_embedding(*engine), expected));
+    const ReadCounters reads = engine->read_counters() - before;
+    EXPECT_GT(reads.trunk_bytes_read + reads.trunk_bytes_uploaded, 0U);
+    EXPECT_TRUE(gives_expected_logits(*engine));
+  }
 }
 
 // A matrix that is multiplied out of the listed order would still be right, but would throw away what was read ahead.

@@ -6,6 +6,7 @@
 #include "storage/emulated_striping.h"
 #include "storage/placement/drive_folder.h"
 #include "storage/placement/planner.h"
+#include "storage/placement/reservation.h"
 
 namespace millrace {
 namespace {
@@ -236,6 +237,18 @@ TEST(StoredSamples, VersionOneOpensAndGivesBackItsShards) {
   for (const std::string& name : list_folder(samples / "indexed")) {
     EXPECT_TRUE(read_bytes(copy / "moved" / name) == read_bytes(samples / "indexed" / name)) << name;
   }
+}
+
+TEST(StoredSamples, AReservationOfVersionOneGoesOn) {
+  const TemporaryFolder copy;
+  fs::copy(golden_path("../formats/placement-1"), copy.path(), fs::copy_options::recursive);
+  fs::copy(golden_path("../formats/reservation-1"), copy / "moved", fs::copy_options::recursive);
+  DiskAccess disk;
+  const PlacementFiles files(copy / "moved", {}, disk, [](const std::string&) {});
+  const Reservation reservation(files, 0);
+  ASSERT_EQ(reservation.homes().size(), 2U);
+  EXPECT_EQ(reservation.homes().at(1).at(1).page, 30U);
+  EXPECT_EQ(reservation.next_extent(), 1U);
 }
 
 }  // namespace
