@@ -45,9 +45,9 @@ Word word_at(std::string_view bytes, size_t offset) {
 
 // A copy of a sample in which one file is replaced, opened as a run would open it.
 std::function<void(std::string_view)> opener(const std::string& sample, const std::string& file,
-                                             std::string (*wrap)(std::string_view)) {
+                                             const std::function<std::string(std::string_view)>& wrap) {
   return [=](std::string_view input) {
-    const fs::path root = scratch() / file;
+    const fs::path root = scratch() / ("model-with-" + file);
     if (!fs::exists(root)) fs::copy(formats(sample), root);
     write_bytes(root / file, wrap(input));
     open_stored_model(root, {}, [](const std::string&) {});
@@ -104,8 +104,8 @@ std::string packed_scales() {
 std::vector<FuzzTarget> file_targets() {
   const std::string shard = read_bytes(formats("placement-1/indexed/model-00001-of-000002.safetensors"));
   const std::string pack = read_bytes(formats("packs-1/bf16-layer-000.pack"));
-  const auto with_data = [](std::string_view header) {
-    return word(header.size()) + std::string(header) + std::string(16 * kKiB, 0);
+  const auto with_data = [data = shard.substr(8 + word_at<uint64_t>(shard, 0))](std::string_view header) {
+    return word(header.size()) + std::string(header) + data;
   };
   const auto as_is = [](std::string_view bytes) { return std::string(bytes); };
   const auto record = [](std::string_view name) { return unsealed(read_bytes(formats(name))); };
