@@ -21,6 +21,8 @@ millrace_layer(server
     token_routes.cc
   USES engine)
 target_link_libraries(millrace_server PRIVATE Boost::headers)
+# Boost 1.74 would otherwise use std::result_of, which libc++ has removed.
+target_compile_definitions(millrace_server PRIVATE BOOST_ASIO_HAS_STD_INVOKE_RESULT)
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page.html)
 file(READ page.html page)
