@@ -101,5 +101,5 @@ def test_mixed_requests_all_get_their_own_answers_in_flat_memory():
         until(lambda: server.call("/health") == {"status": "ok", "running": 0, "waiting": 0})
         assert "failed" not in server.log()
     print("peak memory after each quarter:", peaks)
-    # A sanitizer holds on to what is freed.
-    assert peaks[-1] <= 1.1 * peaks[0] or "ASAN_OPTIONS" in os.environ or "TSAN_OPTIONS" in os.environ
+    # The caches fill in the first half. A sanitizer holds on to what is freed.
+    assert peaks[-1] <= 1.1 * peaks[1] or "ASAN_OPTIONS" in os.environ or "TSAN_OPTIONS" in os.environ
