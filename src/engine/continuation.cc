@@ -73,6 +73,7 @@ void Continuation::recover() {
   pass_ = {};
   drawn_.clear();
   captures_.clear();
+  prompt_logits_.clear();
   context_.tokens.clear();
   context_.sequence.restore({});
   reuse_saved_prefix();
