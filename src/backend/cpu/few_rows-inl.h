@@ -13,9 +13,9 @@ namespace millrace::HWY_NAMESPACE {
 
 // Up to this many rows, decoding again for each tile of rows is quicker than storing a decoded tile.
 template <typename Decoder>
-constexpr size_t kMaxDirectRows = std::is_same_v<Decoder, PackedDecoder>   ? 2 * kTileRows
+constexpr size_t kMaxDirectRows = HWY_TARGET == HWY_AVX3 ? (std::is_same_v<Decoder, PackedDecoder> ? kTileRows : 8)
+                                  : std::is_same_v<Decoder, PackedDecoder> ? 2 * kTileRows
                                   : !std::is_same_v<Decoder, Mxfp4Decoder> ? 3 * kTileRows
-                                  : HWY_TARGET == HWY_AVX3                 ? 2 * kTileRows
                                   : kHas32Registers                        ? 4
                                                                            : 2;
 

@@ -11,6 +11,8 @@ namespace millrace {
 
 // Products decode this many columns at a time, and packed inputs are padded to a multiple of it.
 inline constexpr size_t kGroupColumns = 32;
+// Part of the order of summation: changing it changes the logits' last bits.
+inline constexpr size_t kSegmentColumns = 512;
 // The most input rows and weight rows of one call of Kernels::multiply.
 inline constexpr size_t kMaxBlockRows = 132;
 inline constexpr size_t kMaxPanelOutputs = 96;
@@ -24,9 +26,10 @@ constexpr size_t kda_scratch_floats(size_t head_width) { return head_width * (he
 struct Kernels {
   const char* instruction_set;
 
-  // Reorders rows to meet weights of this format as they are decoded. `packed` is aligned to 64 bytes.
+  // Reorders rows to meet weights of this format as they are decoded. `packed` is aligned to 64 bytes. Whole
+  // segments may be packed apart, each at `rows` times its first column.
   void (*pack)(WeightFormat format, Rows input, float* packed);
-  // output = input . weights^T, for an input of output.count rows that was packed in one call.
+  // output = input . weights^T, for a packed input of output.count rows.
   void (*multiply)(const Matrix& weights, const float* packed, Rows output);
   // output += input . weights, over the first output.width columns. F32 and BF16 weights only.
   void (*add_transposed_product)(const Matrix& weights, Rows input, Rows output);

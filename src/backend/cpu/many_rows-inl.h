@@ -45,53 +45,83 @@ HWY_NOINLINE void decode_tile(const Matrix& weights, TileWeights<Decoder>& HWY_R
   decode_group<Decoder>(last, 0, decoded);
 }
 
-// Fetches the weights of a coming tile, a cache line for each call of step(), so that the misses overlap arithmetic.
-struct TilePrefetch {
-  const std::byte* first_row;
-  size_t row_bytes;
-  size_t lines;
+// The tiles that are decoded together, and that share each tile of input rows while it is in the first-level cache.
+// AVX-512 would otherwise ask the second level for more than it can give.
+constexpr size_t kBandTiles = HWY_TARGET == HWY_AVX3 ? 2 : 1;
+constexpr size_t kBandOutputs = kBandTiles * kTileOutputs;
+constexpr size_t kDecodedTileFloats = kTileOutputs * kSegmentColumns;
+
+// What is fetched ahead, a cache line of each kind for each call of step(), so that the misses overlap arithmetic.
+struct Fetches {
+  // A coming band's weights.
+  const std::byte* first_row = nullptr;
+  size_t row_bytes = 0;
+  size_t lines = 0;
   size_t line = 0;
+  // The next segment's inputs, for the second-level cache.
+  const float* inputs = nullptr;
+  const float* inputs_end = nullptr;
 
   HWY_INLINE void step() {
-    if (line >= lines) return;
-    prefetch(first_row, line % kTileOutputs * row_bytes + line / kTileOutputs * kCacheLineBytes);
-    ++line;
+    if (line < lines) {
+      prefetch(first_row, line % kBandOutputs * row_bytes + line / kBandOutputs * kCacheLineBytes);
+      ++line;
+    }
+    if (kBandTiles > 1 && inputs < inputs_end) {
+      __builtin_prefetch(inputs, 0, 2);
+      inputs += kCacheLineBytes / sizeof(float);
+    }
   }
 };
 
+// With 32 registers, GCC would load a third of a tile's inputs again for each output.
+HWY_INLINE Vector held(Vector vector) { return kHas32Registers ? in_register(vector) : vector; }
+
 template <size_t kRows>
-HWY_INLINE void multiply_tile(const float* decoded, const float* packed, size_t groups, TilePrefetch& coming,
+HWY_INLINE void multiply_tile(const float* decoded, const float* packed, size_t groups, Fetches& fetches,
                               float* totals) {
   const Wide d;
   TileSums<kRows> sums;
   for (size_t group = 0; group < groups; ++group) {
-    coming.step();
+    fetches.step();
     MILLRACE_UNROLL
     for (size_t index = 0; index < kGroupVectors; ++index, decoded += kTileOutputs * kLanes, packed += kRows * kLanes) {
       Vector inputs[kRows];
       MILLRACE_UNROLL
-      for (size_t row = 0; row < kRows; ++row) inputs[row] = hn::Load(d, packed + row * kLanes);
+      for (size_t row = 0; row < kRows; ++row) inputs[row] = held(hn::Load(d, packed + row * kLanes));
       MILLRACE_UNROLL
       for (size_t output = 0; output < kTileOutputs; ++output) {
-        const Vector weight = hn::Load(d, decoded + output * kLanes);
+        const Vector weight = held(hn::Load(d, decoded + output * kLanes));
         MILLRACE_UNROLL
         for (size_t row = 0; row < kRows; ++row)
-          sums.sums[row][output] = hn::MulAdd(weight, inputs[row], sums.sums[row][output]);
+          sums.sums[row][output] = held(hn::MulAdd(weight, inputs[row], sums.sums[row][output]));
       }
     }
   }
   sums.add_to(totals, kMaxPanelOutputs);
 }
 
-// Runs one decoded tile past all the rows: whole tiles of them, then the rest as a smaller one.
+struct Band {
+  const float* decoded;
+  size_t tiles;
+  size_t groups;
+};
+
+// Runs a decoded band past all the rows: whole tiles of them, then the rest as a smaller one.
 template <size_t kRows = kTileRows>
-HWY_NOINLINE void multiply_decoded(const float* decoded, const float* packed, size_t groups, size_t rows,
-                                   TilePrefetch coming, float* totals) {
-  for (; rows >= kRows; rows -= kRows, packed += kRows * groups * kGroupColumns, totals += kRows * kMaxPanelOutputs) {
-    multiply_tile<kRows>(decoded, packed, groups, coming, totals);
+HWY_NOINLINE void multiply_band(const Band& band, const float* packed, size_t rows, Fetches& shared_fetches,
+                                float* totals) {
+  const size_t input_floats = kRows * band.groups * kGroupColumns;
+  Fetches fetches = shared_fetches;
+  for (; rows >= kRows; rows -= kRows, packed += input_floats, totals += kRows * kMaxPanelOutputs) {
+    for (size_t tile = 0; tile < (kBandTiles > 1 ? band.tiles : 1); ++tile) {
+      multiply_tile<kRows>(band.decoded + tile * kDecodedTileFloats, packed, band.groups, fetches,
+                           totals + tile * kTileOutputs);
+    }
   }
+  shared_fetches = fetches;
   if constexpr (kRows > 1) {
-    if (rows > 0) multiply_decoded<kRows - 1>(decoded, packed, groups, rows, coming, totals);
+    if (rows > 0) multiply_band<kRows - 1>(band, packed, rows, shared_fetches, totals);
   }
 }
 
@@ -99,27 +129,35 @@ template <typename Decoder>
 void multiply_from_tiles(const Matrix& weights, const float* packed, size_t rows, float* totals) {
   constexpr size_t kAheadOutputs = 2 * kTileOutputs;
   constexpr size_t kSegmentBytes = kSegmentGroups * Decoder::kGroupBytes;
-  alignas(64) float decoded[kTileOutputs * kSegmentColumns];
+  alignas(64) float decoded[kBandTiles * kDecodedTileFloats];
   TileWeights<Decoder> tiles[kMaxPanelOutputs / kTileOutputs];
   for (size_t first_output = 0; first_output < weights.rows; first_output += kTileOutputs)
     tiles[first_output / kTileOutputs] = TileWeights<Decoder>(weights, first_output, 1);
   const size_t groups = divide_up(weights.columns, kGroupColumns);
+  const auto inputs_at = [&](size_t group) { return packed + std::min(group, groups) * kGroupColumns * rows; };
+  // One line more for each row, since a segment need not start on a line.
+  Fetches fetches{.row_bytes = weights.row_bytes(), .lines = kBandOutputs * (kSegmentBytes / kCacheLineBytes + 1)};
   for (size_t first_group = 0; first_group < groups; first_group += kSegmentGroups) {
     const size_t end_group = std::min(groups, first_group + kSegmentGroups);
-    for (size_t first_output = 0; first_output < weights.rows; first_output += kTileOutputs) {
+    fetches.inputs = inputs_at(end_group < groups ? end_group : 0);
+    fetches.inputs_end = inputs_at((end_group < groups ? end_group : 0) + kSegmentGroups);
+    for (size_t first_output = 0; first_output < weights.rows; first_output += kBandOutputs) {
       const bool wraps = first_output + kAheadOutputs >= weights.rows;
       const Matrix ahead = weights.row_range((first_output + kAheadOutputs) % weights.rows, 1);
       const size_t ahead_group = std::min(wraps ? end_group : first_group, groups - 1);
       if constexpr (std::is_same_v<Decoder, Mxfp4Decoder>) {
-        for (size_t output = 0; output < kTileOutputs; ++output)
+        for (size_t output = 0; output < kBandOutputs; ++output)
           prefetch(ahead.scales, output * weights.row_scale_bytes() + ahead_group);
       }
-      // One line more for each row, since a segment need not start on a line.
-      const TilePrefetch coming{ahead.values + ahead_group * Decoder::kGroupBytes, weights.row_bytes(),
-                                kTileOutputs * (kSegmentBytes / kCacheLineBytes + 1)};
-      decode_tile<Decoder>(weights, tiles[first_output / kTileOutputs], first_group, end_group, decoded);
-      multiply_decoded(decoded, packed + first_group * kGroupColumns * rows, end_group - first_group, rows, coming,
-                       totals + first_output);
+      fetches.first_row = ahead.values + ahead_group * Decoder::kGroupBytes;
+      fetches.line = 0;
+      const Band band{decoded, std::min(kBandTiles, divide_up(weights.rows - first_output, kTileOutputs)),
+                      end_group - first_group};
+      for (size_t tile = 0; tile < band.tiles; ++tile) {
+        decode_tile<Decoder>(weights, tiles[first_output / kTileOutputs + tile], first_group, end_group,
+                             decoded + tile * kDecodedTileFloats);
+      }
+      multiply_band(band, inputs_at(first_group), rows, fetches, totals + first_output);
     }
   }
 }

@@ -14,17 +14,6 @@ namespace millrace::HWY_NAMESPACE {
 
 static_assert(kGroupColumns == kPackedGroupColumns);
 
-// Keeps GCC from loading a vector twice, or copying it from one register to another.
-template <typename V>
-HWY_INLINE V in_register(V vector) {
-#if HWY_TARGET == HWY_AVX2
-  auto raw = vector.raw;
-  asm("" : "+x"(raw));
-  vector.raw = raw;
-#endif
-  return vector;
-}
-
 struct PackedDecoder {
   static constexpr size_t kGroupBytes = kPackedGroupBytes;
 

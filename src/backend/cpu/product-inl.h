@@ -12,6 +12,7 @@
 
 #include "backend/cpu/few_rows-inl.h"
 #include "backend/cpu/many_rows-inl.h"
+#include "backend/cpu/mxfp4_one_row-inl.h"
 #include "backend/cpu/packed_one_row-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -67,6 +68,9 @@ template <typename Decoder>
 void multiply_as(const Matrix& weights, const float* packed, size_t rows, float* totals) {
   if (std::is_same_v<Decoder, PackedDecoder> && rows == 1) {
     multiply_one_row_by_packed(weights, packed, totals);
+  } else if (std::is_same_v<Decoder, Mxfp4Decoder> && HWY_TARGET == HWY_AVX3 && rows == 1 &&
+             weights.columns % kSegmentColumns == 0) {
+    multiply_one_row_by_mxfp4(weights, packed, totals);
   } else if (rows <= kMaxDirectRows<Decoder> && weights.columns % kGroupColumns == 0) {
     multiply_from_registers<Decoder>(weights, packed, rows, totals);
   } else {

@@ -15,8 +15,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace millrace::HWY_NAMESPACE {
 
-// Part of the order of summation: changing it changes the logits' last bits.
-constexpr size_t kSegmentColumns = 512;
 constexpr size_t kSegmentGroups = kSegmentColumns / kGroupColumns;
 
 // A tile's sums fill the registers.

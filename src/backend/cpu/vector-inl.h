@@ -24,6 +24,17 @@ using Vector = hn::Vec<Wide>;
 constexpr size_t kLanes = hn::MaxLanes(Wide());
 constexpr bool kHas32Registers = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON;
 
+// Keeps GCC from loading a vector twice, or copying it from one register to another.
+template <typename V>
+HWY_INLINE V in_register(V vector) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  auto raw = vector.raw;
+  asm("" : "+v"(raw));
+  vector.raw = raw;
+#endif
+  return vector;
+}
+
 // Calls step(tag, index) for whole vectors, then for single lanes. The split depends on `count` alone.
 template <typename Step>
 HWY_INLINE void for_each_vector(size_t count, Step step) {
