@@ -26,22 +26,28 @@ ThreadPool::ThreadPool(size_t threads, const Cancellation& cancellation) : cance
 ThreadPool::~ThreadPool() { stop(); }
 
 void ThreadPool::stop() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  work_posted_.notify_all();
+  stopping_ = true;
+  work_posted_.wake();
   for (std::thread& worker : workers_) worker.join();
 }
 
 template <typename Condition>
-void ThreadPool::wait_until(std::condition_variable& signal, Condition condition) {
+void ThreadPool::Signal::wait_until(Condition condition) {
   // Yielding here would hand a whole time slice to any other busy program.
   for (const Stopwatch spin; spin.seconds() < kSpinSeconds;) {
     if (condition()) return;
   }
-  std::unique_lock lock(mutex_);
-  signal.wait(lock, condition);
+  std::unique_lock lock(mutex);
+  ++sleepers;
+  changed.wait(lock, condition);
+  --sleepers;
+}
+
+void ThreadPool::Signal::wake() {
+  if (sleepers == 0) return;
+  // One that has counted itself holds the lock until it waits.
+  { const std::lock_guard lock(mutex); }
+  changed.notify_all();
 }
 
 void ThreadPool::for_each(size_t count, const Task& task) {
@@ -55,38 +61,34 @@ void ThreadPool::for_each(size_t count, const Task& task) {
   task_ = &task;
   count_ = count;
   unfinished_ = count;
-  {
-    const std::lock_guard lock(mutex_);
-    unclaimed_ = count;
-  }
-  work_posted_.notify_all();
+  unclaimed_ = static_cast<ptrdiff_t>(count);
+  work_posted_.wake();
   run_tasks(0);
-  wait_until(work_finished_, [this] { return unfinished_ == 0; });
-  if (failed_.exchange(false)) std::rethrow_exception(std::exchange(failure_, nullptr));
+  work_finished_.wait_until([this] { return unfinished_ == 0; });
+  if (failed_) {
+    failed_ = false;
+    std::rethrow_exception(std::exchange(failure_, nullptr));
+  }
 }
 
 void ThreadPool::work(size_t worker) {
   while (!stopping_) {
-    wait_until(work_posted_, [this] { return unclaimed_ > 0 || stopping_; });
+    work_posted_.wait_until([this] { return unclaimed_ > 0 || stopping_; });
     run_tasks(worker);
   }
 }
 
 void ThreadPool::run_tasks(size_t worker) {
-  for (size_t left = unclaimed_; left > 0;) {
-    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+  size_t done = 0;
+  for (ptrdiff_t left = unclaimed_--; left > 0; left = unclaimed_--, ++done) {
     try {
       cancellation_.throw_if_requested();
-      if (!failed_) (*task_)(count_ - left, worker);
+      if (!failed_) (*task_)(count_ - static_cast<size_t>(left), worker);
     } catch (...) {
       if (!failed_.exchange(true)) failure_ = std::current_exception();
     }
-    if (--unfinished_ == 0 && worker != 0) {
-      const std::lock_guard lock(mutex_);
-      work_finished_.notify_one();
-    }
-    left = unclaimed_;
   }
+  if (done > 0 && (unfinished_ -= done) == 0) work_finished_.wake();
 }
 
 }  // namespace millrace

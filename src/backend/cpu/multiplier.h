@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "backend/cpu/kernels.h"
 #include "base/host_memory.h"
@@ -17,7 +18,7 @@ struct Product {
 // Spreads products over threads. Tasks split the outputs and never a sum.
 class Multiplier {
  public:
-  Multiplier(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
+  Multiplier(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool), workers_(pool.size()) {}
 
   // The products are independent, and share rounds of tasks so that small ones still occupy every thread.
   void run(std::span<const Product> products);
@@ -29,11 +30,30 @@ class Multiplier {
     size_t packed_offset = 0;
   };
 
-  void run_blocks(std::span<const Block> blocks, size_t packed_count);
+  // Some of a block's input columns, or of its outputs.
+  struct Part {
+    uint32_t block = 0;
+    uint32_t first = 0;
+    uint32_t count = 0;
+  };
+
+  struct alignas(64) Worker {
+    uint64_t packed_round = 0;
+  };
+
+  void run_blocks(size_t packed_count);
+  void run_one_row(const Product& product, size_t packed_count);
+  void pack_blocks();
+  void cut_into_panels();
+  void multiply_panel(const Part& panel, const float* packed) const;
 
   const Kernels& kernels_;
   ThreadPool& pool_;
   HostMemory packed_;
+  std::vector<Block> blocks_;
+  std::vector<Part> parts_;
+  std::vector<Worker> workers_;
+  uint64_t round_ = 0;
 };
 
 }  // namespace millrace
