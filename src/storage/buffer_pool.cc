@@ -14,6 +14,7 @@ struct BufferPool::Shelf {
   size_t buffer_bytes = 0;
   std::mutex mutex;
   std::vector<std::unique_ptr<HostMemory>> free;
+  size_t held = 0;
 };
 
 BufferPool::BufferPool(size_t buffer_bytes) : shelf_(std::make_shared<Shelf>()) { shelf_->buffer_bytes = buffer_bytes; }
@@ -38,21 +39,23 @@ void BufferPool::stock(size_t count, const Preparation& prepare) const {
 
 void BufferPool::trim(size_t count) const {
   const std::lock_guard lock(shelf_->mutex);
-  if (shelf_->free.size() > count) shelf_->free.resize(count);
+  shelf_->free.resize(std::min(shelf_->free.size(), count - std::min(count, shelf_->held)));
 }
 
 std::shared_ptr<HostMemory> BufferPool::take() const {
+  std::unique_lock lock(shelf_->mutex);
   std::unique_ptr<HostMemory> buffer;
-  {
-    const std::lock_guard lock(shelf_->mutex);
-    if (!shelf_->free.empty()) {
-      buffer = std::move(shelf_->free.back());
-      shelf_->free.pop_back();
-    }
+  if (shelf_->free.empty()) {
+    buffer = std::make_unique<HostMemory>(shelf_->buffer_bytes);
+  } else {
+    buffer = std::move(shelf_->free.back());
+    shelf_->free.pop_back();
   }
-  if (!buffer) buffer = std::make_unique<HostMemory>(shelf_->buffer_bytes);
+  ++shelf_->held;
+  lock.unlock();
   return {buffer.release(), [shelf = shelf_](HostMemory* returned) {
-            const std::lock_guard lock(shelf->mutex);
+            const std::lock_guard returning(shelf->mutex);
+            --shelf->held;
             shelf->free.emplace_back(returned);
           }};
 }

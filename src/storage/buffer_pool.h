@@ -19,7 +19,7 @@ class BufferPool {
   // Makes this many buffers ready ahead of need. `prepare` sees each, on the calling thread.
   using Preparation = std::function<void(const HostMemory&)>;
   void stock(size_t count, const Preparation& prepare = {}) const;
-  // Frees all but this many of the buffers that nobody holds.
+  // Frees buffers that nobody holds, until no more than `count` exist.
   void trim(size_t count) const;
 
  private:

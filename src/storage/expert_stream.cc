@@ -34,7 +34,7 @@ ExpertStream::ExpertStream(const ModelConfig& config, const Catalogue& catalogue
       lulls_(config.layers()),
       usage_(config) {
   counters_.drives.resize(scheduler.drive_counters().size());
-  buffers_.trim(spare_buffers());
+  buffers_.trim(most_buffers());
   buffers_.stock(std::min({options.buffers, kStockedBuffers, spare_buffers()}));
 }
 
@@ -254,15 +254,15 @@ void ExpertStream::hand_down(ExpertKey key, const std::function<void(const std::
   cache_.offer(key, {buffer, buffer->bytes().first(expert_layout(config_.moe).size_bytes)});
 }
 
-size_t ExpertStream::spare_buffers() const {
+size_t ExpertStream::most_buffers() const {
   // No more than two layers are ever under way.
   const size_t layers = std::min<size_t>(2, config_.layers() - config_.dense_layers);
-  return std::min(options_.buffers, layers * config_.moe.experts) + options_.cache_slots - cache_.policy().size();
+  return std::min(options_.buffers, layers * config_.moe.experts) + options_.cache_slots;
 }
 
 void ExpertStream::resize_cache(size_t slots) {
   if (std::exchange(options_.cache_slots, slots) != slots) cache_.resize(slots);
-  buffers_.trim(spare_buffers());
+  buffers_.trim(most_buffers());
 }
 
 void ExpertStream::take_all_memory() const { buffers_.stock(spare_buffers()); }

@@ -75,7 +75,7 @@ class ExpertStream {
   const CachePolicy& cache_policy() const { return cache_.policy(); }
   const BufferPool& pool() const { return buffers_; }
   // How many buffers the reads and the cache's empty slots may yet take.
-  size_t spare_buffers() const;
+  size_t spare_buffers() const { return most_buffers() - cache_.policy().size(); }
 
   // Between passes. The memory of evicted experts goes back to the system.
   void resize_cache(size_t slots);
@@ -101,6 +101,7 @@ class ExpertStream {
     double seconds = 0;
   };
 
+  size_t most_buffers() const;
   std::vector<ExpertDemand> count_demands(std::span<const uint32_t> chosen) const;
   void settle_guesses(size_t layer, std::vector<uint32_t>& missed);
   void drop_guesses();

@@ -106,5 +106,16 @@ TEST(BufferPool, NeverHandsOutABufferThatIsStillHeld) {
   EXPECT_EQ(pool.take()->data(), address);
 }
 
+TEST(BufferPool, ItsLimitCountsTheBuffersThatAreHeld) {
+  const BufferPool pool(kPageBytes);
+  const auto pin = std::make_shared<int>();
+  pool.stock(5, [&](const HostMemory& buffer) { buffer.set_pin(pin); });
+  const std::array held = {pool.take(), pool.take()};
+  for (const auto& [limit, left] : {std::pair{6, 5}, {3, 3}, {0, 2}}) {
+    pool.trim(limit);
+    EXPECT_EQ(pin.use_count() - 1, left);
+  }
+}
+
 }  // namespace
 }  // namespace millrace
