@@ -226,7 +226,7 @@ TEST_P(Attend, ManyHeads) {
 
 TEST_P(Attend, TheReleasedWidths) {
   const float64::Attention attention = random_attention({2, 128, 64, 128}, 512);
-  check_attention(attention, {random_context(attention, {1, 2, 50, 127, 128, 129, 140})});
+  check_attention(attention, {random_context(attention, {1, 2, 3, 4, 50, 127, 128, 129, 140})});
 }
 
 TEST_P(Attend, ScoresBeyondTheRangeOfExp) {

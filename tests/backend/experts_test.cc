@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "rig.h"
 
@@ -97,6 +98,18 @@ TEST_P(Experts, TiesGoToTheLowerNumber) {
   logits[30] = 50;
   logits[31] = 60;
   EXPECT_THAT(chosen(logits, no_bias, 1), ElementsAre(30));
+}
+
+TEST_P(Experts, AmongManyTheBestMayBeNeighboursOrTied) {
+  for (const size_t experts : {896, 2500}) {
+    Floats logits(experts, -1);
+    std::vector<uint32_t> expected(16);
+    std::iota(expected.begin(), expected.end(), 0);
+    EXPECT_EQ(chosen(logits, Floats(experts), 16), expected);
+    std::iota(expected.begin() + 4, expected.end(), experts - 12);
+    std::fill(logits.end() - 12, logits.end(), 1);
+    EXPECT_EQ(chosen(logits, Floats(experts), 16), expected);
+  }
 }
 
 TEST_P(Experts, TheBiasChoosesButDoesNotWeigh) {

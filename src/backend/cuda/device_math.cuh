@@ -15,7 +15,14 @@ __device__ inline uint32_t lane_index() { return threadIdx.x % kWarpLanes; }
 __device__ inline uint32_t warp_index() { return threadIdx.x / kWarpLanes; }
 __device__ inline float* row_of(const Rows& rows, size_t row) { return rows.data + row * rows.stride; }
 
-// How a kernel starts if it has no weights to fetch early.
+// By a whole block, before begin_kernel(). A short kernel would otherwise wait for memory once for each thing it reads.
+__device__ inline void prefetch_floats(const float* values, size_t count) {
+  constexpr uint32_t kLineFloats = 32;
+  for (size_t first = threadIdx.x * kLineFloats; first < count; first += blockDim.x * kLineFloats)
+    prefetch_line(values + first);
+}
+
+// How a kernel starts, unless it has weights to copy early.
 __device__ inline void begin_kernel() {
   release_next_kernel();
   await_earlier_kernels();

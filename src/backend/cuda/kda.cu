@@ -160,10 +160,14 @@ class Cells {
 };
 
 __global__ void __launch_bounds__(kThreads, 1) run_heads(const __grid_constant__ Kda kda) {
-  begin_kernel();
   auto* steps = reinterpret_cast<Step*>(shared_memory());
   const Head head{kda, kda.sequences[blockIdx.y], blockIdx.x, static_cast<uint32_t>(kda.weights.head_width),
                   static_cast<uint32_t>(kda.weights.conv_taps - 1)};
+  prefetch_floats(head.matrix(), head.width * (head.width + 3 * head.kept_rows));
+  prefetch_floats(kda.weights.decay_bias + head.column_of(0), head.width);
+  for (uint32_t part = 0; part < 3 * kda.weights.conv_taps; ++part)
+    prefetch_floats(kda.weights.conv + head.column_of(part), head.width);
+  begin_kernel();
   const KdaSequence& sequence = head.sequence;
   const bool has_columns = warp_index() * kWarpLanes / kColumnThreads < head.width;
   Cells cells;

@@ -32,6 +32,9 @@ __device__ inline void await_earlier_kernels() {
 #endif
 }
 
+// Starts to bring the 128 bytes around this address into the L2 cache.
+__device__ inline void prefetch_line(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
 // Starts to copy an aligned 16 or 4 bytes into shared memory, or zeros if `valid_bytes` is 0.
 template <int kBytes>
 __device__ inline void start_copy(void* shared, const void* global, uint32_t valid_bytes) {

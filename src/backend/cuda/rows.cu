@@ -145,6 +145,7 @@ struct Norm {
 };
 
 __global__ void __launch_bounds__(kMaxRowThreads) normalize_rows(const __grid_constant__ Norm norm) {
+  prefetch_floats(norm.weight, norm.input.width);
   begin_kernel();
   const auto width = static_cast<uint32_t>(norm.input.width);
   const float* input = row_of(norm.input, blockIdx.x);
@@ -177,6 +178,7 @@ struct Mix {
 
 // Two sums for each source, then the sources' scores and their shares.
 __global__ void __launch_bounds__(kMaxRowThreads) mix_rows(const __grid_constant__ Mix mix) {
+  prefetch_floats(mix.query, mix.output.width);
   begin_kernel();
   const auto width = static_cast<uint32_t>(mix.output.width);
 #pragma unroll 3

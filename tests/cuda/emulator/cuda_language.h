@@ -63,7 +63,11 @@ inline uint32_t __reduce_max_sync(uint32_t /*lanes*/, uint32_t value) {
   return std::ranges::max(millrace::emulator::meet_warp({value}))[0];
 }
 
-inline uint32_t __reduce_min_sync(uint32_t lanes, uint32_t value) { return ~__reduce_max_sync(lanes, ~value); }
+inline uint32_t __reduce_add_sync(uint32_t /*lanes*/, uint32_t value) {
+  uint32_t sum = 0;
+  for (const auto& words : millrace::emulator::meet_warp({value})) sum += words[0];
+  return sum;
+}
 
 inline uint32_t __ballot_sync(uint32_t /*lanes*/, bool yes) {
   uint32_t votes = 0;

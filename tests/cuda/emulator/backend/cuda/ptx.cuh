@@ -10,6 +10,7 @@ inline uint32_t held_for_warp(uint32_t value) { return value; }
 inline void* held_shared_memory() { return shared_memory(); }
 inline void release_next_kernel() {}
 inline void await_earlier_kernels() {}
+inline void prefetch_line(const void* /*global*/) {}
 
 template <int kBytes>
 void start_copy(void* shared, const void* global, uint32_t valid_bytes) {
