@@ -129,12 +129,28 @@ void ExpertRelay::request(size_t layer, std::span<const uint32_t> chosen) {
 }
 
 void ExpertRelay::start_layer(std::span<const uint32_t> chosen) {
+  settle_early_transfers(chosen);
+  send_one_ahead(chosen);
   for (const uint32_t expert : stream_.prepare(layer_, chosen, &cache_.policy()))
     resident_.push_back({expert, cache_.address(cache_.slot_of({layer_, expert}))});
-  settle_early_transfers(chosen);
   // With a warm cache the link has more to do than the drives, so it goes first.
   send_what_is_at_hand();
   tend_link();
+}
+
+// The caches and the drives take as long to hear of a layer as the link takes for most of an expert.
+void ExpertRelay::send_one_ahead(std::span<const uint32_t> chosen) {
+  if (begun_.size() >= most_early_ || cache_.free_slots() == 0) return;
+  for (const uint32_t expert : chosen) {
+    const Landed* held = stream_.find_cached({layer_, expert});
+    if (held == nullptr || find_begun(expert) != begun_.end()) continue;
+    begun_.push_back(begin_transfer({expert, *held}));
+    return upload(begun_.back(), expert_bytes_);
+  }
+}
+
+std::vector<ExpertRelay::Transfer>::iterator ExpertRelay::find_begun(uint32_t expert) {
+  return std::find_if(begun_.begin(), begun_.end(), [&](const Transfer& other) { return other.expert == expert; });
 }
 
 void ExpertRelay::settle_early_transfers(std::span<const uint32_t> chosen) {
@@ -191,8 +207,7 @@ void ExpertRelay::send_what_is_at_hand() {
 }
 
 void ExpertRelay::send(const LandedExpert& landed) {
-  const auto early =
-      std::find_if(begun_.begin(), begun_.end(), [&](const Transfer& other) { return other.expert == landed.expert; });
+  const auto early = find_begun(landed.expert);
   Transfer transfer = early != begun_.end() ? std::move(*early) : begin_transfer(landed);
   if (early != begun_.end()) begun_.erase(early);
   if (transfer.bytes_sent < expert_bytes_) {

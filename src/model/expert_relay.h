@@ -48,6 +48,8 @@ class ExpertRelay final : public ExpertSupply {
   };
 
   void start_layer(std::span<const uint32_t> chosen);
+  void send_one_ahead(std::span<const uint32_t> chosen);
+  std::vector<Transfer>::iterator find_begun(uint32_t expert);
   void settle_early_transfers(std::span<const uint32_t> chosen);
   Transfer begin_transfer(const LandedExpert& landed);
   void upload(Transfer& transfer, size_t most_bytes);

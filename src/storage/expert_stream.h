@@ -49,6 +49,7 @@ class ExpertStream {
 
   // A caller with a cache of its own, `above`, takes the same steps one by one. No expert is then in both caches.
 
+  const Landed* find_cached(ExpertKey key) const { return cache_.find(key); }
   // request(), but for starting the reads. It also lets `above` observe the layer, and returns those that it holds.
   std::vector<uint32_t> prepare(size_t layer, std::span<const uint32_t> chosen, CachePolicy* above);
   // The caller still has `lent_buffers` of those that it took and that are not cached.
