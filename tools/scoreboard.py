@@ -16,7 +16,7 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 PAGE = REPOSITORY / "docs" / "performance.md"
 BUILD = REPOSITORY / os.environ.get("MILLRACE_BUILD_DIR", "build")
 MILLRACE, TARGETS = BUILD / "millrace", BUILD / "millrace-targets"
-FURTHER_CASES = "drafts,drafts-small-gpu,clients-8,clients-32,context-1k,context-10k,context-100k"
+FURTHER_CASES = "drafts,drafts-small-gpu,small-gpu,uncached,clients-8,clients-32,context-1k,context-10k,context-100k"
 
 
 def output_of(*command: object) -> str:
@@ -46,22 +46,23 @@ def on_its_device(result: Any, text: str) -> str:
 
 def drafts_table(results: dict[str, Any]) -> str:
     rows = []
-    for case, trunk in (("drafts", "Resident"), ("drafts-small-gpu", "24 GB")):
+    for case, plain_case, trunk in (("drafts", "uncached", "Resident"), ("drafts-small-gpu", "small-gpu", "24 GB")):
         trial = results[case]["drafts"]
-        plain = 1 / trial["width_seconds"][0]
+        plain = results[plain_case]["decode"]["tokens_per_second"]
+        rows.append([trunk, f"plain (`{plain_case}`)", f"{plain:.2f}", "", ""])
         for kind, text in trial["texts"].items():
             speed, fixed = text["auto_tokens_per_second"], text["fixed_tokens_per_second"]
             best = f"{speed / max(fixed):.1%} of width {fixed.index(max(fixed))}"
             rows.append([trunk, kind, f"{speed:.2f}", f"{speed / plain:.2f}x", best])
         speed = trial["block_rows"] / trial["block_seconds"]
         rows.append([trunk, f"predictable, {trial['block_rows']} rows", f"{speed:.2f}", f"{speed / plain:.2f}x", ""])
-    headings = ["Trunk", "Text", "Tokens/s", "Over its pass with no drafts", "Against the best fixed width"]
+    headings = ["Trunk", "Text", "Tokens/s", "Over plain decoding", "Against the best fixed width"]
     return on_its_device(results["drafts"], table(headings, rows))
 
 
-def decode_table(results: dict[str, Any], prefix: str) -> str:
+def decode_table(results: dict[str, Any], *prefixes: str) -> str:
     rows = []
-    cases = sorted((case for case in results if case.startswith(prefix)), key=len)
+    cases = sorted((case for case in results if case.startswith(prefixes)), key=len)
     for case in cases:
         decode, state_bytes = results[case]["decode"], results[case]["settings"]["sequence_bytes"]
         speeds = [f"{decode['tokens_per_second']:.2f}", f"{decode['tokens'] / decode['floor_seconds']:.2f}"]
@@ -80,7 +81,9 @@ def further_results(saved: Path | None) -> dict[str, Any]:
 def full_depth_table() -> str:
     report = tool("gpu_targets", "--device", "cuda")
     device = re.findall(r"GPU \d+ \(.*?\)", report)[0]
-    return f"On {device}:\n\n" + "\n".join(line for line in report.splitlines() if line.startswith("|"))
+    rows = "\n".join(line for line in report.splitlines() if line.startswith("|"))
+    profiles = re.findall(r"^((?:resident|argodrive) \(.*\n).*\n((?:  .*\n)+)", report, re.MULTILINE)
+    return f"On {device}:\n\n{rows}\n\n```text\n{''.join(map(''.join, profiles))}```"
 
 
 def sections(options: argparse.Namespace) -> dict[str, Callable[[], str]]:
@@ -102,7 +105,7 @@ def sections(options: argparse.Namespace) -> dict[str, Callable[[], str]]:
         "gpu-kernels": lambda: f"```text\n{output_of(BUILD / 'millrace-gpu-targets')}\n```",
         "full-depth": full_depth_table,
         "gpu-drafts": lambda: drafts_table(further_results(options.results)),
-        "gpu-batching": lambda: decode_table(further_results(options.results), "clients"),
+        "gpu-batching": lambda: decode_table(further_results(options.results), "uncached", "clients"),
         "gpu-context": lambda: decode_table(further_results(options.results), "context"),
     }
 
