@@ -25,11 +25,20 @@ OutputFile::OutputFile(std::filesystem::path path) {
   if (std::filesystem::is_regular_file(path, ignored) && ::access(path.c_str(), W_OK) == 0) {
     earlier_output_ = std::move(path);
   } else {
+    const bool is_new = !std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
     file_ = File::create(path);
+    if (is_new) created_.reset(new std::filesystem::path(std::move(path)));
   }
 }
 
+void OutputFile::Remover::operator()(std::filesystem::path* path) const {
+  std::error_code ignored;
+  if (!path->empty()) std::filesystem::remove(*path, ignored);
+  delete path;
+}
+
 std::optional<File> OutputFile::open() && {
+  if (created_) created_->clear();
   if (earlier_output_) return File::create(*earlier_output_);
   return std::move(file_);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,12 +15,17 @@ namespace millrace {
 class OutputFile {
  public:
   OutputFile() = default;
-  // Fails if it cannot be written.
+  // Fails if it cannot be written. A file that this creates is removed again unless it is opened.
   explicit OutputFile(std::filesystem::path path);
 
   std::optional<File> open() &&;
 
  private:
+  struct Remover {
+    void operator()(std::filesystem::path* path) const;
+  };
+
+  std::unique_ptr<std::filesystem::path, Remover> created_;
   std::optional<std::filesystem::path> earlier_output_;
   std::optional<File> file_;
 };

@@ -86,7 +86,9 @@ class ServeCommand final : public Command {
     limits_.draft_width = options_.draft_width;
     access_.hosts.push_back(http_.host);
     Metrics metrics(engine->drives());
-    Scheduler scheduler(*engine, tokenizer, limits_, metrics, options_.engine.notice);
+    Scheduler scheduler(*engine, tokenizer, limits_, metrics, options_.engine.notice, [](const std::string& line) {
+      line.empty() ? console().clear_status() : console().show_status(line);
+    });
     Routes routes({options_.is_demo ? "millrace-demo" : "kimi-k3", tokenizer, config.vocab_size}, config.max_positions,
                   access_, keep_alive_seconds_, scheduler, metrics);
     // Its threads use all of the above.

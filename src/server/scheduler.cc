@@ -16,6 +16,7 @@ constexpr size_t kMostPromptRowsBesideDecoding = 2048;
 constexpr double kDecodingShare = 0.25;
 // A prompt waits for another to save this many tokens that they share. Fewer cost less than a further pass.
 constexpr size_t kTokensWorthWaitingFor = 1024;
+constexpr double kQuietPassSeconds = 0.5;
 constexpr double kUsageIntervalSeconds = 60;
 constexpr auto kIdleWait = std::chrono::milliseconds(100);
 
@@ -44,8 +45,13 @@ struct Scheduler::Running {
 };
 
 Scheduler::Scheduler(Engine& engine, const Tokenizer& tokenizer, const SchedulerLimits& limits, Metrics& metrics,
-                     Notice log)
-    : engine_(engine), tokenizer_(tokenizer), limits_(limits), metrics_(metrics), log_(std::move(log)) {
+                     Notice log, Notice status)
+    : engine_(engine),
+      tokenizer_(tokenizer),
+      limits_(limits),
+      metrics_(metrics),
+      log_(std::move(log)),
+      status_(std::move(status)) {
   if (const auto end_of_sequence = tokenizer.special_id("[EOS]")) stop_tokens_.push_back(*end_of_sequence);
 }
 
@@ -53,15 +59,14 @@ Scheduler::~Scheduler() = default;
 
 std::shared_ptr<Job> Scheduler::submit(Ask ask) {
   for (const ChatPrompt& prompt : ask.prompts) {
-    check_prompt(engine_.config(),
-                 std::span(prompt.ids).first(std::min(prompt.ids.size(), engine_.config().max_positions)));
     try {
-      check_prompt(engine_.config(), prompt.ids);
+      check_tokens(engine_.config(), {}, prompt.ids.size());
       engine_.rows_per_pass(prompt.ids.size());
     } catch (const Error& error) {
       // Clients know these words, and shorten their history when they see them.
       throw HttpError(400, fmt::format("prompt is too long: {}", error.what()), "context_length_exceeded");
     }
+    check_prompt(engine_.config(), prompt.ids);
   }
   const std::lock_guard lock(mutex_);
   if (is_closed_) throw shutting_down();
@@ -106,8 +111,9 @@ bool Scheduler::step() {
   if (!running_.empty()) pass(choose_turns(most_rows));
   retire();
   publish();
-  if (now_seconds() - saved_usage_seconds_ > kUsageIntervalSeconds && pass_seconds_ > 0 && running_.empty()) {
+  if (has_unsaved_usage_ && running_.empty() && now_seconds() - saved_usage_seconds_ > kUsageIntervalSeconds) {
     engine_.save_usage();
+    has_unsaved_usage_ = false;
     saved_usage_seconds_ = now_seconds();
   }
   return !running_.empty() || !waiting_.empty();
@@ -226,20 +232,27 @@ std::vector<Scheduler::Running*> Scheduler::choose_turns(size_t most_rows) {
 void Scheduler::pass(const std::vector<Running*>& members) {
   std::vector<Turn> turns;
   size_t prompts = 0;
+  size_t prompt_rows = 0;
   for (Running* running : members) {
     turns.push_back({&running->continuation, running->turn_rows});
-    prompts += running->continuation.rows_to_catch_up() > 0 ? 1 : 0;
+    if (running->continuation.rows_to_catch_up() == 0) continue;
+    ++prompts;
+    prompt_rows += std::min(running->turn_rows, running->continuation.rows_to_catch_up());
   }
   const Stopwatch time;
-  const auto show_progress = [&] {
+  const auto update_metrics = [&] {
     const ReadCounters reads = engine_.read_counters();
     metrics_.update([&](Metrics::Figures& figures) {
       figures.reads = reads;
       figures.pass_seconds = pass_seconds_ + time.seconds();
     });
   };
+  size_t layers_done = 0;
   try {
-    const PhaseStats stats = take_turns(engine_, turns, positions(), show_progress);
+    const PhaseStats stats = take_turns(engine_, turns, positions(), [&] {
+      update_metrics();
+      if (prompts > 0) show_prompt_progress(prompt_rows, ++layers_done, time.seconds());
+    });
     metrics_.update([&](Metrics::Figures& figures) {
       ++figures.passes;
       figures.rows += stats.rows;
@@ -256,9 +269,18 @@ void Scheduler::pass(const std::vector<Running*>& members) {
       guard(*running, [&] { running->continuation.recover(); });
     }
   }
-  show_progress();
+  update_metrics();
   pass_seconds_ += time.seconds();
+  has_unsaved_usage_ = true;
   if (prompts < members.size()) owed_seconds_ += (prompts > 0 ? kDecodingShare : -1) * time.seconds();
+}
+
+void Scheduler::show_prompt_progress(size_t rows, size_t layers_done, double seconds) const {
+  const size_t layers = engine_.config().layers();
+  if (layers_done == layers) return status_("");
+  if (seconds < kQuietPassSeconds) return;
+  status_(fmt::format("a pass of {} prompt tokens: layer {} of {}, {} left", rows, layers_done, layers,
+                      format_duration(seconds * ratio(layers - layers_done, layers_done))));
 }
 
 void Scheduler::guard(Running& running, const std::function<void()>& step) {

@@ -17,7 +17,9 @@ struct SchedulerLimits {
 // Continuous batching: every running sequence has a row in each pass, and new prompts join between passes.
 class Scheduler {
  public:
-  Scheduler(Engine& engine, const Tokenizer& tokenizer, const SchedulerLimits& limits, Metrics& metrics, Notice log);
+  // `status` is told of each layer of a slow pass with prompts, and gets an empty line at its end.
+  Scheduler(Engine& engine, const Tokenizer& tokenizer, const SchedulerLimits& limits, Metrics& metrics, Notice log,
+            Notice status);
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
   ~Scheduler();
@@ -44,6 +46,7 @@ class Scheduler {
   size_t rows_that_fit();
   std::vector<Running*> choose_turns(size_t most_rows);
   void pass(const std::vector<Running*>& members);
+  void show_prompt_progress(size_t rows, size_t layers_done, double seconds) const;
   // Runs a step for one sequence. If it throws, only that sequence's request fails.
   void guard(Running& running, const std::function<void()>& step);
   void deliver(Running& running);
@@ -56,6 +59,7 @@ class Scheduler {
   SchedulerLimits limits_;
   Metrics& metrics_;
   Notice log_;
+  Notice status_;
   std::vector<TokenId> stop_tokens_;
 
   std::mutex mutex_;
@@ -68,6 +72,7 @@ class Scheduler {
   std::list<Running> running_;
   double owed_seconds_ = 0;  // To those that decode, for passes that prompts have slowed.
   double pass_seconds_ = 0;
+  bool has_unsaved_usage_ = false;
   double saved_usage_seconds_ = now_seconds();
 };
 

@@ -214,6 +214,11 @@ def test_output_never_replaces_the_prompt_or_other_output(tmp_path):
     assert "file of --logits-out" in refused_run(TINY, *SHORT, "--logits-out", both, "--router-trace", both)
 
 
+def test_a_run_that_cannot_start_leaves_no_empty_file(tmp_path):
+    assert "'abacus'" in refused_run(TINY, *SHORT, "--logits-out", tmp_path / "logits", "--device", "abacus")
+    assert not (tmp_path / "logits").exists()
+
+
 def test_earlier_output_survives_a_run_that_cannot_start(model, tmp_path):
     files = {option: tmp_path / option for option in ["--logits-out", "--router-trace", "--events-jsonl", "--trace"]}
     for path in files.values():

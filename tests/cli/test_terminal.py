@@ -1,13 +1,15 @@
 """`chat` and `run` on a terminal."""
 
 import fcntl
+import json
 import os
 import re
 import select
 import struct
 import termios
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 
 import pytest
 from harness import PATIENCE_SECONDS, TINY, chat_ids, edit_config, prompt_counts, scripted_model, started
@@ -169,6 +171,14 @@ def test_control_characters_from_the_model_do_not_reach_the_terminal(terminal, t
     model = scripted_model(tmp_path, [*b"a\x1b[2J!"])
     screen = terminal("run", "--model-root", model, "--prompt", "a", "--max-new", 5)
     assert screen.expect("!").endswith("^[[2J!")
+
+
+def test_a_server_shows_how_far_a_long_prompt_has_come(terminal):
+    screen = terminal("serve", "--model-root", TINY, "--port", 0, "--threads", 1)
+    port = int(re.search(r":(\d+) for", screen.expect("at a time"))[1])
+    with closing(HTTPConnection("127.0.0.1", port)) as client:
+        client.request("POST", "/v1/completions", json.dumps({"prompt": "x" * 100_000}))
+        screen.expect(r"a pass of \d+ prompt tokens: layer \d of 9, [^,]+ left")
 
 
 def test_progress_names_the_layer_the_rate_and_the_time_left(terminal):

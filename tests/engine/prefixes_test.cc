@@ -86,6 +86,25 @@ TEST_P(Prefixes, SharedPassesAndAFailedOneChangeNoBit) {
   }
 }
 
+TEST_P(Prefixes, TheLogitsOfAFailedPassAreNotSavedUnderAnEarlierMark) {
+  struct FailsAtThePromptsEnd final : GenerationObserver {
+    void on_prediction(size_t, TokenId, std::span<const float>) override { fail("a fault"); }
+  } observer;
+  constexpr size_t kMark = 7;
+  Engine engine = open(PrefixOptions{});
+  const GenerationRequest request{.prompt = slice(text_, 0, 20), .max_new_tokens = 1, .prefix_marks = {kMark}};
+  Context context{engine.model().new_sequence()};
+  Continuation steps(engine, context, request, observer);
+  steps.start(0);
+  ASSERT_EQ(error_of([&] { take_turns(engine, std::array{Turn{&steps, 20}}); }), "a fault");
+  steps.recover();
+  take_turns(engine, std::array{Turn{&steps, kMark}});
+
+  const GenerationRequest up_to_the_mark{.prompt = slice(text_, 0, kMark), .max_new_tokens = 1};
+  Engine cold = open(std::nullopt);
+  EXPECT_TRUE(same_bits(generate_cold(engine, up_to_the_mark).logits, generate_cold(cold, up_to_the_mark).logits));
+}
+
 MILLRACE_TEST_ON_EVERY_BACKEND(Prefixes);
 
 }  // namespace
