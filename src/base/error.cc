@@ -14,12 +14,15 @@ std::string quote(std::string_view text) {
     return quote(text.substr(0, kKeptBytes)) + "..." + quote(text.substr(text.size() - kKeptBytes));
   }
   std::string result = "'";
-  for (const char character : text) {
-    const auto byte = static_cast<unsigned char>(character);
-    if (byte < 0x20 || byte == 0x7f) {
+  const auto byte_at = [&](size_t index) { return index < text.size() ? static_cast<unsigned char>(text[index]) : 0; };
+  // Terminals obey U+0080 to U+009F as well.
+  const auto starts_high_control = [&](size_t index) { return byte_at(index) == 0xc2 && byte_at(index + 1) >> 5 == 4; };
+  for (size_t index = 0; index < text.size(); ++index) {
+    const int byte = byte_at(index);
+    if (byte < 0x20 || byte == 0x7f || starts_high_control(index) || (index > 0 && starts_high_control(index - 1))) {
       result += fmt::format("\\x{:02x}", byte);
     } else {
-      result += character;
+      result += text[index];
     }
   }
   return result + "'";

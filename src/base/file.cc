@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "base/host_memory.h"
+#include "base/parsing.h"
 #include "base/platform.h"
 #include "base/units.h"
 #include "base/utf8_encoding.h"
@@ -91,7 +92,7 @@ std::string read_text(int descriptor, const std::filesystem::path& name, uint64_
     }
   }
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) return utf16_to_utf8(text, name);
-  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
+  text.erase(0, byte_order_mark_bytes(text));
   return text;
 }
 

@@ -2,6 +2,7 @@
 #include <limits>
 #include <utility>
 
+#include "base/parsing.h"
 #include "checkpoint/synth.h"
 #include "cli/benchmark_prompt.h"
 #include "cli/benchmark_report.h"
@@ -128,7 +129,7 @@ class BenchmarkCommand final : public Command {
     const auto drive_number = [&] {
       const size_t drives = benchmark_.emulated_bytes_per_second.size();
       if (drives == 0) fail("--arm {} needs --emulate-drives", quote(setting));
-      const uint64_t number = parse_whole_number(value).value_or(0);
+      const uint64_t number = parse_whole(value).value_or(0);
       if (number < 1 || number > drives) fail("--arm {} needs a number from 1 to {}", quote(setting), drives);
       return number;
     };

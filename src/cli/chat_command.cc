@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <utility>
 
+#include "base/parsing.h"
 #include "checkpoint/model_folder.h"
 #include "cli/commands.h"
 #include "cli/console.h"
@@ -30,7 +31,7 @@ std::optional<std::string> read_piped_line() {
   }
   if (std::ferror(stdin) != 0) fail("cannot read standard input: {}; check where it comes from", describe_errno(errno));
   if (character == EOF && line.empty()) return std::nullopt;
-  if (line.starts_with("\xef\xbb\xbf")) line.erase(0, 3);
+  line.erase(0, byte_order_mark_bytes(line));
   if (line.ends_with('\r')) line.pop_back();
   return line;
 }

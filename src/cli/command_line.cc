@@ -1,12 +1,12 @@
 #include "cli/command_line.h"
 
 #include <CLI/CLI.hpp>
-#include <charconv>
 #include <cmath>
 #include <cstdlib>
 #include <set>
 #include <sstream>
 
+#include "base/parsing.h"
 #include "cli/console.h"
 
 namespace millrace {
@@ -83,13 +83,6 @@ std::vector<std::string_view> split_list(std::string_view list) {
   return words;
 }
 
-std::optional<uint64_t> parse_whole_number(std::string_view text) {
-  uint64_t value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return value;
-}
-
 std::optional<double> parse_real_number(const std::string& text) {
   char* end = nullptr;
   const double value = std::strtod(text.c_str(), &end);
@@ -98,7 +91,7 @@ std::optional<double> parse_real_number(const std::string& text) {
 }
 
 uint64_t Options::whole_within(const std::string& given, uint64_t least, uint64_t most) {
-  const std::optional<uint64_t> value = parse_whole_number(given);
+  const std::optional<uint64_t> value = parse_whole(given);
   if (!value || *value < least || *value > most)
     fail("{} is not a whole number from {} to {}", quote(given), least, most);
   return *value;

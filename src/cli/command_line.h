@@ -19,8 +19,6 @@ std::string_view trimmed(std::string_view text);
 // The trimmed words between commas. Empty ones count.
 std::vector<std::string_view> split_list(std::string_view list);
 
-// Decimal digits and nothing else, or nothing.
-std::optional<uint64_t> parse_whole_number(std::string_view text);
 std::optional<double> parse_real_number(const std::string& text);
 
 // Where a command declares its options. It keeps the parser's library, which is slow to compile, in one file.

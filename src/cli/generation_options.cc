@@ -3,6 +3,7 @@
 #include <limits>
 #include <random>
 
+#include "base/parsing.h"
 #include "base/platform.h"
 #include "base/system.h"
 #include "checkpoint/model_folder.h"
@@ -58,7 +59,7 @@ void declare_spine(Options& options, MatrixForm& spine) {
 
 std::optional<size_t> parse_read_ahead(std::string_view depth) {
   if (depth == "auto") return std::nullopt;
-  const std::optional<uint64_t> experts = depth == "off" ? 0 : parse_whole_number(depth);
+  const std::optional<uint64_t> experts = depth == "off" ? 0 : parse_whole(depth);
   if (!experts || *experts > kMaxCount) fail("{} is not auto, off or a number of experts", quote(depth));
   return experts;
 }

@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "base/file.h"
+#include "base/parsing.h"
 #include "cli/console.h"
 #include "text/utf8.h"
 
@@ -34,7 +35,7 @@ std::vector<TokenId> parse_ids(std::string_view list) {
   std::vector<TokenId> ids;
   if (list.empty()) return ids;
   for (const std::string_view word : split_list(list)) {
-    const std::optional<uint64_t> id = parse_whole_number(word);
+    const std::optional<uint64_t> id = parse_whole(word);
     if (!id || *id > std::numeric_limits<TokenId>::max())
       fail("token id {} is out of range or not a whole number", quote(word));
     ids.push_back(static_cast<TokenId>(*id));

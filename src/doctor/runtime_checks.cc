@@ -93,7 +93,7 @@ void check_kernels(Backend& backend, Findings& findings) {
 void check_gpu(Findings& findings) {
   const GpuSearch search = find_gpu();
   if (!search.ordinal) {
-    return findings.ok("gpu", fmt::format("none is used, since {} (to use one, {})", search.reason, search.remedy));
+    return findings.ok("gpu", fmt::format("none is used, since {} (for a GPU, {})", search.reason, search.remedy));
   }
   const std::unique_ptr<Backend> gpu = make_cuda_backend(*search.ordinal, Cancellation::never());
   findings.ok("gpu",

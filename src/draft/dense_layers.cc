@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/floats.h"
+
 namespace millrace {
 namespace {
 
@@ -53,7 +55,7 @@ std::vector<float> download_row(Backend& backend, Rows rows, size_t row) {
 }
 
 void check_draft_logits(std::span<const float> logits) {
-  if (!std::all_of(logits.begin(), logits.end(), [](float logit) { return std::isfinite(logit); }))
+  if (!all_finite(logits))
     fail("one of its logits is NaN or infinite, so its weights are damaged; run millrace doctor --repair");
 }
 

@@ -1,9 +1,8 @@
 #include "engine/device.h"
 
-#include <charconv>
-
 #include "backend/cuda/gpu.h"
 #include "base/error.h"
+#include "base/parsing.h"
 
 namespace millrace {
 namespace {
@@ -12,10 +11,7 @@ namespace {
 std::optional<int> ordinal_in(std::string_view name) {
   constexpr std::string_view kPrefix = "cuda:";
   if (!name.starts_with(kPrefix)) return std::nullopt;
-  uint16_t ordinal = 0;
-  const char* end = name.data() + name.size();
-  const auto [stop, error] = std::from_chars(name.data() + kPrefix.size(), end, ordinal);
-  return error == std::errc() && stop == end ? std::optional<int>(ordinal) : std::nullopt;
+  return parse_whole<uint16_t>(name.substr(kPrefix.size()));
 }
 
 }  // namespace

@@ -6,11 +6,8 @@
 
 namespace millrace {
 
-std::vector<std::span<const TokenId>> split_into_passes(std::span<const TokenId> tokens, size_t most_rows) {
-  std::vector<std::span<const TokenId>> passes;
-  for (; !tokens.empty(); tokens = tokens.subspan(passes.back().size()))
-    passes.push_back(tokens.first(divide_up(tokens.size(), divide_up(tokens.size(), most_rows))));
-  return passes;
+size_t next_pass_rows(size_t rows_left, size_t most_rows) {
+  return divide_up(rows_left, divide_up(rows_left, most_rows));
 }
 
 void check_prompt(const ModelConfig& config, std::span<const TokenId> prompt) {
@@ -34,8 +31,7 @@ void Generator::run(Continuation& continuation, bool takes_snapshot) {
   engine_.rows_per_pass(continuation.positions());  // Refuses a prompt that memory cannot hold.
   continuation.start(continuation.positions());
   while (const size_t rows_left = continuation.rows_to_catch_up()) {
-    const size_t most_rows = engine_.rows_per_pass(continuation.positions());
-    const Turn turn{&continuation, divide_up(rows_left, divide_up(rows_left, most_rows))};
+    const Turn turn{&continuation, next_pass_rows(rows_left, engine_.rows_per_pass(continuation.positions()))};
     take_turns(engine_, {&turn, 1});
   }
   if (takes_snapshot) {

@@ -23,7 +23,7 @@ class Generator {
 };
 
 // Equal passes: each reads nearly every expert, so a short last one would cost as much and hide less of it.
-std::vector<std::span<const TokenId>> split_into_passes(std::span<const TokenId> tokens, size_t most_rows);
+size_t next_pass_rows(size_t rows_left, size_t most_rows);
 
 // Throws an Error for a prompt that the model cannot take. It needs no engine, so it can come before a long load.
 void check_prompt(const ModelConfig& config, std::span<const TokenId> prompt);

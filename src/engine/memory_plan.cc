@@ -190,6 +190,7 @@ MemoryDivision MemoryPlan::beside(size_t positions, size_t rows) const {
     left_bytes = division.trunk.disk_bytes > 0 ? 0 : terms.host_room_bytes - division.trunk.host_buffer_bytes;
   }
   // With room for a whole layer, a prompt's next layer can be read while this one computes.
+  const bool cache_yields = !cache_bytes;
   const size_t left_slots = left_bytes / bytes_per_slot;
   const size_t more_buffers =
       std::min<uint64_t>({terms.most_buffers - terms.least_buffers, left_slots / 3,
@@ -213,7 +214,6 @@ MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, co
   terms.most_slots = (config.layers() - config.dense_layers) * config.moe.experts;
   plan.trunk_bytes = fixed_trunk_bytes(catalogue, terms.wide) + terms.wide_bytes;
   plan.state_bytes = (2 + extras.further_sequences) * kda_state_bytes(config);
-  plan.cache_yields = !cache_bytes;
   plan.cache_bytes = cache_bytes;
   plan.bytes_per_slot = ReadScheduler::buffer_bytes_for(expert_bytes);
   plan.bytes_per_position = latent_bytes_per_position(config) + extras.bytes_per_position;

@@ -53,9 +53,8 @@ struct MemoryPlan : MemoryDivision {
   uint64_t trunk_bytes = 0;
   uint64_t state_bytes = 0;       // Each sequence's KDA state, and one snapshot.
   size_t gpu_expert_buffers = 0;  // The slots through which experts pass on their way in.
-  // A cache whose size the user did not choose gives way to a long context or a wide pass, which save far more reading.
-  bool cache_yields = false;
-  std::optional<uint64_t> cache_bytes;  // As chosen.
+  // As chosen. Without it, the cache gives way to a long context or a wide pass, which save far more reading.
+  std::optional<uint64_t> cache_bytes;
   // The latent cache and a pass's rows have this much before anything gives way.
   uint64_t flexible_bytes = 0;
   uint64_t bytes_per_slot = 0;

@@ -50,14 +50,19 @@ std::vector<float> LogitAdjustments::apply(std::span<const float> logits, std::s
 }
 
 TokenId sample_token(std::span<const float> logits, const SamplingOptions& options, size_t position) {
-  const auto likeliest = std::max_element(logits.begin(), logits.end());
-  auto winner = static_cast<TokenId>(likeliest - logits.begin());
+  // std::max_element reads the best so far again for each logit, while the drives wait.
+  TokenId winner = 0;
+  float largest = logits[0];
+  for (TokenId token = 1; token < logits.size(); ++token) {
+    if (logits[token] > largest) [[unlikely]]
+      largest = logits[winner = token];
+  }
   if (options.temperature == 0) return winner;
 
   std::vector<Candidate> candidates;
   candidates.reserve(logits.size());
   for (TokenId token = 0; token < logits.size(); ++token) {
-    candidates.push_back({token, std::exp((double{logits[token]} - *likeliest) / options.temperature)});
+    candidates.push_back({token, std::exp((double{logits[token]} - largest) / options.temperature)});
   }
   keep_top_k(candidates, options.top_k);
   keep_top_p(candidates, options.top_p);

@@ -5,6 +5,7 @@
 #include <ctime>
 #include <thread>
 
+#include "base/parsing.h"
 #include "base/stopwatch.h"
 #include "base/units.h"
 #include "hub/names.h"
@@ -21,7 +22,7 @@ constexpr double kRepeatNoticeSeconds = 10;
 
 std::optional<double> retry_after_seconds(const HttpResponse& response) {
   std::optional<double> seconds;
-  if (const auto number = parse_number(response.header("retry-after"))) {
+  if (const auto number = parse_whole(response.header("retry-after"))) {
     seconds = static_cast<double>(*number);
   } else if (const auto date = response.date_seconds("retry-after")) {
     seconds = *date - response.date_seconds("date").value_or(static_cast<double>(std::time(nullptr)));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/parsing.h"
 #include "hub/setback.h"
 
 namespace millrace {
@@ -33,7 +34,7 @@ void RangeBody::begin_part(const HttpResponse& response) {
   const std::string range = response.header("content-range");
   const auto first = number_after(range, "bytes "), last = number_after(range, "-"), total = number_after(range, "/");
   if (total && *total != file_.size_bytes) fail_for_size(response, std::to_string(*total));
-  const std::optional<uint64_t> length = parse_number(response.header("content-length"));
+  const std::optional<uint64_t> length = parse_whole(response.header("content-length"));
   // A server may send less than was asked for, if it says so.
   if (!total || !last || first != next_ || *last < next_ || *last >= end_ || (length && *length != *last + 1 - next_)) {
     throw Setback(Setback::Kind::kTransient, fmt::format("{} sent the wrong range", response.url.server));
@@ -44,7 +45,7 @@ void RangeBody::begin_part(const HttpResponse& response) {
 }
 
 void RangeBody::begin_whole(const HttpResponse& response) {
-  const std::optional<uint64_t> length = parse_number(response.header("content-length"));
+  const std::optional<uint64_t> length = parse_whole(response.header("content-length"));
   if (length && *length != file_.size_bytes) fail_for_size(response, std::to_string(*length));
   if (next_ > 0) {
     const std::string cause = fmt::format("{} ignores ranges", response.url.server);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/file.h"
+#include "base/parsing.h"
 #include "base/system.h"
 #include "base/units.h"
 #include "hub/repository.h"
@@ -92,7 +93,7 @@ HubSettings read_hub_settings() {
     settings.ca_folder = std::exchange(settings.ca_bundle, "");
   }
   if (const auto timeout = environment_variable("HF_HUB_DOWNLOAD_TIMEOUT")) {
-    const uint64_t seconds = parse_number(*timeout).value_or(0);
+    const uint64_t seconds = parse_whole(*timeout).value_or(0);
     if (seconds == 0) fail("HF_HUB_DOWNLOAD_TIMEOUT is {}; give whole seconds, at least 1", quote(*timeout));
     settings.stall_seconds = static_cast<double>(seconds);
   }

@@ -3,8 +3,9 @@
 #include <curl/curl.h>
 #include <fmt/core.h>
 
-#include <charconv>
 #include <memory>
+
+#include "base/parsing.h"
 
 namespace millrace {
 namespace {
@@ -68,18 +69,11 @@ std::string percent_encode(std::string_view text, std::string_view kept) {
   return encoded;
 }
 
-std::optional<uint64_t> parse_number(std::string_view digits) {
-  uint64_t number = 0;
-  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
-  if (error != std::errc() || end != digits.data() + digits.size()) return std::nullopt;
-  return number;
-}
-
 std::optional<uint64_t> number_after(std::string_view text, std::string_view key) {
   const size_t start = text.find(key);
   if (start == std::string_view::npos) return std::nullopt;
   text.remove_prefix(start + key.size());
-  return parse_number(text.substr(0, text.find_first_not_of("0123456789")));
+  return parse_whole(text.substr(0, text.find_first_not_of("0123456789")));
 }
 
 std::string lower_case(std::string_view text) {

@@ -25,8 +25,6 @@ struct Url {
 // Escapes all but unreserved characters and those in `kept`.
 std::string percent_encode(std::string_view text, std::string_view kept = "");
 
-// Null unless all of `digits` is a decimal number that fits.
-std::optional<uint64_t> parse_number(std::string_view digits);
 // The number that follows the first `key`, such as "&Expires=".
 std::optional<uint64_t> number_after(std::string_view text, std::string_view key);
 

@@ -76,8 +76,10 @@ std::vector<Workload::Pass> Workload::run(std::span<const TokenId> prompt, size_
                                           const RouteInjection& routes, const Hooks& hooks) const {
   engine_.model().inject_routes(delayed(routes, context_positions_));
   const size_t positions = clients_ * round_up(context_positions_ + prompt.size() + decode_tokens, kPagePositions);
-  const size_t most_rows = engine_.rows_per_pass(positions);
-  const auto prompt_passes = split_into_passes(prompt, std::max<size_t>(most_rows / clients_, 1));
+  const size_t most_rows = std::max<size_t>(engine_.rows_per_pass(positions) / clients_, 1);
+  std::vector<std::span<const TokenId>> prompt_passes;
+  for (auto rest = prompt; !rest.empty(); rest = rest.subspan(prompt_passes.back().size()))
+    prompt_passes.push_back(rest.first(next_pass_rows(rest.size(), most_rows)));
   std::vector<Sequence> sequences;
   while (sequences.size() < clients_) sequences.push_back(engine_.model().new_sequence());
   if (context_positions_ > 0) {

@@ -1,11 +1,11 @@
 #include "model/model.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <map>
 
 #include "base/bf16.h"
+#include "base/floats.h"
 #include "base/stopwatch.h"
 #include "model/attention.h"
 #include "model/feed_forward.h"
@@ -27,10 +27,6 @@ uint64_t workspace_bytes(const ModelConfig& config, size_t rows) {
   const size_t logit_floats = std::min(rows, kLogitRows) * config.vocab_size;
   const size_t padding_floats = (block_count(config) + kMaxBranchTakes) * Workspace::kAlignmentFloats;
   return rows * Model::workspace_bytes_per_row(config) + (logit_floats + padding_floats) * sizeof(float);
-}
-
-bool all_finite(std::span<const float> values) {
-  return std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); });
 }
 
 struct LogitRow {
@@ -273,20 +269,20 @@ void Model::report_logits(std::span<const PassShare> shares, std::span<const Row
   }
 
   const Rows logits = workspace.take(std::min(wanted.size(), kLogitRows), config_.vocab_size);
-  std::vector<float> row(config_.vocab_size);
+  logit_row_.resize(config_.vocab_size);
   for (size_t index = 0; index < wanted.size(); ++index) {
     if (index % kLogitRows == 0) {
       const size_t count = std::min(kLogitRows, wanted.size() - index);
       trunk_.head.multiply(inputs.rows(index, count), logits.rows(0, count));
     }
-    backend_.download(logits.row(index % kLogitRows), std::as_writable_bytes(std::span(row)));
-    if (!all_finite(row)) {
+    backend_.download(logits.row(index % kLogitRows), std::as_writable_bytes(std::span(logit_row_)));
+    if (!all_finite(logit_row_)) {
       fail(
           "a logit at position {} is NaN or infinite, so a weight of the last layer or the head is damaged; download "
           "or copy the last shards again",
           wanted[index].position);
     }
-    observer.on_logits(wanted[index].share, wanted[index].position, row);
+    observer.on_logits(wanted[index].share, wanted[index].position, logit_row_);
   }
 }
 

@@ -66,6 +66,7 @@ class Model {
 
   std::unique_ptr<ExpertSupply> experts_;
   std::unique_ptr<Buffer> workspace_;
+  std::vector<float> logit_row_;
 };
 
 // Throws an Error unless these tokens are in the vocabulary and fit the context after `length` others.

@@ -1,10 +1,11 @@
 #include "server/protocol.h"
 
 #include <algorithm>
-#include <charconv>
 #include <ctime>
 #include <nlohmann/json.hpp>
 #include <random>
+
+#include "base/parsing.h"
 
 namespace millrace {
 namespace {
@@ -14,13 +15,6 @@ constexpr size_t kMaxModelNameBytes = 256;
 uint64_t random_bits() {
   std::random_device device;
   return uint64_t{device()} << 32 | device();
-}
-
-template <typename Whole>
-std::optional<Whole> parse_whole(std::string_view digits) {
-  Whole value = 0;
-  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
-  return error == std::errc() && end == digits.data() + digits.size() ? std::optional(value) : std::nullopt;
 }
 
 // A double would round most seeds.

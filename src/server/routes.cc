@@ -3,6 +3,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "base/parsing.h"
 #include "server/page.h"
 #include "server/token_routes.h"
 
@@ -28,7 +29,7 @@ Json read_json(HttpExchange& exchange) {
     throw HttpError(415, fmt::format("the body is encoded as {}; send it plain", quote(encoding)));
   // Windows begins the files that it saves with a byte-order mark.
   const std::string body = exchange.read_body();
-  return parse_json(std::string_view(body).substr(body.starts_with("\xef\xbb\xbf") ? 3 : 0), "the request");
+  return parse_json(std::string_view(body).substr(byte_order_mark_bytes(body)), "the request");
 }
 
 Ask read_ask(HttpExchange& exchange, Protocol& protocol) {

@@ -1,9 +1,8 @@
 #include "text/tokenizer.h"
 
-#include <charconv>
-
 #include "base/error.h"
 #include "base/file.h"
+#include "base/parsing.h"
 #include "base/units.h"
 #include "text/json.h"
 #include "text/pieces.h"
@@ -13,12 +12,6 @@ namespace millrace {
 namespace {
 
 constexpr uint64_t kMaxConfigBytes = kMiB;
-
-std::optional<size_t> parse_id(std::string_view digits) {
-  size_t id = 0;
-  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), id);
-  return error == std::errc() && end == digits.data() + digits.size() ? std::optional(id) : std::nullopt;
-}
 
 std::vector<std::string> read_special_spellings(const std::filesystem::path& path, size_t first_id) {
   std::vector<std::string> spellings(Tokenizer::kSpecialTokens);
@@ -32,7 +25,7 @@ std::vector<std::string> read_special_spellings(const std::filesystem::path& pat
   }
   for (size_t member = 0; member < named.keys.size(); ++member) {
     const std::string& key = named.keys[member];
-    const std::optional<size_t> id = parse_id(key);
+    const std::optional<size_t> id = parse_whole<size_t>(key);
     if (!id || *id < first_id || *id >= first_id + spellings.size()) {
       fail("{} names the token {}, but the special ids after tiktoken.model are {} to {}; download both files again",
            quote_path(path), quote(key), first_id, first_id + spellings.size() - 1);

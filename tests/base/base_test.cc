@@ -1,6 +1,7 @@
 #include <atomic>
 
 #include "base/file.h"
+#include "base/stopwatch.h"
 #include "base/thread_pool.h"
 #include "base/units.h"
 #include "support/files.h"
@@ -12,6 +13,7 @@ using namespace std::string_view_literals;
 
 TEST(Quote, KeepsAMessageOnOneLine) {
   EXPECT_EQ(quote("a\nb\x1b[2J"), "'a\\x0ab\\x1b[2J'");
+  EXPECT_EQ(quote("\xc2\x9bJ \xc2\xa3 \xc3\x9b \xc2"), "'\\xc2\\x9bJ \xc2\xa3 \xc3\x9b \xc2'");
   EXPECT_LT(quote(std::string(100000, 'x')).size(), 500U);
 }
 
@@ -66,6 +68,23 @@ TEST(ThreadPool, RunsEachTaskOnceInEveryRound) {
     std::vector<int> runs(count);
     pool.for_each(count, [&](size_t index, size_t worker) { runs[index] += worker < 4 ? 1 : 100; });
     ASSERT_EQ(runs, std::vector<int>(count, 1));
+  }
+}
+
+TEST(ThreadPool, WakesThoseThatHaveFallenAsleep) {
+  ThreadPool pool(3);
+  for (size_t round = 0; round < 20; ++round) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    // No thread can do two tasks, and the caller has to sleep until the others end.
+    std::atomic<size_t> begun = 0;
+    std::vector<size_t> seen(3);
+    pool.for_each(3, [&](size_t, size_t worker) {
+      ++begun;
+      for (const Stopwatch time; begun < 3 && time.seconds() < 30;) std::this_thread::yield();
+      if (worker > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      seen[worker] = begun;
+    });
+    ASSERT_EQ(seen, std::vector<size_t>(3, 3));
   }
 }
 

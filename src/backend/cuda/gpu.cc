@@ -12,7 +12,7 @@ constexpr int kLeastMajorCapability = 8;
 GpuSearch explain_no_gpu(cudaError_t status) {
   int driver_version = 0;
   if (cudaDriverGetVersion(&driver_version) != cudaSuccess || driver_version == 0)
-    return {std::nullopt, "no NVIDIA driver is installed", "install one"};
+    return {std::nullopt, "no NVIDIA driver is installed", "install the driver"};
   if (status == cudaErrorInsufficientDriver) {
     return {std::nullopt,
             fmt::format("the NVIDIA driver is for CUDA {} and this build for {}", driver_version / 1000,
