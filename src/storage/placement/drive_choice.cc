@@ -160,8 +160,15 @@ PlacementPlan make_plan(PlacementFiles& files, const PlaceRequest& request, cons
   const double copies = request.copies.value_or(
       manifest.copies == kCopiesThatFit ? kCopiesThatFit : std::min(manifest.copies, most_copies));
   std::vector<DriveSet> homes(manifest.grid.size());
-  for (size_t extent = 0; extent < homes.size(); ++extent) homes[extent] = manifest.homes_of(extent);
-  if (is_planned_already(manifest, drives, copies) && packed == manifest.packed) return {std::move(homes), packed};
+  std::vector<bool> wanted(homes.size());
+  bool has_all = true;  // A partial installation may have grown since.
+  for (size_t extent = 0; extent < homes.size(); ++extent) {
+    homes[extent] = manifest.homes_of(extent);
+    wanted[extent] = is_wanted(extent);
+    has_all &= homes[extent] != 0 || !wanted[extent];
+  }
+  if (has_all && is_planned_already(manifest, drives, copies) && packed == manifest.packed)
+    return {std::move(homes), packed};
 
   manifest.settled = false;
   manifest.copies = copies;
@@ -175,8 +182,6 @@ PlacementPlan make_plan(PlacementFiles& files, const PlaceRequest& request, cons
         request.usage_path ? *request.usage_path : default_usage_path(files.config, manifest.catalogue);
     usage = load_usage_counts(path, files.config, files.notice);
   }
-  std::vector<bool> wanted(homes.size());
-  for (size_t extent = 0; extent < homes.size(); ++extent) wanted[extent] = is_wanted(extent);
   homes = plan_homes(manifest.grid, scaled_to_whole(drives, manifest.grid, wanted), copies, std::move(homes),
                      usage ? &*usage : nullptr, packed);
   for (size_t extent = 0; extent < homes.size(); ++extent) {

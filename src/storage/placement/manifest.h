@@ -29,6 +29,10 @@ struct PlacedDrive {
   std::vector<PageNumber> pages;  // For each extent.
 
   bool holds(size_t extent) const { return pages[extent] != kNoPage; }
+  // Whether a data file of this size ends before its copy of that stored range does.
+  bool has_lost(size_t extent, const ShardRange& stored, uint64_t file_bytes) const {
+    return holds(extent) && pages[extent] * kPageBytes + paged_bytes(stored) > file_bytes;
+  }
   bool is_empty() const;
 };
 

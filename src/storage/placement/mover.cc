@@ -182,6 +182,7 @@ class Mover {
     const DriveSet takers = plan_.takers(manifest_, extent);
     CopyJob job{extent, plan_.homes[extent], plan_.packed[extent]};
     job.verifies_source = removes(stored.shard) && files_.is_in_source(extent);
+    require(!job.verifies_source || job.homes != 0, "a shard goes only once all of it has a home");
     for_each_drive(takers, [&](size_t drive) {
       job.writes.push_back({drive, spaces_[drive]->take(pages_of(stored))});
     });

@@ -96,6 +96,7 @@ bool place_model(const PlaceRequest& request, DiskAccess& disk) {
   if (!request.dry_run) lock = lock_for_writing(request.model_root);
   PlacementFiles files(request.model_root, paths, disk, request.notice);
   files.check_nothing_is_lost();
+  files.check_no_only_copy_is_cut_off();
   forget_empty_missing_drives(files, request.dry_run);
 
   std::vector<PlanDrive> drives = rate_drives(files, request, paths);
@@ -118,6 +119,7 @@ std::optional<ScalePacking> set_scale_form(const PlaceRequest& request, ScaleFor
   const File lock = lock_for_writing(request.model_root);
   PlacementFiles files(request.model_root, {}, disk, request.notice);
   files.check_nothing_is_lost();
+  files.check_no_only_copy_is_cut_off();
   forget_empty_missing_drives(files, false);
   std::vector<PlanDrive> drives = recorded_drives(files);
   const PackedSizes packed = form == ScaleForm::kPacked ? survey_packed_sizes(files, request) : PackedSizes();

@@ -101,11 +101,12 @@ void PlacementFiles::open_data_file(size_t drive) {
   std::optional<File>& data = drives[drive].data;
   if (!is_absent(path)) data = File::open_uncached(path);
   const uint64_t file_bytes = data ? data->size_bytes() : 0;
-  std::vector<PageNumber>& pages = manifest.drives[drive].pages;
+  PlacedDrive& placed = manifest.drives[drive];
   uint64_t lost_bytes = 0;
   manifest.for_each_stored([&](size_t extent, const ShardRange& range) {
-    if (pages[extent] == kNoPage || pages[extent] * kPageBytes + paged_bytes(range) <= file_bytes) return;
-    pages[extent] = kNoPage;
+    if (!placed.has_lost(extent, range, file_bytes)) return;
+    placed.pages[extent] = kNoPage;
+    cut_off_extents_.push_back(extent);
     lost_bytes += range.size_bytes;
   });
   if (lost_bytes == 0) return;
@@ -191,6 +192,14 @@ void PlacementFiles::check_nothing_is_lost() const {
     fail("the drive {} is missing, and {} has no other home; connect the drive and give its path, or put back {}",
          quote_path(manifest.drives[std::countr_zero(homes)].path), weight, shard);
   });
+}
+
+void PlacementFiles::check_no_only_copy_is_cut_off() const {
+  for (const size_t extent : cut_off_extents_) {
+    if (has_copy(extent)) continue;
+    fail("{} was lost from its drive and has no other copy; give the complete drive, or run millrace setup to fetch it",
+         name_of(manifest.grid.segment_of(extent), manifest.catalogue));
+  }
 }
 
 PlacementFiles::GoodCopy PlacementFiles::read_good_copy(size_t extent, const HostMemory& buffer) const {

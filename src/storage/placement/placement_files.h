@@ -41,6 +41,8 @@ class PlacementFiles {
   bool has_copy(size_t extent) const { return manifest.homes_of(extent) != 0 || is_in_source(extent); }
   // Fails if some byte is neither on a drive that is present nor in a shard, unless it is yet to be downloaded.
   void check_nothing_is_lost() const;
+  // What a short data file lacks looks like that too, but only set-up can bring it back.
+  void check_no_only_copy_is_cut_off() const;
 
   struct GoodCopy {
     std::span<std::byte> bytes;  // As in the shard, and at the same place in the buffer's first page.
@@ -78,6 +80,7 @@ class PlacementFiles {
   void for_each_spare_folder(const std::function<void(const std::filesystem::path& folder)>& write);
   void write_spares(std::string content);
 
+  std::vector<size_t> cut_off_extents_;
   std::set<uint64_t> drives_without_spare_;
 };
 
