@@ -195,7 +195,7 @@ HitRates replay_lru(const RouteTrace& trace, size_t slots) {
 }
 
 HitRates replay_layer_lru(const RouteTrace& trace, size_t slots) {
-  const size_t layers = trace.config.layers() - trace.config.dense_layers;
+  const size_t layers = trace.config.routed_layers();
   std::vector<Lru> caches;
   caches.reserve(layers);
   for (size_t layer = 0; layer < layers; ++layer) {

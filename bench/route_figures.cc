@@ -20,7 +20,7 @@ bool needs(const LayerTurn& turn, uint32_t expert) {
                      [&](const ExpertDemand& demand) { return demand.expert == expert; });
 }
 
-size_t routed_layers(const RouteTrace& trace) { return trace.config.layers() - trace.config.dense_layers; }
+size_t routed_layers(const RouteTrace& trace) { return trace.config.routed_layers(); }
 
 double shared_with_earlier(const RouteTrace& trace, size_t lag) {
   const size_t turns_back = lag * routed_layers(trace);

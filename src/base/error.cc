@@ -8,6 +8,8 @@ void require(bool holds, const char* invariant) {
   if (!holds) throw std::logic_error(fmt::format("internal error: expected that {}; please report this", invariant));
 }
 
+std::string cause_of(std::string_view message) { return std::string(message.substr(0, message.rfind(';'))); }
+
 std::string quote(std::string_view text) {
   constexpr size_t kKeptBytes = 200;
   if (text.size() > 2 * kKeptBytes) {
@@ -29,6 +31,14 @@ std::string quote(std::string_view text) {
 }
 
 std::string quote_path(const std::filesystem::path& path) { return quote(path.native()); }
+
+std::string shell_word(std::string_view text) {
+  constexpr std::string_view kPlain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,/:@%";
+  if (text.find_first_not_of(kPlain) == std::string_view::npos) return std::string(text);
+  std::string word = "'";
+  for (const char letter : text) word += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
+  return word + "'";
+}
 
 std::string describe_errno(int code) { return std::generic_category().message(code); }
 

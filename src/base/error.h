@@ -22,9 +22,14 @@ template <typename... Args>
   throw Error(fmt::vformat(format, fmt::make_format_args(args...)));
 }
 
+// An Error's message without its remedy.
+std::string cause_of(std::string_view message);
+
 // Outside text for a message: in single quotes, with control characters escaped and a long middle left out.
 std::string quote(std::string_view text);
 std::string quote_path(const std::filesystem::path& path);
+// For a printed command that is to be pasted into a shell.
+std::string shell_word(std::string_view text);
 
 std::string describe_errno(int code);
 

@@ -80,7 +80,7 @@ std::string utf16_to_utf8(std::string_view bytes, const std::filesystem::path& n
   return text;
 }
 
-std::string read_text(int descriptor, const std::filesystem::path& name, uint64_t limit_bytes) {
+std::string read_all(int descriptor, const std::filesystem::path& name, uint64_t limit_bytes) {
   std::string text;
   std::string chunk(64 * kKiB, '\0');
   while (const ssize_t count = ::read(descriptor, chunk.data(), chunk.size())) {
@@ -91,6 +91,11 @@ std::string read_text(int descriptor, const std::filesystem::path& name, uint64_
            format_bytes(limit_bytes));
     }
   }
+  return text;
+}
+
+std::string read_text(int descriptor, const std::filesystem::path& name, uint64_t limit_bytes) {
+  std::string text = read_all(descriptor, name, limit_bytes);
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) return utf16_to_utf8(text, name);
   text.erase(0, byte_order_mark_bytes(text));
   return text;
@@ -214,6 +219,26 @@ std::string read_text_file(const std::filesystem::path& path, uint64_t limit_byt
 }
 
 std::string read_standard_input(uint64_t limit_bytes) { return read_text(STDIN_FILENO, "standard input", limit_bytes); }
+
+std::string read_raw_standard_input(uint64_t limit_bytes) {
+  return read_all(STDIN_FILENO, "standard input", limit_bytes);
+}
+
+bool is_absent(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::symlink_status(path, ignored).type() == std::filesystem::file_type::not_found;
+}
+
+std::vector<std::string> list_folder(const std::filesystem::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
+    names.push_back(entry->path().filename());
+  }
+  if (error) fail("cannot list {}: {}; check the path and its permissions", quote_path(folder), error.message());
+  std::sort(names.begin(), names.end());
+  return names;
+}
 
 void replace_file(const std::filesystem::path& path, std::string_view content) {
   const std::filesystem::path partial = fmt::format("{}.{}.partial", path.native(), ::getpid());

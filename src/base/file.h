@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/byte_source.h"
 
@@ -71,6 +72,14 @@ inline std::span<const std::byte> bytes_of(std::string_view text) { return std::
 // `limit_bytes` is an error.
 std::string read_text_file(const std::filesystem::path& path, uint64_t limit_bytes);
 std::string read_standard_input(uint64_t limit_bytes);
+// Byte for byte.
+std::string read_raw_standard_input(uint64_t limit_bytes);
+
+// A link to nowhere is not absent: it is a broken file.
+bool is_absent(const std::filesystem::path& path);
+
+// The names in a folder, sorted.
+std::vector<std::string> list_folder(const std::filesystem::path& folder);
 
 // Durably gives `path` this content. After a kill or a full disk it holds the old content or the new, whole.
 void replace_file(const std::filesystem::path& path, std::string_view content);

@@ -19,7 +19,8 @@ ThreadPool::ThreadPool(size_t threads, const Cancellation& cancellation) : cance
     for (size_t worker = 1; worker < threads; ++worker) workers_.emplace_back([this, worker] { work(worker); });
   } catch (const std::system_error& error) {
     stop();
-    fail("cannot start {} threads: {}; lower --threads", threads, error.what());
+    fail("cannot start {} threads: {}; raise ulimit -u, or lower --threads if the command has it", threads,
+         error.what());
   }
 }
 

@@ -14,9 +14,6 @@ namespace millrace {
 // closing bracket, so one that a kill cuts short opens too.
 class Timeline {
  public:
-  Timeline() = default;
-  explicit Timeline(File file) : file_(std::move(file)) {}
-
   // Spans may be added before there is a file.
   void set_file(File file) { file_ = std::move(file); }
 

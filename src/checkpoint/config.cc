@@ -14,7 +14,6 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr uint64_t kMaxConfigBytes = 4 * kMiB;
 constexpr const char* kQuantizationFormat = "mxfp4-pack-quantized";
 
 void check_quantization(ConfigSection quantization) {
@@ -145,7 +144,7 @@ void add_stop_tokens(ConfigSection& section, ModelConfig& config) {
 }
 
 std::string read_config_text(const std::filesystem::path& path) {
-  return read_text_file(open_model_file(path).path(), kMaxConfigBytes);
+  return read_text_file(open_model_file(path).path(), kMaxModelConfigBytes);
 }
 
 }  // namespace

@@ -8,9 +8,11 @@
 #include <vector>
 
 #include "base/token.h"
+#include "base/units.h"
 
 namespace millrace {
 
+inline constexpr uint64_t kMaxModelConfigBytes = 4 * kMiB;
 // Limits on a config. Within them, even the size in bytes of a whole checkpoint fits in 63 bits.
 inline constexpr size_t kMaxLayers = 512;
 inline constexpr size_t kMaxExperts = 16384;
@@ -76,6 +78,7 @@ struct ModelConfig {
   std::vector<TokenId> stop_tokens;  // Every eos_token_id of config.json and generation_config.json, sorted.
 
   size_t layers() const { return attention.size(); }
+  size_t routed_layers() const { return layers() - dense_layers; }
   bool operator==(const ModelConfig&) const = default;
 };
 

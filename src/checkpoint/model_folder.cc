@@ -59,11 +59,6 @@ std::filesystem::path metadata_folder(const std::filesystem::path& root) {
   return is_absent(root / "config.json") && !is_absent(deltafin / "config.json") ? deltafin : root;
 }
 
-bool is_absent(const std::filesystem::path& path) {
-  std::error_code ignored;
-  return std::filesystem::symlink_status(path, ignored).type() == std::filesystem::file_type::not_found;
-}
-
 File open_model_file(const std::filesystem::path& path) {
   std::error_code ignored;
   if (!is_absent(path) && std::filesystem::status(path, ignored).type() == std::filesystem::file_type::not_found) {
@@ -79,24 +74,11 @@ std::string shard_file_name(size_t number, size_t count) {
   return fmt::format("model-{:05}-of-{:06}.safetensors", number, count);
 }
 
-std::vector<std::string> list_folder(const std::filesystem::path& folder) {
-  std::vector<std::string> names;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
-    names.push_back(entry->path().filename());
-  }
-  if (error) fail("cannot list {}: {}; check the path and its permissions", quote_path(folder), error.message());
-  std::sort(names.begin(), names.end());
-  return names;
-}
-
 bool is_shard_name(std::string_view name) { return name == kLoneShard || shard_count_in(name); }
 
 bool is_plain_name(std::string_view name) {
   return !name.empty() && name != "." && name != ".." && name.find_first_of(std::string_view("/\0", 2)) == name.npos;
 }
-
-ShardFiles find_shard_files(const std::filesystem::path& root) { return find_shard_files(root, list_folder(root)); }
 
 ShardFiles find_shard_files(const std::filesystem::path& root, const std::vector<std::string>& names) {
   ShardFiles files;

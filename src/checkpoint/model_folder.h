@@ -16,9 +16,6 @@ void check_model_root(const std::filesystem::path& root);
 // Where config.json and the tokenizer lie: `root` itself, or the k3-meta of a Deltafin installation.
 std::filesystem::path metadata_folder(const std::filesystem::path& root);
 
-// A link to nowhere is not absent: it is a broken file.
-bool is_absent(const std::filesystem::path& path);
-
 // As File::open, but explains a link to nowhere and a Git LFS pointer.
 File open_model_file(const std::filesystem::path& path);
 
@@ -30,16 +27,11 @@ struct ShardFiles {
   std::vector<std::string> absent;   // What the names' count promises besides.
 };
 
-// Finds the shards by their names. The index would add nothing: the headers say what each shard holds.
-ShardFiles find_shard_files(const std::filesystem::path& root);
-// The same among these names, which are sorted.
+// Finds the shards among these names, which are sorted. The index would add nothing: the headers say what each holds.
 ShardFiles find_shard_files(const std::filesystem::path& root, const std::vector<std::string>& names);
 
 bool is_shard_name(std::string_view name);
 // Whether it names something in a folder, and nothing outside it.
 bool is_plain_name(std::string_view name);
-
-// The names in a folder, sorted.
-std::vector<std::string> list_folder(const std::filesystem::path& folder);
 
 }  // namespace millrace

@@ -34,7 +34,7 @@ void BenchmarkPrompt::apply(const std::filesystem::path& model_root, BenchmarkOp
   const ModelConfig config = read_config(model_root);
   stop_tokens_ = config.stop_tokens;
   if (prompt_.text || expected_text_) {
-    const Tokenizer& tokenizer = tokenizer_.emplace(Tokenizer::load(model_root));
+    const Tokenizer& tokenizer = tokenizer_.emplace(Tokenizer::load(metadata_folder(model_root)));
     if (const auto end_of_sequence = tokenizer.special_id("[EOS]")) stop_tokens_.push_back(*end_of_sequence);
     if (prompt_.text) {
       benchmark.prompt = encode(tokenizer);

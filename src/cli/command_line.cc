@@ -68,11 +68,6 @@ std::vector<std::string> words_for_parser(int argc, char** argv, const std::set<
 
 }  // namespace
 
-std::string_view trimmed(std::string_view text) {
-  text.remove_prefix(std::min(text.size(), text.find_first_not_of(" \t\r\n")));
-  return text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
-}
-
 std::vector<std::string_view> split_list(std::string_view list) {
   std::vector<std::string_view> words;
   for (size_t start = 0; start <= list.size();) {

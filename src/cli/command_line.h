@@ -15,7 +15,6 @@ inline constexpr int kExitFailure = 1;
 inline constexpr int kExitUsage = 2;
 inline constexpr int kExitInterrupted = 130;
 
-std::string_view trimmed(std::string_view text);
 // The trimmed words between commas. Empty ones count.
 std::vector<std::string_view> split_list(std::string_view list);
 

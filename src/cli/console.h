@@ -47,6 +47,9 @@ class Console {
 
 Console& console();
 
+// A Notice.
+inline void note_on_console(const std::string& line) { console().note(line); }
+
 // Shows "ACTIVITY: 1.20 GB of 15.0 GB, 950 MB/s, 14 s left", and stops the work at Ctrl-C.
 ByteProgress byte_progress(std::string activity);
 

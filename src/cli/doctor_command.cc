@@ -41,7 +41,7 @@ class DoctorCommand final : public Command {
     const InterruptScope interrupts;
     request_.is_deep |= request_.repairs;
     request_.progress = byte_progress;
-    request_.notice = [](const std::string& line) { console().note(line); };
+    request_.notice = note_on_console;
     Findings findings(json_ ? nullptr : print_finding);
     check_runtime(findings);
     if (!runtime_only_) check_installation(request_, findings, interruption());

@@ -4,6 +4,7 @@
 #include <array>
 #include <cctype>
 
+#include "base/parsing.h"
 #include "cli/console.h"
 #include "cli/interrupt.h"
 #include "measure/drive_rate.h"
@@ -18,7 +19,7 @@ constexpr double kMostRate = 1e12;
 std::optional<double> parse_rate(std::string text) {
   // Drive links are sold in bits, so "Gb" cannot be taken for bytes.
   if (text.find("Gb") != std::string::npos || text.find("Mb") != std::string::npos) return std::nullopt;
-  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  text = lower_case(text);
   if (text.ends_with("/s")) text.resize(text.size() - 2);
   constexpr std::array<std::pair<std::string_view, double>, 7> kUnits = {
       {{"gib", 0x1p30}, {"mib", 0x1p20}, {"gb", 1e9}, {"mb", 1e6}, {"g", 1e9}, {"m", 1e6}, {"", 1e9}}};

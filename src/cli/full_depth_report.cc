@@ -26,9 +26,7 @@ bool is_standard(const FullDepthCase& settings) {
   return std::find(cases.begin(), cases.end(), settings) != cases.end();
 }
 
-size_t logical_experts(const ModelConfig& config) {
-  return (config.layers() - config.dense_layers) * config.moe.experts;
-}
+size_t logical_experts(const ModelConfig& config) { return config.routed_layers() * config.moe.experts; }
 
 double total_of(const FullDepthResult& result, double LayerSeconds::*part) {
   double total = 0;

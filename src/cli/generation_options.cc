@@ -123,7 +123,7 @@ void declare_engine_options(Options& options, EngineOptions& engine) {
   declare_cache(options, engine);
   options.option("--read-ahead", "DEPTH", "Experts to read ahead for a layer: auto (the default), off or a number",
                  [&engine](const std::string& depth) { engine.streaming.read_ahead = parse_read_ahead(depth); });
-  engine.notice = [](const std::string& line) { console().note(line); };
+  engine.notice = note_on_console;
 }
 
 void GeneratingEngineOptions::declare(Options& options) {
@@ -160,7 +160,7 @@ void GeneratingEngineOptions::keep_prefixes_between_commands(const ModelConfig& 
 }
 
 bool is_worth_saving_prefixes(const ModelConfig& config) {
-  const size_t experts = (config.layers() - config.dense_layers) * config.moe.experts;
+  const size_t experts = config.routed_layers() * config.moe.experts;
   return experts * expert_layout(config.moe).size_bytes >= kLeastExpertBytesForPrefixes;
 }
 

@@ -14,8 +14,7 @@ class IndexCommand final : public Command {
   int run() override {
     const InterruptScope interrupts;
     DiskAccess disk;
-    const uint64_t read_bytes = index_shards(model_root_, disk, byte_progress("indexing"),
-                                             [](const std::string& line) { console().note(line); });
+    const uint64_t read_bytes = index_shards(model_root_, disk, byte_progress("indexing"), note_on_console);
     console().note(read_bytes > 0 ? fmt::format("indexed {}; reads of {} are checked from now on",
                                                 format_bytes(read_bytes), quote_path(model_root_))
                                   : fmt::format("{} has all its checksums already", quote_path(model_root_)));

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "checkpoint/model_folder.h"
 #include "checkpoint/origin.h"
@@ -16,6 +18,17 @@ bool is_model_file(std::string_view name) {
   return name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json") || name.ends_with("config.json") ||
          name == "tiktoken.model" || name == kManifestName || name == kChecksumTableName || name == kOriginName ||
          name.ends_with(".safetensors.download");
+}
+
+// Deltafin's folders and the drafters' all begin with k3-, and may be links to other drives.
+bool is_in_model_subfolder(const std::filesystem::path& path, const std::filesystem::path& model_root) {
+  std::error_code ignored;
+  const std::string real_path = std::filesystem::canonical(path, ignored);
+  const std::vector<std::string> names = list_folder(model_root);
+  return std::any_of(names.begin(), names.end(), [&](const std::string& name) {
+    const std::string folder = std::filesystem::weakly_canonical(model_root / name, ignored);
+    return name.starts_with("k3-") && !folder.empty() && real_path.starts_with(folder + "/");
+  });
 }
 
 }  // namespace
@@ -43,7 +56,7 @@ std::optional<File> OutputFile::open() && {
   return std::move(file_);
 }
 
-OutputFiles::OutputFiles(const std::filesystem::path& model_root) {
+OutputFiles::OutputFiles(const std::filesystem::path& model_root) : model_root_(model_root) {
   for (const std::string& name : list_folder(model_root)) {
     if (is_model_file(name)) protect(model_root / name, "the model's " + quote(name));
   }
@@ -68,6 +81,8 @@ OutputFile OutputFiles::claim(std::string_view option, const std::optional<std::
   }
   if (std::filesystem::canonical(*path, ignored).parent_path().filename() == kPackFolderName)
     fail("{} {} would overwrite a pack; choose another file", option, quote_path(*path));
+  if (std::filesystem::is_regular_file(*path, ignored) && is_in_model_subfolder(*path, model_root_))
+    fail("{} {} would overwrite the model's file; choose another one", option, quote_path(*path));
   protect(*path, fmt::format("the file of {}", option));
   return OutputFile(*path);
 }

@@ -46,6 +46,7 @@ class OutputFiles {
     std::string role;
   };
 
+  std::filesystem::path model_root_;
   std::vector<Protected> protected_;
 };
 

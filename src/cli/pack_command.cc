@@ -36,7 +36,7 @@ class PackCommand final : public Command {
   int run() override {
     const InterruptScope interrupts;
     request_.progress = byte_progress;
-    request_.notice = [](const std::string& line) { console().note(line); };
+    request_.notice = note_on_console;
     nlohmann::ordered_json result;
     result["trunk"] = undo_ ? remove_trunk() : convert_trunk();
     if (packs_scales_) result["experts"] = convert_scales();

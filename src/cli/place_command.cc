@@ -55,7 +55,7 @@ class PlaceCommand final : public Command {
 
   int run() override {
     const InterruptScope interrupts;
-    request_.notice = [](const std::string& line) { console().note(line); };
+    request_.notice = note_on_console;
     request_.progress = byte_progress;
     request_.on_plan = print_plan;
     request_.measure_rate = measure_new_drive;

@@ -1,5 +1,3 @@
-#include <numeric>
-
 #include "checkpoint/model_folder.h"
 #include "cli/commands.h"
 #include "cli/console.h"
@@ -34,10 +32,7 @@ class PlanCommand final : public Command {
     options.whole("--context", positions_, 1, kMaxPositions, "Tokens in the context (default: 4096)");
     options.text("--device", "NAME", engine_.device, "What is measured, as in run (default: auto)");
     options.option("--drive-rates", "RATES", "Each drive's GB/s, such as 13.6,7.1 (default: measured, or else 7)",
-                   [this](const std::string& list) {
-                     const std::vector<double> rates = parse_drive_rates(list);
-                     given_.read_bytes_per_second = std::accumulate(rates.begin(), rates.end(), 0.0);
-                   });
+                   [this](const std::string& list) { given_.read_bytes_per_second = sum_of(parse_drive_rates(list)); });
     const auto rate = [&](const char* name, double& ceiling, double unit, const char* help) {
       options.option(name, "X", help,
                      [&ceiling, unit](const std::string& text) { ceiling = unit * parse_positive(text, "a rate"); });
@@ -64,7 +59,7 @@ class PlanCommand final : public Command {
     MemoryPlan plan =
         plan_memory(config, model_.catalogue, choose_budgets(backend->link()), engine_.streaming.cache_bytes);
     add_sequences_to(plan, config, model_.catalogue, 1, is_worth_saving_prefixes(config));
-    add_drafts_to(plan, model_, engine_.model_root, engine_.drafts, note);
+    add_drafts_to(plan, model_, engine_.model_root, engine_.drafts, note_on_console);
     plan.rows_per_pass(positions);  // Refuses a context that does not fit, before anything is measured.
     if (given_.link_bytes_per_second > 0 && !plan.budgets.gpu_bytes)
       fail("--link-rate needs a GPU, and none is in use; describe one with --gpu-memory");
@@ -80,24 +75,23 @@ class PlanCommand final : public Command {
   }
 
  private:
-  static void note(const std::string& line) { console().note(line); }
-
   // Returns what to call it. Only a model whose weights are there gets a map.
   std::string find_model() {
     const std::filesystem::path& root = engine_.model_root;
-    const bool is_released = root == default_model_root_ && is_absent(root / "config.json");
+    const bool is_released = root == default_model_root_ && is_absent(metadata_folder(root) / "config.json");
     model_.config = is_released ? released_config() : read_config(root);
     try {
       if (!is_released)
-        model_ = open_stored_model(root, {}, note, engine_.spine, interruption(), byte_progress("checking"));
+        model_ = open_stored_model(root, {}, note_on_console, engine_.spine, interruption(), byte_progress("checking"));
     } catch (const Error& error) {
-      note(fmt::format("planning from config.json alone: {}", error.what()));
+      note_on_console(fmt::format("planning from config.json alone: {}", error.what()));
     }
     if (!model_.map || assumes_packs_) {
       const bool is_as_shipped = engine_.spine == MatrixForm::kPacked && !assumes_packs_;
       model_.catalogue.trunk =
           implied_catalogue(model_.config, is_as_shipped ? MatrixForm::kShipped : engine_.spine).trunk;
-      if (is_as_shipped && !json_) note("this is the trunk as shipped; --packed plans for it a quarter smaller");
+      if (is_as_shipped && !json_)
+        note_on_console("this is the trunk as shipped; --packed plans for it a quarter smaller");
     }
     return is_released ? "the released Kimi K3" : quote_path(root);
   }

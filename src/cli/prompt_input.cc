@@ -49,20 +49,6 @@ void check_utf8(std::string_view text, std::string_view source) {
   }
 }
 
-std::string read_verbatim_input() {
-  std::string text;
-  std::string chunk(64 * kKiB, '\0');
-  while (std::feof(stdin) == 0) {
-    text.append(chunk, 0, std::fread(chunk.data(), 1, chunk.size(), stdin));
-    if (std::ferror(stdin) != 0)
-      fail("cannot read standard input: {}; check where it comes from", describe_errno(errno));
-    if (text.size() > kMaxPromptInputBytes) {
-      fail("standard input is larger than the limit of {}; split it", format_bytes(kMaxPromptInputBytes));
-    }
-  }
-  return text;
-}
-
 void PromptInput::declare(Options& options) {
   options.text("--prompt", "TEXT", text, "The prompt (default: standard input)");
   options.text("--prompt-file", "FILE", file, "Read the prompt from a file");

@@ -20,9 +20,6 @@ std::vector<TokenId> parse_ids(std::string_view list);
 // Fails unless `text` is UTF-8, naming `source`.
 void check_utf8(std::string_view text, std::string_view source);
 
-// All of standard input, with any byte-order mark.
-std::string read_verbatim_input();
-
 // The ways to give a prompt: at most one option, or else standard input.
 struct PromptInput {
   std::optional<std::string> text;

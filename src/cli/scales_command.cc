@@ -51,9 +51,7 @@ class ScalesCommand final : public Command {
 }  // namespace
 
 nlohmann::ordered_json pack_scales_and_report(const std::filesystem::path& model_root, bool undo) {
-  const PlaceRequest request{.model_root = model_root,
-                             .progress = byte_progress,
-                             .notice = [](const std::string& line) { console().note(line); }};
+  const PlaceRequest request{.model_root = model_root, .progress = byte_progress, .notice = note_on_console};
   DiskAccess disk;
   const std::optional<ScalePacking> packing =
       set_scale_form(request, undo ? ScaleForm::kPlain : ScaleForm::kPacked, disk);

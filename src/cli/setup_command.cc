@@ -10,15 +10,6 @@
 namespace millrace {
 namespace {
 
-// So that a printed command can be pasted.
-std::string shell_word(const std::string& text) {
-  constexpr std::string_view kPlain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+.,/:@";
-  if (text.find_first_not_of(kPlain) == std::string::npos) return text;
-  std::string word = "'";
-  for (const char letter : text) word += letter == '\'' ? "'\\''" : std::string(1, letter);
-  return word + "'";
-}
-
 void print_setup_plan(const SetupPlan& plan) {
   std::string text;
   if (plan.mode)
@@ -79,7 +70,7 @@ class SetupCommand final : public Command {
     console().clear_status();
     for (const std::string& fault : faults) console().print(fault + "\n");
     if (!faults.empty()) fail("{} files are not in order; mend each as its line says", faults.size());
-    const std::string root = shell_word(std::filesystem::absolute(request_.model_root));
+    const std::string root = shell_word(std::filesystem::absolute(request_.model_root).native());
     console().print(check_                    ? "all that is installed is in order\n"
                     : dry_run_                ? "a dry run: nothing was changed\n"
                     : request_.installs_model ? fmt::format("ready; run: millrace chat --model-root {}\n", root)

@@ -19,6 +19,12 @@ double share_of_bytes(const DriveCounters& drive, const ReadCounters& reads) {
   return ratio(drive.bytes_read, total);
 }
 
+nlohmann::ordered_json drafts_json(const PhaseStats& decode) {
+  return {{"drafted", decode.drafted},
+          {"accepted", decode.accepted},
+          {"tokens_per_pass", ratio(decode.tokens(), decode.passes)}};
+}
+
 }  // namespace
 
 std::vector<std::string> phase_lines(const PhaseStats& phase, std::span<const DriveInfo> drives) {
@@ -116,12 +122,6 @@ nlohmann::ordered_json phase_json(const PhaseStats& phase, std::span<const Drive
           {"expert_bytes_downloaded", reads.expert_bytes_downloaded},
           {"layers_read", reads.layers_read},
           {"drives", drive_list}};
-}
-
-nlohmann::ordered_json drafts_json(const PhaseStats& decode) {
-  return {{"drafted", decode.drafted},
-          {"accepted", decode.accepted},
-          {"tokens_per_pass", ratio(decode.tokens(), decode.passes)}};
 }
 
 nlohmann::ordered_json stats_json(const GenerationStats& stats, std::span<const DriveInfo> drives) {

@@ -17,9 +17,6 @@ nlohmann::ordered_json phase_json(const PhaseStats& phase, std::span<const Drive
 
 nlohmann::ordered_json stats_json(const GenerationStats& stats, std::span<const DriveInfo> drives);
 
-// The fields "drafted", "accepted" and "tokens_per_pass".
-nlohmann::ordered_json drafts_json(const PhaseStats& decode);
-
 // The fields "spine" and "exact".
 nlohmann::ordered_json spine_json(MatrixForm form);
 

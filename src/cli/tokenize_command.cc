@@ -29,7 +29,7 @@ class TokenizeCommand final : public Command {
     if (::isatty(STDIN_FILENO) == 1) console().note("type the input, then Ctrl-D");
     const std::vector<TokenId> ids =
         chat_ ? encode_chat(tokenizer, parse_chat_request(read_standard_input(kMaxChatRequestBytes)))
-              : tokenizer.encode(read_verbatim_input(), special_);
+              : tokenizer.encode(read_raw_standard_input(kMaxPromptInputBytes), special_);
     console().print(fmt::format("[{}]\n", fmt::join(ids, ",")));
     return 0;
   }

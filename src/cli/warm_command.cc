@@ -25,7 +25,7 @@ class WarmCommand final : public Command {
 
   int run() override {
     const InterruptScope interrupts;
-    const Notice note = [](const std::string& line) { console().note(line); };
+    const Notice note = note_on_console;
     const StoredModel model =
         open_stored_model(model_root_, {}, {}, MatrixForm::kShipped, interruption(), {}, downloads_);
     UsageCounts counts(model.config);

@@ -106,7 +106,7 @@ class Examination {
   StoredModel open_weights() {
     const Notice warn = [&](const std::string& line) {
       // That a streamed installation lacks experts is as it should be.
-      if (was_full_ || line.find("experts are not on disk") == std::string::npos) findings_.warn("weights", line);
+      if (was_full_ || line.find(kMissingExpertsWords) == std::string::npos) findings_.warn("weights", line);
     };
     StoredModel model = open_stored_model(root_, request_.mirrors, warn, MatrixForm::kShipped);
     const size_t missing = model.downloads ? model.downloads->missing_experts().size() : 0;
@@ -171,7 +171,9 @@ class Examination {
     settle("weights", *origin, audit_files(request_, root_, *origin, [&](const OriginFile& file) {
              size_t shard = 0;
              while (shard < is_unchecked.size() && model.catalogue.shards[shard].file_name != file.name) ++shard;
-             return is_shard_name(file.name) && is_verified(file) &&
+             // A repair that failed has left its shard distrusted.
+             const bool is_distrusted = file.state == OriginFile::State::kStarted && !is_absent(root_ / file.name);
+             return is_shard_name(file.name) && (is_verified(file) || is_distrusted) &&
                     (shard == is_unchecked.size() || is_unchecked[shard] || grid.extents_of_shard(shard).size() == 0);
            }));
   }
@@ -189,6 +191,7 @@ class Examination {
       const std::string cause = quote_path(fetcher.kept().path_of(ids[index])) + " failed its checksum";
       if (request_.repairs) {
         fetcher.download(ids[index], bytes, cancellation_);
+        fetcher.kept().remove(ids[index]);  // The limit may leave no room for the new one.
         fetcher.kept().keep(ids[index], bytes);
         findings_.repaired("fetched experts", cause);
       } else {
@@ -237,7 +240,7 @@ class Examination {
     report_damage("packs", damage, request_.repairs);
     for (const std::string& fault : faults) {
       if (request_.repairs)
-        findings_.repaired("packs", fault.substr(0, fault.rfind(';')));
+        findings_.repaired("packs", cause_of(fault));
       else
         findings_.warn("packs", fault);
     }

@@ -31,7 +31,7 @@ double distinct_experts(const MoeConfig& moe, size_t rows, double spread) {
 }
 
 PassCost::PassCost(const ModelConfig& config)
-    : moe_(config.moe), experts_per_row_((config.layers() - config.dense_layers) * config.moe.experts_per_token) {}
+    : moe_(config.moe), experts_per_row_(config.routed_layers() * config.moe.experts_per_token) {}
 
 std::vector<double> PassCost::predict(size_t most_rows) const {
   std::vector<double> predicted;

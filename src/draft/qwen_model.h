@@ -16,7 +16,6 @@ class QwenModel {
   // All that it takes of the backend's memory.
   static uint64_t memory_bytes(const QwenConfig& config);
 
-  size_t vocab_size() const { return config_.vocab_size; }
   // For the token after these. Only what differs from the last call's tokens is computed.
   std::vector<float> next_logits(std::span<const TokenId> tokens);
 

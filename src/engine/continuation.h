@@ -39,9 +39,10 @@ class Continuation {
   size_t positions() const { return history_.size(); }
   size_t generated_tokens() const { return result_.ids.size(); }
 
-  // After start() and each turn: reports the tokens that it drew, and forgets the drafts that were wrong.
+  // After start(), recover() and each turn: reports the tokens that it drew, and forgets the drafts that were wrong.
   void deliver();
   bool is_finished() const { return result_.finish_reason != FinishReason::kInterrupted; }
+  void cut_short() { result_.finish_reason = FinishReason::kLength; }
   // Saves the context, finished or not.
   Generation end();
 

@@ -48,7 +48,7 @@ double usual_hit_rate(double cached_positions) {
 
 // Tokens for each byte's worth of time, at the best width.
 double usual_speed(const ModelConfig& config, const MemoryPlan& plan, double draft_chance) {
-  const size_t experts_per_row = (config.layers() - config.dense_layers) * config.moe.experts_per_token;
+  const size_t experts_per_row = config.routed_layers() * config.moe.experts_per_token;
   const double missed_bytes = static_cast<double>(experts_per_row * plan.bytes_per_slot) *
                               (1 - usual_hit_rate(ratio(plan.cache_slots + plan.gpu_cache_slots, experts_per_row)));
   const double trunk_bytes = static_cast<double>(plan.trunk.disk_bytes) +

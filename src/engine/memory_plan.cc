@@ -211,7 +211,7 @@ MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, co
   plan.extras = extras;
   terms.wide = wide_matrices(config, catalogue);
   terms.wide_bytes = wide_trunk_bytes(terms.wide);
-  terms.most_slots = (config.layers() - config.dense_layers) * config.moe.experts;
+  terms.most_slots = config.routed_layers() * config.moe.experts;
   plan.trunk_bytes = fixed_trunk_bytes(catalogue, terms.wide) + terms.wide_bytes;
   plan.state_bytes = (2 + extras.further_sequences) * kda_state_bytes(config);
   plan.cache_bytes = cache_bytes;

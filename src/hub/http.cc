@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "base/parsing.h"
 #include "base/stopwatch.h"
 #include "base/units.h"
 #include "hub/repository.h"
@@ -39,9 +40,9 @@ struct Transfer {
     if (has_headers) return true;
     if (const size_t colon = line.find(':'); colon != std::string_view::npos) {
       std::string& value = response.headers[lower_case(line.substr(0, colon))];
-      const std::string_view more = trim(line.substr(colon + 1));
+      const std::string_view more = trimmed(line.substr(colon + 1));
       if (value != more) value.append(value.empty() ? "" : ", ").append(more);
-    } else if (trim(line).empty()) {
+    } else if (trimmed(line).empty()) {
       curl_easy_getinfo(easy, CURLINFO_RESPONSE_CODE, &response.status);
       has_headers = response.status >= 200;
       if (!has_headers) response.headers.clear();

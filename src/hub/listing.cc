@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/parsing.h"
 #include "base/units.h"
 #include "hub/names.h"
 #include "hub/retries.h"

@@ -23,7 +23,7 @@ bool is_offline() {
 }
 
 Url read_endpoint() {
-  std::string text(trim(environment_variable("HF_ENDPOINT").value_or("https://huggingface.co")));
+  std::string text(trimmed(environment_variable("HF_ENDPOINT").value_or("https://huggingface.co")));
   while (text.ends_with('/')) text.pop_back();
   const std::optional<Url> endpoint = Url::parse(text);
   // The value may hold a password, so it is not repeated.
@@ -51,7 +51,7 @@ std::optional<fs::path> token_path() {
 }
 
 bool take_token(std::string_view text, const std::string& source, HubSettings& settings) {
-  const std::string_view token = trim(text);
+  const std::string_view token = trimmed(text);
   if (token.empty()) return false;
   if (token.size() > kMaxTokenBytes || !std::ranges::all_of(token, [](char c) { return c > ' ' && c < '\x7f'; })) {
     fail("the token in {} is too long, or has spaces, control characters or others outside ASCII; copy it again",

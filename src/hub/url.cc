@@ -76,19 +76,4 @@ std::optional<uint64_t> number_after(std::string_view text, std::string_view key
   return parse_whole(text.substr(0, text.find_first_not_of("0123456789")));
 }
 
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& character : lower) {
-    if (character >= 'A' && character <= 'Z') character = static_cast<char>(character - 'A' + 'a');
-  }
-  return lower;
-}
-
-std::string_view trim(std::string_view text) {
-  constexpr std::string_view kSpace = " \t\r\n";
-  const size_t start = text.find_first_not_of(kSpace);
-  if (start == std::string_view::npos) return "";
-  return text.substr(start, text.find_last_not_of(kSpace) + 1 - start);
-}
-
 }  // namespace millrace

@@ -28,7 +28,4 @@ std::string percent_encode(std::string_view text, std::string_view kept = "");
 // The number that follows the first `key`, such as "&Expires=".
 std::optional<uint64_t> number_after(std::string_view text, std::string_view key);
 
-std::string lower_case(std::string_view text);
-std::string_view trim(std::string_view text);
-
 }  // namespace millrace

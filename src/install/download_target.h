@@ -26,6 +26,8 @@ class DownloadTarget {
   virtual void write(uint64_t offset, std::span<const std::byte> bytes) = 0;
   // The file failed its digest, so from now on nothing counts as held.
   virtual void start_over() = 0;
+  // A file of the user's failed its digest. It stays as it is, but no copy of it may outlive it.
+  virtual void forget_copy() {}
   // Makes what was written durable, and puts it to use.
   virtual void finish(const Scan& scan) = 0;
   // Whether it has all of a file, but was stopped before finish().

@@ -67,7 +67,8 @@ Transfer ModelSetup::make_transfer(const OriginFile& file) {
     transfer.target = std::make_unique<PlacedTarget>(*intake_, *shard, end);
   } else if (listed != inventory_.end() && is_absent(folder_ / file.name)) {
     transfer.target = std::make_unique<DeltafinTarget>(listed->second, context_.disk);
-    transfer.may_overwrite = true;
+    // Deltafin installs the release, so only that one's digests show that its files are damaged.
+    transfer.may_overwrite = origin_.repository == kReleaseRepository;
   } else {
     transfer = file_transfer(file, is_shard_name(file.name) ? folder_ : metadata_folder(folder_));
   }

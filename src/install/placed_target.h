@@ -33,6 +33,7 @@ class PlacedTarget final : public DownloadTarget {
   uint64_t reserved_bytes() const override;
   void write(uint64_t offset, std::span<const std::byte> bytes) override;
   void start_over() override;
+  void forget_copy() override { start_over(); }
   void finish(const Scan& scan) override;
   bool is_unfinished() const override { return !reservation_.homes().empty(); }
 

@@ -11,7 +11,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr uint64_t kMaxConfigBytes = 16 * kMiB;
 constexpr size_t kMostHeaderTries = 3;
 
 bool passes_digest(const OriginFile& file, std::string_view content) {
@@ -22,8 +21,8 @@ bool passes_digest(const OriginFile& file, std::string_view content) {
 
 std::string config_text(const fs::path& root, const OriginFile& file, Repository& repository,
                         const SetupContext& context, RemoteLayout& layout) {
-  if (file.size_bytes > kMaxConfigBytes) {
-    fail("the Hub's config.json is larger than the limit of {}; check --repo", format_bytes(kMaxConfigBytes));
+  if (file.size_bytes > kMaxModelConfigBytes) {
+    fail("the Hub's config.json is larger than the limit of {}; check --repo", format_bytes(kMaxModelConfigBytes));
   }
   std::string text;
   const ByteSink keep = [&](std::span<const std::byte> bytes) {
@@ -31,7 +30,7 @@ std::string config_text(const fs::path& root, const OriginFile& file, Repository
   };
   if (const fs::path path = metadata_folder(root) / file.name; !is_absent(path)) {
     const File local = open_model_file(path);
-    replay_file(local, 0, std::min(local.size_bytes(), kMaxConfigBytes), keep);
+    replay_file(local, 0, std::min(local.size_bytes(), kMaxModelConfigBytes), keep);
     if (passes_digest(file, text)) return text;
     if (file.state == OriginFile::State::kFound) {
       fail("{} differs from the Hub's, so this may be another model; choose another --model-root", quote_path(path));

@@ -126,6 +126,7 @@ Scan Transfer::run(Repository& repository, TransferCounts& counts, const Notice&
       return found;
     }
     if (!may_overwrite) {
+      target->forget_copy();
       fail("{} was there before set-up, and differs from the Hub's; move it away, or choose another --model-root",
            quote(file.path));
     }

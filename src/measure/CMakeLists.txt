@@ -14,6 +14,7 @@ millrace_layer(measure
     full_depth_cases.cc
     model_drives.cc
     prediction.cc
+    read_trial.cc
     route_generator.cc
     route_table.cc
     stand_in.cc

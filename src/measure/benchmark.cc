@@ -17,8 +17,6 @@ constexpr double kSlowdown = 4;
 
 using Passes = std::vector<Workload::Pass>;
 
-double sum_of(std::span<const double> values) { return std::accumulate(values.begin(), values.end(), 0.0); }
-
 class Benchmark {
  public:
   Benchmark(Engine& engine, const BenchmarkOptions& options, const BenchmarkProgress& progress)
@@ -34,6 +32,8 @@ class Benchmark {
     ceilings_ = measure_ceilings(engine_.backend(), engine_.threads(), engine_.cancellation(),
                                  progress_of("measuring the ceilings"));
     if (!emulates()) ceilings_.read_bytes_per_second = measure_model_drives(engine_.stored(), engine_.cancellation());
+    if (!emulates() && ceilings_.read_bytes_per_second == 0)
+      fail("this model's experts are not on disk; run millrace setup --full, or use --full-depth");
     engine_.reopen(engine_.stored().map, make_drives(*engine_.stored().map), {.cache_bytes = 0, .read_ahead = 0});
     const Passes brief = workload_.run_briefly({});
     const Passes expected = workload_.run({.progress = progress_of("reference run")});
@@ -169,8 +169,7 @@ class Benchmark {
 }  // namespace
 
 BenchmarkResult run_benchmark(Engine& engine, const BenchmarkOptions& options, const BenchmarkProgress& progress) {
-  if (engine.config().layers() == engine.config().dense_layers)
-    fail("this model has no routed experts to read; benchmark one that has");
+  if (engine.config().routed_layers() == 0) fail("this model has no routed experts to read; benchmark one that has");
   return Benchmark(engine, options, progress).run();
 }
 

@@ -1,15 +1,12 @@
 #pragma once
 
 #include <functional>
-#include <memory>
-#include <span>
 
 #include "backend/backend.h"
 #include "base/cancellation.h"
 #include "base/host_memory.h"
 #include "base/thread_pool.h"
 #include "measure/floor.h"
-#include "storage/drive.h"
 
 // What this machine allows. Each call is one short trial; callers interleave them with the work that they judge.
 namespace millrace {
@@ -29,17 +26,5 @@ void raise_to_trial(Ceilings& best, ThreadPool& pool, const HostMemory& memory);
 // The best of a few trials of what a backend computes with: its Link, or else that many threads. No drive is read.
 Ceilings measure_ceilings(Backend& backend, size_t threads, const Cancellation& cancellation,
                           const std::function<void(double share_done)>& progress);
-
-struct ReadPattern {
-  size_t read_bytes = 0;
-  size_t queue_depth = 0;
-
-  bool operator==(const ReadPattern&) const = default;
-};
-
-// Reads at random places in the files, each of which must hold a whole read, and throws the data away.
-double measure_read_bytes_per_second(Drive& drive, std::span<const std::shared_ptr<const File>> files,
-                                     ReadPattern pattern, double seconds,
-                                     const Cancellation& cancellation = Cancellation::never());
 
 }  // namespace millrace

@@ -5,11 +5,10 @@
 
 #include "base/error.h"
 #include "checkpoint/layout.h"
+#include "measure/floor.h"
 
 namespace millrace {
 namespace {
-
-double sum_of(const std::vector<double>& rates) { return std::accumulate(rates.begin(), rates.end(), 0.0); }
 
 // A smallest set of drives, itself among them, in whose company `slowed` stays below `limit_rate`. Leaving drives out
 // one by one also finds a link that has room for any two of them, which trials of pairs would miss.
@@ -65,8 +64,7 @@ std::vector<SharedLink> find_shared_links(std::span<const double> alone_rates, s
 }
 
 DriveLimits drive_limits(const ModelConfig& config, double rate) {
-  const uint64_t one_expert_a_layer_bytes =
-      (config.layers() - config.dense_layers) * expert_layout(config.moe).size_bytes;
+  const uint64_t one_expert_a_layer_bytes = config.routed_layers() * expert_layout(config.moe).size_bytes;
   const uint64_t token_bytes = config.moe.experts_per_token * one_expert_a_layer_bytes;
   const uint64_t prompt_bytes = config.moe.experts * one_expert_a_layer_bytes;
   return {token_bytes, prompt_bytes, rate / static_cast<double>(token_bytes), static_cast<double>(prompt_bytes) / rate};

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "base/cancellation.h"
-#include "measure/ceilings.h"
 #include "measure/drive_sample.h"
+#include "measure/read_trial.h"
 
 namespace millrace {
 

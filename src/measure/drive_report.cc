@@ -19,14 +19,6 @@ std::string format_figure(double value) {
   return fmt::format("{:.{}f}", value, decimals);
 }
 
-std::string shell_word(std::string_view text) {
-  constexpr std::string_view kPlain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,/:@%";
-  if (text.find_first_not_of(kPlain) == std::string_view::npos) return std::string(text);
-  std::string word = "'";
-  for (const char letter : text) word += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
-  return word + "'";
-}
-
 const char* caching_name(Caching caching) {
   constexpr std::array kNames = {"bypassed", "dropped", "out_of_reach", "memory_only"};
   return kNames.at(static_cast<size_t>(caching));

@@ -23,8 +23,7 @@ PassWork pass_work(const ModelConfig& config, size_t passes, size_t context, siz
   }
   const MoeConfig& moe = config.moe;
   const size_t head_weights = config.vocab_size * config.hidden_width;
-  const size_t routed_weights =
-      (config.layers() - config.dense_layers) * moe.experts_per_token * 3 * moe.latent_width * moe.inner_width;
+  const size_t routed_weights = config.routed_layers() * moe.experts_per_token * 3 * moe.latent_width * moe.inner_width;
   const MlaConfig& mla = config.mla;
   const auto mla_layers =
       static_cast<size_t>(std::count(config.attention.begin(), config.attention.end(), AttentionKind::kMla));

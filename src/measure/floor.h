@@ -1,5 +1,8 @@
 #pragma once
 
+#include <numeric>
+#include <span>
+
 #include <algorithm>
 #include <optional>
 
@@ -42,5 +45,7 @@ struct Floor {
 };
 
 Floor floor_of(const PassWork& work, const Ceilings& ceilings);
+
+inline double sum_of(std::span<const double> rates) { return std::accumulate(rates.begin(), rates.end(), 0.0); }
 
 }  // namespace millrace

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <ctime>
-#include <numeric>
 
 #include "base/error.h"
 #include "measure/ceilings.h"
@@ -21,8 +20,7 @@ double processor_seconds() { return static_cast<double>(std::clock()) / CLOCKS_P
 FullDepthBenchmark::FullDepthBenchmark(EngineOptions engine, const StandInOptions& stand_in,
                                        const Cancellation& cancellation, FullDepthProgress progress)
     : options_(std::move(engine)), seed_(stand_in.seed), cancellation_(cancellation), progress_(std::move(progress)) {
-  if (stand_in.config.layers() == stand_in.config.dense_layers)
-    fail("this config has no routed experts to read; benchmark one that has");
+  if (stand_in.config.routed_layers() == 0) fail("this config has no routed experts to read; benchmark one that has");
   const Stopwatch time;
   // On a backend of its own, since an engine leaves a GPU no memory for trials.
   const size_t threads = options_.threads > 0 ? options_.threads : usable_cores();
@@ -127,7 +125,7 @@ size_t FullDepthBenchmark::count_resident_experts(const FullDepthCase& settings)
   const size_t rows = std::min(settings.prompt_tokens, engine_->rows_per_pass(positions));
   const size_t slots = engine_->backend().link() != nullptr ? plan.gpu_cache_slots_beside(positions, rows)
                                                             : plan.cache_slots_beside(positions, rows);
-  const size_t layers = config.layers() - config.dense_layers;
+  const size_t layers = config.routed_layers();
   if (slots / layers < config.moe.experts_per_token) {
     fail(
         "case {} needs room for one token's {} experts beside the trunk, and this device has room for {}; choose other "
@@ -211,7 +209,7 @@ void FullDepthBenchmark::summarize(std::span<const Workload::Pass> passes, FullD
   }
   const std::vector<double>& rates = settings.drive_bytes_per_second;
   Ceilings ceilings = ceilings_;
-  ceilings.read_bytes_per_second = std::accumulate(rates.begin(), rates.end(), 0.0);
+  ceilings.read_bytes_per_second = sum_of(rates);
   const PhaseStats stats = total_of(passes);
   result.work = work_done(*engine_, stats, context);
   result.phase = {stats, {stats.seconds}, 1, ceilings.read_bytes_per_second, floor_of(result.work, ceilings)};

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "base/stopwatch.h"
-#include "measure/ceilings.h"
+#include "measure/read_trial.h"
 #include "storage/read_scheduler.h"
 
 namespace millrace {

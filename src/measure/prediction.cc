@@ -71,7 +71,7 @@ class Predictor {
  private:
   // The generator treats all layers alike.
   double needed_expert_bytes(size_t rows) {
-    const size_t layers = config_.layers() - config_.dense_layers;
+    const size_t layers = config_.routed_layers();
     std::set<uint32_t> experts;
     for (size_t row = 0; layers > 0 && row < rows && experts.size() < config_.moe.experts; ++row) {
       for (const uint32_t expert : generator_.routes(config_.dense_layers, row)) experts.insert(expert);

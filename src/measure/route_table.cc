@@ -24,7 +24,7 @@ RouteInjection tabulate_routes(const ModelConfig& config, uint64_t seed, size_t 
   const size_t text_stride = round_up(first_position + positions, RouteGenerator::kTextPositions);
   Table routes(config.layers());
   Table predictions(config.layers());
-  pool.for_each(config.layers() - config.dense_layers, [&](size_t task, size_t) {
+  pool.for_each(config.routed_layers(), [&](size_t task, size_t) {
     const size_t layer = config.dense_layers + task;
     RouteGenerator generator(config, seed);
     for (size_t index = 0; index < texts * positions; ++index) {

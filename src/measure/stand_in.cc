@@ -108,7 +108,7 @@ class StandInBuilder {
   // The pool's experts, then one tensor of each kind.
   void lay_out_sources() {
     const uint64_t expert_bytes = expert_layout(config_.moe).size_bytes;
-    const uint64_t all_experts = (config_.layers() - config_.dense_layers) * config_.moe.experts;
+    const uint64_t all_experts = config_.routed_layers() * config_.moe.experts;
     pool_experts_ = std::min(all_experts, (std::max<uint64_t>(options_.pool_bytes, 1) - 1) / expert_bytes + 1);
     while (sources_.size() < pool_experts_) add_source(expert_bytes);
 

@@ -35,8 +35,7 @@ class DirectSupply final : public ExpertSupply {
 }  // namespace
 
 std::unique_ptr<ExpertSupply> make_expert_supply(const ModelConfig& config, WeightStore& store, Backend& backend) {
-  if (backend.link() == nullptr || config.layers() == config.dense_layers)
-    return std::make_unique<DirectSupply>(store.experts);
+  if (backend.link() == nullptr || config.routed_layers() == 0) return std::make_unique<DirectSupply>(store.experts);
   return std::make_unique<ExpertRelay>(config, store.experts, backend, store.earlier_usage);
 }
 

@@ -46,7 +46,7 @@ class TrunkPacker {
       : request_(request),
         disk_(disk),
         model_(open_stored_model(request.model_root, {}, request.notice, MatrixForm::kShipped)),
-        originals_(model_, cancellation),
+        originals_(model_, cancellation, request.notice),
         pool_(request.threads, cancellation),
         drives_key_(drives_key_of(model_.pack_folders)),
         block_bytes_(static_cast<uint32_t>(extent_bytes_for(model_.catalogue))) {

@@ -173,7 +173,8 @@ void BlobFolder::write(const BlobKey& key, const Blob& blob) {
   std::error_code ignored;
   try {
     write_private_file(unfinished, header_of(key, blob), blob);
-    fs::rename(unfinished, path_of(key), ignored);
+    if (::rename(unfinished.c_str(), path_of(key).c_str()) != 0)
+      fail("cannot rename {}: {}; check --state-dir", quote_path(unfinished), describe_errno(errno));
     touch(key);
   } catch (const Error& error) {
     fs::remove(unfinished, ignored);

@@ -5,14 +5,10 @@
 #include <algorithm>
 #include <cctype>
 
+#include "base/parsing.h"
+
 namespace millrace {
 namespace {
-
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& character : lower) character = static_cast<char>(std::tolower(static_cast<unsigned char>(character)));
-  return lower;
-}
 
 bool is_listed(const std::vector<std::string>& list, const std::string& name) {
   return std::any_of(list.begin(), list.end(),

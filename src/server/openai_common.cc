@@ -11,10 +11,6 @@ Object usage_object(const Usage& usage) {
           {"completion_tokens_details", {{"reasoning_tokens", usage.reasoning_tokens}}}};
 }
 
-std::string_view bytes_or_none(const Tokenizer& tokenizer, TokenId token) {
-  return token < tokenizer.vocab_size() ? tokenizer.bytes_of(token) : "";
-}
-
 Object logprob_object(const Tokenizer& tokenizer, const Logprob& logprob) {
   const std::string_view bytes = bytes_or_none(tokenizer, logprob.token);
   return {{"token", spell_token(tokenizer, logprob.token)},
@@ -23,6 +19,10 @@ Object logprob_object(const Tokenizer& tokenizer, const Logprob& logprob) {
 }
 
 }  // namespace
+
+std::string_view bytes_or_none(const Tokenizer& tokenizer, TokenId token) {
+  return token < tokenizer.vocab_size() ? tokenizer.bytes_of(token) : "";
+}
 
 Object openai_error(const HttpError& error) {
   const int status = error.status();

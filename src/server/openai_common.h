@@ -44,4 +44,7 @@ class ChoicesProtocol : public Protocol {
   bool shows_progress_ = false;
 };
 
+// The model's vocabulary may be padded beyond the tokenizer's.
+std::string_view bytes_or_none(const Tokenizer& tokenizer, TokenId token);
+
 }  // namespace millrace

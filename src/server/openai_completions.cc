@@ -79,7 +79,7 @@ class OpenAiCompletions final : public ChoicesProtocol {
       logprobs["token_logprobs"].push_back(value);
       logprobs["top_logprobs"].push_back(alternatives);
       logprobs["text_offset"].push_back(offset);
-      const std::string_view bytes = token < model_.tokenizer.vocab_size() ? model_.tokenizer.bytes_of(token) : "";
+      const std::string_view bytes = bytes_or_none(model_.tokenizer, token);
       offset += std::count_if(bytes.begin(), bytes.end(), [](char byte) { return (byte & 0xc0) != 0x80; });
     };
     if (has_echo) add_token(prompt.front(), nullptr, nullptr);

@@ -7,10 +7,27 @@ namespace {
 
 using Kind = ReplyEvent::Kind;
 
-// An Object that a Json has the same text as, or `fallback` for what only Python reads.
+// Object::parse() would look for each key among all before it, though a Json repeats none.
+Object object_of(const Json& value) {
+  if (value.type == Json::Type::kString) return value.text;
+  if (value.type != Json::Type::kArray && value.type != Json::Type::kObject) {
+    Object scalar = Object::parse(spaced_json(value), nullptr, false);
+    return scalar.is_discarded() ? Object() : scalar;  // Only Python reads NaN.
+  }
+  Object copy = value.type == Json::Type::kArray ? Object::array() : Object::object();
+  if (copy.is_object()) copy.get_ref<Object::object_t&>().reserve(value.items.size());
+  for (size_t index = 0; index < value.items.size(); ++index) {
+    if (copy.is_array()) {
+      copy.push_back(object_of(value.items[index]));
+    } else {
+      copy.get_ref<Object::object_t&>().emplace_back(value.keys[index], object_of(value.items[index]));
+    }
+  }
+  return copy;
+}
+
 Object copied_or(const Field& field, const Object& fallback) {
-  Object value = Object::parse(spaced_json(field.value()), nullptr, false);
-  return value.is_null() || value.is_discarded() ? fallback : value;
+  return field.is_null() ? fallback : object_of(field.value());
 }
 
 class OpenAiResponses final : public Protocol {
@@ -77,7 +94,7 @@ class OpenAiResponses final : public Protocol {
   std::string end(const Job& job) override {
     const bool is_cut = job.choices().front().ending == Ending::kLength;
     const char* status = is_cut ? "incomplete" : "completed";
-    const std::string events = close_item(status);
+    const std::string events = close_item(is_call_open() ? "incomplete" : status);
     const Usage usage = job.usage();
     response_["status"] = status;
     if (is_cut) response_["incomplete_details"] = {{"reason", "max_output_tokens"}};

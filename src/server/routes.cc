@@ -152,6 +152,7 @@ int Routes::generate(HttpExchange& exchange, Protocol& protocol) {
 
 int Routes::stream(HttpExchange& exchange, Protocol& protocol, Job& job) const {
   exchange.send_events(protocol.begin(job));
+  std::optional<PromptProgress> progress;  // Until it is sent.
   for (Stopwatch silence;; exchange.check_connection()) {
     const Job::News news = job.wait(std::min(kConnectionCheckSeconds, keep_alive_seconds_));
     std::string events;
@@ -161,11 +162,13 @@ int Routes::stream(HttpExchange& exchange, Protocol& protocol, Job& job) const {
       exchange.send_events(events);
       return news.failure ? news.failure->status() : 200;
     }
-    const bool has_progress = news.progress && protocol.shows_progress() && silence.seconds() >= kProgressSeconds;
+    if (news.progress) progress = news.progress;
+    const bool has_progress = progress && protocol.shows_progress() && silence.seconds() >= kProgressSeconds;
     if (events.empty() && (has_progress || silence.seconds() >= keep_alive_seconds_))
-      events = protocol.keep_alive(news.progress);
+      events = protocol.keep_alive(progress);
     if (events.empty()) continue;
     exchange.send_events(events);
+    progress.reset();
     silence = {};
   }
 }

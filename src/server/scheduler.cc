@@ -192,13 +192,18 @@ void Scheduler::start(const std::shared_ptr<Job>& job, size_t choice) {
   deliver(running);
 }
 
-// If the contexts have outgrown memory together, the longest gives way.
+// If the contexts have outgrown memory together, the longest gives way. One that is alone would do no better
+// the next time, so it ends with what it has.
 size_t Scheduler::rows_that_fit() {
   while (!running_.empty() && !engine_.plan().fits(positions(), running_.size())) {
     const auto longest = std::max_element(running_.begin(), running_.end(), [](const auto& left, const auto& right) {
       return left.continuation.positions() < right.continuation.positions();
     });
-    longest->job->fail({503, "the running contexts have outgrown memory; try again, or lower --parallel"});
+    if (running_.size() == 1) {
+      longest->continuation.cut_short();
+    } else {
+      longest->job->fail({503, "the running contexts have outgrown memory; try again, or lower --parallel"});
+    }
     retire();
   }
   return running_.empty() ? 0 : std::max(engine_.rows_per_pass(positions()), running_.size());
@@ -267,6 +272,7 @@ void Scheduler::pass(const std::vector<Running*>& members) {
     for (Running* running : members) {
       running->is_suspect = true;
       guard(*running, [&] { running->continuation.recover(); });
+      deliver(*running);
     }
   }
   update_metrics();

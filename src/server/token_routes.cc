@@ -16,6 +16,7 @@ Object describe_tokenizer() { return {{"bos_token", kBeginning}, {"eos_token", k
 Object tokenize_request(const Field& body, const Tokenizer& tokenizer) {
   const std::string text = body["prompt"].required().text();
   const std::vector<TokenId> ids = tokenizer.encode(text, text == kBeginning || text == kEnd);
+  if (ids.size() > kMaxJsonValues) fail("prompt has more than {} tokens; send it in parts", kMaxJsonValues);
   return {{"count", ids.size()}, {"tokens", ids}};
 }
 

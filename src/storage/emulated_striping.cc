@@ -49,6 +49,9 @@ class EmulatedStriping final : public WeightMap {
   }
 
   std::optional<Loan> loan_of(const ShardRange& range) const override { return real_->loan_of(range); }
+  void fail_read(const ShardRange& range, const std::string& failure) const override {
+    real_->fail_read(range, failure);
+  }
 
  private:
   PackedSizes real_packed_sizes() const {

@@ -256,7 +256,7 @@ void ExpertStream::hand_down(ExpertKey key, const std::function<void(const std::
 
 size_t ExpertStream::most_buffers() const {
   // No more than two layers are ever under way.
-  const size_t layers = std::min<size_t>(2, config_.layers() - config_.dense_layers);
+  const size_t layers = std::min<size_t>(2, config_.routed_layers());
   return std::min(options_.buffers, layers * config_.moe.experts) + options_.cache_slots;
 }
 

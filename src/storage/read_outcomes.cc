@@ -50,8 +50,8 @@ void ReadDispatcher::on_read_ended(const std::shared_ptr<Read>& read, int64_t re
 
   if (const std::shared_ptr<Fetch> fetch = read->order.fetch.lock()) {
     const Fetch::Piece& piece = fetch->pieces[read->order.piece];
-    const std::string fault = read->failure.empty() ? fault_in_result(piece, read->order.home, result)
-                                                    : read->failure.substr(0, read->failure.rfind(';'));
+    const std::string fault =
+        read->failure.empty() ? fault_in_result(piece, read->order.home, result) : cause_of(read->failure);
     if (lane.may_download() && !read->failure.empty()) {
       ++lane.counters.faults;
       fetch->failure = read->failure;

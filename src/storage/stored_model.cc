@@ -184,10 +184,11 @@ class StoredMap final : public WeightMap {
   std::string open_data_file(size_t drive, const fs::path& path) try {
     const PlacedDrive& placed = manifest_.drives[drive];
     File file = File::open_uncached(drive_folder(path, manifest_.id) / kDataName);
-    const uint64_t file_pages = file.size_bytes() / kPageBytes;
-    for (const PageNumber page : placed.pages) {
-      if (page != kNoPage && page >= file_pages) return "has lost a part of its data";
-    }
+    bool is_short = false;
+    manifest_.for_each_stored([&, file_bytes = file.size_bytes()](size_t extent, const ShardRange& stored) {
+      is_short |= placed.has_lost(extent, stored, file_bytes);
+    });
+    if (is_short) return "has lost a part of its data";
     drives_.push_back({path.native(), true, placed.bytes_per_second});
     data_files_[drive] = on_drive(static_cast<uint32_t>(drives_.size() - 1), std::move(file));
     add_pack_folder(drive_folder(path, manifest_.id), data_files_[drive].drive, placed.bytes_per_second);
@@ -336,7 +337,7 @@ StoredModel open_stored_model(const fs::path& model_root, std::span<const fs::pa
   if (map->check_every_weight_has_a_home(keep)) {
     model.map = model.downloads = std::make_shared<DownloadingMap>(model_root, model.catalogue, map, downloads);
     if (const size_t missing = model.downloads->missing_experts().size(); missing > 0) {
-      keep(fmt::format("{} experts are not on disk; each is fetched from {} when it is first needed", missing,
+      keep(fmt::format("{} {}; each is fetched from {} when it is first needed", missing, kMissingExpertsWords,
                        model.downloads->fetcher().repository_name()));
     }
   }

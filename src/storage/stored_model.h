@@ -10,6 +10,9 @@
 
 namespace millrace {
 
+// In the notice that a streamed installation gives when it is opened.
+inline constexpr std::string_view kMissingExpertsWords = "experts are not on disk";
+
 // Where packs of the trunk are sought. It need not exist.
 struct PackFolder {
   std::filesystem::path path;

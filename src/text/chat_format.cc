@@ -268,8 +268,8 @@ class Renderer {
   std::string_view name_of_unmatched(const ChatMessage& result) const {
     if (!result.name.empty()) return result.name;
     if (results_ < calls_.size()) return calls_[results_].name;
-    fail("messages[{}] is the result of an unknown tool; give it a name, or the tool_call_id of a call before it",
-         &result - request_.messages.data());
+    fail("the result with the id {} is of an unknown tool; give it the id of a call in the assistant's turn before it",
+         quote(result.tool_call_id));
   }
 
   // Takes consecutive tool messages.

@@ -18,6 +18,7 @@
 #include "checkpoint/catalogue.h"
 #include "checkpoint/model_folder.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/shard_folder.h"
 #include "checkpoint/synth_plan.h"
 #include "checkpoint/synth_text.h"
 #include "checkpoint/synth_weights.h"
@@ -34,7 +35,7 @@ ModelConfig narrow_config(size_t layers = 2, size_t vocab_size = 512) {
 
 std::map<std::string, std::string> shards_of(const fs::path& root) {
   std::map<std::string, std::string> shards;
-  for (const std::string& name : find_shard_files(root).present) shards[name] = read_bytes(root / name);
+  for (const std::string& name : ShardFolder(root).find().present) shards[name] = read_bytes(root / name);
   return shards;
 }
 
@@ -105,7 +106,7 @@ TEST(Synth, OrdersTensorsAsTheGoldensDo) {
   const TemporaryFolder folder;
   synthesize_checkpoint(folder.path(), {read_config(golden_path("odd"))});
   const std::string index = read_bytes(folder / "model.safetensors.index.json");
-  for (const std::string& name : find_shard_files(golden_path("odd")).present) {
+  for (const std::string& name : ShardFolder(golden_path("odd")).find().present) {
     const SafetensorsFile golden(golden_path("odd") / name);
     const SafetensorsFile made(folder / name);
     ASSERT_EQ(made.tensors().size(), golden.tensors().size());

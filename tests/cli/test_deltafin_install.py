@@ -144,3 +144,38 @@ def test_a_damaged_inventory_is_named(root, change):
     inventory["language_model.model.norm.weight"].update(change)
     (root / INVENTORY).write_text(json.dumps(inventory))
     assert "tensor_inventory_offsets.json' is damaged" in refusal("run", "--model-root", root, *PROMPT)
+
+
+def test_it_is_planned_and_benchmarked_as_itself(root):
+    plan = millrace(
+        "plan", "--context", 9, "--memory-rate", 9, "--arithmetic-rate", 1, env={"DELTAFIN_ROOT": str(root)}
+    )
+    assert str(root).encode() in plan.stdout
+    assert "not the expected" in refusal(
+        "benchmark", "--model-root", root, "--prompt", "Hi", "--max-new", 2, "--expect-text", "?"
+    )
+
+
+def test_output_never_replaces_its_files(root):
+    before = snapshot(root)
+    for path in [root / "k3-meta" / "config.json", next((root / "k3-experts").iterdir())]:
+        assert "would overwrite" in refusal("run", "--model-root", root, "--prompt", "a", "--logits-out", path)
+    assert snapshot(root) == before
+
+
+def test_another_repository_never_replaces_its_weights(hub, root, model):
+    flip_byte(model / "model-00003-of-000010.safetensors", -1)
+    hub.add("someone/fine-tune", model, "1" * 40)
+    before = snapshot(root)
+    assert b"was there before set-up" in set_up(hub, root, "--repo", "someone/fine-tune", status=1).stderr
+    assert before.items() <= snapshot(root).items()
+
+
+@pytest.mark.parametrize("move", [[], ["--move"]])
+def test_experts_that_come_after_a_placement_are_placed_too(root, tmp_path, move):
+    away, drives = take_out(root, "*[13579].bin", tmp_path / "away"), make_drives(tmp_path)
+    millrace("place", "--model-root", root, *drives)
+    shutil.copytree(away, root / "k3-experts", dirs_exist_ok=True)
+    millrace("place", "--model-root", root, *drives, *move)
+    shutil.rmtree(root / "k3-experts", ignore_errors=True)
+    assert logits_of(root) == golden_logits()

@@ -164,3 +164,13 @@ def test_a_drafter_is_checked_and_fetched_again(hub, root):
     assert verdicts(doctor(root, "--deep", status=1)) == [("problem", "drafters")]
     assert verdicts(doctor(root, "--repair", hub=hub)) == [("repaired", "drafters")]
     assert contents(TINY).items() <= contents(root / "k3-draft-dspark").items()
+
+
+def test_a_repair_that_fails_does_not_hide_the_damage(hub, root):
+    (root / "millrace.checksums").unlink()
+    flip_byte(root / SHARD, -1)
+    assert ("problem", "weights") in verdicts(doctor(root, "--deep", status=1))
+    doctor(root, "--deep", "--repair", status=1)
+    assert ("problem", "weights") in verdicts(doctor(root, "--deep", status=1))
+    doctor(root, "--deep", "--repair", hub=hub)
+    assert (root / SHARD).read_bytes() == (TINY / SHARD).read_bytes()

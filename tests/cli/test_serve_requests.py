@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from harness import TINY, chat_ids, id_list, run_json, tokenize
+from harness import TINY, chat_ids, id_list, millrace, run_json, tokenize
 from servers import (
     ANSWER,
     CHAT,
@@ -195,3 +195,36 @@ def test_a_bad_request_is_refused_before_any_stream_begins(server, path, body, c
     assert cause in refusal["error"]["message"] and "; " in refusal["error"]["message"]
     assert refusal["error"]["type"] == "invalid_request_error"
     assert refusal.get("type") == ("error" if path == MESSAGES else None)
+
+
+def test_a_lone_reply_that_fills_memory_ends_with_what_it_has():
+    plan = millrace(
+        "plan",
+        "--model-root",
+        TINY,
+        "--context",
+        1,
+        "--json",
+        "--drive-rates",
+        1,
+        "--memory-rate",
+        9,
+        "--arithmetic-rate",
+        1,
+    )
+    least = json.loads(plan.stdout)["host"]["minimum_bytes"]
+    with served("--memory", least, "--device", "cpu", model=TINY) as small:
+        answer = small.call(COMPLETIONS, {"prompt": "a", "max_tokens": 5000, "logit_bias": {"97": 100}})
+    [choice] = answer["choices"]
+    assert choice["finish_reason"] == "length" and choice["text"] == "a" * len(choice["text"])
+    assert 100 < len(choice["text"]) < 5000
+
+
+def test_a_response_echoes_an_object_of_very_many_keys(server):
+    metadata = {str(number): number for number in range(200_000, 0, -1)} | {"a": [{"b": None}, 1.5, "c"]}
+    answer = server.call(RESPONSES, {"input": "Hi", "max_output_tokens": 1, "metadata": metadata})
+    assert list(answer["metadata"].items()) == list(metadata.items())
+
+
+def test_tokenizing_has_a_limit(server):
+    assert "in parts" in server.call("/tokenize", {"prompt": "\x01" * 2_000_001}, status=400)["error"]["message"]

@@ -206,3 +206,24 @@ def test_a_damaged_or_later_record_is_named(hub, tmp_path, text, remedy):
 @pytest.mark.parametrize("options", [["--full", "--stream"], ["--check", "--dry-run"], ["--workers", 17]])
 def test_options_that_do_not_go_together(tmp_path, options):
     refusal(*setup_words(tmp_path, *options), status=2, env=OFFLINE)
+
+
+def test_a_wrong_shard_that_is_moved_away_is_fetched_onto_the_drives(hub, model, tmp_path):
+    flip_byte(model / SHARD, -1)
+    drives = make_drives(tmp_path)
+    assert "move it away" in last_error(hub, model, *drives)
+    (model / SHARD).unlink()
+    set_up(hub, model, *drives)
+    assert logits_of(model) == golden_logits()
+
+
+def test_a_half_copied_drive_is_not_taken_for_a_download_to_come(hub, tmp_path):
+    root, drives = tmp_path / "root", make_drives(tmp_path)
+    set_up(hub, root, *drives)
+    [data] = (tmp_path / "drive0").rglob("extents")
+    os.truncate(data, data.stat().st_size // 2)
+    before = snapshot(tmp_path)
+    assert b"was lost from its drive" in millrace("place", "--model-root", root, *drives, status=1).stderr
+    assert snapshot(tmp_path) == before
+    set_up(hub, root)
+    assert logits_of(root) == golden_logits()

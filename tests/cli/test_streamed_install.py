@@ -181,3 +181,9 @@ def test_the_stored_sample_of_version_1_runs_offline(tmp_path):
         arguments = ["--prompt-ids", "1,2,3", "--max-new", 1, "--logits-out", root / "logits"]
         assert b"unchecked" not in millrace("run", "--model-root", root, *arguments, env=OFFLINE).stderr
     assert (tmp_path / "stream-1/logits").read_bytes() == (tmp_path / "placement-1/indexed/logits").read_bytes()
+
+
+def test_the_benchmark_needs_experts_on_disk(hub, tmp_path):
+    set_up(hub, tmp_path, "--stream")
+    process = millrace("benchmark", "--model-root", tmp_path, env=hub.environment(), status=1)
+    assert b"run millrace setup --full" in process.stderr.splitlines()[-1]

@@ -1,6 +1,7 @@
 #include <cstring>
 
 #include "checkpoint/model_folder.h"
+#include "checkpoint/shard_folder.h"
 #include "placement/rig.h"
 #include "storage/checksum.h"
 #include "storage/emulated_striping.h"
@@ -16,7 +17,7 @@ namespace fs = std::filesystem;
 class Opening : public ::testing::Test, protected Rig {
  protected:
   Path at(const Path& name) const { return *this / name; }
-  static std::string shard(size_t index) { return find_shard_files(original_model()).present.at(index); }
+  static std::string shard(size_t index) { return ShardFolder(original_model()).find().present.at(index); }
   void copy_shard(size_t index, const std::string& drive) const {
     fs::copy_file(original_model() / shard(index), at(drive) / shard(index));
   }

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "checkpoint/model_folder.h"
+#include "checkpoint/shard_folder.h"
 #include "checkpoint/synth.h"
 #include "storage/checksum.h"
 #include "storage/placement/drive_folder.h"
@@ -220,7 +221,7 @@ size_t Rig::shards_present() const {
 }
 
 bool Rig::has_original_shards() const {
-  const std::vector<std::string> names = find_shard_files(original).present;
+  const std::vector<std::string> names = ShardFolder(original).find().present;
   return std::all_of(names.begin(), names.end(), [&](const std::string& name) {
     return !is_absent(root / name) && read_bytes(root / name) == read_bytes(original / name);
   });

@@ -103,7 +103,7 @@ TEST(ChatGoldens, GiveTheIds) {
 TEST(ChatGoldens, GiveTheErrors) {
   const auto error_in = [](const char* name) { return error_of([&] { render_chat(request_of(golden_named(name))); }); };
   EXPECT_THAT(error_in("error_effort_medium"), HasSubstr("no reasoning effort 'medium'"));
-  EXPECT_THAT(error_in("error_tool_name_unresolved"), HasSubstr("messages[1] is the result of an unknown tool"));
+  EXPECT_THAT(error_in("error_tool_name_unresolved"), HasSubstr("is of an unknown tool"));
   EXPECT_THAT(error_in("error_image_count"), HasSubstr("1 images but there are 2 image prompts"));
 }
 

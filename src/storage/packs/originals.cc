@@ -16,20 +16,20 @@ uint64_t checksum_of_words(std::span<const uint64_t> words) { return checksum_of
 }  // namespace
 
 struct Originals::Reader {
-  Reader(const WeightMap& map, const Cancellation& cancellation)
-      : scheduler(map, make_drives(map), cancellation), ranges(scheduler) {}
+  Reader(const WeightMap& map, const Cancellation& cancellation, const Notice& notice)
+      : scheduler(map, make_drives(map), cancellation, {.notice = notice}), ranges(scheduler) {}
 
   ReadScheduler scheduler;
   RangeReader ranges;
 };
 
-Originals::Originals(const StoredModel& model, const Cancellation& cancellation)
-    : model_(model), cancellation_(cancellation) {}
+Originals::Originals(const StoredModel& model, const Cancellation& cancellation, Notice notice)
+    : model_(model), cancellation_(cancellation), notice_(std::move(notice)) {}
 
 Originals::~Originals() = default;
 
 uint64_t Originals::read(const std::string& name, const std::function<void(std::span<const std::byte>)>& sink) {
-  if (!reader_) reader_ = std::make_unique<Reader>(*model_.map, cancellation_);
+  if (!reader_) reader_ = std::make_unique<Reader>(*model_.map, cancellation_, notice_);
   const NamedRange matrix{model_.catalogue.trunk.at(name).range, name};
   const std::vector<Extent> extents = model_.map->extents_of(matrix.range);
   std::vector<uint64_t> checksums;

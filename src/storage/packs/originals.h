@@ -15,7 +15,7 @@ namespace millrace {
 class Originals {
  public:
   // `model` has no packs. Both must outlive this.
-  Originals(const StoredModel& model, const Cancellation& cancellation);
+  Originals(const StoredModel& model, const Cancellation& cancellation, Notice notice);
   ~Originals();
 
   // Gives the sink the matrix's bytes, in order, and returns its digest.
@@ -30,6 +30,7 @@ class Originals {
 
   const StoredModel& model_;
   const Cancellation& cancellation_;
+  Notice notice_;
   std::unique_ptr<Reader> reader_;  // Made at its first use, which most runs never come to.
 };
 

@@ -76,8 +76,6 @@ std::string compare_with_originals(const Pack& pack, Originals& originals,
   return {};
 }
 
-std::string cause_of(std::string_view message) { return std::string(message.substr(0, message.rfind(';'))); }
-
 std::string summarize_faults(std::span<const std::string> faults) {
   return faults.front() + (faults.size() > 1 ? fmt::format(" (and {} more packs have faults)", faults.size() - 1) : "");
 }

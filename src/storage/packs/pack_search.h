@@ -32,9 +32,6 @@ PackFinding find_pack(const PackSlot& slot, std::span<const PackFolder> folders,
 std::string compare_with_originals(const Pack& pack, Originals& originals,
                                    const std::function<void(uint64_t)>& on_bytes);
 
-// An Error's message without its remedy.
-std::string cause_of(std::string_view message);
-
 // The first fault, and how many more there are.
 std::string summarize_faults(std::span<const std::string> faults);
 

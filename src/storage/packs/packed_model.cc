@@ -110,7 +110,7 @@ StoredModel with_packs(StoredModel shipped, MatrixForm form, const Notice& notic
                        const ByteProgress& progress) {
   const std::string remedy = fmt::format("run millrace {} --model-root {}", command_that_makes(form),
                                          quote_path(shipped.pack_folders.front().path.parent_path()));
-  Originals originals(shipped, cancellation);
+  Originals originals(shipped, cancellation, notice);
   std::vector<PackFinding> findings;
   for (const PackSlot& slot : pack_slots(shipped.config, form))
     findings.push_back(find_pack(slot, shipped.pack_folders, originals));

@@ -97,8 +97,6 @@ std::vector<const ShardSegment*> unchecked_segments(const ExtentGrid& grid, cons
   return segments;
 }
 
-uint64_t header_checksum(const std::filesystem::path& shard) { return header_checksum(open_model_file(shard)); }
-
 uint64_t header_checksum(const File& file) {
   uint64_t length = 0;
   if (file.size_bytes() < sizeof length) return kUnknownChecksum;
@@ -136,8 +134,7 @@ LoadedTable load_checksum_table(const ShardFolder& folder, const Catalogue& cata
     if (!changed.empty()) table.fault = fmt::format("{} is stale: {} has changed", quote_path(path), quote(changed));
     return table;
   } catch (const Error& error) {
-    const std::string_view message = error.what();
-    return {{catalogue, grid}, std::string(message.substr(0, message.rfind(';')))};
+    return {{catalogue, grid}, cause_of(error.what())};
   }
 }
 

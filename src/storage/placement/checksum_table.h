@@ -29,7 +29,6 @@ struct Checksums {
 };
 
 // Of a safetensors file's length field and JSON. Unknown if the file cannot hold them.
-uint64_t header_checksum(const std::filesystem::path& shard);
 uint64_t header_checksum(const File& file);
 
 inline bool holds_range(const File& shard, const ShardRange& range) {

@@ -13,7 +13,6 @@ inline constexpr size_t kMaxDrives = 16;
 inline constexpr size_t kMaxRecordedDrives = 2 * kMaxDrives;
 
 constexpr DriveSet only_drive(size_t drive) { return DriveSet{1} << drive; }
-constexpr bool has_drive(DriveSet set, size_t drive) { return (set & only_drive(drive)) != 0; }
 constexpr size_t count_drives(DriveSet set) { return static_cast<size_t>(std::popcount(set)); }
 
 // In ascending order.
