@@ -59,7 +59,7 @@ double measure_memory_bytes_per_second(ThreadPool& pool, const HostMemory& memor
 
 double measure_operations_per_second(ThreadPool& pool) {
   constexpr size_t kTaskIterations = 1'000'000;
-  constexpr size_t kTasksPerThread = 50;
+  constexpr size_t kTasksPerThread = 20;
   std::atomic<uint64_t> operations = 0;
   const Stopwatch time;
   pool.for_each(kTasksPerThread * pool.size(), [&](size_t, size_t) {
