@@ -151,7 +151,7 @@ void multiply_from_tiles(const Matrix& weights, const float* packed, size_t rows
       }
       fetches.first_row = ahead.values + ahead_group * Decoder::kGroupBytes;
       fetches.line = 0;
-      const Band band{decoded, std::min(kBandTiles, divide_up(weights.rows - first_output, kTileOutputs)),
+      const Band band{decoded, std::min<size_t>(kBandTiles, divide_up(weights.rows - first_output, kTileOutputs)),
                       end_group - first_group};
       for (size_t tile = 0; tile < band.tiles; ++tile) {
         decode_tile<Decoder>(weights, tiles[first_output / kTileOutputs + tile], first_group, end_group,
