@@ -73,6 +73,7 @@ def test_the_expected_output_ends_at_a_stop_token(brief):
     assert b"decode: 5 tokens" in process.stdout
 
 
+@pytest.mark.slow
 def test_a_chats_expected_text_is_its_answer_or_all_of_it(endless):
     chat = ["--prompt", "Hi", "--chat", "--max-new"]
     answer = run_json(endless, *chat, 20)["text"]

@@ -68,6 +68,7 @@ def narrow(tmp_path):
     shutil.rmtree(folder)
 
 
+@pytest.mark.slow
 def test_all_93_layers_and_896_experts_match_the_float64_reference(narrow):
     config = json.loads((narrow / "config.json").read_text())["text_config"]
     assert (config["num_hidden_layers"], config["num_experts"], config["num_experts_per_token"]) == (93, 896, 16)

@@ -9,6 +9,8 @@ from harness import BINARY, PATIENCE_SECONDS, REPOSITORY, TINY, millrace, refusa
 
 from gpu_targets import TARGETS, verdict_of
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["--config-from", TINY, "--device", "cpu", "--memory", "1GB", "--pool", "100kB", "--prompt-tokens", 6]
 SHORT = [*SMALL, "--max-new", 3, "--warm-up", 2]
 

@@ -72,6 +72,7 @@ def progress_events(response):
     return (event["prompt_progress"] for event in events_of(response) if "prompt_progress" in event)
 
 
+@pytest.mark.slow
 def test_a_retry_picks_up_the_prefill_that_was_done_or_is_under_way():
     body = {"prompt": LONG_PROMPT, "max_tokens": 4, "logprobs": 0}
     watched = body | {"stream": True, "return_progress": True}

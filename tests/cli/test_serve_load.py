@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
+import pytest
 from harness import GOLDEN
 from servers import CHAT, COMPLETIONS, MESSAGES, RESPONSES, events_of, served, until
 
@@ -72,6 +73,7 @@ def act(server, random, path, body, expected):
         assert text == expected
 
 
+@pytest.mark.slow
 def test_mixed_requests_all_get_their_own_answers_in_flat_memory():
     with served("--parallel", 1, "--draft", "off", "--state-limit", 0) as server:
         cases = [(path, body, text_in(path, server.call(path, body))) for path, body in bodies()]

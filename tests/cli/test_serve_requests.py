@@ -197,6 +197,7 @@ def test_a_bad_request_is_refused_before_any_stream_begins(server, path, body, c
     assert refusal.get("type") == ("error" if path == MESSAGES else None)
 
 
+@pytest.mark.slow
 def test_a_lone_reply_that_fills_memory_ends_with_what_it_has():
     plan = millrace(
         "plan",

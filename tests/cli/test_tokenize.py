@@ -48,6 +48,7 @@ def fnv1a64(ids):
     return f"{state:016x}"
 
 
+@pytest.mark.slow
 def test_token_goldens(released):
     cases = golden_cases("tokens.jsonl")
     assert len(cases) == 150
