@@ -1,6 +1,6 @@
 #include "base/timeline.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 

@@ -1,6 +1,6 @@
 #include "checkpoint/layout.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <charconv>
 #include <utility>

@@ -1,6 +1,6 @@
 #include "storage/expert_stream.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

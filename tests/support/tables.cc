@@ -1,6 +1,6 @@
 #include "support/tables.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <bit>
 #include <cmath>
