@@ -7,11 +7,14 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/parsing.h"
 
 namespace millrace {
 
 uint64_t parse_bytes(std::string_view text) {
   constexpr double kMaxBytes = 1e18;
+  // People who leave out the unit mean gigabytes or megabytes. Programs mean bytes, and give more digits.
+  constexpr double kLeastBareBytes = 1e5;
   const std::string_view number = text.substr(0, text.find_first_not_of("0123456789."));
   std::string unit;
   for (const char letter : text.substr(number.size())) {
@@ -34,6 +37,8 @@ uint64_t parse_bytes(std::string_view text) {
       (!unit.empty() && prefix == std::string_view::npos) || !(bytes <= kMaxBytes)) {
     fail("{} is not a size such as 500MB, 8G or 7.5GiB", quote(text));
   }
+  if (unit.empty() && !lower_case(text).ends_with('b') && bytes > 0 && bytes < kLeastBareBytes)
+    fail("{0} has no unit; write {1}GB or {1}MB, or {1}B for bytes", quote(text), number);
   return static_cast<uint64_t>(bytes);
 }
 

@@ -20,7 +20,7 @@ constexpr double ratio(Part part, Whole whole) {
   return whole > 0 ? static_cast<double>(part) / static_cast<double>(whole) : 0;
 }
 
-// "8G", "8GB" and "7.5g" are decimal, "8GiB" is binary, and a bare number is bytes. Anything else is an Error.
+// "8G", "8GB" and "7.5g" are decimal, and "8GiB" is binary. Only 0 and counts of 100000 bytes or more need no unit.
 uint64_t parse_bytes(std::string_view text);
 
 // Decimal units, as drives are sold: "17.5 MB".

@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#include "base/parsing.h"
 #include "checkpoint/model_folder.h"
 #include "cli/commands.h"
 #include "cli/console.h"
@@ -61,7 +62,10 @@ class ServeCommand final : public Command {
     options.whole("--queue", limits_.queued_requests, 0, kMaxQueued,
                   "Requests that may wait beyond those (default: 64)");
     options.option("--max-request-bytes", "SIZE", "The largest body (default: 128MiB)",
-                   [this](const std::string& size) { http_.max_body_bytes = std::min(parse_bytes(size), 4 * kGiB); });
+                   [this](const std::string& size) {
+                     // The option's name gives a bare number its unit.
+                     http_.max_body_bytes = std::min(parse_bytes(parse_whole(size) ? size + "B" : size), 4 * kGiB);
+                   });
     options.whole("--max-connections", http_.max_connections, 1, kMaxConnections, "At once (default: 256)");
     options.real("--idle-seconds", http_.idle_seconds, 0.1, kMaxSeconds,
                  "How long a client may keep the server waiting (default: 60)");

@@ -35,6 +35,13 @@ TEST(Units, ParsesSizesAsPeopleTypeThem) {
   }
 }
 
+TEST(Units, RefusesASmallNumberWithoutAUnit) {
+  for (const char* text : {"1", "300", "300 ", "7.5", "0.5", "65536"})
+    EXPECT_THAT(error_of([&] { parse_bytes(text); }), HasSubstr("has no unit")) << text;
+  EXPECT_EQ(parse_bytes("300B"), 300U);
+  EXPECT_EQ(parse_bytes("100000"), 100'000U);
+}
+
 TEST(TextFile, ReadsEveryByteOrderMark) {
   const TemporaryFolder folder;
   for (const auto saved : {"\xef\xbb\xbfh\xc3\xa9\xf0\x9f\x98\x80"sv, "\xff\xfeh\0\xe9\0\x3d\xd8\0\xde"sv,
