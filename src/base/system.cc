@@ -5,9 +5,7 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <fstream>
 #include <set>
-#include <vector>
 
 #ifdef __APPLE__
 #include <mach/mach.h>
@@ -16,6 +14,7 @@
 #include <sched.h>
 #endif
 
+#include "base/control_groups.h"
 #include "base/error.h"
 #include "base/platform.h"
 #include "base/units.h"
@@ -42,30 +41,6 @@ uint64_t available_memory_bytes() {
 
 #else
 
-namespace {
-
-// The first number in a file, or the one after the word `key`.
-std::optional<uint64_t> number_in(const std::filesystem::path& path, std::string_view key = {}) {
-  std::ifstream file(path);
-  for (std::string word; !key.empty() && word != key && file >> word;) {
-  }
-  uint64_t number = 0;
-  return file >> number ? std::optional(number) : std::nullopt;
-}
-
-// This process's control group and those above it, each of which may set a limit.
-std::vector<std::filesystem::path> control_groups() {
-  std::vector<std::filesystem::path> groups = {"/sys/fs/cgroup"};
-  std::ifstream file("/proc/self/cgroup");
-  for (std::string line; std::getline(file, line);) {
-    if (!line.starts_with("0::/")) continue;
-    for (const auto& part : std::filesystem::path(line.substr(4))) groups.push_back(groups.back() / part);
-  }
-  return groups;
-}
-
-}  // namespace
-
 size_t usable_cores() {
   cpu_set_t allowed;
   CPU_ZERO(&allowed);
@@ -74,32 +49,16 @@ size_t usable_cores() {
   for (uint64_t cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
     if (!CPU_ISSET(cpu, &allowed)) continue;
     const auto siblings = fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu);
-    first_siblings.insert(number_in(siblings).value_or(cpu));
+    first_siblings.insert(number_in_file(siblings).value_or(cpu));
   }
-  uint64_t cores = first_siblings.size();
-  for (const auto& group : control_groups()) {
-    uint64_t quota = 0;
-    uint64_t period = 0;
-    if (std::ifstream(group / "cpu.max") >> quota >> period && period > 0) {
-      cores = std::min(cores, divide_up(quota, period));
-    }
-  }
-  return std::max<size_t>(cores, 1);
+  const uint64_t cores = first_siblings.size();
+  return std::max<size_t>(std::min(cores, control_group_cores().value_or(cores)), 1);
 }
 
 uint64_t available_memory_bytes() {
   const auto free_bytes = static_cast<uint64_t>(::sysconf(_SC_AVPHYS_PAGES) * ::sysconf(_SC_PAGESIZE));
-  uint64_t available = number_in("/proc/meminfo", "MemAvailable:").value_or(free_bytes / kKiB) * kKiB;
-  // Only anonymous memory counts as used: a group gives up its page cache on demand.
-  const auto apply_limit = [&](const std::filesystem::path& group, const char* limit_file, const char* used_key) {
-    if (const auto limit = number_in(group / limit_file)) {
-      available =
-          std::min(available, *limit - std::min(*limit, number_in(group / "memory.stat", used_key).value_or(0)));
-    }
-  };
-  for (const auto& group : control_groups()) apply_limit(group, "memory.max", "anon");
-  apply_limit("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss");
-  return available;
+  const uint64_t available_bytes = number_in_file("/proc/meminfo", "MemAvailable:").value_or(free_bytes / kKiB) * kKiB;
+  return std::min(available_bytes, control_group_room_bytes().value_or(available_bytes));
 }
 
 #endif

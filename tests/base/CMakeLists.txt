@@ -1,1 +1,1 @@
-millrace_test(base base_test.cc)
+millrace_test(base base_test.cc control_groups_test.cc)
