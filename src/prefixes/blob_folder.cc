@@ -140,8 +140,8 @@ std::optional<Blob> BlobFolder::read(const BlobKey& key, size_t size_bytes) {
   }
 }
 
-bool BlobFolder::make_room(uint64_t size_bytes) {
-  if (size_bytes <= room_bytes_) return true;
+// `kept_bytes` are in the files that were used last.
+void BlobFolder::evict_for(uint64_t new_bytes, uint64_t kept_bytes) {
   std::vector<Listed> files = list();
   std::sort(files.begin(), files.end(), [](const Listed& left, const Listed& right) { return left.used < right.used; });
   uint64_t used_bytes = 0;
@@ -149,12 +149,27 @@ bool BlobFolder::make_room(uint64_t size_bytes) {
   std::error_code error;
   const uint64_t possible_bytes = used_bytes + fs::space(folder_, error).available;
   const uint64_t most_bytes = std::min(limit_bytes_, possible_bytes - std::min(possible_bytes, kLeastFreeBytes));
-  if (error || size_bytes > most_bytes) return false;
+  if (error || new_bytes + kept_bytes > most_bytes) {
+    fail("{} has no room for its {}; {}", quote_path(folder_), format_bytes(new_bytes + kept_bytes),
+         new_bytes + kept_bytes > limit_bytes_ ? "raise --state-limit" : "free some space");
+  }
 
-  room_bytes_ = std::max(size_bytes, most_bytes / kListingsPerLimit);
+  room_bytes_ = std::clamp(most_bytes / kListingsPerLimit, new_bytes, most_bytes - kept_bytes);
   for (auto file = files.begin(); used_bytes + room_bytes_ > most_bytes; used_bytes -= (file++)->size_bytes)
     fs::remove(file->path, error);
+}
+
+bool BlobFolder::make_room(std::span<const BlobPart> parts) try {
+  make_private_folder(folder_);
+  uint64_t new_bytes = 0;
+  uint64_t kept_bytes = 0;
+  for (const BlobPart& part : parts) (touch(part.key) ? kept_bytes : new_bytes) += sizeof(Header) + part.size_bytes;
+  if (new_bytes > room_bytes_) evict_for(new_bytes, kept_bytes);
+  room_bytes_ -= new_bytes;
   return true;
+} catch (const Error& error) {
+  note_once(error.what());
+  return false;
 }
 
 void BlobFolder::note_once(const std::string& line) {
@@ -163,12 +178,6 @@ void BlobFolder::note_once(const std::string& line) {
 
 // Not synced: what a crash leaves half written fails its checksum.
 void BlobFolder::write(const BlobKey& key, const Blob& blob) {
-  const uint64_t size_bytes = sizeof(Header) + blob.size();
-  if (!make_room(size_bytes)) {
-    return note_once(fmt::format("{} has no room for its {}; raise --state-limit or free some space",
-                                 quote_path(folder_), format_bytes(size_bytes)));
-  }
-  room_bytes_ -= size_bytes;
   const fs::path unfinished = fmt::format("{}.{}", path_of(key).string(), ::getpid());
   std::error_code ignored;
   try {

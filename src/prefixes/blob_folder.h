@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "base/progress.h"
@@ -8,6 +9,13 @@
 namespace millrace {
 
 using Blob = std::vector<std::byte>;
+
+// One of the blobs that make up a saved state, and that are of use only together.
+struct BlobPart {
+  BlobKey key;
+  size_t size_bytes = 0;
+  std::function<Blob()> make;
+};
 
 // A cache of files that only their owner can read, which several processes may share. The least recently used go first.
 // Once it is open, every fault is only a notice.
@@ -20,6 +28,10 @@ class BlobFolder {
   bool touch(const BlobKey& key);
   // One that is damaged or of another size is removed.
   std::optional<Blob> read(const BlobKey& key, size_t size_bytes);
+  // Creates the folder again if it is gone, and evicts others until all these fit. If they never can, it evicts
+  // nothing and returns false.
+  bool make_room(std::span<const BlobPart> parts);
+  // One of the parts that room was last made for.
   void write(const BlobKey& key, const Blob& blob);
 
  private:
@@ -31,8 +43,7 @@ class BlobFolder {
 
   std::filesystem::path path_of(const BlobKey& key) const;
   std::vector<Listed> list() const;
-  // False if it cannot.
-  bool make_room(uint64_t size_bytes);
+  void evict_for(uint64_t new_bytes, uint64_t kept_bytes);
   void note_once(const std::string& line);
 
   std::filesystem::path folder_;

@@ -8,7 +8,7 @@
 
 namespace millrace {
 
-// Blobs in memory, and all of them in a folder too if there is one.
+// Blobs in memory, and in a folder too if there is one.
 class BlobStore {
  public:
   BlobStore(uint64_t memory_bytes, std::optional<BlobFolder> folder)
@@ -16,8 +16,9 @@ class BlobStore {
 
   bool has(const BlobKey& key) const { return by_key_.contains(key) || (folder_ && folder_->has(key)); }
   void touch(const BlobKey& key);
-  // Calls `make` only if the blob is new.
-  void put(const BlobKey& key, size_t size_bytes, const std::function<Blob()>& make);
+  // Memory and the folder each take all the parts or none, and later evict the first of them first. Only the parts that
+  // are new are made.
+  void put(std::span<const BlobPart> parts);
   // Shows the blob to `use`. False if it is missing or damaged.
   bool get(const BlobKey& key, size_t size_bytes, const std::function<void(const Blob&)>& use);
   // Keeps this much of the memory free for blobs that the caller holds, until the next call.
@@ -27,6 +28,7 @@ class BlobStore {
   using Entries = std::list<std::pair<BlobKey, Blob>>;
 
   void evict_for(uint64_t size_bytes);
+  void touch_in_memory(const BlobKey& key);
 
   uint64_t memory_bytes_;
   std::optional<BlobFolder> folder_;

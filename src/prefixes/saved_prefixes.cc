@@ -92,35 +92,38 @@ std::optional<StateCapture> SavedPrefixes::new_capture(const Sequence& sequence,
 
 void SavedPrefixes::release_captures() { blobs_.set_aside(capture_bytes_ = 0); }
 
-void SavedPrefixes::save_state(const Keys& keys, const Sequence& sequence, const std::function<Blob()>& kda_states) {
+void SavedPrefixes::save_state(const Keys& keys, const Sequence& sequence, std::span<const float> logits,
+                               const std::function<Blob()>& kda_states) {
   const size_t whole_pages = keys.length() / kPagePositions;
-  // What is there already must not be evicted for the rest.
-  touch_pages(keys, keys.length());
-  blobs_.put(keys.state(keys.length()), state_bytes(sequence, keys.length()), [&] {
+  const std::span<const std::byte> logit_bytes = std::as_bytes(logits);
+  const auto make_logits = [&] { return Blob(logit_bytes.begin(), logit_bytes.end()); };
+  const auto make_state = [&] {
     Blob blob = kda_states();
     sequence.append_entries(whole_pages * kPagePositions, keys.length() % kPagePositions, blob);
     return blob;
-  });
+  };
+  std::vector<BlobPart> parts;
+  if (!logits.empty()) parts.push_back({keys.logits(), logit_bytes.size(), make_logits});
+  parts.push_back({keys.state(keys.length()), state_bytes(sequence, keys.length()), make_state});
   for (size_t page = whole_pages; page-- > 0;) {
-    blobs_.put(keys.page(page), kPagePositions * sequence.bytes_per_position(), [&] {
+    const auto make_page = [&sequence, page] {
       Blob blob;
       sequence.append_entries(page * kPagePositions, kPagePositions, blob);
       return blob;
-    });
+    };
+    parts.push_back({keys.page(page), kPagePositions * sequence.bytes_per_position(), make_page});
   }
+  blobs_.put(parts);
 }
 
 void SavedPrefixes::save(std::span<const TokenId> tokens, const Sequence& sequence, StateCapture capture) {
   blobs_.set_aside(capture_bytes_ -= state_bytes(sequence, capture.length));
-  save_state(Keys(identity_, tokens.first(capture.length)), sequence, [&] { return std::move(capture.kda_states); });
+  save_state(Keys(identity_, tokens.first(capture.length)), sequence, {},
+             [&] { return std::move(capture.kda_states); });
 }
 
 void SavedPrefixes::save(std::span<const TokenId> tokens, const Sequence& sequence, std::span<const float> logits) {
-  const Keys keys(identity_, tokens);
-  const std::span<const std::byte> logit_bytes = std::as_bytes(logits);
-  if (!logits.empty())
-    blobs_.put(keys.logits(), logit_bytes.size(), [&] { return Blob(logit_bytes.begin(), logit_bytes.end()); });
-  save_state(keys, sequence, [&] {
+  save_state(Keys(identity_, tokens), sequence, logits, [&] {
     Blob blob;
     blob.reserve(state_bytes(sequence, tokens.size()));
     for (size_t layer = 0; layer < sequence.layers(); ++layer) sequence.append_kda_state(layer, blob);

@@ -31,7 +31,8 @@ class SavedPrefixes {
 
   size_t longest(const Keys& keys, size_t length) const;
   bool load(const Keys& keys, size_t length, Sequence& sequence);
-  void save_state(const Keys& keys, const Sequence& sequence, const std::function<Blob()>& kda_states);
+  void save_state(const Keys& keys, const Sequence& sequence, std::span<const float> logits,
+                  const std::function<Blob()>& kda_states);
   void touch_pages(const Keys& keys, size_t length);
 
   BlobKey identity_;

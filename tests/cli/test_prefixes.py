@@ -1,10 +1,22 @@
 """Saved prefixes: nothing is computed twice, and nothing is misread."""
 
+import json
 import shutil
 import stat
 
 import pytest
-from harness import TINY, chat_ids, copy_model, millrace, notes, prompt_counts, refusal, run_json, writable_tensor
+from harness import (
+    TINY,
+    chat_ids,
+    copy_model,
+    id_list,
+    millrace,
+    notes,
+    prompt_counts,
+    refusal,
+    run_json,
+    writable_tensor,
+)
 from servers import COMPLETIONS, DEMO, QUESTION, STORY, cached, message_of, served, user
 
 SYSTEM = {"role": "system", "content": "You are a friendly assistant. Keep your answers short."}
@@ -149,3 +161,34 @@ def test_a_folder_that_cannot_be_used(tmp_path, state_folder):
     assert story(tmp_path / "small", "--state-limit", "1kB").stderr.count(b"raise --state-limit") == 1
     run_json(DEMO, "--prompt", "a", "--max-new", 1)
     assert not (state_folder / "millrace" / "prefixes").exists()
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_folder_that_is_deleted_is_made_again(named, state_folder, tmp_path):
+    top = tmp_path / "top" if named else state_folder / "millrace"
+    options = ["--state-dir", top / "prefixes"] if named else []
+    shared = list(range(300))
+    with served(*options) as server:
+        for last in (400, 401):
+            shutil.rmtree(top)
+            server.call(COMPLETIONS, {"prompt": [*shared, last], "max_tokens": 2})
+        assert "not saved" not in server.log()
+    assert stat.S_IMODE((top / "prefixes").stat().st_mode) == 0o700
+    with served(*options) as server:
+        assert cached(server.call(COMPLETIONS, {"prompt": [*shared, 401], "max_tokens": 2})) == 301
+
+
+def test_a_state_above_the_limit_evicts_nothing_and_one_just_below_it_is_kept_whole(tmp_path):
+    def reused(folder, tokens, limit):
+        prompt = ["--prompt-ids", id_list(index % 250 for index in range(tokens, 0, -1)), "--max-new", 1]
+        process = millrace("run", "--demo", *prompt, "--json", "--state-dir", folder, "--state-limit", limit)
+        return json.loads(process.stdout)["stats"]["reused_tokens"], b"raise --state-limit" in process.stderr
+
+    reused(tmp_path / "alone", 1000, "1GB")
+    long_bytes = sum(file.stat().st_size for file in (tmp_path / "alone").iterdir())
+    folder = tmp_path / "shared"
+    reused(folder, 5, long_bytes - 1)
+    before = sorted(folder.iterdir())
+    assert reused(folder, 1000, long_bytes - 1) == (0, True)
+    assert sorted(folder.iterdir()) == before and reused(folder, 5, long_bytes - 1) == (5, False)
+    assert [reused(folder, 1000, long_bytes) for _ in range(2)] == [(0, False), (1000, False)]
