@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <set>
 #include <span>
 
 #include "base/error.h"
@@ -53,12 +54,17 @@ std::string escape_attribute(std::string_view value) {
 
 class Renderer {
  public:
-  explicit Renderer(const ChatRequest& request) : request_(request) {}
+  // Takes each segment as it is made, so that a prompt that is too long never exists whole. Returns the prompt's length
+  // so far, in the unit that marks() are to have.
+  using Sink = std::function<size_t(std::string_view text, bool allow_special)>;
 
-  std::vector<Segment> render() {
+  Renderer(const ChatRequest& request, size_t context_tokens, Sink sink)
+      : request_(request), context_tokens_(context_tokens), sink_(std::move(sink)) {}
+
+  void render() {
     add_leading_notes();
     add_messages();
-    marks_.back() = segments_.size();
+    marks_.back() = length_;
     add_trailing_notes();
     if (request_.add_generation_prompt) {
       open("message", {{"role", "assistant"}});
@@ -68,10 +74,9 @@ class Renderer {
       fail("the messages hold {} images but there are {} image prompts; give one for each", images_,
            request_.image_prompts->size());
     }
-    return std::move(segments_);
   }
 
-  // ChatPrompt::marks, counted in segments.
+  // As ChatPrompt::marks, but some may be equal or 0.
   const std::array<size_t, 3>& marks() const { return marks_; }
 
  private:
@@ -88,11 +93,11 @@ class Renderer {
 
   void add_segment(std::string_view text, bool allow_special) {
     if (text.empty()) return;
-    if (segments_.size() == kMaxSegments) fail("the chat needs more than {} tokens; shorten it", kMaxSegments);
+    if (segments_++ == kMaxSegments) fail("the chat needs more than {} tokens; shorten it", kMaxSegments);
     // Every result repeats its tool's name, so a prompt can be far larger than its request.
     prompt_bytes_ += text.size();
     if (prompt_bytes_ > kMaxPromptBytes) fail("the chat is larger than {}; shorten it", format_bytes(kMaxPromptBytes));
-    segments_.push_back({std::string(text), allow_special});
+    length_ = sink_(text, allow_special);
   }
   void add_plain(std::string_view text) { add_segment(text, false); }
   void add_marker(std::string_view text) { add_segment(text, true); }
@@ -180,18 +185,18 @@ class Renderer {
     std::vector<ToolResult> results;
     bool is_preamble = true;
     for (const ChatMessage& message : request_.messages) {
-      if (is_preamble) marks_[0] = segments_.size();
+      if (is_preamble) marks_[0] = length_;
       is_preamble = is_preamble && message.role == Role::kSystem;
       if (message.role == Role::kTool) {
         results.push_back({&message});
       } else {
         add_results(results);
         results.clear();
-        marks_[1] = segments_.size();
+        marks_[1] = length_;
         add_message(message);
       }
     }
-    if (!results.empty()) marks_[1] = segments_.size();
+    if (!results.empty()) marks_[1] = length_;
     add_results(results);
   }
 
@@ -240,7 +245,9 @@ class Renderer {
 
   void add_arguments(const ToolCall& call) {
     if (call.arguments.empty()) return;
-    const auto members = split_json_object(call.arguments, fmt::format("a call of {}", quote(call.name)));
+    // Each argument takes more than ten segments, so the sink refuses the prompt before this many are rendered.
+    const size_t most_members = (context_tokens_ + Tokenizer::kCountedBeyondContext) / 10;
+    const auto members = split_json_object(call.arguments, fmt::format("a call of {}", quote(call.name)), most_members);
     if (!members) {
       open("json", {{"type", "object"}});
       add_body(call.arguments);
@@ -284,7 +291,10 @@ class Renderer {
   }
 
   const ChatRequest& request_;
-  std::vector<Segment> segments_;
+  size_t context_tokens_;
+  Sink sink_;
+  size_t segments_ = 0;
+  size_t length_ = 0;
   std::array<size_t, 3> marks_{};
   uint64_t prompt_bytes_ = 0;
   size_t images_ = 0;
@@ -321,20 +331,27 @@ void set_reasoning_effort(ChatRequest& request, std::string_view effort) {
   fail("the model has no reasoning effort {}; use none, low, high or max", quote(effort));
 }
 
-std::vector<Segment> render_chat(const ChatRequest& request) { return Renderer(request).render(); }
+std::vector<Segment> render_chat(const ChatRequest& request) {
+  std::vector<Segment> segments;
+  Renderer(request, kAnyContext, [&](std::string_view text, bool allow_special) {
+    segments.push_back({std::string(text), allow_special});
+    return segments.size();
+  }).render();
+  return segments;
+}
 
-ChatPrompt encode_marked_chat(const Tokenizer& tokenizer, const ChatRequest& request) {
+ChatPrompt encode_marked_chat(const Tokenizer& tokenizer, const ChatRequest& request, size_t context_tokens) {
   // A missing marker would otherwise be encoded as text.
   ChatMarkers::of(tokenizer);
-  Renderer renderer(request);
   ChatPrompt prompt;
-  size_t segments = 0;
-  for (const Segment& segment : renderer.render()) {
-    const std::vector<TokenId> segment_ids = tokenizer.encode(segment.text, segment.allow_special);
-    prompt.ids.insert(prompt.ids.end(), segment_ids.begin(), segment_ids.end());
-    if (std::count(renderer.marks().begin(), renderer.marks().end(), ++segments) > 0)
-      prompt.marks.push_back(prompt.ids.size());
-  }
+  Renderer renderer(request, context_tokens, [&](std::string_view text, bool allow_special) {
+    tokenizer.append_ids(text, allow_special, context_tokens, prompt.ids);
+    return prompt.ids.size();
+  });
+  renderer.render();
+  std::set<size_t> marks(renderer.marks().begin(), renderer.marks().end());
+  marks.erase(0);
+  prompt.marks.assign(marks.begin(), marks.end());
   return prompt;
 }
 

@@ -92,7 +92,9 @@ struct ChatPrompt {
   std::vector<size_t> marks;
 };
 
-ChatPrompt encode_marked_chat(const Tokenizer& tokenizer, const ChatRequest& request);
+// `context_tokens` is as in Tokenizer::encode().
+ChatPrompt encode_marked_chat(const Tokenizer& tokenizer, const ChatRequest& request,
+                              size_t context_tokens = kAnyContext);
 
 // The special tokens that give a chat its structure.
 struct ChatMarkers {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -38,6 +39,19 @@ std::string_view name_of(Json::Type type);
 // text in an Error.
 Json parse_json(std::string_view text, std::string_view source);
 
+// What has been read of a document since the last report.
+struct JsonGrowth {
+  std::string_view member;     // The key of the outermost object's member that it belongs to, if any.
+  size_t items = 0;            // Values and keys.
+  size_t bytes = 0;            // As written, without the space between items.
+  size_t last_item_bytes = 0;  // All so far of the string or number that is being read.
+};
+
+// The same for a text that comes in parts, of which the last is empty, and that may begin with a byte-order mark. Only
+// the part at hand is held. `on_growth` is called for each part and every few hundred items, and may throw.
+Json parse_json_parts(const std::function<std::string()>& next_part,
+                      const std::function<void(const JsonGrowth&)>& on_growth, std::string_view source);
+
 // Whether parse_json accepts it.
 bool is_json(std::string_view text);
 
@@ -49,8 +63,9 @@ struct JsonMember {
 };
 
 // The members of the object that `text` begins with, repeated keys included, or nothing if it begins with none. Strings
-// may hold raw control characters. Passing a limit is still an Error.
-std::optional<std::vector<JsonMember>> split_json_object(std::string_view text, std::string_view source);
+// may hold raw control characters. Passing a limit is still an Error. Those after `most_members` are left out.
+std::optional<std::vector<JsonMember>> split_json_object(std::string_view text, std::string_view source,
+                                                         size_t most_members = kMaxJsonValues);
 
 // json.dumps(value, ensure_ascii=False)
 std::string spaced_json(const Json& value);

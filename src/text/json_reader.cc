@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <map>
+#include <utility>
 
 #include "base/error.h"
 #include "text/json.h"
@@ -14,9 +15,12 @@ namespace {
 using Type = Json::Type;
 
 struct SyntaxError {
-  size_t offset;
   const char* expected;
 };
+
+[[noreturn]] void fail_not_utf8(std::string_view source, size_t offset) {
+  fail("{} is not valid UTF-8 at byte {}; convert it to UTF-8", source, offset);
+}
 
 std::string python_float(double value) {
   if (std::isinf(value)) return value < 0 ? "-Infinity" : "Infinity";
@@ -30,16 +34,26 @@ std::string python_float(double value) {
 class Reader {
  public:
   Reader(std::string_view text, std::string_view source) : text_(text), source_(source) {}
-
-  Json read_document() {
-    Json value = read_value(0);
-    skip_space();
-    if (at_ < text_.size()) expected("the end of the text");
-    return value;
+  Reader(std::function<std::string()> next_part, std::function<void(const JsonGrowth&)> on_growth,
+         std::string_view source)
+      : source_(source), next_part_(std::move(next_part)), on_growth_(std::move(on_growth)) {
+    take("\xef\xbb\xbf");
   }
 
-  std::vector<JsonMember> read_members_as_written() {
-    allows_control_characters_ = true;
+  Json read_document() try {
+    Json value = read_value(0);
+    skip_space();
+    if (has_bytes(1)) expected("the end of the text");
+    report_growth();
+    return value;
+  } catch (const SyntaxError& error) {
+    fail("{} is not valid JSON: expected {} on line {}, at byte {}; correct or replace it", source_, error.expected,
+         line(), offset());
+  }
+
+  // Needs the whole text.
+  std::vector<JsonMember> read_members_as_written(size_t most_members) {
+    is_splitting_ = true;
     if (!take_after_space("{")) expected("an object");
     std::vector<JsonMember> members;
     read_list("}", [&] {
@@ -48,18 +62,67 @@ class Reader {
       const size_t start = at_;
       Json value = read_value(0);
       if (value.type != Type::kString) value.text = text_.substr(start, at_ - start);
-      members.push_back({std::move(key), value.type, std::move(value.text)});
+      if (members.size() < most_members) members.push_back({std::move(key), value.type, std::move(value.text)});
     });
     return members;
   }
 
  private:
-  [[noreturn]] void expected(const char* what) const { throw SyntaxError{at_, what}; }
+  static constexpr size_t kItemsPerReport = 256;
+  static constexpr size_t kLongestEscapeBytes = 12;
+  static constexpr size_t kLongestCharacterBytes = 4;
 
-  void skip_space() { at_ = std::min(text_.find_first_not_of(" \t\r\n", at_), text_.size()); }
+  [[noreturn]] static void expected(const char* what) { throw SyntaxError{what}; }
+
+  size_t offset() const { return dropped_bytes_ + at_; }
+  size_t line() const { return 1 + dropped_lines_ + std::count(text_.begin(), text_.begin() + at_, '\n'); }
+
+  void report_growth() {
+    if (!on_growth_) return;
+    const size_t item_bytes = offset() - space_bytes_;
+    on_growth_({member_, std::exchange(unreported_items_, 0), item_bytes - std::exchange(reported_bytes_, item_bytes),
+                item_bytes - bytes_before_item_});
+  }
+
+  void count_item() {
+    bytes_before_item_ = offset() - space_bytes_;
+    if (++unreported_items_ == kItemsPerReport) report_growth();
+  }
+
+  // Reads further parts if need be, and then drops what lies before at_.
+  bool has_bytes(size_t count) {
+    while (text_.size() - at_ < count && next_part_) {
+      report_growth();
+      const std::string part = next_part_();
+      if (part.empty()) {
+        next_part_ = nullptr;
+        break;
+      }
+      dropped_lines_ = line() - 1;
+      dropped_bytes_ += at_;
+      text_ = held_.erase(0, std::exchange(at_, 0)).append(part);
+    }
+    return text_.size() - at_ >= count;
+  }
+
+  // The bytes that are at hand, up to the first that is not wanted.
+  template <typename IsWanted>
+  std::string_view take_run(IsWanted is_wanted) {
+    has_bytes(1);
+    const size_t start = at_;
+    while (at_ < text_.size() && is_wanted(static_cast<unsigned char>(text_[at_]))) ++at_;
+    return text_.substr(start, at_ - start);
+  }
+
+  void skip_space() {
+    const auto is_space = [](unsigned char byte) {
+      return byte == ' ' || byte == '\t' || byte == '\r' || byte == '\n';
+    };
+    while (const size_t count = take_run(is_space).size()) space_bytes_ += count;
+  }
 
   bool take(std::string_view literal) {
-    if (!text_.substr(at_).starts_with(literal)) return false;
+    if (!has_bytes(literal.size()) || !text_.substr(at_).starts_with(literal)) return false;
     at_ += literal.size();
     return true;
   }
@@ -80,10 +143,14 @@ class Reader {
 
   Json read_value(size_t depth) {
     if (++values_ > kMaxJsonValues) fail("{} holds more than {} JSON values; shorten it", source_, kMaxJsonValues);
+    count_item();
     if (take_after_space("\"")) return {Type::kString, read_string()};
     if (take("[")) return read_array(deeper(depth));
     if (take("{")) return read_object(deeper(depth));
     if (take("null")) return {};
+    if (!is_splitting_ && has_bytes(kLongestCharacterBytes) &&
+        first_character(text_.substr(at_)).status != Utf8Character::Status::kValid)
+      fail_not_utf8(source_, offset());  // As a file in UTF-16 begins.
     for (const char* word : {"true", "false"}) {
       if (take(word)) return {Type::kBoolean, word};
     }
@@ -97,7 +164,10 @@ class Reader {
 
   Json read_array(size_t depth) {
     Json array{Type::kArray};
-    read_list("]", [&] { array.items.push_back(read_value(depth)); });
+    read_list("]", [&] {
+      Json item = read_value(depth);
+      if (!is_splitting_) array.items.push_back(std::move(item));
+    });
     return array;
   }
 
@@ -106,7 +176,11 @@ class Reader {
     // Ordered, since keys could be chosen to collide in a hash table.
     std::map<std::string, size_t> places;
     read_list("}", [&] {
-      const auto [place, is_new] = places.emplace(read_key(), object.keys.size());
+      if (depth == 1) enter_member("");
+      std::string key = read_key();
+      if (is_splitting_) return static_cast<void>(read_value(depth));
+      if (depth == 1) enter_member(key);
+      const auto [place, is_new] = places.emplace(std::move(key), object.keys.size());
       if (is_new) {
         object.keys.push_back(place->first);
         object.items.emplace_back();
@@ -116,7 +190,14 @@ class Reader {
     return object;
   }
 
+  void enter_member(std::string_view key) {
+    report_growth();
+    member_ = key;
+    bytes_before_item_ = reported_bytes_;
+  }
+
   std::string read_key() {
+    count_item();
     if (!take_after_space("\"")) expected("a key in double quotes");
     std::string key = read_string();
     if (!take_after_space(":")) expected("a colon");
@@ -126,26 +207,30 @@ class Reader {
   // After the opening quote.
   std::string read_string() {
     std::string value;
-    while (at_ < text_.size()) {
-      const char character = text_[at_];
-      if (static_cast<unsigned char>(character) < 0x20 && !allows_control_characters_) {
-        expected("an escape in place of a control character");
-      }
-      ++at_;
-      if (character == '"') return value;
-      if (character == '\\') {
+    while (true) {
+      value += take_run([](unsigned char byte) { return byte >= 0x20 && byte < 0x80 && byte != '"' && byte != '\\'; });
+      if (take("\"")) return value;
+      if (take("\\")) {
         append_character(read_escape(), value);
       } else {
-        value += character;
+        value += read_character();
       }
     }
-    expected("a closing quote");
+  }
+
+  std::string_view read_character() {
+    if (!has_bytes(kLongestCharacterBytes) && !has_bytes(1)) expected("a closing quote");
+    const Utf8Character character = first_character(text_.substr(at_));
+    if (!is_splitting_ && character.status != Utf8Character::Status::kValid) fail_not_utf8(source_, offset());
+    if (!is_splitting_ && character.code < 0x20) expected("an escape in place of a control character");
+    return text_.substr(std::exchange(at_, at_ + character.size_bytes), character.size_bytes);
   }
 
   // After the backslash.
   char32_t read_escape() {
     constexpr std::string_view kLetters = "\"\\/nrtbf";
     constexpr std::u32string_view kMeanings = U"\"\\/\n\r\t\b\f";
+    has_bytes(kLongestEscapeBytes);  // So that it can step back.
     for (size_t index = 0; index < kLetters.size(); ++index) {
       if (take(kLetters.substr(index, 1))) return kMeanings[index];
     }
@@ -174,46 +259,63 @@ class Reader {
     for (const char* word : {"NaN", "Infinity", "-Infinity"}) {
       if (take(word)) return word;
     }
-    const size_t start = at_;
-    take("-");
-    if (!take("0")) skip_digits("a value");
-    const size_t integer_end = at_;
-    if (take(".")) skip_digits("a digit");
-    if (take("e") || take("E")) {
-      if (!take("+")) take("-");
-      skip_digits("a digit");
+    std::string written;
+    const auto copy = [&](std::string_view literal) {
+      const bool is_there = take(literal);
+      if (is_there) written += literal;
+      return is_there;
+    };
+    copy("-");
+    if (!copy("0")) copy_digits("a value", written);
+    const size_t integer_bytes = written.size();
+    if (copy(".")) copy_digits("a digit", written);
+    if (copy("e") || copy("E")) {
+      if (!copy("+")) copy("-");
+      copy_digits("a digit", written);
     }
-    const std::string written(text_.substr(start, at_ - start));
-    if (at_ > integer_end) return python_float(std::strtod(written.c_str(), nullptr));
-    return written == "-0" ? "0" : written;
+    if (written.size() > integer_bytes) return python_float(std::strtod(written.c_str(), nullptr));
+    if (written == "-0") written = "0";
+    return written;
   }
 
-  void skip_digits(const char* expectation) {
-    const size_t end = std::min(text_.find_first_not_of("0123456789", at_), text_.size());
-    if (end == at_) expected(expectation);
-    at_ = end;
+  void copy_digits(const char* expectation, std::string& written) {
+    const auto is_digit = [](unsigned char byte) { return byte >= '0' && byte <= '9'; };
+    const size_t earlier_bytes = written.size();
+    for (std::string_view digits; !(digits = take_run(is_digit)).empty();) written += digits;
+    if (written.size() == earlier_bytes) expected(expectation);
   }
 
-  std::string_view text_;
+  std::string_view text_;  // All of it, or what is at hand.
   std::string_view source_;
-  bool allows_control_characters_ = false;
+  bool is_splitting_ = false;  // Strings may hold any bytes, and arrays and objects are only checked.
   size_t at_ = 0;
   size_t values_ = 0;
+
+  // For a text that comes in parts.
+  std::function<std::string()> next_part_;
+  std::string held_;
+  size_t dropped_bytes_ = 0;
+  size_t dropped_lines_ = 0;
+
+  // For its reports.
+  std::function<void(const JsonGrowth&)> on_growth_;
+  std::string member_;
+  size_t unreported_items_ = 0;
+  size_t space_bytes_ = 0;
+  size_t reported_bytes_ = 0;
+  size_t bytes_before_item_ = 0;
 };
 
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view source) {
-  if (const auto offset = find_invalid_utf8(text)) {
-    fail("{} is not valid UTF-8 at byte {}; convert it to UTF-8", source, *offset);
-  }
-  try {
-    return Reader(text, source).read_document();
-  } catch (const SyntaxError& error) {
-    const std::string_view before = text.substr(0, error.offset);
-    fail("{} is not valid JSON: expected {} on line {}, at byte {}; correct or replace it", source, error.expected,
-         std::count(before.begin(), before.end(), '\n') + 1, error.offset);
-  }
+  if (const auto offset = find_invalid_utf8(text)) fail_not_utf8(source, *offset);
+  return Reader(text, source).read_document();
+}
+
+Json parse_json_parts(const std::function<std::string()>& next_part,
+                      const std::function<void(const JsonGrowth&)>& on_growth, std::string_view source) {
+  return Reader(next_part, on_growth, source).read_document();
 }
 
 bool is_json(std::string_view text) {
@@ -225,9 +327,10 @@ bool is_json(std::string_view text) {
   }
 }
 
-std::optional<std::vector<JsonMember>> split_json_object(std::string_view text, std::string_view source) {
+std::optional<std::vector<JsonMember>> split_json_object(std::string_view text, std::string_view source,
+                                                         size_t most_members) {
   try {
-    return Reader(text, source).read_members_as_written();
+    return Reader(text, source).read_members_as_written(most_members);
   } catch (const SyntaxError&) {
     return std::nullopt;
   }

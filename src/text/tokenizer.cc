@@ -1,6 +1,7 @@
 #include "text/tokenizer.h"
 
-#include "base/error.h"
+#include <algorithm>
+
 #include "base/file.h"
 #include "base/parsing.h"
 #include "base/units.h"
@@ -44,6 +45,8 @@ std::vector<std::string> read_special_spellings(const std::filesystem::path& pat
 Tokenizer Tokenizer::load(const std::filesystem::path& model_root) {
   Tokenizer tokenizer(RankTable::load(model_root / "tiktoken.model"));
   tokenizer.load_special_tokens(model_root / "tokenizer_config.json");
+  for (TokenId id = 0; id < tokenizer.vocab_size(); ++id)
+    tokenizer.longest_token_bytes_ = std::max(tokenizer.longest_token_bytes_, tokenizer.bytes_of(id).size());
   return tokenizer;
 }
 
@@ -61,19 +64,27 @@ void Tokenizer::load_special_tokens(const std::filesystem::path& config_path) {
   }
 }
 
-std::vector<TokenId> Tokenizer::encode(std::string_view text, bool allow_special) const {
+std::vector<TokenId> Tokenizer::encode(std::string_view text, bool allow_special, size_t context_tokens) const {
+  std::vector<TokenId> ids;
+  append_ids(text, allow_special, context_tokens, ids);
+  return ids;
+}
+
+void Tokenizer::append_ids(std::string_view text, bool allow_special, size_t context_tokens,
+                           std::vector<TokenId>& ids) const {
+  const size_t most_tokens = context_tokens + kCountedBeyondContext;
+  if (ids.size() + text.size() / longest_token_bytes_ > most_tokens) throw PromptTooLong(context_tokens);
   if (const auto offset = find_invalid_utf8(text)) {
     fail("the text is not valid UTF-8 at byte {}; convert it to UTF-8", *offset);
   }
-  std::vector<TokenId> ids;
   for (const std::string_view chunk : cut_into_chunks(text)) {
     if (allow_special) {
       encode_with_special(chunk, ids);
     } else {
       encode_ordinary(chunk, ids);
     }
+    if (ids.size() > most_tokens) throw PromptTooLong(context_tokens);
   }
-  return ids;
 }
 
 std::optional<TokenId> Tokenizer::special_at_start_of(std::string_view text) const {

@@ -1,5 +1,7 @@
 #include "text/json.h"
 
+#include <map>
+
 #include "support/files.h"
 
 namespace millrace {
@@ -9,6 +11,45 @@ std::string respelled(std::string_view text) { return spaced_json(parse_json(tex
 
 std::string error_in(std::string_view text) {
   return error_of([&] { parse_json(text, "the text"); });
+}
+
+Json parse_in_parts(std::string_view text, size_t part_bytes,
+                    const std::function<void(const JsonGrowth&)>& on_growth = {}) {
+  const auto next_part = [&] {
+    std::string part(text.substr(0, part_bytes));
+    text.remove_prefix(part.size());
+    return part;
+  };
+  return parse_json_parts(next_part, on_growth, "the text");
+}
+
+TEST(Json, ReadsTheSameWhereverItsPartsEnd) {
+  const std::string valid =
+      "{\"a\" :\n [true, false,null, -12.5e+10, 1234567890123, -Infinity, NaN], \"é世😀\": "
+      "\"\\ud83d\\ude00\\ud83d\\u0041\\n\"} ";
+  for (size_t part_bytes = 1; part_bytes < 14; ++part_bytes) {
+    EXPECT_EQ(spaced_json(parse_in_parts("\xef\xbb\xbf" + valid, part_bytes)), respelled(valid));
+    for (const std::string& invalid :
+         {valid + "\n1", valid.substr(0, 30), std::string("[\"abc\xe4\xb8\"]"), std::string("\xff\xfe[ 1]")}) {
+      EXPECT_EQ(error_of([&] { parse_in_parts(invalid, part_bytes); }), error_in(invalid));
+    }
+  }
+}
+
+TEST(Json, ReportsEachMembersGrowthBeforeItEnds) {
+  const std::string text =
+      "{\"long\": \"" + std::string(1000, 'x') + "\"," + std::string(500, ' ') + "\"list\": [1,2,3]}";
+  std::map<std::string, JsonGrowth> totals;
+  size_t reports_within_string = 0;
+  parse_in_parts(text, 100, [&](const JsonGrowth& growth) {
+    totals[std::string(growth.member)].items += growth.items;
+    totals[std::string(growth.member)].bytes += growth.bytes;
+    reports_within_string += growth.last_item_bytes > 100 && growth.last_item_bytes < 1000 ? 1 : 0;
+  });
+  EXPECT_EQ(totals["long"].bytes, 1003U);
+  EXPECT_EQ(totals["list"].items, 4U);
+  EXPECT_EQ(totals["list"].bytes, 8U);
+  EXPECT_EQ(reports_within_string, 9U);
 }
 
 TEST(Json, SpellsNumbersAsPythonDoes) {
