@@ -10,8 +10,9 @@
 namespace millrace {
 namespace {
 
-// The program, the tokenizer, the CPU kernels' scratch, and the buffers through which the trunk is loaded.
+// The program, the tokenizer, the CPU kernels' scratch, the buffers through which the trunk is loaded, and requests.
 constexpr uint64_t kOverheadBytes = 320 * kMiB;
+constexpr uint64_t kRequestBytesInOverhead = 96 * kMiB;
 // The catalogue, the checksums and the placement take about this share of the model.
 constexpr uint64_t kModelBytesPerTableByte = 16384;
 // These two are for the released widths, and less for narrower models.
@@ -42,6 +43,9 @@ constexpr size_t kMostUnchosenSequences = 16;
 // A saved state comes from a disk in a tenth of a pass, so memory holds only the last request's.
 constexpr uint64_t kBudgetBytesPerPrefixByte = 16;
 constexpr size_t kPrefixesInMemory = 5;
+// A request takes far less than its context does, so this share of the spare memory holds any that can be answered.
+constexpr uint64_t kSpareBytesPerRequestByte = 32;
+constexpr uint64_t kMostRequestBytesAtTheModelsCost = 512 * kMiB;
 
 uint64_t less_or_zero(uint64_t bytes, uint64_t taken_bytes) { return bytes - std::min(bytes, taken_bytes); }
 
@@ -99,7 +103,8 @@ MemoryBudgets fixed_needs(const MemoryPlan& plan) {
   const uint64_t buffer_bytes = kMinExpertBuffers * plan.bytes_per_slot;
   const uint64_t backend_bytes =
       plan.trunk_bytes - plan.terms.wide_bytes + plan.state_bytes + buffer_bytes + plan.extras.backend_bytes;
-  const uint64_t host_bytes = plan.overhead.host_bytes + plan.extras.host_bytes + plan.extras.prefix_bytes;
+  const uint64_t host_bytes =
+      plan.overhead.host_bytes + plan.extras.host_bytes + plan.extras.prefix_bytes + plan.extras.request_bytes;
   if (!plan.budgets.gpu_bytes) return {host_bytes + backend_bytes};
   return {host_bytes + buffer_bytes, *plan.overhead.gpu_bytes + backend_bytes};
 }
@@ -286,5 +291,21 @@ void add_sequences_to(MemoryPlan& plan, const ModelConfig& config, const Catalog
     plan = plan_memory(config, catalogue, plan.budgets, plan.cache_bytes, extras);
   plan.minimum = minimum;
 }
+
+void add_requests_to(MemoryPlan& plan, const ModelConfig& config, const Catalogue& catalogue) {
+  const MemoryBudgets minimum = plan.minimum;
+  const uint64_t spare_bytes =
+      plan.budgets.host_bytes - plan.terms.chosen_slots * plan.bytes_per_slot -
+      plan_memory(config, catalogue, plan.budgets, plan.cache_bytes, plan.extras).minimum.host_bytes;
+  const uint64_t idle_bytes =
+      less_or_zero(spare_bytes, plan.terms.wide_bytes + plan.terms.most_slots * plan.bytes_per_slot);
+  MemoryExtras extras = plan.extras;
+  extras.request_bytes =
+      std::max(std::min(spare_bytes / kSpareBytesPerRequestByte, kMostRequestBytesAtTheModelsCost), idle_bytes / 4);
+  plan = plan_memory(config, catalogue, plan.budgets, plan.cache_bytes, extras);
+  plan.minimum = minimum;
+}
+
+uint64_t request_memory_bytes(const MemoryPlan& plan) { return kRequestBytesInOverhead + plan.extras.request_bytes; }
 
 }  // namespace millrace

@@ -24,7 +24,8 @@ MemoryBudgets find_budgets(std::optional<uint64_t> host_bytes, std::optional<uin
 // What is planned beside K3 and one conversation.
 struct MemoryExtras {
   size_t further_sequences = 0;
-  uint64_t prefix_bytes = 0;  // Of the host's memory, for saved prefixes.
+  uint64_t prefix_bytes = 0;   // Of the host's memory, for saved prefixes.
+  uint64_t request_bytes = 0;  // Of the host's memory, for a server's requests and answers.
   // The rest is for drafts.
   uint64_t host_bytes = 0;
   // These three are of the backend's memory.
@@ -95,6 +96,11 @@ MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, co
 // Makes room for this many sequences, where 0 is as many as cost little, and for saved prefixes if they fit.
 void add_sequences_to(MemoryPlan& plan, const ModelConfig& config, const Catalogue& catalogue, size_t sequences,
                       bool keeps_prefixes);
+
+// Sets a share of the host's memory aside for a server's connections, requests and answers.
+void add_requests_to(MemoryPlan& plan, const ModelConfig& config, const Catalogue& catalogue);
+// That share, with what the overhead holds for them in any budget.
+uint64_t request_memory_bytes(const MemoryPlan& plan);
 
 inline MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, uint64_t available_bytes,
                               std::optional<uint64_t> cache_bytes = std::nullopt) {
