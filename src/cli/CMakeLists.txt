@@ -19,6 +19,7 @@ millrace_layer(cli
     generation_options.cc
     index_command.cc
     interrupt.cc
+    keyboard.cc
     line_editor.cc
     output_files.cc
     pack_command.cc
@@ -34,6 +35,7 @@ millrace_layer(cli
     setup_command.cc
     stats_report.cc
     synth_command.cc
+    terminal_guard.cc
     tokenize_command.cc
     upgrade_command.cc
     warm_command.cc

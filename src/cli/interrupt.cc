@@ -6,6 +6,12 @@ namespace millrace {
 namespace {
 
 Cancellation by_keyboard;
+struct sigaction outside_scope {};
+
+void request_interruption(int /*signal*/) {
+  by_keyboard.request();
+  ::sigaction(SIGINT, &outside_scope, nullptr);
+}
 
 }  // namespace
 
@@ -13,13 +19,17 @@ Cancellation& interruption() { return by_keyboard; }
 
 InterruptScope::InterruptScope() {
   struct sigaction action {};
-  action.sa_handler = [](int) { by_keyboard.request(); };
-  action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
+  ::sigaction(SIGINT, nullptr, &action);
+  // A handler from outside may have a terminal to restore.
+  if (action.sa_handler != request_interruption) outside_scope = action;
+  if (outside_scope.sa_handler == SIG_IGN) outside_scope.sa_handler = SIG_DFL;
+  action.sa_handler = request_interruption;
+  action.sa_flags = SA_RESTART;
   ::sigaction(SIGINT, &action, nullptr);
 }
 
 InterruptScope::~InterruptScope() {
-  std::signal(SIGINT, SIG_DFL);
+  ::sigaction(SIGINT, &outside_scope, nullptr);
   by_keyboard.clear();
 }
 

@@ -6,6 +6,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/generation_options.h"
+#include "cli/line_editor.h"
 #include "cli/prompt_input.h"
 #include "text/chat_request.h"
 
@@ -26,15 +27,19 @@ class TokenizeCommand final : public Command {
 
   int run() override {
     const Tokenizer tokenizer = Tokenizer::load(metadata_folder(model_root_));
-    if (::isatty(STDIN_FILENO) == 1) console().note("type the input, then Ctrl-D");
+    const std::string input = read_input();
     const std::vector<TokenId> ids =
-        chat_ ? encode_chat(tokenizer, parse_chat_request(read_standard_input(kMaxChatRequestBytes)))
-              : tokenizer.encode(read_raw_standard_input(kMaxPromptInputBytes), special_);
+        chat_ ? encode_chat(tokenizer, parse_chat_request(input)) : tokenizer.encode(input, special_);
     console().print(fmt::format("[{}]\n", fmt::join(ids, ",")));
     return 0;
   }
 
  private:
+  std::string read_input() const {
+    if (::isatty(STDIN_FILENO) == 1) return read_typed_text("type the input, then Ctrl-D");
+    return chat_ ? read_standard_input(kMaxChatRequestBytes) : read_raw_standard_input(kMaxPromptInputBytes);
+  }
+
   std::filesystem::path model_root_;
   bool special_ = false;
   bool chat_ = false;

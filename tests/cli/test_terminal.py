@@ -5,6 +5,7 @@ import json
 import os
 import re
 import select
+import signal
 import struct
 import termios
 import time
@@ -15,6 +16,8 @@ import pytest
 from harness import PATIENCE_SECONDS, TINY, chat_ids, edit_config, prompt_counts, scripted_model, started
 
 CTRL_C, CTRL_D, UP, BACKSPACE = "\x03", "\x04", "\x1b[A", "\x7f"
+PASTE = "\x1b[200~{}\x1b[201~"
+LINES = ["é" * 5000, "", "\tindented", *(f"line {number}" for number in range(300))]
 DIM = "\x1b[2m"
 
 
@@ -188,3 +191,55 @@ def test_progress_names_the_layer_the_rate_and_the_time_left(terminal):
     screen.press(CTRL_C)
     assert "\r\x1b[K" in screen.expect("interrupted")
     assert screen.exit_status() == 130
+
+
+@pytest.mark.parametrize(("wrapping", "line_end"), [(PASTE, "\r"), ("{}", "\r"), ("{}", "\n"), ("{}", "\r\n")])
+def test_a_paste_during_a_reply_is_one_whole_message(wrapping, line_end, terminal, endless):
+    screen = terminal("chat", "--model-root", endless, "--stats", "--reasoning-effort", "none", "--pass-rows", 64)
+    screen.type_at_prompt("hi\r")
+    screen.expect("é")
+    screen.press("/clear\r")
+    screen.press(wrapping.format(line_end.join(LINES)) + line_end + CTRL_C)
+    screen.expect(r"\[interrupted\]")
+    screen.expect(f"prompt of {tokens_of(chr(10).join(LINES))} tokens")
+
+
+def test_a_paste_at_the_prompt_of_a_terminal_that_does_not_mark_it_is_one_message(plain_chat):
+    screen = plain_chat(env={"TERM": "dumb"})
+    screen.type_at_prompt("one\r\r/two\rthree\r/exit\r")
+    assert screen.turn() == (tokens_of("one\n\n/two\nthree"), 0)
+    assert screen.exit_status() == 0
+
+
+def test_a_paste_with_a_byte_that_is_not_utf8_keeps_the_rest(plain_chat):
+    screen = plain_chat()
+    screen.type_at_prompt("")
+    os.write(screen.keyboard, b"\x1b[200~caf\xe9 au lait\x1b[201~\r")
+    assert screen.turn() == (tokens_of("caf\ufffd au lait"), 0)
+
+
+@pytest.mark.parametrize(("ending", "text_end"), [("\r" + CTRL_D, "\n"), (CTRL_D + CTRL_D, "")])
+def test_a_prompt_typed_into_run_is_whole(ending, text_end, terminal, brief, tmp_path):
+    with (tmp_path / "reply").open("wb") as reply:
+        screen = terminal("run", "--model-root", brief, "--max-new", 0, "--json", stdout=reply)
+    screen.expect("then Ctrl-D")
+    screen.press("x" * 5000 + "\rtwo" + ending)
+    assert screen.exit_status() == 0
+    assert bytes(json.loads((tmp_path / "reply").read_text())["prompt_ids"]).decode() == "x" * 5000 + "\ntwo" + text_end
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP, None])
+def test_the_terminal_is_left_as_it_was(ending, terminal, endless):
+    screen = terminal("chat", "--model-root", endless)
+    screen.type_at_prompt("hi\r")
+    screen.expect("é")
+    assert not termios.tcgetattr(screen.keyboard)[3] & termios.ICANON
+    if ending:
+        screen.process.send_signal(ending)
+    else:
+        screen.press(CTRL_C)
+        screen.type_at_prompt(CTRL_D)
+    screen.expect(r"\x1b\[\?2004l")
+    assert screen.exit_status() == -(ending or 0)
+    input_modes, _, _, local_modes, *_ = termios.tcgetattr(screen.keyboard)
+    assert input_modes & termios.ICRNL and local_modes & termios.ICANON and local_modes & termios.ECHO

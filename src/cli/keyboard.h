@@ -1,0 +1,40 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+
+namespace millrace {
+
+// Takes in all that is typed or pasted on standard input as it comes, also while the program is busy. The terminal
+// holds only a few kilobytes, and a Ctrl-C behind more than that would never arrive.
+class Keyboard {
+ public:
+  Keyboard() : thread_([this] { listen(); }) {}
+  Keyboard(const Keyboard&) = delete;
+  Keyboard& operator=(const Keyboard&) = delete;
+  ~Keyboard();
+
+  // Waits for it. Nothing once the terminal is gone.
+  std::optional<char> next_byte();
+  // The bytes that came without a pause after the last one taken, as those of a paste do and a typist's do not.
+  std::string take_until_pause();
+  // They come next.
+  void put_back(std::string_view bytes);
+
+ private:
+  void listen();
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::optional<char>> bytes_;  // An empty one is a pause.
+  bool has_ended_ = false;
+  std::atomic<bool> is_stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace millrace
