@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
 #include <cstdio>
 #include <utility>
@@ -20,6 +21,8 @@ namespace {
 
 constexpr std::string_view kHelp =
     "End a line with \\ to go on. Ctrl-C stops a reply, /clear starts over, /exit or Ctrl-D leaves.";
+
+constexpr std::array<std::string_view, 3> kChatCommands = {"/clear", "/exit", "/help"};
 
 std::optional<std::string> read_piped_line() {
   std::string line;
@@ -70,13 +73,13 @@ class ChatCommand final : public Command {
     options_.keep_prefixes_between_commands(read_config(options_.engine.model_root));
     const Tokenizer tokenizer = Tokenizer::load(metadata_folder(options_.engine.model_root));
     options_.engine.drafts.has_raw_text = false;
+    // Before the model loads, since text may be pasted meanwhile.
+    const auto editor = interactive_ ? std::make_unique<LineEditor>(kChatCommands) : nullptr;
     const std::unique_ptr<Engine> engine = open_engine(options_.engine);
     Generator generator(*engine);
     ChatRequest chat = options_.new_chat();
     options_.note_idle_filters();
-    std::unique_ptr<LineEditor> editor;
     if (interactive_) {
-      editor = std::make_unique<LineEditor>();
       console().note(engine->description());
       console().note(kHelp);
     }
@@ -108,11 +111,12 @@ class ChatCommand final : public Command {
       const InterruptScope interrupts;
       const PassRecords no_records;
       PassReporter reporter(engine, printer, no_records);
-      ChatPrompt prompt = encode_marked_chat(tokenizer, chat);
+      ChatPrompt prompt = encode_marked_chat(tokenizer, chat, engine.config().max_positions);
       request.prompt = std::move(prompt.ids);
       request.prefix_marks = std::move(prompt.marks);
       generation = generator.generate(request, reporter);
     } catch (const Error& error) {
+      printer.finish();
       // A person can try again without losing the conversation; a script needs the exit status.
       if (!interactive_) throw;
       console().error(error.what());
@@ -121,7 +125,12 @@ class ChatCommand final : public Command {
     }
     printer.finish();
     if (options_.stats) print_stats(engine, generation);
-    if (generation.finish_reason == FinishReason::kLength) console().note("[cut short by --max-new or a full context]");
+    if (generation.finish_reason == FinishReason::kLength && generation.ids.size() == request.max_new_tokens) {
+      console().note("[cut short by --max-new]");
+    } else if (generation.finish_reason == FinishReason::kLength) {
+      console().note(
+          fmt::format("[cut short: {}]", explain_lack_of_room(engine, request.prompt.size() + generation.ids.size())));
+    }
     if (generation.finish_reason == FinishReason::kInterrupted) {
       if (!interactive_) throw Cancelled();
       console().note(generation.ids.empty() ? "[interrupted; that message is forgotten]" : "[interrupted]");

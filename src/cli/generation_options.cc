@@ -202,6 +202,12 @@ ChatRequest GenerationOptions::new_chat() const {
   return chat;
 }
 
+std::string_view explain_lack_of_room(const Engine& engine, size_t tokens) {
+  if (tokens > engine.config().max_positions) return "the model's context is full";
+  return engine.plan().budgets.gpu_bytes ? "the context has filled the GPU's memory; raise --gpu-memory"
+                                         : "the context has filled the memory; raise --memory";
+}
+
 std::unique_ptr<Engine> open_engine(const EngineOptions& options) {
   EngineOptions with_progress = options;
   with_progress.pinning_progress = progress_from_first_call("pinning memory for the GPU");

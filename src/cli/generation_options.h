@@ -60,6 +60,9 @@ struct GenerationOptions : GeneratingEngineOptions {
   ChatRequest new_chat() const;
 };
 
+// Why a reply that ended with FinishReason::kLength before its limit of tokens had no more room, with any remedy.
+std::string_view explain_lack_of_room(const Engine& engine, size_t tokens);
+
 // Shows progress, and stops at Ctrl-C. Does without the packs if one turns out damaged.
 std::unique_ptr<Engine> open_engine(const EngineOptions& options);
 

@@ -81,8 +81,8 @@ void PassReporter::on_pass_end(const PassInfo& pass, const PhaseStats& of_this_p
 }
 
 void PassReporter::on_token(TokenId token) {
-  if (records_.events) records_.events->append(bytes_of(json_line({{"event", "token"}, {"id", token}})));
   printer_.push(token);
+  if (records_.events) records_.events->append(bytes_of(json_line({{"event", "token"}, {"id", token}})));
 }
 
 void PassReporter::on_logits(std::span<const float> logits) {

@@ -49,7 +49,7 @@ class PlanCommand final : public Command {
 
   int run() override {
     const InterruptScope interrupts;
-    const std::string name = find_model();
+    const std::optional<std::filesystem::path> folder = find_model();
     const ModelConfig& config = model_.config;
     const size_t positions = positions_.value_or(std::min(kDefaultPositions, config.max_positions));
     if (positions > config.max_positions)
@@ -65,7 +65,7 @@ class PlanCommand final : public Command {
       fail("--link-rate needs a GPU, and none is in use; describe one with --gpu-memory");
 
     const MatrixForm form = trunk_form(model_.catalogue);
-    PlanReport report{name, std::string(name_of(form)), form != MatrixForm::kInt8, positions, plan};
+    PlanReport report{folder, std::string(name_of(form)), form != MatrixForm::kInt8, positions, plan};
     const Ceilings ceilings = find_ceilings(*backend, plan.budgets.gpu_bytes.has_value(), report.ceilings);
     console().announce("replaying generated routes");
     report.prediction = predict_speed(config, model_.catalogue, plan, ceilings, positions);
@@ -75,8 +75,8 @@ class PlanCommand final : public Command {
   }
 
  private:
-  // Returns what to call it. Only a model whose weights are there gets a map.
-  std::string find_model() {
+  // Returns its folder, or nothing for the released model. Only a model whose weights are there gets a map.
+  std::optional<std::filesystem::path> find_model() {
     const std::filesystem::path& root = engine_.model_root;
     const bool is_released = root == default_model_root_ && is_absent(metadata_folder(root) / "config.json");
     model_.config = is_released ? released_config() : read_config(root);
@@ -93,7 +93,7 @@ class PlanCommand final : public Command {
       if (is_as_shipped && !json_)
         note_on_console("this is the trunk as shipped; --packed plans for it a quarter smaller");
     }
-    return is_released ? "the released Kimi K3" : quote_path(root);
+    return is_released ? std::nullopt : std::optional(root);
   }
 
   // Budgets that this machine cannot give describe another one.

@@ -8,6 +8,8 @@
 namespace millrace {
 namespace {
 
+constexpr const char* kReleasedModelName = "the released Kimi K3";
+
 struct Part {
   const char* label;
   const char* key;
@@ -72,7 +74,8 @@ nlohmann::ordered_json phase_json(const PredictedPhase& phase, size_t tokens) {
 std::string PlanReport::text() const {
   const bool has_gpu = plan.budgets.gpu_bytes.has_value();
   const MemoryDivision division = plan.beside(positions, 1);
-  std::string text = fmt::format("Model: {}\nTrunk: {}, {}{}; {} of it streams from the drives\n\n", model,
+  std::string text = fmt::format("Model: {}\nTrunk: {}, {}{}; {} of it streams from the drives\n\n",
+                                 model_root ? quote_path(*model_root) : kReleasedModelName,
                                  format_bytes(plan.trunk_bytes), trunk_form, is_exact ? "" : " (inexact)",
                                  division.trunk.disk_bytes > 0 ? format_bytes(division.trunk.disk_bytes) : "none");
   const auto add_row = [&](const std::string& label, const std::string& host, const std::string& gpu) {
@@ -112,7 +115,7 @@ std::string PlanReport::json() const {
   nlohmann::ordered_json rates;
   for (const SourcedCeiling& ceiling : ceilings)
     rates[ceiling.name] = {{"per_second", ceiling.per_second}, {"source", ceiling.source}};
-  return json_line({{"model", model},
+  return json_line({{"model", model_root ? model_root->native() : kReleasedModelName},
                     {"exact", is_exact},
                     {"context", positions},
                     {"trunk",

@@ -15,7 +15,7 @@ struct SourcedCeiling {
 };
 
 struct PlanReport {
-  std::string model;
+  std::optional<std::filesystem::path> model_root;  // None for the released model, planned without its files.
   std::string trunk_form;
   bool is_exact = true;
   size_t positions = 0;

@@ -1,5 +1,8 @@
 #include "cli/prompt_input.h"
 
+#include <poll.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,6 +12,7 @@
 #include "base/file.h"
 #include "base/parsing.h"
 #include "cli/console.h"
+#include "cli/line_editor.h"
 #include "text/utf8.h"
 
 namespace millrace {
@@ -25,6 +29,58 @@ std::string with_plain_line_ends(std::string text) {
     plain += character;
   }
   return plain;
+}
+
+std::string as_prompt(std::string saved, std::string_view source) {
+  check_utf8(saved, source);
+  return with_plain_line_ends(std::move(saved));
+}
+
+std::string read_piped_prompt() { return as_prompt(read_standard_input(kMaxPromptInputBytes), "standard input"); }
+
+bool is_standard_input(const std::filesystem::path& path) {
+  struct stat input {};
+  struct stat other {};
+  return ::fstat(STDIN_FILENO, &input) == 0 && ::stat(path.c_str(), &other) == 0 && input.st_dev == other.st_dev &&
+         input.st_ino == other.st_ino;
+}
+
+// Not a terminal, and not a device such as /dev/null.
+bool can_hold_a_document() {
+  struct stat input {};
+  return ::fstat(STDIN_FILENO, &input) == 0 &&
+         (S_ISREG(input.st_mode) || S_ISFIFO(input.st_mode) || S_ISSOCK(input.st_mode));
+}
+
+// Whether standard input is some program's standard output. Only a system with /proc tells.
+bool is_in_a_pipeline() {
+  std::error_code error;
+  for (std::filesystem::directory_iterator process("/proc", error), end; !error && process != end;
+       process.increment(error)) {
+    const std::string name = process->path().filename();
+    // A socket may be both streams of this very process.
+    if (parse_whole<pid_t>(name).value_or(::getpid()) != ::getpid() && is_standard_input(process->path() / "fd/1"))
+      return true;
+  }
+  return false;
+}
+
+// A program in a pipeline may take its time. But ssh, build tools and libraries that start programs also hand over
+// pipes, which they never write to or close. Returns false for such a pipe.
+bool wait_for_piped_text() {
+  constexpr int kPatienceMilliseconds = 5000;
+  const auto has_text_or_end = [](int milliseconds) {
+    pollfd input{STDIN_FILENO, POLLIN, 0};
+    return ::poll(&input, 1, milliseconds) != 0;
+  };
+  if (has_text_or_end(0)) return true;
+  console().announce("waiting for standard input");
+  const bool has_come = has_text_or_end(kPatienceMilliseconds);
+  console().clear_status();
+  if (has_come) return true;
+  if (!is_in_a_pipeline()) return has_text_or_end(0);
+  console().note("waiting for standard input; if it holds no part of the prompt, add < /dev/null");
+  return true;
 }
 
 }  // namespace
@@ -68,11 +124,24 @@ std::string PromptInput::read_text() const {
     return *text;
   }
   const bool from_file = file && *file != "-";
-  if (!from_file && ::isatty(STDIN_FILENO) == 1) console().note("type the prompt, then Ctrl-D");
-  std::string saved =
-      from_file ? read_text_file(*file, kMaxPromptInputBytes) : read_standard_input(kMaxPromptInputBytes);
-  check_utf8(saved, from_file ? quote_path(*file) : "standard input");
-  return with_plain_line_ends(std::move(saved));
+  if (!from_file && ::isatty(STDIN_FILENO) == 1) return read_typed_text("type the prompt, then Ctrl-D");
+  return from_file ? as_prompt(read_text_file(*file, kMaxPromptInputBytes), quote_path(*file)) : read_piped_prompt();
+}
+
+std::string PromptInput::read_with_piped_text() {
+  std::string own = read_text();
+  const bool is_read_already = !text && (!file || *file == "-" || is_standard_input(*file));
+  if (is_read_already || !can_hold_a_document()) return own;
+  has_silent_pipe_ = !wait_for_piped_text();
+  if (has_silent_pipe_) return own;
+  const std::string piped = read_piped_prompt();
+  return piped + (piped.empty() || own.empty() ? "" : " ") + own;
+}
+
+void PromptInput::refuse_late_input() const {
+  int waiting_bytes = 0;
+  if (has_silent_pipe_ && ::ioctl(STDIN_FILENO, FIONREAD, &waiting_bytes) == 0 && waiting_bytes > 0)
+    fail("text came on standard input too late to be part of the prompt; save it, and give it with < FILE");
 }
 
 }  // namespace millrace

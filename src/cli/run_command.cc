@@ -1,3 +1,4 @@
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/model_folder.h"
@@ -18,8 +19,8 @@ namespace {
 constexpr size_t kDefaultRawTokens = 256;
 
 const char* name_of(FinishReason reason) {
-  if (reason == FinishReason::kInterrupted) return "interrupted";
-  return reason == FinishReason::kStop ? "stop" : "length";
+  constexpr std::array kNames = {"stop", "length", "interrupted", "error"};
+  return kNames.at(static_cast<size_t>(reason));
 }
 
 class RunCommand final : public Command {
@@ -51,7 +52,7 @@ class RunCommand final : public Command {
     const std::optional<Tokenizer> loaded = load_tokenizer();
     const Tokenizer* tokenizer = loaded ? &*loaded : nullptr;
     ChatRequest chat = options_.new_chat();
-    const GenerationRequest request = make_request(tokenizer, chat);
+    const GenerationRequest request = make_request(tokenizer, config.max_positions, chat);
     check_prompt(config, request.prompt);
     Outputs outputs = claim_outputs();
     if (timeline_path_) options_.engine.timeline = std::make_shared<Timeline>();
@@ -61,23 +62,10 @@ class RunCommand final : public Command {
 
     const InterruptScope interrupts;
     const std::unique_ptr<Engine> engine = open_engine(options_.engine);
-    const PassRecords records = open_records(std::move(outputs));
-    ReplyPrinter printer(tokenizer, chat_ ? &chat : nullptr, json_);
-    PassReporter reporter(*engine, printer, records);
-    const Generation generation = Generator(*engine).generate(request, reporter);
-    printer.finish();
-
-    const nlohmann::ordered_json stats = stats_json(generation.stats, engine->drives());
-    if (records.timeline) records.timeline->close();
-    if (records.events) {
-      records.events->append(bytes_of(
-          json_line({{"event", "end"}, {"finish_reason", name_of(generation.finish_reason)}, {"stats", stats}})));
-    }
-    if (json_) print_json(*engine, request, generation, printer.message(), stats);
-    if (layer_profile_) reporter.print_layer_profile();
-    if (options_.stats) print_stats(*engine, generation);
-    if (generation.finish_reason == FinishReason::kInterrupted) throw Cancelled();
-    if (generation.finish_reason == FinishReason::kLength) explain_cut(request, generation);
+    prompt_.refuse_late_input();
+    generate(*engine, request, ReplyPrinter(tokenizer, chat_ ? &chat : nullptr, json_),
+             open_records(std::move(outputs)));
+    prompt_.refuse_late_input();
     return 0;
   }
 
@@ -109,7 +97,7 @@ class RunCommand final : public Command {
   }
 
   // `tokenizer` may be null for a prompt of ids.
-  GenerationRequest make_request(const Tokenizer* tokenizer, ChatRequest& chat) const {
+  GenerationRequest make_request(const Tokenizer* tokenizer, size_t context_tokens, ChatRequest& chat) {
     GenerationRequest request{.sampling = options_.sampling,
                               .logits_for_prompt = logits_path_.has_value(),
                               .is_raw_text = !chat_,
@@ -120,31 +108,62 @@ class RunCommand final : public Command {
     if (tokenizer == nullptr) return request;
     if (const auto end_of_sequence = tokenizer->special_id("[EOS]")) request.stop_tokens.push_back(*end_of_sequence);
     if (chat_) {
-      chat.messages.push_back({.role = Role::kUser, .content = prompt_.read_text()});
+      chat.messages.push_back({.role = Role::kUser, .content = prompt_.read_with_piped_text()});
       if (chat.messages.back().content.empty()) fail("the prompt is empty; give the message to send");
-      ChatPrompt prompt = encode_marked_chat(*tokenizer, chat);
+      ChatPrompt prompt = encode_marked_chat(*tokenizer, chat, context_tokens);
       request.prompt = std::move(prompt.ids);
       request.prefix_marks = std::move(prompt.marks);
       request.stop_tokens.push_back(ChatMarkers::of(*tokenizer).end_of_message);
     } else if (!prompt_.ids) {
-      request.prompt = tokenizer->encode(prompt_.read_text(), special_);
+      request.prompt = tokenizer->encode(prompt_.read_with_piped_text(), special_, context_tokens);
     }
     return request;
   }
 
-  void explain_cut(const GenerationRequest& request, const Generation& generation) const {
+  // Whatever ends the reply, its tokens are printed before anything else can fail.
+  void generate(Engine& engine, const GenerationRequest& request, ReplyPrinter printer,
+                const PassRecords& records) const {
+    PassReporter reporter(engine, printer, records);
+    Generation generation;
+    std::string failure;
+    try {
+      generation = Generator(engine).generate(request, reporter);
+    } catch (const GenerationFailed& error) {
+      generation = error.so_far();
+      failure = error.what();
+    }
+    printer.finish();
+    const nlohmann::ordered_json stats = stats_json(generation.stats, engine.drives());
+    if (json_ && (failure.empty() || !generation.ids.empty()))
+      print_json(engine, request, generation, printer.message(), failure, stats);
+    if (records.events) {
+      records.events->append(bytes_of(
+          json_line({{"event", "end"}, {"finish_reason", name_of(generation.finish_reason)}, {"stats", stats}})));
+    }
+    if (records.timeline) records.timeline->close();
+    if (!failure.empty()) throw Error(failure);
+
+    if (layer_profile_) reporter.print_layer_profile();
+    if (options_.stats) print_stats(engine, generation);
+    if (generation.finish_reason == FinishReason::kInterrupted) throw Cancelled();
+    if (generation.finish_reason == FinishReason::kLength) explain_cut(engine, request, generation);
+  }
+
+  void explain_cut(const Engine& engine, const GenerationRequest& request, const Generation& generation) const {
     if (generation.ids.size() < request.max_new_tokens) {
-      console().note("stopped: the model's context is full");
+      console().note(
+          fmt::format("stopped: {}", explain_lack_of_room(engine, request.prompt.size() + generation.ids.size())));
     } else if (!options_.max_new_tokens) {
       console().note(fmt::format("stopped after {} tokens; --max-new allows more", generation.ids.size()));
     }
   }
 
   void print_json(const Engine& engine, const GenerationRequest& request, const Generation& generation,
-                  const ChatMessage& reply, const nlohmann::ordered_json& stats) const {
+                  const ChatMessage& reply, const std::string& failure, const nlohmann::ordered_json& stats) const {
     nlohmann::ordered_json result = {{"prompt_ids", request.prompt}, {"ids", generation.ids}, {"text", reply.content}};
     if (chat_) result["reasoning"] = reply.reasoning;
     result["finish_reason"] = name_of(generation.finish_reason);
+    if (!failure.empty()) result["error"] = failure;
     if (request.sampling.temperature > 0) result["seed"] = request.sampling.seed;
     if (const MatrixForm form = trunk_form(engine.stored().catalogue); form != MatrixForm::kShipped)
       result.update(spine_json(form));

@@ -199,9 +199,10 @@ void Continuation::save_prompt_states() {
 }
 
 size_t Continuation::report_drawn() {
+  const std::vector<TokenId> drawn = std::exchange(drawn_, {});  // None is repeated if the observer throws.
   size_t delivered = 0;
-  for (; delivered < drawn_.size() && !is_finished(); ++delivered) {
-    const TokenId token = drawn_[delivered];
+  for (; delivered < drawn.size() && !is_finished(); ++delivered) {
+    const TokenId token = drawn[delivered];
     result_.ids.push_back(token);
     history_.push_back(token);
     engine_.speculator().score(token, guesses_);
@@ -209,7 +210,6 @@ size_t Continuation::report_drawn() {
     if (!has_room_after(result_.ids.size())) result_.finish_reason = FinishReason::kLength;
     if (is_stop(token) || !observer_.wants_more()) result_.finish_reason = FinishReason::kStop;
   }
-  drawn_.clear();
   return delivered;
 }
 
@@ -244,6 +244,17 @@ Generation Continuation::end() {
   SavedPrefixes* saved = engine_.saved_prefixes();
   if (saved != nullptr && context_.sequence.intact() && length() > saved_length_ && !engine_.cancellation().requested())
     saved->save(context_.tokens, context_.sequence, std::span<const float>());
+  return std::move(result_);
+}
+
+Generation Continuation::abandon() {
+  try {
+    report_drawn();
+  } catch (const Error&) {
+    // The observer may be what failed, and the first failure is the one to tell.
+  }
+  end_phase();
+  result_.finish_reason = FinishReason::kError;
   return std::move(result_);
 }
 

@@ -45,6 +45,8 @@ class Continuation {
   void cut_short() { result_.finish_reason = FinishReason::kLength; }
   // Saves the context, finished or not.
   Generation end();
+  // In place of end() after a failure. It reports the tokens that are drawn, and saves nothing.
+  Generation abandon();
 
  private:
   friend PhaseStats take_turns(Engine& engine, std::span<const Turn> turns, size_t all_positions,

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/gpu.h"
@@ -38,6 +39,7 @@ MemoryPlan plan_for(const EngineOptions& options, const StoredModel& model, Back
                   find_budgets(options.memory_bytes, options.gpu_memory_bytes, backend.link(), options.notice),
                   options.streaming.cache_bytes);
   add_sequences_to(plan, model.config, model.catalogue, options.sequences, options.prefixes.has_value());
+  if (options.serves_requests) add_requests_to(plan, model.config, model.catalogue);
   return plan;
 }
 
@@ -149,8 +151,9 @@ void Engine::save_usage() {
   try {
     add_usage_counts(default_usage_path(config(), stored_.catalogue), store_->experts.take_usage());
   } catch (const Error& error) {
-    options_.keeps_usage = false;
-    if (options_.notice) options_.notice(fmt::format("the experts' usage counts are not saved: {}", error.what()));
+    // The next call tries again, since the folder may have been deleted just then, or the disk full.
+    if (options_.notice && !std::exchange(has_noted_unsaved_usage_, true))
+      options_.notice(fmt::format("the experts' usage counts are not saved: {}", error.what()));
   }
 }
 

@@ -39,6 +39,7 @@ struct EngineOptions {
   DraftOptions drafts;
   size_t sequences = 1;  // The most that exist at once. 0 is as many as cost little.
   std::optional<PrefixOptions> prefixes;
+  bool serves_requests = false;
   bool keeps_usage = false;  // Reads and adds to this user's usage counts.
   Notice notice;
   ByteProgress pinning_progress;  // Of the memory that experts reach a GPU from, once the trunk is loaded.
@@ -128,6 +129,7 @@ class Engine {
   Model model_;
   Speculator speculator_;
   std::optional<SavedPrefixes> saved_prefixes_;
+  bool has_noted_unsaved_usage_ = false;
 };
 
 }  // namespace millrace

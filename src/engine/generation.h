@@ -25,7 +25,7 @@ struct GenerationRequest {
   std::function<TokenId(size_t position)> script;
 };
 
-enum class FinishReason : uint8_t { kStop, kLength, kInterrupted };
+enum class FinishReason : uint8_t { kStop, kLength, kInterrupted, kError };
 
 struct GenerationStats {
   size_t reused_tokens = 0;  // Of the prompt, left by the generation before or saved.

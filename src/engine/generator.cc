@@ -1,8 +1,7 @@
 #include "engine/generator.h"
 
 #include <algorithm>
-
-#include "base/error.h"
+#include <new>
 
 namespace millrace {
 
@@ -39,7 +38,7 @@ void Generator::run(Continuation& continuation, bool takes_snapshot) {
     snapshot_ = context_.sequence.snapshot();
   }
   for (continuation.deliver(); !continuation.is_finished(); continuation.deliver()) {
-    // This refuses a context that has outgrown memory.
+    if (!engine_.plan().fits(continuation.positions(), 1)) return continuation.cut_short();
     const Turn turn{&continuation, engine_.rows_per_pass(continuation.positions())};
     take_turns(engine_, {&turn, 1});
   }
@@ -53,6 +52,10 @@ Generation Generator::generate(const GenerationRequest& request, GenerationObser
     run(continuation, request.expect_follow_up);
   } catch (const Cancelled&) {
     // The result says so, since the continuation is not finished.
+  } catch (const Error& error) {
+    throw GenerationFailed(error.what(), continuation.abandon());
+  } catch (const std::bad_alloc&) {
+    throw GenerationFailed("out of memory; close other programs, or lower --memory", continuation.abandon());
   }
   Generation result = continuation.end();
   engine_.save_usage();

@@ -1,15 +1,29 @@
 #pragma once
 
+#include "base/error.h"
 #include "engine/continuation.h"
 
 namespace millrace {
+
+// The Error that ended a generation, with the tokens that were made before it.
+class GenerationFailed : public Error {
+ public:
+  GenerationFailed(const char* message, Generation so_far)
+      : Error(message), so_far_(std::make_shared<Generation>(std::move(so_far))) {}
+
+  const Generation& so_far() const { return *so_far_; }
+
+ private:
+  std::shared_ptr<const Generation> so_far_;
+};
 
 // Continues prompts on one sequence, computing only what the previous generation has not.
 class Generator {
  public:
   explicit Generator(Engine& engine) : engine_(engine), context_{engine.model().new_sequence()} {}
 
-  // A cancellation ends it with the tokens made so far, and the generator stays usable.
+  // A cancellation ends it with the tokens made so far, and so does a context that fills the memory. The generator
+  // stays usable, also after a GenerationFailed.
   Generation generate(const GenerationRequest& request, GenerationObserver& observer);
 
  private:

@@ -74,6 +74,12 @@ def run_json(model, *arguments, **options):
     return json.loads(millrace("run", "--model-root", model, "--json", *arguments, **options).stdout)
 
 
+def least_memory(model):
+    rates = ["--drive-rates", 1, "--memory-rate", 9, "--arithmetic-rate", 1]
+    plan = millrace("plan", "--model-root", model, "--device", "cpu", "--context", 1, "--json", *rates)
+    return json.loads(plan.stdout)["host"]["minimum_bytes"]
+
+
 def tokenize(model, data, *arguments):
     return json.loads(millrace("tokenize", "--model-root", model, *arguments, input=data).stdout)
 

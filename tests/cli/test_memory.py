@@ -121,3 +121,34 @@ def test_mistakes_in_a_plan_are_named(tmp_path):
     assert "lower --context" in refusal("plan", "--model-root", TINY, "--context", 2**30)
     assert "--gpu-memory" in refusal("plan", "--model-root", TINY, *MACHINE, "--link-rate", 12)
     assert "absent" in refusal("plan", "--model-root", tmp_path / "absent")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "setup --stream --disk-cache",
+        "warm-expert-cache --disk-cache",
+        "run --disk-cache",
+        "run --memory",
+        "plan --gpu-memory",
+        "chat --cache",
+        "serve --state-limit",
+        "benchmark --full-depth --pool",
+    ],
+)
+def test_a_size_without_its_unit_is_refused(words, hub, tmp_path):
+    line = refusal(*words.split(), 300, status=2, env={"MILLRACE_ROOT": str(tmp_path / "model")} | hub.environment())
+    assert f"{words.split()[-1]}: '300' has no unit; write 300GB" in line
+    assert not (tmp_path / "model").exists()
+
+
+def test_the_unit_that_a_refusal_offers_works(tmp_path):
+    offered = re.search(r"write (\S+) or", refusal("plan", "--memory", 64, status=2))[1]
+    assert released_plan(tmp_path, "--memory", offered)["host"]["budget_bytes"] == 64e9
+
+
+def test_json_has_the_models_path_as_it_is(tmp_path):
+    folder = tmp_path / ("it's\t" + "é" * 100) / ("x" * 250)
+    folder.mkdir(parents=True)
+    shutil.copyfile(TINY / "config.json", folder / "config.json")
+    assert plan_of(folder)["model"] == str(folder)

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+from subprocess import DEVNULL
 
 import numpy as np
 import pytest
@@ -244,7 +245,7 @@ def test_stats_and_the_layer_profile_go_to_standard_error():
 
 
 def test_text_streams_and_ctrl_c_stops_it(endless):
-    with started("run", "--model-root", endless, "--chat", "--prompt", "hi") as process:
+    with started("run", "--model-root", endless, "--chat", "--prompt", "hi", stdin=DEVNULL) as process:
         assert process.stdout.read(2).decode() == "é"
         process.send_signal(signal.SIGINT)
         _, stderr = process.communicate(timeout=PATIENCE_SECONDS)
@@ -254,7 +255,10 @@ def test_text_streams_and_ctrl_c_stops_it(endless):
 def test_ctrl_c_keeps_the_json_and_whole_rows_of_logits(endless, tmp_path):
     os.mkfifo(tmp_path / "logits")
     options = ["--prompt", "a", "--max-new", 10**6, "--json", "--logits-out", tmp_path / "logits"]
-    with started("run", "--model-root", endless, *options) as process, (tmp_path / "logits").open("rb") as pipe:
+    with (
+        started("run", "--model-root", endless, *options, stdin=DEVNULL) as process,
+        (tmp_path / "logits").open("rb") as pipe,
+    ):
         logits = pipe.read(3 * VOCAB * 4)
         process.send_signal(signal.SIGINT)
         logits += pipe.read()

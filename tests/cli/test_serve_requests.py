@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from harness import TINY, chat_ids, id_list, millrace, run_json, tokenize
+from harness import TINY, chat_ids, id_list, least_memory, run_json, tokenize
 from servers import (
     ANSWER,
     CHAT,
@@ -199,22 +199,7 @@ def test_a_bad_request_is_refused_before_any_stream_begins(server, path, body, c
 
 @pytest.mark.slow
 def test_a_lone_reply_that_fills_memory_ends_with_what_it_has():
-    plan = millrace(
-        "plan",
-        "--model-root",
-        TINY,
-        "--context",
-        1,
-        "--json",
-        "--drive-rates",
-        1,
-        "--memory-rate",
-        9,
-        "--arithmetic-rate",
-        1,
-    )
-    least = json.loads(plan.stdout)["host"]["minimum_bytes"]
-    with served("--memory", least, "--device", "cpu", model=TINY) as small:
+    with served("--memory", least_memory(TINY), "--device", "cpu", model=TINY) as small:
         answer = small.call(COMPLETIONS, {"prompt": "a", "max_tokens": 5000, "logit_bias": {"97": 100}})
     [choice] = answer["choices"]
     assert choice["finish_reason"] == "length" and choice["text"] == "a" * len(choice["text"])

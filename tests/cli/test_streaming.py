@@ -5,7 +5,7 @@ import re
 from itertools import pairwise
 
 import pytest
-from harness import TINY, copy_model, millrace, notes, refusal, run_json
+from harness import PATIENCE_SECONDS, TINY, copy_model, millrace, notes, refusal, run_json, started
 
 PROMPT = ["--prompt", "hello there", "--max-new", 12]
 EXPERTS_PER_TOKEN = 8 * 4
@@ -30,7 +30,7 @@ def test_a_cache_smaller_than_one_token_still_hits():
 def test_bad_cache_sizes_and_depths_are_named():
     assert "--cache" in refusal("run", "--model-root", TINY, "--cache", "lots", status=2)
     assert "--read-ahead" in refusal("run", "--model-root", TINY, "--read-ahead", "deep", status=2)
-    assert "holds no expert" in notes(millrace("run", "--model-root", TINY, *PROMPT, "--cache", "8").stderr)[0]
+    assert "holds no expert" in notes(millrace("run", "--model-root", TINY, *PROMPT, "--cache", "8B").stderr)[0]
 
 
 def test_usage_counts_persist_outside_the_model_folder(model, state_folder):
@@ -118,3 +118,14 @@ def test_the_benchmark_says_what_is_real_and_what_is_not(tmp_path):
 )
 def test_the_benchmark_refuses_what_makes_no_sense(arguments):
     assert arguments[-2] in refusal("benchmark", "--model-root", TINY, *arguments, status=2)
+
+
+def test_usage_counts_are_saved_again_after_a_failure(brief, state_folder):
+    (state_folder / "millrace").touch()
+    with started("chat", "--model-root", brief, "--reasoning-effort", "none") as process:
+        process.stdin.write(b"one\n")
+        process.stdin.flush()
+        assert any(b"usage counts are not saved" in line for line in process.stderr)
+        (state_folder / "millrace").unlink()
+        process.communicate(b"two\n", PATIENCE_SECONDS)
+    assert len(list(state_folder.rglob("*.counts"))) == 1
