@@ -13,6 +13,7 @@ millrace_layer(hub
     repository.cc
     retries.cc
     settings.cc
+    tokens.cc
     url.cc
   USES base)
 target_link_libraries(millrace_hub PRIVATE CURL::libcurl PkgConfig::CRYPTO nlohmann_json::nlohmann_json)

@@ -100,11 +100,11 @@ void configure(CURL* easy, const HubSettings& settings, const HttpRequest& reque
 
 using HeaderList = std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)>;
 
-HeaderList headers_for(const HubSettings& settings, const Url& url) {
+HeaderList headers_for(const HubSettings& settings, const HttpRequest& request) {
   HeaderList list(curl_slist_append(nullptr, "Accept-Encoding: identity"), &curl_slist_free_all);
   if (!list) throw std::bad_alloc();
-  if (!settings.token.empty() && url.origin == settings.endpoint.origin) {
-    if (!curl_slist_append(list.get(), ("Authorization: Bearer " + settings.token).c_str())) throw std::bad_alloc();
+  if (!request.token.empty() && request.url.origin == settings.endpoint.origin) {
+    if (!curl_slist_append(list.get(), ("Authorization: Bearer " + request.token).c_str())) throw std::bad_alloc();
   }
   return list;
 }
@@ -194,7 +194,7 @@ HttpResponse HttpClient::exchange(const HttpRequest& request, BodyReader* reader
     const std::lock_guard lock(mutex_);
     idle_.emplace_back(used);
   };
-  const HeaderList headers = headers_for(settings_, request.url);
+  const HeaderList headers = headers_for(settings_, request);
   Transfer transfer{.reader = reader, .cancellation = cancellation, .response = {.url = request.url}};
   const std::unique_ptr<Channel, decltype(give_back)> channel(take_channel().release(), give_back);
   CURL* easy = transfer.easy = channel->easy.get();

@@ -18,6 +18,7 @@ struct HttpRequest {
   Url url;
   bool head_only = false;
   std::string range;  // "first-last", or empty for all.
+  std::string token;  // Or empty for none.
 };
 
 struct HttpResponse {

@@ -41,20 +41,10 @@ std::optional<double> rate_limit_seconds(const HttpResponse& response) {
 
 bool may_pass(long status) { return status == 408 || (status >= 500 && status != 501); }
 
-// A server may repeat what it was sent, so words that could hold the token or a URL's signature are left out.
-std::string explanation(const HttpResponse& response, const HubSettings& settings) {
-  const std::string message = response.header("x-error-message");
-  const bool has_token = !settings.token.empty() && message.find(settings.token) != std::string::npos;
-  if (message.empty() || has_token || message.find_first_of("=%") != std::string::npos ||
-      response.url.origin != settings.endpoint.origin) {
-    return "";
-  }
-  return " with " + quote_remote(message);
-}
-
 }  // namespace
 
-HubClient::HubClient(HubOptions options) : options_(std::move(options)), http_(read_hub_settings()) {}
+HubClient::HubClient(HubOptions options)
+    : options_(std::move(options)), http_(read_hub_settings()), tokens_(read_hub_token()) {}
 
 Url HubClient::url_of(const std::string& path) const {
   const std::optional<Url> url = Url::parse(endpoint().text + path);
@@ -66,8 +56,7 @@ HttpResponse HubClient::send(HttpRequest request, BodyReader* reader, const Canc
                              const RedirectFilter& follows) {
   for (size_t redirects = 0; redirects <= kMaxRedirects; ++redirects) {
     wait_for_turn(request.url, cancellation);
-    HttpResponse response = http_.exchange(request, reader, cancellation);
-    answered_ = true;
+    HttpResponse response = exchange_with_a_good_token(request, reader, cancellation);
     hold_back(response);
     if (may_pass(response.status)) {
       throw Setback(Setback::Kind::kTransient, fmt::format("{} answered {}", request.url.server, response.status),
@@ -78,6 +67,27 @@ HttpResponse HubClient::send(HttpRequest request, BodyReader* reader, const Canc
     request.url = std::move(*target);
   }
   fail("{} redirects more than {} times; check HF_ENDPOINT", request.url.server, kMaxRedirects);
+}
+
+HttpResponse HubClient::exchange_with_a_good_token(HttpRequest request, BodyReader* reader,
+                                                   const Cancellation& cancellation) {
+  std::vector<std::string> refused;
+  for (request.token = tokens_.in_use();;) {
+    HttpResponse response = http_.exchange(request, reader, cancellation);
+    answered_ = true;
+    if (response.status == 401 && request.url.origin == endpoint().origin) {
+      refused.push_back(request.token);
+      const std::optional<std::string> next = tokens_.next_after(refused);
+      if (!next) return response;
+      request.token = *next;
+      continue;
+    }
+    if (!refused.empty() && response.status < 400 && tokens_.adopt(request.token) && request.token.empty()) {
+      tell(fmt::format("{} refuses the token in {}, which may have expired; going on without it", endpoint().server,
+                       tokens_.source()));
+    }
+    return response;
+  }
 }
 
 void HubClient::hold_back(const HttpResponse& response) {
@@ -97,7 +107,7 @@ void HubClient::hold_back(const HttpResponse& response) {
     const double wait_seconds = asked_seconds.value_or(back_off_seconds(limit.waits++, kMaxGuessedWaitSeconds));
     limit.ends_seconds = now + wait_seconds;
     lock.unlock();
-    const bool token_helps = http_.settings().token.empty() && response.url.origin == endpoint().origin;
+    const bool token_helps = tokens_.in_use().empty() && response.url.origin == endpoint().origin;
     tell(fmt::format("{}; waiting {}{}", cause, format_duration(wait_seconds),
                      token_helps ? " (a token in HF_TOKEN raises the limit)" : ""));
   }
@@ -115,14 +125,30 @@ void HubClient::wait_for_turn(const Url& url, const Cancellation& cancellation) 
   }
 }
 
+// A server may repeat what it was sent, so words that could hold a token or a URL's signature are left out.
+std::string HubClient::explanation(const HttpResponse& response) const {
+  const std::string message = response.header("x-error-message");
+  if (message.empty() || tokens_.any_appears_in(message) || message.find_first_of("=%") != std::string::npos ||
+      response.url.origin != endpoint().origin) {
+    return "";
+  }
+  return " with " + quote_remote(message);
+}
+
 void HubClient::fail_for(const HttpResponse& response, const std::string& subject) const {
-  const HubSettings& settings = http_.settings();
   const std::string code = response.header("x-error-code");
   const std::string answer =
-      fmt::format("{} answered {}{}", response.url.server, response.status, explanation(response, settings));
-  const std::string get_access = settings.token.empty()
+      fmt::format("{} answered {}{}", response.url.server, response.status, explanation(response));
+  const std::string token_source = tokens_.source();
+  if (response.status == 401 && !token_source.empty() && response.url.origin == endpoint().origin) {
+    fail(
+        "the token in {} is refused and may have expired, and {} cannot be read without one ({}); renew the token, "
+        "and check the name",
+        token_source, subject, answer);
+  }
+  const std::string get_access = token_source.empty()
                                      ? "set HF_TOKEN to a token that may read it"
-                                     : fmt::format("check that the token in {} may read it", settings.token_source);
+                                     : fmt::format("check that the token in {} may read it", token_source);
   if (code == "GatedRepo") fail("{} is gated ({}); accept its terms on the Hub, and {}", subject, answer, get_access);
   if (code == "RevisionNotFound") fail("there is no revision for {} ({}); check the revision", subject, answer);
   if (code == "EntryNotFound") fail("there is no file {} ({}); check the repository and the revision", subject, answer);

@@ -8,12 +8,14 @@
 
 #include "hub/http.h"
 #include "hub/repository.h"
+#include "hub/tokens.h"
 
 namespace millrace {
 
 using RedirectFilter = std::function<bool(const HttpResponse& redirect, const Url& target)>;
 
-// The Hub's rules for one attempt at a request: redirects, rate limits and the meaning of a status. Thread-safe.
+// The Hub's rules for one attempt at a request: tokens, redirects, rate limits and the meaning of a status.
+// Thread-safe.
 class HubClient {
  public:
   explicit HubClient(HubOptions options);
@@ -35,11 +37,14 @@ class HubClient {
   void tell(const std::string& line);
 
  private:
+  HttpResponse exchange_with_a_good_token(HttpRequest request, BodyReader* reader, const Cancellation& cancellation);
+  std::string explanation(const HttpResponse& response) const;
   void hold_back(const HttpResponse& response);
   void wait_for_turn(const Url& url, const Cancellation& cancellation);
 
   const HubOptions options_;
   HttpClient http_;
+  HubTokens tokens_;
   std::atomic<bool> answered_ = false;
 
   struct RateLimit {

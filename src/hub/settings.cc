@@ -50,26 +50,14 @@ std::optional<fs::path> token_path() {
   return std::nullopt;
 }
 
-bool take_token(std::string_view text, const std::string& source, HubSettings& settings) {
+HubToken token_in(std::string_view text, const std::string& source) {
   const std::string_view token = trimmed(text);
-  if (token.empty()) return false;
+  if (token.empty()) return {};
   if (token.size() > kMaxTokenBytes || !std::ranges::all_of(token, [](char c) { return c > ' ' && c < '\x7f'; })) {
     fail("the token in {} is too long, or has spaces, control characters or others outside ASCII; copy it again",
          source);
   }
-  settings.token = token;
-  settings.token_source = source;
-  return true;
-}
-
-void read_token(HubSettings& settings) {
-  for (const char* name : {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}) {
-    if (take_token(environment_variable(name).value_or(""), name, settings)) return;
-  }
-  std::error_code ignored;
-  if (const auto path = token_path(); path && fs::exists(*path, ignored)) {
-    take_token(read_text_file(*path, kMaxTokenBytes), quote_path(*path), settings);
-  }
+  return {std::string(token), source};
 }
 
 std::string first_variable(std::initializer_list<const char*> names) {
@@ -84,7 +72,6 @@ std::string first_variable(std::initializer_list<const char*> names) {
 HubSettings read_hub_settings() {
   if (is_offline()) throw HubUnreachable("HF_HUB_OFFLINE forbids the use of the network; unset it");
   HubSettings settings{.endpoint = read_endpoint()};
-  read_token(settings);
   if (!environment_variable("http_proxy")) settings.http_proxy = first_variable({"HTTP_PROXY"});
   settings.ca_bundle = first_variable({"CURL_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"});
   settings.ca_folder = first_variable({"SSL_CERT_DIR"});
@@ -98,6 +85,16 @@ HubSettings read_hub_settings() {
     settings.stall_seconds = static_cast<double>(seconds);
   }
   return settings;
+}
+
+HubToken read_hub_token() {
+  for (const char* name : {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}) {
+    if (HubToken token = token_in(environment_variable(name).value_or(""), name); !token.text.empty()) return token;
+  }
+  std::error_code ignored;
+  const std::optional<fs::path> path = token_path();
+  if (!path || !fs::exists(*path, ignored)) return {};
+  return token_in(read_text_file(*path, kMaxTokenBytes), quote_path(*path));
 }
 
 }  // namespace millrace

@@ -55,6 +55,59 @@ def test_token_sources_in_order(hub, connect, tmp_path):
     assert not hub.requests[-2].authorized
 
 
+def refusing(*tokens):
+    """As the Hub does, even for a public repository."""
+    bad = {f"Bearer {token}" for token in tokens}
+    return lambda request: Reply(401) if request.headers.get("Authorization") in bad else None
+
+
+def test_a_refused_token_is_dropped_with_one_notice(hub, connect, shard):
+    hub.intercept = refusing(TOKEN)
+    client = connect(hub, HF_TOKEN=TOKEN)
+    assert client.step("verify")[-1] == "done"
+    assert client.read() == shard[1000:101_000]
+    assert sum(request.authorized for request in hub.requests) == 1
+    [notice] = client.notices()
+    assert notice.endswith("refuses the token in HF_TOKEN, which may have expired; going on without it")
+
+
+@pytest.mark.parametrize("rewritten", [TOKEN, "", "half writ"])
+def test_a_token_that_expires_in_mid_download_stops_no_thread(hub, connect, shard, tmp_path, rewritten):
+    (tmp_path / "token").write_text(TOKEN)
+    client = connect(hub, HF_TOKEN_PATH=tmp_path / "token")
+    assert client.step("list")[-1] == "done"
+    hub.intercept = refusing(TOKEN)
+    (tmp_path / "token").write_text(rewritten)
+    ranges = [(offset, 5000) for offset in range(0, 40_000, 5000)]
+    client.start_reads(ranges)
+    assert b"".join(client.join_reads(ranges)) == shard[:40_000]
+    assert len(client.notices()) == 1
+
+
+def test_a_renewed_login_is_used_without_a_restart(serve, connect, tmp_path):
+    hub = serve(token=TOKEN)
+    (tmp_path / "token").write_text(TOKEN)
+    client = connect(hub, HF_TOKEN_PATH=tmp_path / "token")
+    assert client.step("list")[-1] == "done"
+    hub.token = TOKEN + "2"
+    refusal = client.try_read()
+    assert "token' is refused and may have expired" in refusal and "; renew the token" in refusal
+    (tmp_path / "token").write_text(hub.token)
+    assert client.step("verify")[-1] == "done"
+    hub.requests.clear()
+    assert client.step("list")[-1] == "done"
+    assert {request.headers["Authorization"] for request in hub.requests} == {f"Bearer {hub.token}"}
+    assert not client.notices()
+
+
+def test_one_stray_refusal_does_not_cost_a_private_repository_its_token(serve, connect):
+    hub = serve(token=TOKEN)
+    replies = [Reply(401)]
+    hub.intercept = lambda _: replies.pop() if replies else None
+    client = connect(hub, HF_TOKEN=TOKEN)
+    assert [client.try_read()[:5] for _ in range(2)] == ["error", "done"]
+
+
 @pytest.mark.parametrize("ending", ["\r\nX-More: 1", "\x01", " more", "é", pytest.param("x" * 9000, id="long")])
 def test_a_malformed_token_is_refused_unsent(hub, connect, ending):
     assert "the token in HF_TOKEN" in connect(hub, HF_TOKEN=TOKEN + ending).try_read()
