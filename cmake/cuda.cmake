@@ -18,9 +18,13 @@ if(MILLRACE_CUDA)
 endif()
 
 if(MILLRACE_HAS_CUDA)
-  # Code for sm_80 also runs on RTX 30 and 40 cards. The driver compiles sm_90's PTX for later ones.
+  # Code for sm_80 also runs on RTX 30 and 40 cards, and code for sm_120 on RTX 50 cards. For others the driver compiles
+  # sm_90's PTX, which it refuses if it is older than the toolkit.
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+    if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+      list(APPEND CMAKE_CUDA_ARCHITECTURES 120-real)
+    endif()
   endif()
   # The static runtime looks for the driver only when it is called, so the program starts without one.
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)

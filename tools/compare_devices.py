@@ -4,12 +4,14 @@ It needs only the standard library, and writes the slice to a temporary folder.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
 from array import array
 from pathlib import Path
 
+BUILD = Path(__file__).resolve().parent.parent / "build"
 LOGIT_TOLERANCE = 1e-3
 SLICE = ["--layers", "4", "--experts", "192", "--vocab", "512"]
 # Past one page of the latent cache, and enough rows for the largest blocks of a product.
@@ -19,12 +21,14 @@ SETTINGS = [
     ["--pass-rows", "7", "--gpu-memory", "12G", "--cache", "2G"],
     ["--gpu-memory", "4G"],
 ]
+PINNABLE_SIZES = ["1G", "0"]
 
 
-def logits_of(millrace: Path, model: Path, *options: str) -> bytes:
+def logits_of(millrace: Path, model: Path, *options: str, **variables: str) -> bytes:
     path = model.with_name("logits.f32")
     command = [str(millrace), "run", "--model-root", str(model), "--prompt-ids", PROMPT_IDS, "--max-new", "4"]
-    subprocess.run([*command, "--logits-out", str(path), *options], stdout=subprocess.DEVNULL, check=True)
+    command += ["--logits-out", str(path), *options]
+    subprocess.run(command, stdout=subprocess.DEVNULL, env=os.environ | variables, check=True)
     return path.read_bytes()
 
 
@@ -33,7 +37,7 @@ def report(what: str, holds: bool) -> bool:
     return holds
 
 
-def compare(millrace: Path, model: Path, device: str) -> bool:
+def compare(millrace: Path, with_pinning_limit: Path, model: Path, device: str) -> bool:
     subprocess.run([str(millrace), "synth", "--out", str(model), *SLICE], check=True)
     on_gpu = logits_of(millrace, model, "--device", device)
     on_cpu = logits_of(millrace, model, "--device", "cpu")
@@ -45,17 +49,24 @@ def compare(millrace: Path, model: Path, device: str) -> bool:
         for settings in all_settings:
             is_same = logits_of(millrace, model, "--device", device, *settings) == on_gpu
             results.append(report(" ".join(["The same bytes,", form, *settings]), is_same))
+            for size in PINNABLE_SIZES:
+                logits = logits_of(
+                    with_pinning_limit, model, "--device", device, *settings, MILLRACE_TEST_PINNABLE_BYTES=size
+                )
+                results.append(report(f"  and with at most {size} pinned", logits == on_gpu))
     return all(results)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--millrace", type=Path, default=Path(__file__).resolve().parent.parent / "build" / "millrace")
+    parser.add_argument("--millrace", type=Path, default=BUILD / "millrace")
+    parser.add_argument("--with-pinning-limit", type=Path, default=BUILD / "tests/cuda/millrace-with-pinning-limit")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         try:
-            return 0 if compare(options.millrace, Path(folder, "slice"), options.device) else 1
+            holds = compare(options.millrace, options.with_pinning_limit, Path(folder, "slice"), options.device)
+            return 0 if holds else 1
         except (OSError, subprocess.CalledProcessError) as error:
             print(f"compare_devices: {error}", file=sys.stderr)
             return 1

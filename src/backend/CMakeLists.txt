@@ -1,7 +1,9 @@
 pkg_check_modules(HWY REQUIRED IMPORTED_TARGET libhwy)
 
 millrace_layer(backend
-  SOURCES cpu/attention.cc cpu/cpu_backend.cc cpu/experts.cc cpu/kernels.cc cpu/multiplier.cc int8_rows.cc packed_bf16.cc
+  SOURCES
+    cpu/attention.cc cpu/cpu_backend.cc cpu/experts.cc cpu/kernels.cc cpu/multiplier.cc int8_rows.cc kernel_trial.cc
+    packed_bf16.cc
   USES base
   LIBRARIES PkgConfig::HWY)
 
@@ -15,8 +17,8 @@ endif()
 
 # The tests also build these for the CPU, against an emulated runtime.
 set(cuda_sources
-  attention.cu cuda_backend.cc cuda_link.cc gpu.cc kda.cu plain_product.cu product.cu queue.cc routing.cu rows.cu
-  runtime.cc trials.cu)
+  attention.cu cuda_backend.cc cuda_link.cc gpu.cc kda.cu pinned_ranges.cc plain_product.cu product.cu queue.cc
+  routing.cu rows.cu runtime.cc staging_ring.cc trials.cu)
 list(TRANSFORM cuda_sources PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/cuda/")
 set(MILLRACE_CUDA_SOURCES ${cuda_sources} PARENT_SCOPE)
 

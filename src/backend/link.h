@@ -22,9 +22,11 @@ class Link {
   // Whether that comes out of the host's memory, as with an integrated GPU.
   virtual bool shares_host_memory() const { return false; }
 
-  // Lets copies use this memory directly, for as long as it lives. Slow the first time, and free afterwards.
+  // Lets copies use this memory directly, for as long as it lives. Slow the first time, and free afterwards. Where the
+  // system refuses, they go through other memory, and the caller waits for most of each.
   virtual void pin(const HostMemory& memory) = 0;
-  // These start once `after` has passed. `host` is pinned, and the caller keeps it until the result has passed.
+  // These start once `after` has passed, though an upload may read `host` at once. `host` has been given to pin(), and
+  // the caller keeps it until the result has passed.
   virtual Fence start_upload(std::span<const std::byte> host, void* destination, const Fence& after) = 0;
   virtual Fence start_download(const void* source, std::span<std::byte> host, const Fence& after) = 0;
 

@@ -1,5 +1,8 @@
 #include "engine/device.h"
 
+#include <map>
+#include <mutex>
+
 #include "backend/cuda/gpu.h"
 #include "base/error.h"
 #include "base/parsing.h"
@@ -14,6 +17,15 @@ std::optional<int> ordinal_in(std::string_view name) {
   return parse_whole<uint16_t>(name.substr(kPrefix.size()));
 }
 
+// A second trial could fail for want of the memory that the model has taken.
+GpuSearch find_gpu_once(std::optional<int> wanted) {
+  static std::mutex mutex;
+  static std::map<std::optional<int>, GpuSearch> searches;
+  const std::lock_guard lock(mutex);
+  if (!searches.contains(wanted)) searches.emplace(wanted, find_gpu(wanted));
+  return searches.at(wanted);
+}
+
 }  // namespace
 
 DeviceChoice choose_device(std::string_view name) {
@@ -21,11 +33,11 @@ DeviceChoice choose_device(std::string_view name) {
   const std::optional<int> wanted = ordinal_in(name);
   if (name != "auto" && name != "cuda" && !wanted)
     fail("unknown device {}; use auto, cpu, cuda or cuda:N", quote(name));
-  const GpuSearch search = find_gpu(wanted);
-  if (name == "auto") return {search.ordinal, search.reason};
+  const GpuSearch search = find_gpu_once(wanted);
+  if (name == "auto") return {search.ordinal, search.reason, search.failures};
   if (!search.ordinal)
     fail("--device {} cannot be used, since {}; {}, or use --device cpu", quote(name), search.reason, search.remedy);
-  return {search.ordinal};
+  return {search.ordinal, "", search.failures};
 }
 
 }  // namespace millrace

@@ -52,7 +52,9 @@ PhaseStats operator+(const PhaseStats& left, const PhaseStats& right) {
 
 std::unique_ptr<Backend> make_backend(const EngineOptions& options, size_t threads, const Cancellation& cancellation) {
   if (options.make_backend) return options.make_backend(threads, cancellation);
-  if (const std::optional<int> gpu = choose_device(options.device).gpu) return make_cuda_backend(*gpu, cancellation);
+  const DeviceChoice choice = choose_device(options.device);
+  if (options.notice) std::ranges::for_each(choice.passed_over, options.notice);
+  if (choice.gpu) return make_cuda_backend(*choice.gpu, cancellation);
   return std::make_unique<CpuBackend>(threads, cancellation);
 }
 

@@ -1,9 +1,11 @@
 """Choosing what computes, on a machine whose GPUs are hidden."""
 
 import re
+import shutil
+import subprocess
 
 import pytest
-from harness import TINY, millrace, refusal
+from harness import BINARY, TINY, millrace, refusal
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 RUN = ["run", "--model-root", TINY, "--prompt-ids", "5,6", "--max-new", 1]
@@ -22,3 +24,15 @@ def test_a_misspelt_device_gets_the_choices(device):
 def test_auto_says_why_it_chose_the_cpu():
     assert re.search(rb"layers on .+, since .*(NVIDIA|CUDA)", millrace(*RUN, "--stats", env=NO_GPU).stderr)
     assert b", since " not in millrace(*RUN, "--stats", "--device", "cpu").stderr
+
+
+def test_the_default_build_has_code_for_rtx_50_cards():
+    """A driver that is older than the toolkit cannot make it from PTX."""
+    commands = (BINARY.parent / "compile_commands.json").read_text()
+    cache = (BINARY.parent / "CMakeCache.txt").read_text()
+    if " -x cu " not in commands or "\nCMAKE_CUDA_ARCHITECTURES:" in cache or not shutil.which("cuobjdump"):
+        pytest.skip("this is no default build with CUDA")
+    if b"sm_120" not in subprocess.check_output(["nvcc", "--list-gpu-code"]):
+        pytest.skip("this CUDA is older than those cards")
+    compiled = subprocess.check_output(["cuobjdump", "--list-elf", BINARY], text=True)
+    assert set(re.findall(r"sm_\d+", compiled)) == {"sm_80", "sm_90", "sm_120"}

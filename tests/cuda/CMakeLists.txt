@@ -11,3 +11,10 @@ add_executable(emulated_cuda_test machine_test.cc)
 target_link_libraries(emulated_cuda_test PRIVATE emulated_cuda operation_tests)
 gtest_discover_tests(emulated_cuda_test
   DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FILTER *Cuda* TEST_PREFIX emulated. PROPERTIES TIMEOUT 900)
+
+if(MILLRACE_HAS_CUDA)
+  # For scripts/gpu.
+  add_executable(millrace-with-pinning-limit "${PROJECT_SOURCE_DIR}/src/cli/main.cc" pinning_limit.cc)
+  target_link_libraries(millrace-with-pinning-limit PRIVATE millrace_cli CUDA::cudart_static)
+  target_link_options(millrace-with-pinning-limit PRIVATE LINKER:--wrap=cudaHostRegister,--wrap=cudaHostUnregister)
+endif()

@@ -13,6 +13,7 @@ namespace {
 
 using emulator::machine;
 using testing::AllOf;
+using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
@@ -45,6 +46,59 @@ TEST_F(CudaMachine, ChoosesTheUsableGpuWithTheMostMemory) {
   EXPECT_EQ(find_gpu().ordinal, 2);
   EXPECT_EQ(find_gpu(1).ordinal, 1);
   expect_none(find_gpu(0), "7.0", "RTX 30");
+}
+
+TEST_F(CudaMachine, PassesOverAGpuThatFailsItsTrial) {
+  machine.gpus = {{"RTX 5090", 12, 0, 32 * kGiB}, {"RTX 3060", 8, 6, 12 * kGiB}};
+  machine.gpus[0].kernel_loading = cudaErrorUnsupportedPtxVersion;
+  const GpuSearch search = find_gpu();
+  EXPECT_EQ(search.ordinal, 1);
+  EXPECT_THAT(search.failures, ElementsAre(AllOf(HasSubstr("GPU 0 (RTX 5090) did not pass its trial"),
+                                                 HasSubstr("; update the NVIDIA driver to one for CUDA 13.0"))));
+  expect_none(find_gpu(0), "load this build's kernels", "update the NVIDIA driver");
+  EXPECT_THAT(find_gpu(0).remedy, testing::Not(HasSubstr("--device cpu")));
+
+  machine.gpus[0].kernel_loading = cudaErrorNoKernelImageForDevice;
+  machine.gpus[1].skips_kernels = true;
+  expect_none(find_gpu(), "RTX 5090", "-DCMAKE_CUDA_ARCHITECTURES=native");
+  EXPECT_THAT(find_gpu().failures, ElementsAre(HasSubstr("RTX 5090"), HasSubstr("product of 1 rows is wrong")));
+}
+
+// As under WSL2.
+TEST_F(CudaMachine, CopiesGoThroughARingWhenPinningIsRefused) {
+  constexpr size_t kBufferBytes = 45 * kMiB;  // More than the ring.
+  constexpr size_t kBuffers = 8;
+  machine.pinnable_bytes = 300 * kMiB;
+  const auto backend = make_cuda_backend(0);
+  Link& link = *backend->link();
+  std::vector<HostMemory> buffers;
+  for (size_t count = 0; count < kBuffers; ++count) link.pin(buffers.emplace_back(kBufferBytes));
+  const HostMemory& pinned = buffers.front();
+  const HostMemory& taken_back = buffers[4];
+  const HostMemory& refused = buffers.back();
+  EXPECT_TRUE(machine.is_pinned(pinned.data(), kBufferBytes));
+  EXPECT_FALSE(machine.is_pinned(taken_back.data(), kBufferBytes));
+  EXPECT_FALSE(machine.is_pinned(refused.data(), kBufferBytes));
+
+  Random random(1);
+  std::generate_n(refused.as<uint64_t>(), kBufferBytes / sizeof(uint64_t), [&] { return random.next(); });
+  const auto on_gpu = backend->allocate(kBufferBytes);
+  for (const size_t size_bytes : {size_t{1}, 4 * kMiB, size_t{17'547'264}, kBufferBytes - 3}) {
+    const auto sent = refused.bytes().last(size_bytes);
+    const Fence uploaded = link.start_upload(sent, on_gpu->address(), nullptr);
+    for (const HostMemory* back : {&pinned, &taken_back}) {
+      link.wait_for(link.start_download(on_gpu->address(), back->bytes().subspan(1, size_bytes), uploaded));
+      EXPECT_EQ(std::memcmp(back->data() + 1, sent.data(), size_bytes), 0) << size_bytes;
+      EXPECT_EQ(back->data()[1 + size_bytes], std::byte{0});
+    }
+  }
+  EXPECT_EQ(machine.pageable_copies, 0U);
+  EXPECT_LT(machine.pinned_bytes(), machine.pinnable_bytes / 2);
+
+  // What is freed can be pinned again.
+  buffers.front() = HostMemory();
+  link.pin(refused);
+  EXPECT_TRUE(machine.is_pinned(refused.data(), kBufferBytes));
 }
 
 TEST_F(CudaMachine, AFailureIsAnErrorWithARemedy) {

@@ -30,12 +30,11 @@ uint64_t CudaLink::free_memory_bytes() const {
 }
 
 void CudaLink::pin(const HostMemory& memory) {
-  if (memory.is_pinned() || memory.size_bytes() == 0) return;
   queue_.select();
-  check(cudaHostRegister(memory.data(), memory.size_bytes(), cudaHostRegisterPortable),
-        "pin " + format_bytes(memory.size_bytes()) + " of the host's memory");
-  memory.set_pin(std::shared_ptr<void>(memory.data(), cudaHostUnregister));
+  pinned_.try_to_pin(memory);
 }
+
+StagingRing& CudaLink::staging_ring() { return staging_ring_ ? *staging_ring_ : staging_ring_.emplace(); }
 
 Fence CudaLink::mark(cudaStream_t stream) {
   queue_.select();
@@ -52,19 +51,26 @@ Fence CudaLink::mark(cudaStream_t stream) {
   return fence;
 }
 
-Fence CudaLink::start_copy(const void* from, void* to, size_t size_bytes, cudaStream_t stream, const Fence& after) {
-  queue_.select();
-  hold(stream, after);
-  check(cudaMemcpyAsync(to, from, size_bytes, cudaMemcpyDefault, stream), "copy");
-  return mark(stream);
-}
-
 Fence CudaLink::start_upload(std::span<const std::byte> host, void* destination, const Fence& after) {
-  return start_copy(host.data(), destination, host.size(), uploads_.get(), after);
+  queue_.select();
+  hold(uploads_.get(), after);
+  if (pinned_.holds(host)) {
+    check(cudaMemcpyAsync(destination, host.data(), host.size(), cudaMemcpyDefault, uploads_.get()), "copy");
+  } else {
+    staging_ring().upload(host, static_cast<std::byte*>(destination), uploads_.get());
+  }
+  return mark(uploads_.get());
 }
 
 Fence CudaLink::start_download(const void* source, std::span<std::byte> host, const Fence& after) {
-  return start_copy(source, host.data(), host.size(), downloads_.get(), after);
+  queue_.select();
+  hold(downloads_.get(), after);
+  if (pinned_.holds(host)) {
+    check(cudaMemcpyAsync(host.data(), source, host.size(), cudaMemcpyDefault, downloads_.get()), "copy");
+  } else {
+    staging_ring().download(static_cast<const std::byte*>(source), host, downloads_.get());
+  }
+  return mark(downloads_.get());
 }
 
 void CudaLink::hold_operations(const Fence& until) {

@@ -1,9 +1,12 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
+#include "backend/cuda/pinned_ranges.h"
 #include "backend/cuda/queue.h"
+#include "backend/cuda/staging_ring.h"
 
 namespace millrace::cuda {
 
@@ -29,11 +32,13 @@ class CudaLink final : public Link {
 
  private:
   Fence mark(cudaStream_t stream);
-  Fence start_copy(const void* from, void* to, size_t size_bytes, cudaStream_t stream, const Fence& after);
+  StagingRing& staging_ring();
   // Of one of several runs in a row.
   double time_seconds(const std::function<void()>& work);
 
   Queue& queue_;
+  PinnedRanges pinned_;
+  std::optional<StagingRing> staging_ring_;  // Before the streams, whose work ends first.
   Stream uploads_;
   Stream downloads_;
   std::vector<cudaEvent_t> idle_events_;

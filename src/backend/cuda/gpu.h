@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "backend/backend.h"
 #include "base/cancellation.h"
@@ -14,9 +15,12 @@ struct GpuSearch {
   std::optional<int> ordinal;
   std::string reason;  // Why that GPU, or why none: "no NVIDIA driver is loaded".
   std::string remedy;  // If none.
+  // One line for each GPU that failed its trial, as an Error's.
+  std::vector<std::string> failures;
 };
 
-// The usable GPU with the most memory, or the one that is wanted.
+// The GPU with the most memory that passes a trial of the kernels, or the one that is wanted if it does. Ask before
+// filling a GPU's memory, since the trial needs some.
 GpuSearch find_gpu(std::optional<int> wanted = std::nullopt);
 
 std::unique_ptr<Backend> make_cuda_backend(int ordinal, const Cancellation& cancellation = Cancellation::never());

@@ -4,13 +4,31 @@
 #include "base/units.h"
 
 namespace millrace::cuda {
+namespace {
+
+std::string remedy_for(cudaError_t status) {
+  constexpr const char* kBuildForIt = "build with scripts/build -DCMAKE_CUDA_ARCHITECTURES=native";
+  switch (status) {
+    case cudaErrorMemoryAllocation:
+      return "close other programs, lower --gpu-memory and --memory";
+    case cudaErrorUnsupportedPtxVersion:
+      return fmt::format("update the NVIDIA driver to one for CUDA {}.{}, {}", CUDART_VERSION / 1000,
+                         CUDART_VERSION % 1000 / 10, kBuildForIt);
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorJitCompilerNotFound:
+    case cudaErrorJitCompilationDisabled:
+      return kBuildForIt;
+    default:
+      return "check it with nvidia-smi and start again";
+  }
+}
+
+}  // namespace
 
 void check(cudaError_t status, std::string_view action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Otherwise a later call would report it again.
-  fail("the GPU failed to {}: {}; {}, or use --device cpu", action, cudaGetErrorString(status),
-       status == cudaErrorMemoryAllocation ? "close other programs, lower --gpu-memory and --memory"
-                                           : "check it with nvidia-smi and start again");
+  fail("the GPU failed to {}: {}; {}{}", action, cudaGetErrorString(status), remedy_for(status), kOrUseTheCpu);
 }
 
 void check_limit(size_t count, size_t most, std::string_view things) {
@@ -30,6 +48,12 @@ Stream make_stream() {
             cudaStreamSynchronize(ended);
             cudaStreamDestroy(ended);
           }};
+}
+
+Event make_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "order its work");
+  return {event, cudaEventDestroy};
 }
 
 DeviceMemory::DeviceMemory(size_t size_bytes) : size_bytes_(size_bytes) {

@@ -12,6 +12,8 @@
 // CUDA's runtime with owners and errors. Kernels' files use these, since nvcc cannot compile base/error.h with fmt 9.
 namespace millrace::cuda {
 
+inline constexpr std::string_view kOrUseTheCpu = ", or use --device cpu";
+
 // Throws an Error unless all is well. `action` completes "the GPU failed to".
 void check(cudaError_t status, std::string_view action);
 // Throws an Error for a model that is beyond the kernels.
@@ -22,6 +24,9 @@ cudaDeviceProp properties_of(int ordinal);
 // Waits for its work before it goes.
 using Stream = std::shared_ptr<std::remove_pointer_t<cudaStream_t>>;
 Stream make_stream();
+
+using Event = std::shared_ptr<std::remove_pointer_t<cudaEvent_t>>;
+Event make_event();
 
 // Of the current GPU, and not zeroed. Freeing it waits for all of that GPU's work.
 class DeviceMemory final : public Buffer {
