@@ -13,7 +13,10 @@ millrace_layer(base
   LIBRARIES fmt::fmt Threads::Threads)
 
 if(APPLE)
-  target_sources(millrace_base PRIVATE platform_macos.cc)
+  target_sources(millrace_base PRIVATE platform_macos.cc stay_awake_macos.cc system_macos.cc)
+  # Apple's frameworks declare many short names outside any namespace.
+  set_source_files_properties(stay_awake_macos.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  target_link_libraries(millrace_base PRIVATE "-framework IOKit" "-framework CoreFoundation")
 else()
-  target_sources(millrace_base PRIVATE platform_linux.cc)
+  target_sources(millrace_base PRIVATE platform_linux.cc stay_awake_linux.cc)
 endif()

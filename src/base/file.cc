@@ -123,10 +123,16 @@ File File::open_uncached(const std::filesystem::path& path) {
 }
 
 File File::create(const std::filesystem::path& path) {
-  return {path, open_descriptor(path, O_WRONLY | O_CREAT | O_TRUNC)};
+  File file(path, open_descriptor(path, O_WRONLY | O_CREAT | O_TRUNC));
+  platform::write_past_cache(file.descriptor_);
+  return file;
 }
 
-File File::open_for_writing(const std::filesystem::path& path) { return {path, open_descriptor(path, O_WRONLY)}; }
+File File::open_for_writing(const std::filesystem::path& path) {
+  File file(path, open_descriptor(path, O_WRONLY));
+  platform::write_past_cache(file.descriptor_);
+  return file;
+}
 
 File File::open_for_update(const std::filesystem::path& path) {
   File file(path, open_descriptor(path, O_RDWR | O_CREAT));

@@ -10,13 +10,17 @@
 // The calls on files that differ between Linux and macOS. None throws; one that returns false leaves errno set.
 namespace millrace::platform {
 
-// Reads and writes through this descriptor will skip the page cache.
+// Reads and writes through this descriptor will skip the page cache, whatever that holds already.
 bool bypass_cache(int descriptor);
+// Keeps writes of any size and offset from staying in the page cache, where reads that bypass it would find them.
+void write_past_cache(int descriptor);
 // Returns once the bytes are past the drive's own cache.
 bool flush_to_drive(int descriptor);
 
-// Advice, which macOS does not take. A size of 0 means to the end.
+// The next read of these bytes comes from the drive, once they have been flushed. A size of 0 means to the end.
 void drop_cached(int descriptor, uint64_t offset, uint64_t size_bytes);
+
+// Advice, which macOS does not take.
 void expect_random_reads(int descriptor);
 void reserve_space(int descriptor, uint64_t offset, uint64_t size_bytes);
 

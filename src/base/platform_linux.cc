@@ -14,6 +14,9 @@ namespace millrace::platform {
 
 bool bypass_cache(int descriptor) { return ::fcntl(descriptor, F_SETFL, O_DIRECT) == 0; }
 
+// A direct read never finds them.
+void write_past_cache(int /*descriptor*/) {}
+
 bool flush_to_drive(int descriptor) { return ::fsync(descriptor) == 0; }
 
 void drop_cached(int descriptor, uint64_t offset, uint64_t size_bytes) {

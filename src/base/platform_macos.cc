@@ -1,20 +1,47 @@
 #include <fcntl.h>
 #include <mach-o/dyld.h>
+#include <sys/mman.h>
 #include <sys/mount.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <string>
 
 #include "base/platform.h"
+#include "base/units.h"
 
 namespace millrace::platform {
 
-bool bypass_cache(int descriptor) { return ::fcntl(descriptor, F_NOCACHE, 1) == 0; }
+// F_NOCACHE only stops pages from being added: a read is still served by those that are there.
+bool bypass_cache(int descriptor) {
+  if (::fcntl(descriptor, F_NOCACHE, 1) != 0) return false;
+  drop_cached(descriptor, 0, 0);
+  return true;
+}
+
+void write_past_cache(int descriptor) { ::fcntl(descriptor, F_NOCACHE, 1); }
 
 // fsync leaves the bytes in the drive's own cache, but some file systems have nothing better.
 bool flush_to_drive(int descriptor) { return ::fcntl(descriptor, F_FULLFSYNC) == 0 || ::fsync(descriptor) == 0; }
 
-void drop_cached(int /*descriptor*/, uint64_t /*offset*/, uint64_t /*size_bytes*/) {}
+// Only a mapping's pages can be invalidated. One without access touches none, and suits a write-only descriptor too.
+void drop_cached(int descriptor, uint64_t offset, uint64_t size_bytes) {
+  constexpr uint64_t kWindowBytes = 8 * kGiB;
+  struct stat status {};
+  if (::fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode)) return;
+  auto end = static_cast<uint64_t>(status.st_size);
+  if (size_bytes > 0) end = std::min(end, offset + size_bytes);
+  const auto page_bytes = static_cast<uint64_t>(::sysconf(_SC_PAGESIZE));
+  for (uint64_t start = round_down(offset, page_bytes); start < end; start += kWindowBytes) {
+    const size_t window_bytes = std::min(kWindowBytes, end - start);
+    void* window = ::mmap(nullptr, window_bytes, PROT_NONE, MAP_SHARED, descriptor, static_cast<off_t>(start));
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): MAP_FAILED is the system's own cast.
+    if (window == MAP_FAILED) return;
+    ::msync(window, window_bytes, MS_SYNC | MS_INVALIDATE);
+    ::munmap(window, window_bytes);
+  }
+}
+
 void expect_random_reads(int /*descriptor*/) {}
 void reserve_space(int /*descriptor*/, uint64_t /*offset*/, uint64_t /*size_bytes*/) {}
 

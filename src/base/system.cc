@@ -7,10 +7,7 @@
 #include <cstdlib>
 #include <set>
 
-#ifdef __APPLE__
-#include <mach/mach.h>
-#include <sys/sysctl.h>
-#else
+#ifndef __APPLE__
 #include <sched.h>
 #endif
 
@@ -21,25 +18,7 @@
 
 namespace millrace {
 
-#ifdef __APPLE__
-
-size_t usable_cores() {
-  for (const char* name : {"hw.perflevel0.physicalcpu", "hw.physicalcpu"}) {
-    int cores = 0;
-    size_t size = sizeof cores;
-    if (::sysctlbyname(name, &cores, &size, nullptr, 0) == 0 && cores > 0) return static_cast<size_t>(cores);
-  }
-  return 1;
-}
-
-uint64_t available_memory_bytes() {
-  vm_statistics64_data_t pages{};
-  mach_msg_type_number_t count = HOST_VM_INFO64_COUNT;
-  ::host_statistics64(mach_host_self(), HOST_VM_INFO64, reinterpret_cast<host_info64_t>(&pages), &count);
-  return (uint64_t{pages.free_count} + pages.inactive_count) * static_cast<uint64_t>(::sysconf(_SC_PAGESIZE));
-}
-
-#else
+#ifndef __APPLE__
 
 size_t usable_cores() {
   cpu_set_t allowed;

@@ -1,5 +1,6 @@
 find_package(CLI11 REQUIRED)
 find_library(EDIT_LIBRARY edit REQUIRED)
+pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 
 millrace_layer(cli
   SOURCES
@@ -21,6 +22,7 @@ millrace_layer(cli
     interrupt.cc
     keyboard.cc
     line_editor.cc
+    long_work.cc
     output_files.cc
     pack_command.cc
     pass_reporter.cc
@@ -40,7 +42,7 @@ millrace_layer(cli
     upgrade_command.cc
     warm_command.cc
   USES doctor engine install measure packing server text
-  LIBRARIES CLI11::CLI11 nlohmann_json::nlohmann_json ${EDIT_LIBRARY})
+  LIBRARIES CLI11::CLI11 nlohmann_json::nlohmann_json PkgConfig::UTF8PROC ${EDIT_LIBRARY})
 set_source_files_properties(command_line.cc PROPERTIES COMPILE_DEFINITIONS MILLRACE_VERSION="${PROJECT_VERSION}")
 include(GNUInstallDirs)
 file(RELATIVE_PATH installed_demo "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_DATADIR}/millrace/demo")

@@ -1,8 +1,12 @@
 #include "cli/console.h"
 
+#include <sys/ioctl.h>
 #include <unistd.h>
+#include <utf8proc.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <limits>
 
 #include "base/error.h"
 #include "base/system.h"
@@ -14,6 +18,7 @@ namespace {
 
 constexpr double kTerminalStatusSeconds = 0.1;
 constexpr double kLoggedStatusSeconds = 3;
+constexpr double kLongestSilenceSeconds = 3.5;
 
 void write_error_stream(std::string_view text) { std::fwrite(text.data(), 1, text.size(), stderr); }
 
@@ -33,6 +38,32 @@ std::string with_visible_controls(std::string_view text, std::string_view harmle
   return shown;
 }
 
+size_t terminal_columns() {
+  winsize size{};
+  if (::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) != 0 || size.ws_col == 0) return std::numeric_limits<size_t>::max();
+  return size.ws_col;
+}
+
+// A terminal wraps only once a character does not fit, so this is `columns` when a row has just been filled.
+size_t column_after(std::string_view text, size_t column, size_t columns) {
+  constexpr size_t kTabColumns = 8;
+  while (!text.empty()) {
+    utf8proc_int32_t character = 0;
+    const utf8proc_ssize_t length = utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data()),
+                                                     static_cast<utf8proc_ssize_t>(text.size()), &character);
+    text.remove_prefix(length > 0 ? static_cast<size_t>(length) : 1);
+    if (character == '\n') {
+      column = 0;
+    } else if (character == '\t') {
+      column = std::max(column, std::min<size_t>(round_up(column + 1, kTabColumns), columns - 1));
+    } else {
+      const size_t width = length > 0 ? static_cast<size_t>(utf8proc_charwidth(character)) : 1;
+      column = column + width > columns ? width : column + width;
+    }
+  }
+  return column;
+}
+
 }  // namespace
 
 Console::Console()
@@ -48,53 +79,95 @@ Console& console() {
 
 void Console::print(std::string_view text) {
   if (text.empty()) return;
+  const std::lock_guard lock(mutex_);
   clear_status();
   const std::string shown = output_to_terminal_ ? with_visible_controls(text, "\n\t") : std::string(text);
   if (std::fwrite(shown.data(), 1, shown.size(), stdout) != shown.size() || std::fflush(stdout) != 0) {
     fail("cannot write to standard output: {}; check where it leads", describe_errno(errno));
   }
-  if (output_to_terminal_) line_open_ = !text.ends_with('\n');
+  since_output_ = {};
+  if (output_to_terminal_) follow_text(shown);
 }
 
 void Console::print_aside(std::string_view text) {
   if (text.empty()) return;
+  const std::lock_guard lock(mutex_);
   clear_status();
   const std::string shown = with_visible_controls(text, "\n\t");
   write_error_stream(can_dim_ ? "\x1b[2m" + shown + "\x1b[0m" : shown);
-  line_open_ = !text.ends_with('\n');
+  since_output_ = {};
+  follow_text(shown);
+}
+
+void Console::follow_text(std::string_view shown) {
+  if (can_move_cursor_) column_ = column_after(shown, line_open_ ? column_ : 0, terminal_columns());
+  line_open_ = !shown.ends_with('\n');
 }
 
 void Console::end_line() {
-  clear_status();
+  const std::lock_guard lock(mutex_);
+  erase_status();
   if (line_open_) write_error_stream("\n");
   line_open_ = false;
 }
 
+bool Console::in_terminal_line() const {
+  const std::lock_guard lock(mutex_);
+  return line_open_ && errors_to_terminal_;
+}
+
 void Console::note(std::string_view line) {
+  const std::lock_guard lock(mutex_);
   end_line();
   write_error_stream(with_visible_controls(line, "") + "\n");
+  since_output_ = {};
 }
 
 void Console::error(std::string_view message) { note(fmt::format("millrace: {}", message)); }
 
 void Console::show_status(std::string_view line) {
-  if (since_status_.seconds() < (can_move_cursor_ ? kTerminalStatusSeconds : kLoggedStatusSeconds)) return;
-  since_status_ = {};
-  if (!can_move_cursor_) return note(line);
-  announce(line);
+  const std::lock_guard lock(mutex_);
+  status_ = line;
+  if (since_status_.seconds() >= (can_move_cursor_ ? kTerminalStatusSeconds : kLoggedStatusSeconds)) write_status(line);
 }
 
 void Console::announce(std::string_view line) {
-  if (!can_move_cursor_) return;
-  if (line_open_) end_line();
+  const std::lock_guard lock(mutex_);
+  status_ = line;
+  if (can_move_cursor_) draw_status(line);
+}
+
+void Console::break_silence(double work_seconds) {
+  const std::lock_guard lock(mutex_);
+  if (std::min(work_seconds, since_output_.seconds()) < kLongestSilenceSeconds) return;
+  write_status(fmt::format("{} ({} so far)", status_.empty() ? "working" : status_, format_duration(work_seconds)));
+}
+
+void Console::write_status(std::string_view line) {
+  since_status_ = {};
+  can_move_cursor_ ? draw_status(line) : note(line);
+}
+
+void Console::draw_status(std::string_view line) {
+  // Moving the cursor would make the terminal forget that it is about to wrap.
+  if (line_open_ && column_ >= terminal_columns()) end_line();
   // Wrapping is off, so that a narrow window cuts the line and it can still be erased.
-  write_error_stream(fmt::format("\r\x1b[K\x1b[?7l{}\x1b[?7h", with_visible_controls(line, "")));
+  const std::string row = fmt::format("\r\x1b[K\x1b[?7l{}\x1b[?7h", with_visible_controls(line, ""));
+  // Down and up first, so that the screen has scrolled before the cursor's place is saved.
+  write_error_stream(line_open_ ? fmt::format("\033D\033M\0337\033D{}\0338", row) : row);
   status_shown_ = true;
+  since_output_ = {};
+}
+
+void Console::erase_status() {
+  if (status_shown_) write_error_stream(line_open_ ? "\0337\033D\r\x1b[K\0338" : "\r\x1b[K");
+  status_shown_ = false;
 }
 
 void Console::clear_status() {
-  if (status_shown_) write_error_stream("\r\x1b[K");
-  status_shown_ = false;
+  const std::lock_guard lock(mutex_);
+  erase_status();
+  status_.clear();
 }
 
 ByteProgress byte_progress(std::string activity) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdio>
+#include <mutex>
 #include <string>
 #include <string_view>
 
@@ -10,7 +11,7 @@
 namespace millrace {
 
 // Keeps results (standard output) and progress (standard error) from garbling each other on one terminal, and keeps
-// control characters in a model's text from reaching it. One thread uses it.
+// control characters in a model's text from reaching it. Thread-safe.
 class Console {
  public:
   // A result, flushed at once. A failed write is an Error.
@@ -24,25 +25,37 @@ class Console {
   void note(std::string_view line);
   void error(std::string_view message);
 
-  // Progress. A terminal rewrites one line; a log gets a line every few seconds.
+  // Progress. A terminal rewrites one line, below any unfinished text; a log gets a line every few seconds.
   void show_status(std::string_view line);
   // For the start of work that has no progress to show yet: at once, and only on a terminal.
   void announce(std::string_view line);
   void clear_status();
-  // Whether a status would have to break a line of text.
-  bool in_terminal_line() const { return line_open_ && errors_to_terminal_; }
+  // Repeats the status, with how long the work has taken, if nothing has been written for a few seconds of it.
+  void break_silence(double work_seconds);
+  // Whether a terminal's cursor is in a line of text.
+  bool in_terminal_line() const;
 
  private:
   friend Console& console();
   Console();
 
+  void write_status(std::string_view line);
+  void draw_status(std::string_view line);
+  void erase_status();
+  void follow_text(std::string_view shown);
+
   bool output_to_terminal_;
   bool errors_to_terminal_;
   bool can_move_cursor_;
   bool can_dim_;
+
+  mutable std::recursive_mutex mutex_;
   bool line_open_ = false;
+  size_t column_ = 0;   // The cells of the cursor's row that text has filled.
+  std::string status_;  // The latest, even if it came too soon to be shown.
   bool status_shown_ = false;
   Stopwatch since_status_;
+  Stopwatch since_output_;
 };
 
 Console& console();

@@ -209,6 +209,8 @@ std::string_view explain_lack_of_room(const Engine& engine, size_t tokens) {
 }
 
 std::unique_ptr<Engine> open_engine(const EngineOptions& options) {
+  const LongWork loading;
+  console().announce("opening the model");
   EngineOptions with_progress = options;
   with_progress.pinning_progress = progress_from_first_call("pinning memory for the GPU");
   with_progress.drafts.progress = progress_from_first_call("loading the drafters");

@@ -17,7 +17,7 @@ void request_interruption(int /*signal*/) {
 
 Cancellation& interruption() { return by_keyboard; }
 
-InterruptScope::InterruptScope() {
+InterruptScope::InterruptScope(LongWork::Output output) : work_(output) {
   struct sigaction action {};
   ::sigaction(SIGINT, nullptr, &action);
   // A handler from outside may have a terminal to restore.

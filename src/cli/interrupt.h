@@ -1,19 +1,23 @@
 #pragma once
 
 #include "base/cancellation.h"
+#include "cli/long_work.h"
 
 namespace millrace {
 
 // What Ctrl-C requests while an InterruptScope lives.
 Cancellation& interruption();
 
-// Turns Ctrl-C into a cancellation. A second Ctrl-C, or one outside the scope, ends the process as usual.
+// Long work, in which Ctrl-C is a cancellation. A second Ctrl-C, or one outside the scope, ends the process as usual.
 class InterruptScope {
  public:
-  InterruptScope();
+  explicit InterruptScope(LongWork::Output output = LongWork::Output::kThroughConsole);
   InterruptScope(const InterruptScope&) = delete;
   InterruptScope& operator=(const InterruptScope&) = delete;
   ~InterruptScope();
+
+ private:
+  LongWork work_;
 };
 
 }  // namespace millrace

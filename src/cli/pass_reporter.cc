@@ -10,8 +10,8 @@
 namespace millrace {
 namespace {
 
-// Text that streams to the terminal is its own progress, and is worth breaking only for a pass this slow.
-constexpr double kSlowPassSeconds = 10;
+// Text that streams to the terminal is its own progress, unless a pass is this slow.
+constexpr double kSlowPassSeconds = 2;
 
 std::string route_lines(const PassInfo& pass, const LayerReport& report, size_t first_row, size_t end_row) {
   std::string lines;

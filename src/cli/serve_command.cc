@@ -70,7 +70,7 @@ class ServeCommand final : public Command {
     options.real("--idle-seconds", http_.idle_seconds, 0.1, kMaxSeconds,
                  "How long a client may keep the server waiting (default: 60)");
     options.real("--keep-alive-seconds", keep_alive_seconds_, 0.001, kMaxSeconds,
-                 "The longest silence in a stream (default: 5)");
+                 "The longest silence in a stream (default: 3)");
     options_.declare(options);
   }
 
@@ -103,7 +103,7 @@ class ServeCommand final : public Command {
                 [&](HttpExchange& exchange, const HttpError& error) { routes.refuse(exchange, error); }});
     console().note("model: " + engine->description());
     console().note(fmt::format("listening on {} for {} at a time; Ctrl-C stops", http.url(), engine->sequences()));
-    scheduler.run(stop_request);
+    scheduler.run(stop_request, [] { return std::make_shared<LongWork>(); });
     console().note("stopped");
     return 0;
   }
@@ -114,7 +114,7 @@ class ServeCommand final : public Command {
   AccessRules access_;
   SchedulerLimits limits_;
   bool allows_no_key_ = false;
-  double keep_alive_seconds_ = 5;
+  double keep_alive_seconds_ = 3;
 };
 
 }  // namespace

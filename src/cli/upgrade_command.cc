@@ -19,7 +19,7 @@ class UpgradeCommand final : public Command {
   int run() override {
     const std::filesystem::path program = platform::program_path();
     if (program.empty()) fail("cannot find this program's file; in its checkout, run git pull and scripts/build");
-    const InterruptScope interrupts;
+    const InterruptScope interrupts(LongWork::Output::kFromChildren);
     upgrade(program, jobs_ > 0 ? jobs_ : usable_cores(), interruption(), note_on_console);
     return 0;
   }

@@ -27,7 +27,7 @@ double DriveProbe::bytes_per_second(ReadPattern pattern, double seconds, const C
   try {
     for (const auto& file : sample_.files) {
       if (file->size_bytes() < pattern.read_bytes) fail("{} has shrunk meanwhile; try again", quote_path(file->path()));
-      if (!file->bypasses_cache()) file->drop_cached(0, 0);
+      file->drop_cached(0, 0);  // macOS serves even uncached reads from the pages that it has.
     }
     const double rate = measure_read_bytes_per_second(*drive_, sample_.files, pattern, seconds, cancellation);
     if (rate <= 0) fail("its files were emptied meanwhile; try again");

@@ -82,9 +82,14 @@ std::shared_ptr<Job> Scheduler::submit(Ask ask) {
   return submitted_.back();
 }
 
-void Scheduler::run(const Cancellation& stop) {
+void Scheduler::run(const Cancellation& stop, const std::function<std::shared_ptr<void>()>& mark_work) {
   try {
-    for (bool is_busy = false; !stop.requested(); is_busy = step()) take_submitted(!is_busy);
+    std::shared_ptr<void> work;
+    for (bool is_busy = false; !stop.requested(); is_busy = step()) {
+      if (!is_busy) work.reset();
+      take_submitted(!is_busy);
+      if (!work && !waiting_.empty()) work = mark_work();
+    }
   } catch (...) {
     for (const Running& running : running_) running.job->fail(shutting_down());
     running_.clear();
@@ -256,7 +261,7 @@ void Scheduler::pass(const std::vector<Running*>& members) {
   try {
     const PhaseStats stats = take_turns(engine_, turns, positions(), [&] {
       update_metrics();
-      if (prompts > 0) show_prompt_progress(prompt_rows, ++layers_done, time.seconds());
+      show_progress(prompt_rows, ++layers_done, time.seconds());
     });
     metrics_.update([&](Metrics::Figures& figures) {
       ++figures.passes;
@@ -281,11 +286,12 @@ void Scheduler::pass(const std::vector<Running*>& members) {
   if (prompts < members.size()) owed_seconds_ += (prompts > 0 ? kDecodingShare : -1) * time.seconds();
 }
 
-void Scheduler::show_prompt_progress(size_t rows, size_t layers_done, double seconds) const {
+void Scheduler::show_progress(size_t prompt_rows, size_t layers_done, double seconds) const {
   const size_t layers = engine_.config().layers();
   if (layers_done == layers) return status_("");
   if (seconds < kQuietPassSeconds) return;
-  status_(fmt::format("a pass of {} prompt tokens: layer {} of {}, {} left", rows, layers_done, layers,
+  const std::string work = prompt_rows > 0 ? fmt::format("a pass of {} prompt tokens", prompt_rows) : "the next token";
+  status_(fmt::format("{}: layer {} of {}, {} left", work, layers_done, layers,
                       format_duration(seconds * ratio(layers - layers_done, layers_done))));
 }
 

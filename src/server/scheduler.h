@@ -17,7 +17,7 @@ struct SchedulerLimits {
 // Continuous batching: every running sequence has a row in each pass, and new prompts join between passes.
 class Scheduler {
  public:
-  // `status` is told of each layer of a slow pass with prompts, and gets an empty line at its end.
+  // `status` is told of each layer of a slow pass, and gets an empty line at its end.
   Scheduler(Engine& engine, const Tokenizer& tokenizer, const SchedulerLimits& limits, Metrics& metrics, Notice log,
             Notice status);
   Scheduler(const Scheduler&) = delete;
@@ -28,7 +28,8 @@ class Scheduler {
   std::shared_ptr<Job> submit(Ask ask);
 
   // On the engine's thread. Once `stop` is requested it ends its pass, saves every sequence and fails every job.
-  void run(const Cancellation& stop);
+  // It keeps a result of `mark_work` for as long as it is busy.
+  void run(const Cancellation& stop, const std::function<std::shared_ptr<void>()>& mark_work);
 
  private:
   struct Waiting {
@@ -46,7 +47,7 @@ class Scheduler {
   size_t rows_that_fit();
   std::vector<Running*> choose_turns(size_t most_rows);
   void pass(const std::vector<Running*>& members);
-  void show_prompt_progress(size_t rows, size_t layers_done, double seconds) const;
+  void show_progress(size_t prompt_rows, size_t layers_done, double seconds) const;
   // Runs a step for one sequence. If it throws, only that sequence's request fails.
   void guard(Running& running, const std::function<void()>& step);
   void deliver(Running& running);

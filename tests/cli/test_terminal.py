@@ -12,6 +12,7 @@ import time
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
+import pyte
 import pytest
 from harness import PATIENCE_SECONDS, TINY, chat_ids, edit_config, prompt_counts, scripted_model, started
 
@@ -182,6 +183,38 @@ def test_a_server_shows_how_far_a_long_prompt_has_come(terminal):
     with closing(HTTPConnection("127.0.0.1", port)) as client:
         client.request("POST", "/v1/completions", json.dumps({"prompt": "x" * 100_000}))
         screen.expect(r"a pass of \d+ prompt tokens: layer \d of 9, [^,]+ left")
+
+
+def rows_shown(output):
+    screen = pyte.Screen(200, 3)
+    pyte.Stream(screen).feed(output)
+    return [row.rstrip() for row in screen.display if row.strip()]
+
+
+def test_work_that_stalls_is_shown_below_the_reply_and_leaves_no_trace(terminal, tmp_path):
+    # A row of logits is more than a pipe holds.
+    vocab = 65536
+    model = scripted_model(tmp_path / "model", [*b"abcd"], vocab)
+    os.mkfifo(tmp_path / "logits")
+    screen = terminal(
+        "run", "--model-root", model, "--prompt", "a", "--max-new", 3, "--logits-out", tmp_path / "logits"
+    )
+    with (tmp_path / "logits").open("rb", buffering=0) as logits:
+        for _ in range(vocab):
+            logits.read(4)
+        # From the screen's last row, so that the status has to scroll it.
+        seen = "\n\n" + screen.expect(r"(?s)b\x1bD.*?so far\)[^8]*8")
+        *_, reply, status = rows_shown(seen)
+        assert reply == "b" and status.endswith(" so far)")
+        logits.readall()
+    assert rows_shown(seen + screen.expect("d\r\n"))[-1] == "bcd"
+
+
+def test_a_log_is_told_of_work_that_stalls(tmp_path):
+    os.mkfifo(tmp_path / "logits")
+    run = ["run", "--model-root", TINY, "--prompt", "a" * 600, "--logits-out", tmp_path / "logits"]
+    with started(*run) as process, (tmp_path / "logits").open("rb"):
+        assert any(line.endswith(b" so far)\n") for line in process.stderr)
 
 
 def test_progress_names_the_layer_the_rate_and_the_time_left(terminal):
