@@ -4,25 +4,25 @@
 # The probe says how to tell that a package is there, whoever installed it.
 package_table() {
   cat <<'TABLE'
-group   probe                  apt                 Homebrew
-build   compiler:c++           g++                 llvm
-build   command:cmake          cmake               cmake
-build   command:ninja          ninja-build         ninja
-build   command:pkg-config     pkg-config          pkgconf
-build   library:libhwy         libhwy-dev          highway
-build   linux-library:liburing liburing-dev        liburing
-build   library:libxxhash      libxxhash-dev       xxhash
-build   library:nlohmann_json  nlohmann-json3-dev  nlohmann-json
-build   library:libutf8proc    libutf8proc-dev     utf8proc
-build   header-library:boost/beast/http.hpp libboost-dev boost
-build   library:CLI11          libcli11-dev        cli11
-build   library:fmt            libfmt-dev          fmt
-build   linux-library:libedit  libedit-dev         libedit
-build   linux-library:libcurl  libcurl4-openssl-dev curl
-build   library:libcrypto      libssl-dev          openssl
-test    library:gtest          libgtest-dev        googletest
-test    library:gmock          libgmock-dev        googletest
-test    command:openssl        openssl             openssl
+group   probe                  apt                 Homebrew      conda-forge
+build   compiler:c++           g++                 llvm          clangxx
+build   command:cmake          cmake               cmake         cmake
+build   command:ninja          ninja-build         ninja         ninja
+build   command:pkg-config     pkg-config          pkgconf       pkg-config
+build   library:libhwy         libhwy-dev          highway       libhwy
+build   linux-library:liburing liburing-dev        liburing      liburing
+build   library:libxxhash      libxxhash-dev       xxhash        xxhash
+build   library:nlohmann_json  nlohmann-json3-dev  nlohmann-json nlohmann_json
+build   library:libutf8proc    libutf8proc-dev     utf8proc      libutf8proc
+build   header-library:boost/beast/http.hpp libboost-dev boost   libboost-devel
+build   library:CLI11          libcli11-dev        cli11         cli11
+build   library:fmt            libfmt-dev          fmt           fmt
+build   linux-library:libedit  libedit-dev         libedit       libedit
+build   linux-library:libcurl  libcurl4-openssl-dev curl         libcurl
+build   library:libcrypto      libssl-dev          openssl       openssl
+test    library:gtest          libgtest-dev        googletest    gtest
+test    library:gmock          libgmock-dev        googletest    gmock
+test    command:openssl        openssl             openssl       openssl
 python  python:ensurepip       python3-venv        python
 lint    command:git            git                 git
 lint    command:clang-format   clang-format        clang-format
@@ -61,7 +61,7 @@ is_installed() {
 missing_packages() {
   local manager=$1 group probe apt_name brew_name
   shift
-  package_table | while read -r group probe apt_name brew_name; do
+  package_table | while read -r group probe apt_name brew_name _; do
     case " $* " in *" $group "*) ;; *) continue ;; esac
     is_installed "$probe" && continue
     if [ "$manager" = Homebrew ]; then echo "$brew_name"; else echo "$apt_name"; fi
