@@ -48,7 +48,8 @@ uint64_t peak_resident_bytes() {
 #ifdef __APPLE__
   return static_cast<uint64_t>(usage.ru_maxrss);
 #else
-  return static_cast<uint64_t>(usage.ru_maxrss) * kKiB;
+  // ru_maxrss begins at the peak of the program that started this one.
+  return number_in_file("/proc/self/status", "VmHWM:").value_or(usage.ru_maxrss) * kKiB;
 #endif
 }
 
