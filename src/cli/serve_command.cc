@@ -8,6 +8,7 @@
 #include "cli/console.h"
 #include "cli/generation_options.h"
 #include "cli/interrupt.h"
+#include "server/request_reader.h"
 #include "server/routes.h"
 
 namespace millrace {
@@ -82,6 +83,7 @@ class ServeCommand final : public Command {
     const ModelConfig config = read_config(options_.engine.model_root);
     const Tokenizer tokenizer = Tokenizer::load(metadata_folder(options_.engine.model_root));
     options_.keep_prefixes();
+    options_.engine.serves_requests = true;
     const std::unique_ptr<Engine> engine = [&] {
       const InterruptScope interrupts;
       return open_engine(options_.engine);
@@ -90,17 +92,20 @@ class ServeCommand final : public Command {
     limits_.draft_width = options_.draft_width;
     access_.hosts.push_back(http_.host);
     Metrics metrics(engine->drives());
-    Scheduler scheduler(*engine, tokenizer, limits_, metrics, options_.engine.notice, [](const std::string& line) {
-      line.empty() ? console().clear_status() : console().show_status(line);
-    });
-    Routes routes({options_.is_demo ? "millrace-demo" : "kimi-k3", tokenizer, config.vocab_size}, config.max_positions,
-                  access_, keep_alive_seconds_, scheduler, metrics);
+    RequestMemory memory(request_memory_bytes(engine->plan()) - kTranslationScratchBytes);
+    Scheduler scheduler(
+        *engine, tokenizer, limits_, memory, metrics, options_.engine.notice,
+        [](const std::string& line) { line.empty() ? console().clear_status() : console().show_status(line); });
+    const ServedModel model{options_.is_demo ? "millrace-demo" : "kimi-k3", tokenizer, config.vocab_size,
+                            config.max_positions, std::min(config.max_positions, engine->plan().most_positions())};
+    Routes routes(model, access_, keep_alive_seconds_, scheduler, memory, metrics);
     // Its threads use all of the above.
     const std::unique_ptr<HttpServer, void (*)(HttpServer*)> stop_first(&http,
                                                                         [](HttpServer* server) { server->stop(); });
     stop_on_signals();
     http.start({[&](HttpExchange& exchange) { routes.serve(exchange); },
-                [&](HttpExchange& exchange, const HttpError& error) { routes.refuse(exchange, error); }});
+                [&](HttpExchange& exchange, const HttpError& error) { routes.refuse(exchange, error); }},
+               memory);
     console().note("model: " + engine->description());
     console().note(fmt::format("listening on {} for {} at a time; Ctrl-C stops", http.url(), engine->sequences()));
     scheduler.run(stop_request, [] { return std::make_shared<LongWork>(); });

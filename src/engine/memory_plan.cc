@@ -171,6 +171,11 @@ bool MemoryPlan::fits(size_t positions, size_t rows) const {
   return context_bytes(positions, rows) <= terms.backend_room_bytes - least_wide_bytes(terms);
 }
 
+size_t MemoryPlan::most_positions() const {
+  const uint64_t room_bytes = less_or_zero(terms.backend_room_bytes - least_wide_bytes(terms), bytes_per_row);
+  return room_bytes / std::max<uint64_t>(bytes_per_position, 1) / kPagePositions * kPagePositions;
+}
+
 size_t MemoryPlan::rows_per_pass(size_t positions) const {
   const uint64_t room_bytes = terms.backend_room_bytes - least_wide_bytes(terms);
   if (!fits(positions, 1)) {

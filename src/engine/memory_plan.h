@@ -78,6 +78,8 @@ struct MemoryPlan : MemoryDivision {
   } terms;
 
   bool fits(size_t positions, size_t rows) const;
+  // The longest context that fits.
+  size_t most_positions() const;
   // The most rows of a pass while the context holds `positions`. Throws an Error if that is none.
   size_t rows_per_pass(size_t positions) const;
   // The division during such a pass.

@@ -3,6 +3,7 @@ find_package(Boost 1.74 REQUIRED CONFIG)
 millrace_layer(server
   SOURCES
     access.cc
+    answer_writer.cc
     anthropic_messages.cc
     anthropic_request.cc
     http_server.cc
@@ -15,6 +16,8 @@ millrace_layer(server
     page.cc
     protocol.cc
     reply_writer.cc
+    request_memory.cc
+    request_reader.cc
     responses_request.cc
     routes.cc
     scheduler.cc

@@ -58,7 +58,7 @@ class AnthropicMessages final : public Protocol {
     return read_anthropic_request(body, model_);
   }
 
-  std::string whole(const Job& job) override {
+  void whole(const Job& job, AnswerWriter& out) override {
     Object& content = message_["content"];
     for (const Delta& delta : deltas_of(job.choices().front())) {
       if (delta.event.kind == Kind::kToolCallArguments) {
@@ -69,55 +69,52 @@ class AnthropicMessages final : public Protocol {
     }
     message_.update(ending_object(job.choices().front()));
     message_["usage"] = anthropic_usage(job.usage());
-    return spell(message_);
+    out.value(message_);
   }
 
-  std::string begin(const Job& job) override {
+  void begin(const Job& job, AnswerWriter& out) override {
     message_["usage"] = anthropic_usage({job.ask().prompts.front().ids.size()});
-    return named_event({{"type", "message_start"}, {"message", message_}});
+    out.named_event({{"type", "message_start"}, {"message", message_}});
   }
 
-  std::string add(const Job& /*job*/, const Delta& delta) override {
+  void add(const Job& /*job*/, const Delta& delta, AnswerWriter& out) override {
     const ReplyEvent& event = delta.event;
-    if (event.kind == Kind::kToolCallEnd) return close_block();
-    if (event.kind == Kind::kToolCallArguments) return block_delta("input_json_delta", "partial_json", event.text);
-    std::string events;
+    if (event.kind == Kind::kToolCallEnd) return close_block(out);
+    if (event.kind == Kind::kToolCallArguments) return block_delta("input_json_delta", "partial_json", event.text, out);
     if (event.kind == Kind::kToolCallBegin || event.kind != open_kind_) {
-      events = close_block();
-      events += named_event(
+      close_block(out);
+      out.named_event(
           {{"type", "content_block_start"}, {"index", blocks_}, {"content_block", block_for(event, false)}});
       open_kind_ = event.kind;
     }
-    if (event.kind == Kind::kContent) events += block_delta("text_delta", "text", event.text);
-    if (event.kind == Kind::kReasoning) events += block_delta("thinking_delta", "thinking", event.text);
-    return events;
+    if (event.kind == Kind::kContent) block_delta("text_delta", "text", event.text, out);
+    if (event.kind == Kind::kReasoning) block_delta("thinking_delta", "thinking", event.text, out);
   }
 
-  std::string keep_alive(const std::optional<PromptProgress>& /*progress*/) override {
-    return named_event({{"type", "ping"}});
+  void keep_alive(const std::optional<PromptProgress>& /*progress*/, AnswerWriter& out) override {
+    out.named_event({{"type", "ping"}});
   }
 
-  std::string end(const Job& job) override {
-    return close_block() +
-           named_event({{"type", "message_delta"},
-                        {"delta", ending_object(job.choices().front())},
-                        {"usage", anthropic_usage(job.usage())}}) +
-           named_event({{"type", "message_stop"}});
+  void end(const Job& job, AnswerWriter& out) override {
+    close_block(out);
+    out.named_event({{"type", "message_delta"},
+                     {"delta", ending_object(job.choices().front())},
+                     {"usage", anthropic_usage(job.usage())}});
+    out.named_event({{"type", "message_stop"}});
   }
 
-  std::string fail(const HttpError& error) override { return named_event(anthropic_error(error)); }
+  void fail(const HttpError& error, AnswerWriter& out) override { out.named_event(anthropic_error(error)); }
 
  private:
-  std::string block_delta(const char* type, const char* key, const std::string& text) const {
-    return named_event({{"type", "content_block_delta"}, {"index", blocks_}, {"delta", {{"type", type}, {key, text}}}});
+  void block_delta(const char* type, const char* key, const std::string& text, AnswerWriter& out) const {
+    out.named_event({{"type", "content_block_delta"}, {"index", blocks_}, {"delta", {{"type", type}, {key, text}}}});
   }
 
-  std::string close_block() {
-    if (!open_kind_) return "";
-    const std::string signature =
-        open_kind_ == Kind::kReasoning ? block_delta("signature_delta", "signature", kSignature) : "";
+  void close_block(AnswerWriter& out) {
+    if (!open_kind_) return;
+    if (open_kind_ == Kind::kReasoning) block_delta("signature_delta", "signature", kSignature, out);
     open_kind_.reset();
-    return signature + named_event({{"type", "content_block_stop"}, {"index", blocks_++}});
+    out.named_event({{"type", "content_block_stop"}, {"index", blocks_++}});
   }
 
   const ServedModel& model_;

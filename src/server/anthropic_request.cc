@@ -92,7 +92,7 @@ Ask read_anthropic_request(const Field& body, const ServedModel& model) {
     chat.response_schema = sorted_compact_json(format["schema"].required().value());
   }
 
-  const std::vector<TokenId> reply_start = model.tokenizer.encode(take_reply_start(chat), false);
+  const std::vector<TokenId> reply_start = model.tokenizer.encode(take_reply_start(chat), false, model.context_tokens);
   set_chat(chat, model, ask);
   std::vector<TokenId>& ids = ask.prompts.front().ids;
   ids.insert(ids.end(), reply_start.begin(), reply_start.end());

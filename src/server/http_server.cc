@@ -24,12 +24,13 @@ using ErrorCode = boost::system::error_code;
 using Tcp = asio::ip::tcp;
 
 constexpr uint32_t kMaxHeadBytes = 64 * kKiB;
-constexpr size_t kReadBytes = 64 * kKiB;
+constexpr size_t kReadBytes = 16 * kKiB;
+// Its thread's stack and its buffers.
+constexpr uint64_t kConnectionBytes = 128 * kKiB;
+// A header of four bytes takes a node of the parser's.
+constexpr uint64_t kMemoryBytesPerHeadByte = 24;
 // A body that was not wanted is read up to this size, so that the connection can serve the next request.
 constexpr uint64_t kMaxSkippedBytes = kMiB;
-// All bodies that are being served may together take this many times the limit of one, or else this much.
-constexpr uint64_t kBodiesInMemory = 4;
-constexpr uint64_t kLeastBodyMemoryBytes = 64 * kMiB;
 // A transfer has the idle time, and a second more for each of these.
 constexpr double kLeastBytesPerSecond = 16384;
 constexpr double kLingerSeconds = 2;
@@ -41,7 +42,7 @@ struct Shared {
   HttpOptions options;
   HttpHandlers handlers;
   std::atomic<bool> is_stopping = false;
-  std::atomic<uint64_t> body_bytes = 0;
+  RequestMemory* memory = nullptr;
 };
 
 bool is_ready(int descriptor, short events, int milliseconds) {
@@ -68,15 +69,17 @@ class Connection {
     }
   }
 
+  void begin_answer() { send_seconds_left_ = shared_.options.idle_seconds; }
+
   void send(std::string_view bytes) {
-    const double deadline_seconds =
-        now_seconds() + shared_.options.idle_seconds + ratio(bytes.size(), kLeastBytesPerSecond);
+    const double deadline_seconds = now_seconds() + send_seconds_left_ + ratio(bytes.size(), kLeastBytesPerSecond);
     while (!bytes.empty()) {
       ErrorCode error;
       bytes.remove_prefix(socket_.write_some(asio::buffer(bytes.data(), bytes.size()), error));
       if (error && error != asio::error::would_block) throw Disconnected();
       if (error) wait_for(POLLOUT, deadline_seconds);
     }
+    send_seconds_left_ = deadline_seconds - now_seconds();
   }
 
   void check() {
@@ -86,11 +89,20 @@ class Connection {
     if (error && error != asio::error::would_block) throw Disconnected();
   }
 
-  // Closing with bytes unread would reset the connection, and the client might never see its answer.
+  // Closing with bytes unread would reset the connection, and the client might never see its answer. Most send a whole
+  // body before they read, also one that was refused at its first bytes.
   [[noreturn]] void linger() {
     ErrorCode ignored;
     socket_.shutdown(Tcp::socket::shutdown_send, ignored);
-    for (const double deadline_seconds = now_seconds() + kLingerSeconds;; received_.clear()) receive(deadline_seconds);
+    const double start_seconds = now_seconds();
+    double due_seconds = start_seconds;
+    for (uint64_t dropped_bytes = 0;;) {
+      dropped_bytes += received_.size();
+      received_.clear();
+      if (dropped_bytes < shared_.options.max_body_bytes)
+        due_seconds = std::min(now_seconds(), start_seconds + ratio(dropped_bytes, kLeastBytesPerSecond));
+      receive(due_seconds + kLingerSeconds);
+    }
   }
 
  private:
@@ -103,24 +115,24 @@ class Connection {
   Tcp::socket socket_;
   Shared& shared_;
   boost::beast::flat_buffer received_;
+  double send_seconds_left_ = 0;  // For all the parts of an answer.
 };
 
 class Exchange final : public HttpExchange {
  public:
-  Exchange(Connection& connection, Shared& shared) : connection_(connection), shared_(shared) {
+  Exchange(Connection& connection, Shared& shared)
+      : connection_(connection), shared_(shared), memory_(*shared.memory, RequestMemory::Use::kConnection) {
+    connection_.begin_answer();
     parser_.header_limit(kMaxHeadBytes);
     // The limit is applied once the path is known, since that says how errors are spelled.
     parser_.body_limit(std::numeric_limits<uint64_t>::max());
   }
-  Exchange(const Exchange&) = delete;
-  Exchange& operator=(const Exchange&) = delete;
-  ~Exchange() override { shared_.body_bytes -= counted_bytes_; }
 
   // Returns whether another request may follow.
   bool run(bool is_refused) {
     try {
       const double deadline_seconds = now_seconds() + (is_refused ? kLingerSeconds : shared_.options.idle_seconds);
-      while (!parser_.is_header_done()) parse_more(deadline_seconds);
+      read_head(deadline_seconds);
       keeps_alive_ = !is_refused && parser_.get().keep_alive() && parser_.get().version() == 11;
       if (is_refused) throw HttpError(503, "the server has too many connections; try again soon");
       shared_.handlers.serve(*this);
@@ -141,11 +153,11 @@ class Exchange final : public HttpExchange {
     return field == parser_.get().end() ? std::nullopt : std::optional(view_of(field->value()));
   }
 
-  std::string read_body() override {
+  std::string read_body_part() override {
     if (parser_.content_length().value_or(0) > shared_.options.max_body_bytes) fail_too_large();
-    if (header("Expect") && !parser_.is_done()) connection_.send("HTTP/1.1 100 Continue\r\n\r\n");
-    read_rest(shared_.options.max_body_bytes);
-    return std::move(parser_.get().body());
+    if (!body_start_seconds_ && header("Expect") && !parser_.is_done())
+      connection_.send("HTTP/1.1 100 Continue\r\n\r\n");
+    return read_part(shared_.options.max_body_bytes);
   }
 
   void add_header(std::string_view name, std::string_view value) override {
@@ -159,15 +171,15 @@ class Exchange final : public HttpExchange {
     connection_.send(begin_answer(status, content_type).append(method() == "HEAD" ? std::string_view() : body));
   }
 
-  void send_events(std::string_view events) override {
+  void send_part(std::string_view content_type, std::string_view part) override {
     std::string bytes;
     if (!std::exchange(is_streaming_, true)) {
       add_header("X-Accel-Buffering", "no");
       if (keeps_alive_) add_header("Transfer-Encoding", "chunked");
-      bytes = begin_answer(200, "text/event-stream; charset=utf-8");
+      bytes = begin_answer(200, content_type);
     }
-    if (!events.empty())
-      bytes += keeps_alive_ ? fmt::format("{:x}\r\n{}\r\n", events.size(), events) : std::string(events);
+    if (!keeps_alive_) bytes += part;
+    if (keeps_alive_ && !part.empty()) fmt::format_to(std::back_inserter(bytes), "{:x}\r\n{}\r\n", part.size(), part);
     connection_.send(bytes);
   }
 
@@ -182,39 +194,53 @@ class Exchange final : public HttpExchange {
                                      shared_.options.max_body_bytes));
   }
 
-  void parse_more(double deadline_seconds) {
+  // Returns the bytes that it parsed.
+  size_t parse_more(double deadline_seconds) {
     boost::beast::flat_buffer& received = connection_.received();
     ErrorCode error = http::error::need_more;
+    size_t parsed_bytes = 0;
     if (received.size() > 0) {
       error = {};
-      received.consume(parser_.put(received.data(), error));
+      parsed_bytes = parser_.put(received.data(), error);
+      received.consume(parsed_bytes);
     }
     // A chunk's head has no limit in the parser.
-    if (error == http::error::need_more && received.size() <= kMaxHeadBytes)
-      return connection_.receive(deadline_seconds);
-    if (!error) return;
+    if (error == http::error::need_more && received.size() <= kMaxHeadBytes) {
+      connection_.receive(deadline_seconds);
+      return parsed_bytes;
+    }
+    if (!error) return parsed_bytes;
     keeps_alive_ = false;
     if (error == http::error::need_more || error == http::error::header_limit)
       throw HttpError(431, fmt::format("the headers are larger than {} bytes; shorten them", kMaxHeadBytes));
     throw HttpError(400, fmt::format("the request is not HTTP ({}); check the client", error.message()));
   }
 
-  void read_rest(uint64_t limit_bytes) {
-    const uint64_t memory_bytes = std::max(kBodiesInMemory * shared_.options.max_body_bytes, kLeastBodyMemoryBytes);
-    const double start_seconds = now_seconds() + shared_.options.idle_seconds;
-    while (!parser_.is_done()) {
-      parse_more(start_seconds + ratio(counted_bytes_, kLeastBytesPerSecond));
-      const uint64_t size_bytes = parser_.get().body().size();
-      const uint64_t total_bytes = shared_.body_bytes += size_bytes - std::exchange(counted_bytes_, size_bytes);
-      if (size_bytes > limit_bytes) fail_too_large();
-      if (total_bytes > memory_bytes) throw HttpError(503, "too many large requests are under way; try again soon");
+  void read_head(double deadline_seconds) {
+    uint64_t head_bytes = 0;
+    while (!parser_.is_header_done()) {
+      memory_.hold(kConnectionBytes + kMemoryBytesPerHeadByte * (head_bytes + connection_.received().size()));
+      head_bytes += parse_more(deadline_seconds);
     }
+    memory_.hold(kConnectionBytes + kMemoryBytesPerHeadByte * head_bytes);
+  }
+
+  std::string read_part(uint64_t limit_bytes) {
+    const double start_seconds = body_start_seconds_.value_or(now_seconds());
+    body_start_seconds_ = start_seconds;
+    std::string& part = parser_.get().body();
+    while (!parser_.is_done() && part.empty())
+      parse_more(start_seconds + shared_.options.idle_seconds + ratio(body_bytes_, kLeastBytesPerSecond));
+    body_bytes_ += part.size();
+    if (body_bytes_ > limit_bytes) fail_too_large();
+    return std::exchange(part, {});
   }
 
   void skip_body() {
     if (!keeps_alive_ || parser_.is_done()) return;
     try {
-      if (!header("Expect") && parser_.content_length().value_or(0) <= kMaxSkippedBytes) read_rest(kMaxSkippedBytes);
+      const bool is_cheap = !header("Expect") && parser_.content_length().value_or(0) <= kMaxSkippedBytes;
+      while (is_cheap && !parser_.is_done()) read_part(kMaxSkippedBytes);
     } catch (const HttpError&) {
       // The answer that is on its way comes first.
     }
@@ -233,8 +259,10 @@ class Exchange final : public HttpExchange {
 
   Connection& connection_;
   Shared& shared_;
+  RequestMemory::Lease memory_;
   http::request_parser<http::string_body> parser_;
-  uint64_t counted_bytes_ = 0;
+  std::optional<double> body_start_seconds_;
+  uint64_t body_bytes_ = 0;
   std::string headers_;
   bool keeps_alive_ = false;
   bool has_begun_answer_ = false;
@@ -274,7 +302,8 @@ class HttpServer::Listener {
 
   const Tcp::endpoint& endpoint() const { return endpoint_; }
 
-  void start(HttpHandlers handlers) {
+  void start(HttpHandlers handlers, RequestMemory& memory) {
+    shared_.memory = &memory;
     shared_.handlers = std::move(handlers);
     ErrorCode error;
     acceptor_.non_blocking(true, error);
@@ -357,7 +386,7 @@ std::string HttpServer::url() const {
                      listener_->endpoint().port());
 }
 
-void HttpServer::start(HttpHandlers handlers) { listener_->start(std::move(handlers)); }
+void HttpServer::start(HttpHandlers handlers, RequestMemory& memory) { listener_->start(std::move(handlers), memory); }
 void HttpServer::stop() { listener_->stop(); }
 
 }  // namespace millrace

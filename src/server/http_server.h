@@ -9,8 +9,12 @@
 
 #include "base/error.h"
 #include "base/units.h"
+#include "server/request_memory.h"
 
 namespace millrace {
+
+inline constexpr std::string_view kJsonType = "application/json";
+inline constexpr std::string_view kEventsType = "text/event-stream; charset=utf-8";
 
 // An Error with the status that it deserves. Any other Error in reading a request is a 400.
 class HttpError : public Error {
@@ -39,13 +43,14 @@ class HttpExchange {
   // Without the query.
   virtual std::string_view path() const = 0;
   virtual std::optional<std::string_view> header(std::string_view name) const = 0;
-  virtual std::string read_body() = 0;
+  // The next few kilobytes. Empty at the end.
+  virtual std::string read_body_part() = 0;
 
   // For the answer, before it begins.
   virtual void add_header(std::string_view name, std::string_view value) = 0;
   virtual void respond(int status, std::string_view content_type, std::string_view body) = 0;
-  // The first call begins an answer of server-sent events, which ends when the handler returns.
-  virtual void send_events(std::string_view events) = 0;
+  // The first call begins an answer of unknown length, which ends when the handler returns.
+  virtual void send_part(std::string_view content_type, std::string_view bytes) = 0;
   virtual bool has_begun_answer() const = 0;
   // Throws Disconnected if the client has.
   virtual void check_connection() = 0;
@@ -78,7 +83,8 @@ class HttpServer {
   bool is_on_loopback() const;
   std::string url() const;
 
-  void start(HttpHandlers handlers);
+  // `memory` pays for the connections, and must last until stop().
+  void start(HttpHandlers handlers, RequestMemory& memory);
   // Gives answers that are under way a moment to end, and waits for every thread.
   void stop();
 

@@ -19,10 +19,14 @@ class Job {
     bool is_over = false;
   };
 
-  explicit Job(Ask ask) : ask_(std::move(ask)), choices_(ask_.choices()), unfinished_(ask_.choices()) {}
+  // Throws an HttpError if `memory` cannot hold what is known to come. `running_positions` are the most that its
+  // choices have in the engine at once.
+  Job(Ask ask, RequestMemory& memory, size_t running_positions);
 
   const Ask& ask() const { return ask_; }
 
+  // Pays for a token of a reply until it is sent. If that fails, the reply should end with this token.
+  bool pay_for_token(size_t text_bytes);
   void post(Delta delta);
   void post(const PromptProgress& progress);
   void finish(size_t index, Choice choice);
@@ -39,6 +43,7 @@ class Job {
   Usage usage() const;
 
  private:
+  RequestMemory::Lease memory_;
   const Ask ask_;
   std::atomic<bool> is_dropped_ = false;
   std::mutex mutex_;

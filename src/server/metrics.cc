@@ -38,6 +38,7 @@ std::string Metrics::text() const {
   };
   add("running_sequences", now.running, "Sequences that share the passes.");
   add("waiting_requests", now.waiting, "Requests in the queue.");
+  add("request_memory_bytes", now.request_memory_bytes, "Set aside for connections, requests and answers under way.");
   add("passes_total", now.passes, "Passes through the model.");
   add("pass_rows_total", now.rows, "Rows of those passes, drafts included.");
   add("pass_seconds_total", now.pass_seconds, "Time in passes.");

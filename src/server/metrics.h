@@ -14,6 +14,7 @@ class Metrics {
   struct Figures {
     size_t running = 0;  // Sequences.
     size_t waiting = 0;  // Requests of which nothing runs yet.
+    uint64_t request_memory_bytes = 0;
     uint64_t passes = 0;
     uint64_t rows = 0;
     double pass_seconds = 0;  // With the pass that is under way.

@@ -37,52 +37,61 @@ class OpenAiChat final : public ChoicesProtocol {
     return ask;
   }
 
-  std::string whole(const Job& job) override {
-    Object choices = Object::array();
-    for (const Choice& choice : job.choices()) {
+  void whole(const Job& job, AnswerWriter& out) override {
+    answer("chat.completion", job, out, [&](size_t index) {
+      const Choice& choice = job.choices()[index];
       const ChatMessage& reply = choice.message;
       const bool only_calls = reply.content.empty() && !reply.tool_calls.empty();
       Object message = {{"role", "assistant"}, {"content", only_calls ? Object() : Object(reply.content)}};
       if (job.ask().thinks) message["reasoning_content"] = reply.reasoning;
       for (const ToolCall& call : reply.tool_calls)
         message["tool_calls"].push_back(call_object(call.id, call.name, call.arguments));
-      choices.push_back({{"index", choices.size()},
-                         {"message", message},
-                         {"logprobs", logprobs_of(job, choice.scores)},
-                         {"finish_reason", finish_reason(choice.ending)}});
-    }
-    return answer("chat.completion", choices, job);
+      out.value({{"index", index},
+                 {"message", std::move(message)},
+                 {"logprobs", logprobs_gap(job)},
+                 {"finish_reason", finish_reason(choice.ending)}},
+                [&](size_t) { write_logprobs(model_.tokenizer, choice.scores, out); });
+    });
   }
 
-  std::string begin(const Job& job) override {
-    std::string events;
+  void begin(const Job& job, AnswerWriter& out) override {
     for (size_t index = 0; index < job.ask().choices(); ++index)
-      events += chunk(streamed_choice(index, {{"role", "assistant"}, {"content", ""}}));
-    return events;
+      chunk(out, [&] { out.value(streamed_choice(index, {{"role", "assistant"}, {"content", ""}})); });
   }
 
-  std::string add(const Job& job, const Delta& delta) override {
-    const ReplyEvent& event = delta.event;
-    if (event.kind == Kind::kToolCallEnd) return "";
-    if (event.kind == Kind::kReasoning)
-      return chunk(streamed_choice(delta.choice, {{"reasoning_content", event.text}}));
-    if (event.kind == Kind::kContent)
-      return chunk(streamed_choice(delta.choice, {{"content", event.text}}, logprobs_of(job, delta.scores)));
-    Object call = event.kind == Kind::kToolCallBegin ? call_object(event.call_id, event.text, "")
-                                                     : Object{{"function", {{"arguments", event.text}}}};
-    call["index"] = event.call_index;
-    return chunk(streamed_choice(delta.choice, {{"tool_calls", Object::array({call})}}));
+  void add(const Job& job, const Delta& delta, AnswerWriter& out) override {
+    if (delta.event.kind == Kind::kToolCallEnd) return;
+    const Object logprobs = delta.event.kind == Kind::kContent ? logprobs_gap(job) : Object();
+    chunk(out, [&] {
+      out.value(streamed_choice(delta.choice, delta_object(delta.event), logprobs),
+                [&](size_t) { write_logprobs(model_.tokenizer, delta.scores, out); });
+    });
   }
 
  private:
+  static Object delta_object(const ReplyEvent& event) {
+    if (event.kind == Kind::kReasoning) return {{"reasoning_content", event.text}};
+    if (event.kind == Kind::kContent) return {{"content", event.text}};
+    Object call = event.kind == Kind::kToolCallBegin ? call_object(event.call_id, event.text, "")
+                                                     : Object{{"function", {{"arguments", event.text}}}};
+    call["index"] = event.call_index;
+    return {{"tool_calls", Object::array({call})}};
+  }
+
   static Object streamed_choice(size_t index, const Object& delta, const Object& logprobs = Object()) {
     return {{"index", index}, {"delta", delta}, {"logprobs", logprobs}, {"finish_reason", nullptr}};
   }
 
-  Object empty_choice(const Job* /*ends*/, size_t index) override { return streamed_choice(index, Object::object()); }
+  static Object logprobs_gap(const Job& job) {
+    return job.ask().top_logprobs ? Object{{"content", AnswerWriter::gap()}} : Object();
+  }
 
-  Object logprobs_of(const Job& job, std::span<const ScoredToken> scores) const {
-    return job.ask().top_logprobs ? Object{{"content", logprobs_list(model_.tokenizer, scores)}} : Object();
+  Object empty_choice(size_t index) const override { return streamed_choice(index, Object::object()); }
+
+  void write_ending(const Job& job, size_t index, AnswerWriter& out) override {
+    Object choice = empty_choice(index);
+    choice["finish_reason"] = finish_reason(job.choices()[index].ending);
+    out.value(choice);
   }
 };
 

@@ -43,14 +43,13 @@ std::string spell_token(const Tokenizer& tokenizer, TokenId token) {
   return spelled;
 }
 
-Object logprobs_list(const Tokenizer& tokenizer, std::span<const ScoredToken> scores) {
-  Object list = Object::array();
-  for (const ScoredToken& scored : scores) {
-    Object& alternatives = list.emplace_back(logprob_object(tokenizer, scored.chosen))["top_logprobs"] =
-        Object::array();
-    for (const Logprob& logprob : scored.likeliest) alternatives.push_back(logprob_object(tokenizer, logprob));
-  }
-  return list;
+void write_logprobs(const Tokenizer& tokenizer, std::span<const ScoredToken> scores, AnswerWriter& out) {
+  out.list(scores.size(), [&](size_t index) {
+    Object token = logprob_object(tokenizer, scores[index].chosen);
+    Object& alternatives = token["top_logprobs"] = Object::array();
+    for (const Logprob& logprob : scores[index].likeliest) alternatives.push_back(logprob_object(tokenizer, logprob));
+    out.value(token);
+  });
 }
 
 Ask ChoicesProtocol::read_shared(const Field& body) {
@@ -73,38 +72,38 @@ Object ChoicesProtocol::frame(const char* kind, Object choices) const {
       {"id", id_}, {"object", kind}, {"created", created_}, {"model", model_name_}, {"choices", std::move(choices)}};
 }
 
-std::string ChoicesProtocol::answer(const char* kind, Object choices, const Job& job) const {
-  Object value = frame(kind, std::move(choices));
-  value["usage"] = usage_object(job.usage());
-  return spell(value);
+void ChoicesProtocol::chunk(AnswerWriter& out, const std::function<void()>& write_choice) const {
+  out.data_event(frame(chunk_kind_, Object::array({AnswerWriter::gap()})), [&](size_t) { write_choice(); });
 }
 
-std::string ChoicesProtocol::keep_alive(const std::optional<PromptProgress>& progress) {
-  Object value = frame(chunk_kind_, Object::array({empty_choice(nullptr, 0)}));
+void ChoicesProtocol::answer(const char* kind, const Job& job, AnswerWriter& out,
+                             const AnswerWriter::Fill& write_choice) const {
+  Object value = frame(kind, AnswerWriter::gap());
+  value["usage"] = usage_object(job.usage());
+  out.value(value, [&](size_t) { out.list(job.choices().size(), write_choice); });
+}
+
+void ChoicesProtocol::keep_alive(const std::optional<PromptProgress>& progress, AnswerWriter& out) {
+  Object value = frame(chunk_kind_, Object::array({empty_choice(0)}));
   if (progress && shows_progress_) {
     value["prompt_progress"] = {{"total", progress->tokens},
                                 {"cache", progress->cached_tokens},
                                 {"processed", static_cast<size_t>(progress->done_tokens)},
                                 {"seconds_left", progress->seconds_left}};
   }
-  return data_event(value);
+  out.data_event(value);
 }
 
-std::string ChoicesProtocol::end(const Job& job) {
-  std::string events;
-  for (size_t index = 0; index < job.choices().size(); ++index) {
-    Object choice = empty_choice(&job, index);
-    choice["finish_reason"] = finish_reason(job.choices()[index].ending);
-    events += chunk(choice);
-  }
+void ChoicesProtocol::end(const Job& job, AnswerWriter& out) {
+  for (size_t index = 0; index < job.choices().size(); ++index) chunk(out, [&] { write_ending(job, index, out); });
   if (streams_usage_) {
     Object value = frame(chunk_kind_, Object::array());
     value["usage"] = usage_object(job.usage());
-    events += data_event(value);
+    out.data_event(value);
   }
-  return events + "data: [DONE]\n\n";
+  out.raw("data: [DONE]\n\n");
 }
 
-std::string ChoicesProtocol::fail(const HttpError& error) { return data_event(openai_error(error)); }
+void ChoicesProtocol::fail(const HttpError& error, AnswerWriter& out) { out.data_event(openai_error(error)); }
 
 }  // namespace millrace

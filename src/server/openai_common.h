@@ -9,14 +9,14 @@ namespace millrace {
 // As OpenAI spells a token: its text, or "bytes:\xe4\xb8" if that is no whole characters.
 std::string spell_token(const Tokenizer& tokenizer, TokenId token);
 // For chat completions and responses.
-Object logprobs_list(const Tokenizer& tokenizer, std::span<const ScoredToken> scores);
+void write_logprobs(const Tokenizer& tokenizer, std::span<const ScoredToken> scores, AnswerWriter& out);
 
 // Chat completions and plain ones have the same frame around their choices.
 class ChoicesProtocol : public Protocol {
  public:
-  std::string keep_alive(const std::optional<PromptProgress>& progress) override;
-  std::string end(const Job& job) override;
-  std::string fail(const HttpError& error) override;
+  void keep_alive(const std::optional<PromptProgress>& progress, AnswerWriter& out) override;
+  void end(const Job& job, AnswerWriter& out) override;
+  void fail(const HttpError& error, AnswerWriter& out) override;
   bool shows_progress() const override { return shows_progress_; }
 
  protected:
@@ -25,17 +25,20 @@ class ChoicesProtocol : public Protocol {
 
   // The fields that both have.
   Ask read_shared(const Field& body);
-  // A streamed choice that adds no text, unless it `ends` one that still owes some.
-  virtual Object empty_choice(const Job* ends, size_t index) = 0;
+  // A streamed choice that adds no text.
+  virtual Object empty_choice(size_t index) const = 0;
+  // The last streamed one, which may still owe some.
+  virtual void write_ending(const Job& job, size_t index, AnswerWriter& out) = 0;
 
-  Object frame(const char* kind, Object choices) const;
-  std::string chunk(const Object& choice) const { return data_event(frame(chunk_kind_, Object::array({choice}))); }
-  std::string answer(const char* kind, Object choices, const Job& job) const;
+  void chunk(AnswerWriter& out, const std::function<void()>& write_choice) const;
+  void answer(const char* kind, const Job& job, AnswerWriter& out, const AnswerWriter::Fill& write_choice) const;
   static const char* finish_reason(Ending ending);
 
   const ServedModel& model_;
 
  private:
+  Object frame(const char* kind, Object choices) const;
+
   std::string id_;
   const char* chunk_kind_;
   int64_t created_ = unix_seconds();

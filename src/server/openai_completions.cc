@@ -1,5 +1,6 @@
 // POST /v1/completions
 #include <algorithm>
+#include <utility>
 
 #include "server/openai_common.h"
 
@@ -34,66 +35,81 @@ class OpenAiCompletions final : public ChoicesProtocol {
     return ask;
   }
 
-  std::string whole(const Job& job) override {
-    Object choices = Object::array();
-    for (const Choice& choice : job.choices()) {
-      choices.push_back(piece(job, choices.size(), choice.message.content, choice.scores));
-      choices.back()["finish_reason"] = finish_reason(choice.ending);
-    }
-    return answer("text_completion", choices, job);
+  void whole(const Job& job, AnswerWriter& out) override {
+    answer("text_completion", job, out, [&](size_t index) {
+      const Choice& choice = job.choices()[index];
+      write_piece(job, index, choice.message.content, choice.scores, finish_reason(choice.ending), out);
+    });
   }
 
-  std::string begin(const Job& /*job*/) override { return ""; }
+  void begin(const Job& /*job*/, AnswerWriter& /*out*/) override {}
 
-  std::string add(const Job& job, const Delta& delta) override {
-    return chunk(piece(job, delta.choice, delta.event.text, delta.scores));
+  void add(const Job& job, const Delta& delta, AnswerWriter& out) override {
+    chunk(out, [&] { write_piece(job, delta.choice, delta.event.text, delta.scores, nullptr, out); });
   }
 
  private:
+  enum Gap : size_t { kText, kTokens, kValues, kAlternatives, kOffsets };
+
   std::vector<TokenId> read_prompt(const Field& prompt) const {
-    if (prompt.is(Json::Type::kString)) return model_.tokenizer.encode(prompt.text(), false);
-    return read_token_ids(prompt, model_.vocab_size);
+    std::vector<TokenId> ids = prompt.is(Json::Type::kString)
+                                   ? model_.tokenizer.encode(prompt.text(), false, model_.context_tokens)
+                                   : read_token_ids(prompt, model_.vocab_size);
+    ids.shrink_to_fit();
+    return ids;
   }
 
-  Object empty_choice(const Job* ends, size_t index) override {
-    if (ends != nullptr) return piece(*ends, index, "", {});
+  Object empty_choice(size_t index) const override {
     return {{"index", index}, {"text", ""}, {"logprobs", nullptr}, {"finish_reason", nullptr}};
   }
 
-  std::string text_of(std::vector<TokenId> ids) const {
-    std::erase_if(ids, [&](TokenId id) { return id >= model_.tokenizer.vocab_size(); });
-    return model_.tokenizer.decode(ids);
+  void write_ending(const Job& job, size_t index, AnswerWriter& out) override {
+    write_piece(job, index, "", {}, finish_reason(job.choices()[index].ending), out);
+  }
+
+  Object alternatives_of(const ScoredToken& scored) const {
+    Object alternatives = Object::object();
+    for (const Logprob& each : scored.likeliest) alternatives[spell_token(model_.tokenizer, each.token)] = each.value;
+    alternatives[spell_token(model_.tokenizer, scored.chosen.token)] = scored.chosen.value;
+    return alternatives;
+  }
+
+  // A token's entry in one of the four lists. A prompt's first token is not `scored`.
+  Object entry(size_t list, TokenId token, const ScoredToken* scored, size_t& offset) const {
+    if (list == kTokens) return spell_token(model_.tokenizer, token);
+    if (list == kOffsets) {
+      const std::string_view bytes = bytes_or_none(model_.tokenizer, token);
+      const auto begins_character = [](char byte) { return (byte & 0xc0) != 0x80; };
+      return std::exchange(offset, offset + std::count_if(bytes.begin(), bytes.end(), begins_character));
+    }
+    if (scored == nullptr) return nullptr;
+    return list == kValues ? Object(scored->chosen.value) : alternatives_of(*scored);
   }
 
   // A choice's first piece has the echo.
-  Object piece(const Job& job, size_t index, const std::string& text, std::span<const ScoredToken> scores) {
-    const std::vector<TokenId>& prompt = job.ask().prompt_of(index).ids;
-    const bool has_echo = echoes_ && !offsets_[index];
+  void write_piece(const Job& job, size_t index, std::string_view text, std::span<const ScoredToken> scores,
+                   const Object& reason, AnswerWriter& out) {
+    std::span<const TokenId> echo;
+    if (echoes_ && !offsets_[index]) echo = job.ask().prompt_of(index).ids;
     size_t offset = offsets_[index].value_or(0);
-    Object logprobs = {{"tokens", Object::array()},
-                       {"token_logprobs", Object::array()},
-                       {"top_logprobs", Object::array()},
-                       {"text_offset", Object::array()}};
-    const auto add_token = [&](TokenId token, const Object& value, const Object& alternatives) {
-      logprobs["tokens"].push_back(spell_token(model_.tokenizer, token));
-      logprobs["token_logprobs"].push_back(value);
-      logprobs["top_logprobs"].push_back(alternatives);
-      logprobs["text_offset"].push_back(offset);
-      const std::string_view bytes = bytes_or_none(model_.tokenizer, token);
-      offset += std::count_if(bytes.begin(), bytes.end(), [](char byte) { return (byte & 0xc0) != 0x80; });
+    const Object logprobs = {{"tokens", AnswerWriter::gap(kTokens)},
+                             {"token_logprobs", AnswerWriter::gap(kValues)},
+                             {"top_logprobs", AnswerWriter::gap(kAlternatives)},
+                             {"text_offset", AnswerWriter::gap(kOffsets)}};
+    const auto fill = [&](size_t gap) {
+      if (gap == kText) return out.decoded(model_.tokenizer, echo, text);
+      const size_t unscored = echo.empty() ? 0 : 1;
+      out.list(unscored + scores.size(), [&](size_t place) {
+        const ScoredToken* scored = place < unscored ? nullptr : &scores[place - unscored];
+        out.value(entry(gap, scored != nullptr ? scored->chosen.token : echo.front(), scored, offset));
+      });
     };
-    if (has_echo) add_token(prompt.front(), nullptr, nullptr);
-    for (const ScoredToken& scored : scores) {
-      Object alternatives = Object::object();
-      for (const Logprob& each : scored.likeliest) alternatives[spell_token(model_.tokenizer, each.token)] = each.value;
-      alternatives[spell_token(model_.tokenizer, scored.chosen.token)] = scored.chosen.value;
-      add_token(scored.chosen.token, scored.chosen.value, alternatives);
-    }
+    out.value({{"index", index},
+               {"text", AnswerWriter::gap(kText)},
+               {"logprobs", job.ask().top_logprobs ? logprobs : Object()},
+               {"finish_reason", reason}},
+              fill);
     offsets_[index] = offset;
-    return {{"index", index},
-            {"text", has_echo ? text_of(prompt) + text : text},
-            {"logprobs", job.ask().top_logprobs ? logprobs : Object()},
-            {"finish_reason", nullptr}};
   }
 
   bool echoes_ = false;

@@ -1,4 +1,6 @@
 // POST /v1/responses
+#include <array>
+
 #include "server/openai_common.h"
 #include "server/responses_request.h"
 
@@ -36,6 +38,9 @@ class OpenAiResponses final : public Protocol {
 
   Ask read(const Field& body) override {
     Ask ask = read_responses_request(body, model_);
+    repeated_[kToolChoice] = copied_or(body["tool_choice"], "auto");
+    repeated_[kTools] = copied_or(body["tools"], Object::array());
+    repeated_[kMetadata] = copied_or(body["metadata"], Object::object());
     response_ = {{"id", random_id("resp_")},
                  {"object", "response"},
                  {"created_at", unix_seconds()},
@@ -47,54 +52,56 @@ class OpenAiResponses final : public Protocol {
                  {"parallel_tool_calls", !ask.ends_after_one_call},
                  {"temperature", ask.sampling.temperature},
                  {"top_p", ask.sampling.top_p},
-                 {"tool_choice", copied_or(body["tool_choice"], "auto")},
-                 {"tools", copied_or(body["tools"], Object::array())},
-                 {"metadata", copied_or(body["metadata"], Object::object())},
+                 {"tool_choice", AnswerWriter::gap(kToolChoice)},
+                 {"tools", AnswerWriter::gap(kTools)},
+                 {"metadata", AnswerWriter::gap(kMetadata)},
                  {"store", false},
                  {"usage", nullptr}};
     return ask;
   }
 
-  std::string whole(const Job& job) override {
-    for (const Delta& delta : deltas_of(job.choices().front())) add(job, delta);
-    end(job);
-    return spell(response_);
+  void whole(const Job& job, AnswerWriter& out) override {
+    for (const Delta& delta : deltas_of(job.choices().front())) add(job, delta, out);
+    end(job, out);
+    out.value(response_, [&](size_t gap) { fill(gap, out); });
   }
 
-  std::string begin(const Job& /*job*/) override {
-    const std::string created = response_event("created");
-    return created + response_event("in_progress");
+  void begin(const Job& /*job*/, AnswerWriter& out) override {
+    stream_ = &out;
+    response_event("created");
+    response_event("in_progress");
   }
 
-  std::string add(const Job& /*job*/, const Delta& delta) override {
+  void add(const Job& /*job*/, const Delta& delta, AnswerWriter& /*out*/) override {
     const ReplyEvent& event = delta.event;
     if (event.kind == Kind::kToolCallEnd) return close_item("completed");
-    std::string events;
     if (event.kind == Kind::kToolCallBegin || (event.kind != Kind::kToolCallArguments && event.kind != open_kind_)) {
-      events = close_item("completed");
-      events += open_item(event);
+      close_item("completed");
+      open_item(event);
     }
-    if (event.kind == Kind::kToolCallBegin) return events;
+    if (event.kind == Kind::kToolCallBegin) return;
     open_text() += event.text;
     Object fields = {{"delta", event.text}};
     if (event.kind == Kind::kContent) {
-      const Object& logprobs = fields["logprobs"] = logprobs_list(model_.tokenizer, delta.scores);
-      part()["logprobs"].insert(part()["logprobs"].end(), logprobs.begin(), logprobs.end());
+      std::vector<ScoredToken>& scores = part_scores_.back();
+      scores.insert(scores.end(), delta.scores.begin(), delta.scores.end());
+      new_scores_ = delta.scores.size();
+      fields["logprobs"] = AnswerWriter::gap(kNewScores);
     }
-    return events + text_event("delta", fields);
+    text_event("delta", fields);
   }
 
   // Not the whole response, which repeats the tools.
-  std::string keep_alive(const std::optional<PromptProgress>& /*progress*/) override {
+  void keep_alive(const std::optional<PromptProgress>& /*progress*/, AnswerWriter& /*out*/) override {
     Object brief = response_;
     brief["tools"] = brief["output"] = Object::array();
-    return event("response.in_progress", {{"response", brief}});
+    event("response.in_progress", {{"response", brief}});
   }
 
-  std::string end(const Job& job) override {
+  void end(const Job& job, AnswerWriter& /*out*/) override {
     const bool is_cut = job.choices().front().ending == Ending::kLength;
     const char* status = is_cut ? "incomplete" : "completed";
-    const std::string events = close_item(is_call_open() ? "incomplete" : status);
+    close_item(is_call_open() ? "incomplete" : status);
     const Usage usage = job.usage();
     response_["status"] = status;
     if (is_cut) response_["incomplete_details"] = {{"reason", "max_output_tokens"}};
@@ -103,45 +110,56 @@ class OpenAiResponses final : public Protocol {
                           {"output_tokens", usage.completion_tokens},
                           {"output_tokens_details", {{"reasoning_tokens", usage.reasoning_tokens}}},
                           {"total_tokens", usage.prompt_tokens + usage.completion_tokens}};
-    return events + response_event(status);
+    response_event(status);
   }
 
-  std::string fail(const HttpError& error) override {
+  void fail(const HttpError& error, AnswerWriter& /*out*/) override {
     response_["status"] = "failed";
     response_["error"] = {{"code", "server_error"}, {"message", error.what()}};
-    return response_event("failed");
+    response_event("failed");
   }
 
  private:
+  // Each text part's scores have the next number after these.
+  enum Gap : size_t { kToolChoice, kTools, kMetadata, kNewScores, kFirstPartScores };
+
   Object& item() { return response_["output"].back(); }
   Object& part() { return item()["content"].back(); }
   bool is_call_open() const { return open_kind_ == Kind::kToolCallBegin; }
   std::string& open_text() { return (is_call_open() ? item()["arguments"] : part()["text"]).get_ref<std::string&>(); }
 
-  std::string event(const std::string& type, const Object& fields) {
+  void fill(size_t gap, AnswerWriter& out) const {
+    if (gap < repeated_.size()) return out.value(repeated_[gap]);
+    if (gap == kNewScores)
+      return write_logprobs(model_.tokenizer, std::span(part_scores_.back()).last(new_scores_), out);
+    write_logprobs(model_.tokenizer, part_scores_[gap - kFirstPartScores], out);
+  }
+
+  void event(const std::string& type, const Object& fields) {
+    if (stream_ == nullptr) return;
     Object value = {{"type", type}, {"sequence_number", events_++}};
     value.update(fields);
-    return named_event(value);
+    stream_->named_event(value, [&](size_t gap) { fill(gap, *stream_); });
   }
 
-  std::string response_event(const std::string& name) { return event("response." + name, {{"response", response_}}); }
+  void response_event(const std::string& name) { event("response." + name, {{"response", response_}}); }
 
-  std::string item_event(const std::string& name) {
-    return event("response.output_item." + name, {{"output_index", response_["output"].size() - 1}, {"item", item()}});
+  void item_event(const std::string& name) {
+    event("response.output_item." + name, {{"output_index", response_["output"].size() - 1}, {"item", item()}});
   }
 
-  std::string inner_event(const std::string& name, Object fields) {
+  void inner_event(const std::string& name, Object fields) {
     fields.update({{"item_id", item()["id"]}, {"output_index", response_["output"].size() - 1}});
     if (!is_call_open()) fields["content_index"] = 0;
-    return event("response." + name, fields);
+    event("response." + name, fields);
   }
 
-  std::string text_event(const char* stage, const Object& fields) {
+  void text_event(const char* stage, const Object& fields) {
     const std::string kind = is_call_open() ? "function_call_arguments" : part()["type"].get<std::string>();
-    return inner_event(kind + "." + stage, fields);
+    inner_event(kind + "." + stage, fields);
   }
 
-  std::string open_item(const ReplyEvent& first) {
+  void open_item(const ReplyEvent& first) {
     open_kind_ = first.kind;
     Object& output = response_["output"];
     const Object none = Object::array();
@@ -157,29 +175,36 @@ class OpenAiResponses final : public Protocol {
       output.push_back({{"id", random_id("msg_")}, {"type", "message"}, {"role", "assistant"}, {"content", none}});
     }
     item()["status"] = "in_progress";
-    std::string events = item_event("added");
-    if (is_call_open()) return events;
-    item()["content"].push_back(
-        first.kind == Kind::kReasoning
-            ? Object{{"type", "reasoning_text"}, {"text", ""}}
-            : Object{{"type", "output_text"}, {"text", ""}, {"annotations", none}, {"logprobs", none}});
-    return events + inner_event("content_part.added", {{"part", part()}});
+    item_event("added");
+    if (is_call_open()) return;
+    if (first.kind == Kind::kReasoning) {
+      item()["content"].push_back({{"type", "reasoning_text"}, {"text", ""}});
+    } else {
+      const Object scores = AnswerWriter::gap(kFirstPartScores + part_scores_.size());
+      part_scores_.emplace_back();
+      item()["content"].push_back({{"type", "output_text"}, {"text", ""}, {"annotations", none}, {"logprobs", scores}});
+    }
+    inner_event("content_part.added", {{"part", part()}});
   }
 
-  std::string close_item(const char* status) {
-    if (!open_kind_) return "";
+  void close_item(const char* status) {
+    if (!open_kind_) return;
     Object fields = {{is_call_open() ? "arguments" : "text", open_text()}};
     if (is_call_open()) fields["name"] = item()["name"];
     if (open_kind_ == Kind::kContent) fields["logprobs"] = part()["logprobs"];
-    std::string events = text_event("done", fields);
-    if (!is_call_open()) events += inner_event("content_part.done", {{"part", part()}});
+    text_event("done", fields);
+    if (!is_call_open()) inner_event("content_part.done", {{"part", part()}});
     item()["status"] = status;
     open_kind_.reset();
-    return events + item_event("done");
+    item_event("done");
   }
 
   const ServedModel& model_;
+  AnswerWriter* stream_ = nullptr;  // Without one, events only build the response.
   Object response_;
+  std::array<Object, kNewScores> repeated_;  // From the request.
+  std::vector<std::vector<ScoredToken>> part_scores_;
+  size_t new_scores_ = 0;          // At the end of the last part's.
   std::optional<Kind> open_kind_;  // Of the event that began the last item.
   size_t events_ = 0;
 };

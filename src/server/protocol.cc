@@ -49,15 +49,6 @@ void add_member(Json& object, std::string key, Json value) {
 
 std::string spell(const Object& value) { return value.dump(-1, ' ', false, Object::error_handler_t::replace); }
 
-// In ASCII, since some clients split lines at U+2028 and its like.
-std::string data_event(const Object& value) {
-  return fmt::format("data: {}\n\n", value.dump(-1, ' ', true, Object::error_handler_t::replace));
-}
-
-std::string named_event(const Object& value) {
-  return fmt::format("event: {}\n{}", value.at("type").get<std::string>(), data_event(value));
-}
-
 std::string random_id(std::string_view start) {
   return fmt::format("{}{:016x}{:016x}", start, random_bits(), random_bits());
 }
@@ -116,7 +107,7 @@ void declare_tools(std::vector<Json> tools, const Field& chosen_name, ChatReques
 }
 
 void set_chat(const ChatRequest& chat, const ServedModel& model, Ask& ask) {
-  ask.prompts = {encode_marked_chat(model.tokenizer, chat)};
+  ask.prompts.push_back(encode_marked_chat(model.tokenizer, chat, model.context_tokens));
   ask.is_chat = true;
   ask.thinks = chat.thinking;
 }

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <memory>
-#include <nlohmann/json_fwd.hpp>
 
+#include "server/answer_writer.h"
 #include "server/job.h"
 #include "text/json_field.h"
 
@@ -12,6 +12,8 @@ struct ServedModel {
   std::string name;
   const Tokenizer& tokenizer;
   size_t vocab_size = 0;
+  size_t max_positions = 0;
+  size_t context_tokens = 0;  // As many of those as the memory holds.
 };
 
 // One request in one API's spelling. A stream is begin(), any of add() and keep_alive(), then end() or fail().
@@ -22,14 +24,14 @@ class Protocol {
   // Throws an Error that names the field.
   virtual Ask read(const Field& body) = 0;
   // The answer, if it is not streamed.
-  virtual std::string whole(const Job& job) = 0;
+  virtual void whole(const Job& job, AnswerWriter& out) = 0;
 
-  virtual std::string begin(const Job& job) = 0;
-  virtual std::string add(const Job& job, const Delta& delta) = 0;
+  virtual void begin(const Job& job, AnswerWriter& out) = 0;
+  virtual void add(const Job& job, const Delta& delta, AnswerWriter& out) = 0;
   // A valid event that shows nothing. Some clients do not count a comment as a sign of life.
-  virtual std::string keep_alive(const std::optional<PromptProgress>& progress) = 0;
-  virtual std::string end(const Job& job) = 0;
-  virtual std::string fail(const HttpError& error) = 0;
+  virtual void keep_alive(const std::optional<PromptProgress>& progress, AnswerWriter& out) = 0;
+  virtual void end(const Job& job, AnswerWriter& out) = 0;
+  virtual void fail(const HttpError& error, AnswerWriter& out) = 0;
 
   // Whether keep_alive() shows the progress, and so is wanted often.
   virtual bool shows_progress() const { return false; }
@@ -40,17 +42,12 @@ std::unique_ptr<Protocol> make_openai_completions(const ServedModel& model);
 std::unique_ptr<Protocol> make_openai_responses(const ServedModel& model);
 std::unique_ptr<Protocol> make_anthropic_messages(const ServedModel& model);
 
-using Object = nlohmann::ordered_json;
-
 Object openai_error(const HttpError& error);
 Object anthropic_error(const HttpError& error);
 
 // The rest is what the protocols share.
 
 std::string spell(const Object& value);
-std::string data_event(const Object& value);
-// Named by its "type".
-std::string named_event(const Object& value);
 std::string random_id(std::string_view start);
 int64_t unix_seconds();
 

@@ -24,6 +24,7 @@ ScoredToken score(TokenId token, std::span<const float> logits, size_t alternati
     return logits[left] != logits[right] ? logits[left] > logits[right] : left < right;
   });
   ScoredToken scored{logprob_of(token)};
+  scored.likeliest.reserve(alternatives);
   std::transform(ids.begin(), end, std::back_inserter(scored.likeliest), logprob_of);
   return scored;
 }
@@ -76,7 +77,9 @@ void ReplyWriter::add_prompt_scores() {
 void ReplyWriter::on_token(TokenId token) {
   add_prompt_scores();
   auto scored = predictions_.extract(position_++);
-  if (token >= tokenizer_.vocab_size()) return;
+  const bool has_text = token < tokenizer_.vocab_size();
+  is_out_of_room_ = !job_.pay_for_token(has_text ? tokenizer_.bytes_of(token).size() : 0);
+  if (!has_text) return;
   if (scored) unplaced_scores_.push_back(std::move(scored.mapped()));
   if (!parser_) return add_content(raw_text_.push(tokenizer_.bytes_of(token)));
   if (tokenizer_.is_special(token)) unplaced_scores_.clear();
@@ -144,7 +147,8 @@ Choice ReplyWriter::finish(const Generation& generation) {
   result_.tokens = generation.ids.size();
   result_.cached_tokens = generation.stats.reused_tokens;
   if (!result_.message.tool_calls.empty()) result_.ending = Ending::kToolCalls;
-  if (generation.finish_reason == FinishReason::kLength) result_.ending = Ending::kLength;
+  if (generation.finish_reason == FinishReason::kLength || (is_out_of_room_ && !has_ended_))
+    result_.ending = Ending::kLength;
   if (!result_.stop_text.empty()) result_.ending = Ending::kStopText;
   return std::move(result_);
 }

@@ -7,7 +7,8 @@
 
 namespace millrace {
 
-// Turns one choice's tokens into its deltas and its Choice, and ends it at a stop text.
+// Turns one choice's tokens into its deltas and its Choice, and ends it at a stop text or when the memory for answers
+// is full.
 class ReplyWriter final : public GenerationObserver {
  public:
   ReplyWriter(Job& job, size_t choice, const Tokenizer& tokenizer, size_t layers);
@@ -16,7 +17,7 @@ class ReplyWriter final : public GenerationObserver {
   void on_layer(const PassInfo& pass, const LayerReport& report) override;
   void on_prediction(size_t position, TokenId token, std::span<const float> logits) override;
   void on_token(TokenId token) override;
-  bool wants_more() const override { return !has_ended_; }
+  bool wants_more() const override { return !has_ended_ && !is_out_of_room_; }
 
   Choice finish(const Generation& generation);
 
@@ -36,6 +37,7 @@ class ReplyWriter final : public GenerationObserver {
 
   Choice result_;
   bool has_ended_ = false;
+  bool is_out_of_room_ = false;
   bool has_answer_ = false;    // Anything but reasoning.
   size_t released_bytes_ = 0;  // The rest of the content may be the beginning of a stop text.
   size_t position_;

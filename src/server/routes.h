@@ -9,13 +9,13 @@ namespace millrace {
 // Answers each path. Connections' threads share it.
 class Routes {
  public:
-  Routes(ServedModel model, size_t max_positions, AccessRules access, double keep_alive_seconds, Scheduler& scheduler,
+  Routes(ServedModel model, AccessRules access, double keep_alive_seconds, Scheduler& scheduler, RequestMemory& memory,
          Metrics& metrics)
       : model_(std::move(model)),
-        max_positions_(max_positions),
         access_(std::move(access)),
         keep_alive_seconds_(keep_alive_seconds),
         scheduler_(scheduler),
+        memory_(memory),
         metrics_(metrics) {}
 
   void serve(HttpExchange& exchange);
@@ -23,18 +23,21 @@ class Routes {
   void refuse(HttpExchange& exchange, const HttpError& error);
 
  private:
+  using ProtocolMaker = std::unique_ptr<Protocol> (*)(const ServedModel&);
+
   // Returns the status, for the metrics.
   int route(HttpExchange& exchange);
   void describe_models(HttpExchange& exchange) const;
-  int generate(HttpExchange& exchange, Protocol& protocol);
+  std::shared_ptr<Job> submit(HttpExchange& exchange, Protocol& protocol, RequestMemory::Lease& memory);
+  int generate(HttpExchange& exchange, ProtocolMaker make_protocol);
   int stream(HttpExchange& exchange, Protocol& protocol, Job& job) const;
   void count(const HttpExchange& exchange, int status);
 
   ServedModel model_;
-  size_t max_positions_;
   AccessRules access_;
   double keep_alive_seconds_;
   Scheduler& scheduler_;
+  RequestMemory& memory_;
   Metrics& metrics_;
   int64_t started_ = unix_seconds();
 };

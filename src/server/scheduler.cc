@@ -24,6 +24,11 @@ HttpError shutting_down() { return {503, "the server is shutting down; send the 
 
 }  // namespace
 
+// Clients know these words, and shorten their history when they see them.
+HttpError prompt_too_long(std::string_view cause) {
+  return {400, fmt::format("prompt is too long: {}", cause), "context_length_exceeded"};
+}
+
 struct Scheduler::Running {
   Running(Scheduler& owner, std::shared_ptr<Job> its_job, size_t its_choice, GenerationRequest its_request)
       : job(std::move(its_job)),
@@ -44,11 +49,12 @@ struct Scheduler::Running {
   size_t counted_tokens = 0;
 };
 
-Scheduler::Scheduler(Engine& engine, const Tokenizer& tokenizer, const SchedulerLimits& limits, Metrics& metrics,
-                     Notice log, Notice status)
+Scheduler::Scheduler(Engine& engine, const Tokenizer& tokenizer, const SchedulerLimits& limits, RequestMemory& memory,
+                     Metrics& metrics, Notice log, Notice status)
     : engine_(engine),
       tokenizer_(tokenizer),
       limits_(limits),
+      memory_(memory),
       metrics_(metrics),
       log_(std::move(log)),
       status_(std::move(status)) {
@@ -58,16 +64,20 @@ Scheduler::Scheduler(Engine& engine, const Tokenizer& tokenizer, const Scheduler
 Scheduler::~Scheduler() = default;
 
 std::shared_ptr<Job> Scheduler::submit(Ask ask) {
+  size_t longest = 0;
   for (const ChatPrompt& prompt : ask.prompts) {
     try {
       check_tokens(engine_.config(), {}, prompt.ids.size());
       engine_.rows_per_pass(prompt.ids.size());
     } catch (const Error& error) {
-      // Clients know these words, and shorten their history when they see them.
-      throw HttpError(400, fmt::format("prompt is too long: {}", error.what()), "context_length_exceeded");
+      throw prompt_too_long(error.what());
     }
     check_prompt(engine_.config(), prompt.ids);
+    longest = std::max(longest, prompt.ids.size());
   }
+  const size_t running_positions =
+      std::min(longest * std::min(ask.choices(), engine_.sequences()), engine_.plan().most_positions());
+  auto submitted = std::make_shared<Job>(std::move(ask), memory_, running_positions);
   const std::lock_guard lock(mutex_);
   if (is_closed_) throw shutting_down();
   std::erase_if(unanswered_, [](const std::weak_ptr<Job>& known) {
@@ -76,7 +86,7 @@ std::shared_ptr<Job> Scheduler::submit(Ask ask) {
   });
   if (unanswered_.size() >= engine_.sequences() + limits_.queued_requests)
     throw HttpError(429, "the queue is full; try again later, or raise --queue", "rate_limit_exceeded");
-  unanswered_.push_back(submitted_.emplace_back(std::make_shared<Job>(std::move(ask))));
+  unanswered_.push_back(submitted_.emplace_back(std::move(submitted)));
   metrics_.update([](Metrics::Figures& figures) { ++figures.waiting; });
   submitted_changed_.notify_one();
   return submitted_.back();

@@ -14,17 +14,19 @@ struct SchedulerLimits {
   std::optional<size_t> draft_width;
 };
 
+HttpError prompt_too_long(std::string_view cause);
+
 // Continuous batching: every running sequence has a row in each pass, and new prompts join between passes.
 class Scheduler {
  public:
   // `status` is told of each layer of a slow pass, and gets an empty line at its end.
-  Scheduler(Engine& engine, const Tokenizer& tokenizer, const SchedulerLimits& limits, Metrics& metrics, Notice log,
-            Notice status);
+  Scheduler(Engine& engine, const Tokenizer& tokenizer, const SchedulerLimits& limits, RequestMemory& memory,
+            Metrics& metrics, Notice log, Notice status);
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
   ~Scheduler();
 
-  // From any thread. Throws an HttpError for a prompt that cannot fit, or if the queue is full.
+  // From any thread. Throws an HttpError for a prompt that cannot fit, or if the queue or the memory is full.
   std::shared_ptr<Job> submit(Ask ask);
 
   // On the engine's thread. Once `stop` is requested it ends its pass, saves every sequence and fails every job.
@@ -58,6 +60,7 @@ class Scheduler {
   Engine& engine_;
   const Tokenizer& tokenizer_;
   SchedulerLimits limits_;
+  RequestMemory& memory_;
   Metrics& metrics_;
   Notice log_;
   Notice status_;

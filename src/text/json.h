@@ -45,6 +45,7 @@ struct JsonGrowth {
   size_t items = 0;            // Values and keys.
   size_t bytes = 0;            // As written, without the space between items.
   size_t last_item_bytes = 0;  // All so far of the string or number that is being read.
+  size_t last_list_items = 0;  // All so far of the array that last grew within this member.
 };
 
 // The same for a text that comes in parts, of which the last is empty, and that may begin with a byte-order mark. Only

@@ -81,7 +81,7 @@ class Reader {
     if (!on_growth_) return;
     const size_t item_bytes = offset() - space_bytes_;
     on_growth_({member_, std::exchange(unreported_items_, 0), item_bytes - std::exchange(reported_bytes_, item_bytes),
-                item_bytes - bytes_before_item_});
+                item_bytes - bytes_before_item_, last_list_items_});
   }
 
   void count_item() {
@@ -167,6 +167,7 @@ class Reader {
     read_list("]", [&] {
       Json item = read_value(depth);
       if (!is_splitting_) array.items.push_back(std::move(item));
+      last_list_items_ = array.items.size();
     });
     return array;
   }
@@ -193,6 +194,7 @@ class Reader {
   void enter_member(std::string_view key) {
     report_growth();
     member_ = key;
+    last_list_items_ = 0;
     bytes_before_item_ = reported_bytes_;
   }
 
@@ -304,6 +306,7 @@ class Reader {
   size_t space_bytes_ = 0;
   size_t reported_bytes_ = 0;
   size_t bytes_before_item_ = 0;
+  size_t last_list_items_ = 0;
 };
 
 }  // namespace

@@ -22,6 +22,8 @@ VOCAB = 512
 EOS, END_OF_MESSAGE, OPEN, CLOSE, SEPARATOR = range(257, 262)
 # Only so that a hang ends; no test measures time.
 PATIENCE_SECONDS = 300
+# A sanitizer holds on to what is freed.
+IS_SANITIZED = "ASAN_OPTIONS" in os.environ or "TSAN_OPTIONS" in os.environ
 
 
 def environment(**changes):

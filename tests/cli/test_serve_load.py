@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import pytest
-from harness import GOLDEN
+from harness import GOLDEN, IS_SANITIZED
 from servers import CHAT, COMPLETIONS, MESSAGES, RESPONSES, events_of, served, until
 
 REQUESTS = int(os.environ.get("MILLRACE_LOAD_REQUESTS", 2000))
@@ -103,5 +103,5 @@ def test_mixed_requests_all_get_their_own_answers_in_flat_memory():
         until(lambda: server.call("/health") == {"status": "ok", "running": 0, "waiting": 0})
         assert "failed" not in server.log()
     print("peak memory after each quarter:", peaks)
-    # The caches fill in the first half. A sanitizer holds on to what is freed.
-    assert peaks[-1] <= 1.1 * peaks[1] or "ASAN_OPTIONS" in os.environ or "TSAN_OPTIONS" in os.environ
+    # The caches fill in the first half.
+    assert peaks[-1] <= 1.1 * peaks[1] or IS_SANITIZED

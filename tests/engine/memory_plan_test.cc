@@ -52,6 +52,21 @@ TEST_F(Plan, KnowsTheReleasedSizes) {
   EXPECT_EQ(kda_state_bytes(config_), 69U * 96 * 128 * (128 + 3 * 3) * 4);
 }
 
+TEST_F(Plan, AServersRequestsAreWithinTheBudget) {
+  for (const uint64_t budget_bytes : {plan(8 * kGB).minimum.host_bytes, 8 * kGB, 64 * kGB, 2000 * kGB}) {
+    const MemoryPlan plain = plan(budget_bytes);
+    MemoryPlan serving = plain;
+    add_requests_to(serving, config_, shipped_);
+    EXPECT_EQ(serving.extras.request_bytes > 0, budget_bytes > plain.minimum.host_bytes);
+    EXPECT_EQ(serving.minimum.host_bytes, plain.minimum.host_bytes);
+    EXPECT_TRUE(serving.fits(serving.most_positions(), 1));
+    EXPECT_FALSE(serving.fits(serving.most_positions() + 1, 1));
+    serving.budgets.host_bytes -= serving.extras.request_bytes;
+    expect_within_budgets(serving, 1, 1);
+    expect_within_budgets(serving, serving.most_positions(), 1);
+  }
+}
+
 TEST_F(Plan, TooLittleMemoryIsRefusedWithAMinimumThatWorks) {
   const std::string error = error_of([&] { plan(2 * kGB); });
   ASSERT_THAT(error,

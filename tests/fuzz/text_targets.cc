@@ -3,6 +3,7 @@
 
 #include "server/protocol.h"
 #include "server/reply_writer.h"
+#include "server/request_reader.h"
 #include "support/files.h"
 #include "targets.h"
 
@@ -22,12 +23,34 @@ constexpr std::string_view kReply =
     "x\"\4argument\5\3argument key=\"b\" type=\"number\"\5[1]\4argument\5\4call\5\3call tool=\"g\"\5\3json\5{}\4json\5"
     "\4call\5\4tools\5\4message\5";
 
+// Gives its body in short parts, and keeps the answer.
+struct Recording final : HttpExchange {
+  explicit Recording(std::string_view its_body) : body(its_body) {}
+
+  std::string_view method() const override { return "POST"; }
+  std::string_view path() const override { return "/"; }
+  std::optional<std::string_view> header(std::string_view /*name*/) const override { return std::nullopt; }
+  std::string read_body_part() override {
+    std::string part(body.substr(0, 7));
+    body.remove_prefix(part.size());
+    return part;
+  }
+  void add_header(std::string_view /*name*/, std::string_view /*value*/) override {}
+  void respond(int /*status*/, std::string_view /*type*/, std::string_view bytes) override { answer = bytes; }
+  void send_part(std::string_view /*type*/, std::string_view bytes) override { answer += bytes; }
+  bool has_begun_answer() const override { return !answer.empty(); }
+  void check_connection() override {}
+
+  std::string_view body;
+  std::string answer;
+};
+
 // Answers the request with this reply, whole and streamed.
-void answer(Protocol& protocol, Ask ask, std::string_view reply) {
+void answer(Protocol& protocol, Ask ask, std::string_view reply, Recording& exchange, RequestMemory& memory) {
   if (ask.prompts.empty() ||
       std::any_of(ask.prompts.begin(), ask.prompts.end(), [](const auto& each) { return each.ids.empty(); }))
     return;
-  Job job(std::move(ask));
+  Job job(std::move(ask), memory, 0);
   const std::vector<float> logits(byte_tokenizer().vocab_size());
   for (size_t choice = 0; choice < job.ask().choices(); ++choice) {
     ReplyWriter writer(job, choice, byte_tokenizer(), 1);
@@ -40,25 +63,35 @@ void answer(Protocol& protocol, Ask ask, std::string_view reply) {
     }
     job.finish(choice, writer.finish({}));
   }
-  if (!job.ask().streams) return require(Object::accept(protocol.whole(job)), "an answer is JSON");
-  protocol.begin(job);
+  AnswerWriter out(exchange, job.ask().streams ? AnswerWriter::Form::kEvents : AnswerWriter::Form::kJson);
+  if (!job.ask().streams) {
+    protocol.whole(job, out);
+    out.flush();
+    return require(Object::accept(exchange.answer), "an answer is JSON");
+  }
+  protocol.begin(job, out);
   std::string content;
   for (const Delta& delta : job.wait(0).deltas) {
     require(!find_invalid_utf8(delta.event.text), "a delta is whole characters");
     if (delta.choice == 0 && delta.event.kind == ReplyEvent::Kind::kContent) content += delta.event.text;
-    protocol.add(job, delta);
-    protocol.keep_alive({});
+    protocol.add(job, delta, out);
+    protocol.keep_alive({}, out);
   }
   require(content == job.choices().front().message.content, "a stream adds up to the answer");
-  protocol.end(job);
+  protocol.end(job, out);
 }
 
 using MakeProtocol = std::unique_ptr<Protocol> (*)(const ServedModel&);
 
 void serve(MakeProtocol make, std::string_view body, std::string_view reply) {
-  const ServedModel model{"model", byte_tokenizer(), byte_tokenizer().vocab_size()};
+  constexpr size_t kContextTokens = 4096;
+  static RequestMemory memory(kGiB);
+  const ServedModel model{"model", byte_tokenizer(), byte_tokenizer().vocab_size(), kContextTokens, kContextTokens};
   const std::unique_ptr<Protocol> protocol = make(model);
-  answer(*protocol, protocol->read(Field(parse_json(body, "the request"), "")), reply);
+  Recording exchange(body);
+  RequestMemory::Lease lease(memory, RequestMemory::Use::kRequest);
+  read_request(exchange, {kContextTokens, byte_tokenizer().longest_token_bytes()}, lease,
+               [&](const Field& fields) { answer(*protocol, protocol->read(fields), reply, exchange, memory); });
 }
 
 FuzzTarget request_target(const char* name, MakeProtocol make, const std::string& fields) {
