@@ -48,7 +48,8 @@ is_installed() {
   case ${1%%:*} in
     command) have "$name" ;;
     compiler) [ -n "${CXX:-}" ] || have "$name" ;;
-    library) pkg-config --exists "$name" 2>/dev/null ;;
+    # --exists would also ask for all that a static link needs.
+    library) pkg-config --modversion "$name" >/dev/null 2>&1 ;;
     header-library) [ -f "/usr/include/$name" ] || [ -f "/usr/local/include/$name" ] || [ -f "/opt/homebrew/include/$name" ] ;;
     package) dpkg-query --show --showformat '${Status}' "$name" 2>/dev/null | grep -q 'ok installed' ;;
     apt-*) ! have apt-get || is_installed "${1#apt-}" ;;
