@@ -7,6 +7,7 @@
 #include "cli/console.h"
 #include "cli/generation_options.h"
 #include "cli/line_editor.h"
+#include "cli/long_work.h"
 #include "cli/prompt_input.h"
 #include "text/chat_request.h"
 
@@ -28,6 +29,7 @@ class TokenizeCommand final : public Command {
   int run() override {
     const Tokenizer tokenizer = Tokenizer::load(metadata_folder(model_root_));
     const std::string input = read_input();
+    const LongWork encoding;
     const std::vector<TokenId> ids =
         chat_ ? encode_chat(tokenizer, parse_chat_request(input)) : tokenizer.encode(input, special_);
     console().print(fmt::format("[{}]\n", fmt::join(ids, ",")));
