@@ -58,6 +58,12 @@ is_installed() {
   esac
 }
 
+# Prints a program that installs conda-forge's packages. Neither apt nor pip has one.
+find_conda() {
+  command -v micromamba || command -v mamba || command -v conda ||
+    die "conda-forge's packages need micromamba, mamba or conda; install one, and put it on PATH"
+}
+
 # missing_packages MANAGER GROUP... prints that manager's names for what the groups lack, on one line.
 missing_packages() {
   local manager=$1 group probe apt_name brew_name

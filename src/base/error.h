@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "base/require.h"
 
@@ -19,7 +20,7 @@ class Error : public std::runtime_error {
 
 template <typename... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
-  throw Error(fmt::vformat(format, fmt::make_format_args(args...)));
+  throw Error(fmt::format(format, std::forward<Args>(args)...));
 }
 
 // An Error's message without its remedy.

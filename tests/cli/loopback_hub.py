@@ -268,9 +268,9 @@ class LoopbackHub:
         return Reply(200, headers, json.dumps(entries[start:end]).encode())
 
     def _link_path(self, number: int, expires: int) -> str:
-        """A client that reorders or decodes any of this breaks it."""
+        """A client that reorders or decodes any of this breaks it. libcurl 8.20 makes a path's escapes upper case."""
         signature = hmac.new(self.cdn.encode(), b"%d" % number, "sha1").hexdigest()
-        return f"/blobs/%7e%2F?link={number}&Expires={expires}&Policy=a%2fb%2B+~&Signature={signature}"
+        return f"/blobs/%7E%2F?link={number}&Expires={expires}&Policy=a%2fb%2B+~&Signature={signature}"
 
     def _sign(self, file: HubFile, only_range: str | None) -> str:
         expires = int(time.time() + self.url_lifetime_seconds)

@@ -72,10 +72,11 @@ def help_of(*command):
 
 
 def test_offers_every_command_and_option_of_the_help(offers):
-    commands = re.findall(r"^  ([a-z][\w-]*)", help_of().split("ubcommands:")[-1], re.MULTILINE)
+    commands = re.findall(r"^  ([a-z][\w-]*)", help_of().lower().split("subcommands:")[-1], re.MULTILINE)
     assert {"run", "upgrade", "completions"} <= set(commands)
     assert offers("", "--v") == [set(commands), {"--version"}]
-    declared = [set(re.findall(r"^  (?:-\w,)?(--[\w-]+)", help_of(command), re.MULTILINE)) for command in commands]
+    option = re.compile(r"^(?:  -\w, *| {2,10})(--[\w-]+)", re.MULTILINE)  # Each release of CLI11 has its own columns.
+    declared = [set(option.findall(help_of(command))) for command in commands]
     assert offers(*(f"{command} --" for command in commands)) == declared
 
 

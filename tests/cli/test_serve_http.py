@@ -1,6 +1,7 @@
 """Who may call the server, and how long and how much."""
 
 import json
+import re
 from contextlib import ExitStack
 
 import pytest
@@ -81,7 +82,8 @@ def test_every_size_has_a_limit(server):
     assert raw(server, start + b"Content-Length: 99999999999\r\n\r\n").startswith(b"HTTP/1.1 413")
     chunked = start + b"Transfer-Encoding: chunked\r\n\r\n"
     assert raw(server, chunked + (b"100000\r\n" + b" " * 0x100000 + b"\r\n") * 3).startswith(b"HTTP/1.1 413")
-    assert raw(server, chunked + b"1;" + b"x" * 200_000).startswith(b"HTTP/1.1 431")
+    # Boost 1.91 has a lower limit of its own.
+    assert re.match(rb"(?s)HTTP/1.1 (431|400.*bad chunk extension)", raw(server, chunked + b"1;" + b"x" * 200_000))
     assert raw(server, start + b"X: " + b"y" * 200_000).startswith(b"HTTP/1.1 431")
     assert raw(server, b"\x16\x03\x01 hello\r\n\r\n").startswith(b"HTTP/1.1 400")
     assert raw(server, chunked + b"%x\r\n%s\r\n0\r\n\r\n" % (len(BODY), BODY)).startswith(b"HTTP/1.1 200")
