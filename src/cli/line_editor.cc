@@ -131,7 +131,7 @@ std::optional<char32_t> LineEditor::next_character() {
     const std::optional<char> byte = keyboard_->next_byte();
     if (!byte) return std::nullopt;
     bytes += *byte;
-    if (bytes == "\r" || bytes == "\n") bytes = with_paste_marked(bytes + keyboard_->take_until_pause());
+    if (bytes == "\r" || bytes == "\n") bytes = with_paste_marked(bytes.append(keyboard_->take_until_pause()));
     const Utf8Character character = first_character(bytes);
     if (character.status == Utf8Character::Status::kIncomplete) continue;
     keyboard_->put_back(std::string_view(bytes).substr(bytes.starts_with("\r\n") ? 2 : character.size_bytes));
