@@ -6,10 +6,10 @@
 #include <limits>
 #include <utility>
 
+#include "base/checksum.h"
 #include "base/error.h"
 #include "base/random.h"
 #include "base/stopwatch.h"
-#include "storage/checksum.h"
 #include "storage/placement/extent_grid.h"
 #include "storage/scale_codec.h"
 #include "targets.h"

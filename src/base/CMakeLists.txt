@@ -20,3 +20,13 @@ if(APPLE)
 else()
   target_sources(millrace_base PRIVATE platform_linux.cc stay_awake_linux.cc)
 endif()
+
+pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
+target_sources(millrace_base PRIVATE checksum.cc disk_access.cc record.cc)
+target_link_libraries(millrace_base PUBLIC PkgConfig::XXHASH)
+# xxHash's macros would reach the other files.
+set_source_files_properties(checksum.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(millrace_base PRIVATE checksum_avx2.cc)
+  set_source_files_properties(checksum_avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-O3")
+endif()

@@ -246,21 +246,6 @@ std::vector<std::string> list_folder(const std::filesystem::path& folder) {
   return names;
 }
 
-void replace_file(const std::filesystem::path& path, std::string_view content) {
-  const std::filesystem::path partial = fmt::format("{}.{}.partial", path.native(), ::getpid());
-  try {
-    const File file = File::create(partial);
-    file.append(bytes_of(content));
-    file.sync();
-    if (::rename(partial.c_str(), path.c_str()) != 0) fail_with_errno("replace", path);
-  } catch (const Error&) {
-    ::unlink(partial.c_str());
-    throw;
-  }
-  const Closer folder{open_descriptor(std::filesystem::absolute(path).parent_path(), O_RDONLY)};
-  ::fsync(folder.descriptor);
-}
-
 void create_folder(const std::filesystem::path& path) {
   std::error_code error;
   std::filesystem::create_directories(path, error);

@@ -81,9 +81,6 @@ bool is_absent(const std::filesystem::path& path);
 // The names in a folder, sorted.
 std::vector<std::string> list_folder(const std::filesystem::path& folder);
 
-// Durably gives `path` this content. After a kill or a full disk it holds the old content or the new, whole.
-void replace_file(const std::filesystem::path& path, std::string_view content);
-
 // Creates a folder and its parents, if they are missing.
 void create_folder(const std::filesystem::path& path);
 

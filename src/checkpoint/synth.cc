@@ -42,29 +42,24 @@ class ShardWriter {
         threads_(std::min(usable_cores(), kMaxThreads)),
         buffers_(threads_.size() * kSynthPieceBytes) {}
 
-  void write(const File& file, const ShardPlan& plan) {
-    file.write_at(0, bytes_of(plan.header));
+  void write(const PendingFile& file, const ShardPlan& plan) {
+    file.write(0, bytes_of(plan.header));
     if (options_.sparse) {
-      file.resize(plan.header.size() + plan.data_bytes);
+      file.file().resize(plan.header.size() + plan.data_bytes);
     } else {
       write_tensors(file, plan);
     }
-    flush(file);
+    file.sync();
     advance(plan.header.size());
   }
 
  private:
-  static void flush(const File& file) {
-    file.sync();
-    file.drop_cached(0, 0);
-  }
-
   void advance(uint64_t bytes) {
     done_bytes_ += bytes;
     if (progress_) progress_(done_bytes_, total_bytes_);
   }
 
-  void write_tensors(const File& file, const ShardPlan& plan) {
+  void write_tensors(const PendingFile& file, const ShardPlan& plan) {
     std::vector<Run> batch;
     uint64_t file_offset = plan.header.size();
     for (const TensorSpec& tensor : plan.tensors) {
@@ -82,12 +77,12 @@ class ShardWriter {
     write_batch(file, batch);
   }
 
-  void write_batch(const File& file, const std::vector<Run>& batch) {
+  void write_batch(const PendingFile& file, const std::vector<Run>& batch) {
     const uint64_t batch_bytes = batch.back().file_offset + batch.back().size_bytes - batch.front().file_offset;
     // One task waits for the drive to take the batch before, while the others make this one.
     const size_t flushes = batch.front().file_offset >= kBatchBytes ? 1 : 0;
     threads_.for_each(flushes + batch.size(), [&](size_t task, size_t worker) {
-      if (task < flushes) return flush(file);
+      if (task < flushes) return file.sync();
       const Run& run = batch[task - flushes];
       const std::span buffer = buffers_.bytes().subspan(worker * kSynthPieceBytes, run.size_bytes);
       size_t filled = 0;
@@ -96,7 +91,7 @@ class ShardWriter {
                          buffer.subspan(filled, piece.size_bytes));
         filled += piece.size_bytes;
       }
-      file.write_at(run.file_offset, buffer);
+      file.write(run.file_offset, buffer);
     });
     advance(batch_bytes);
   }
@@ -166,7 +161,7 @@ void synthesize_checkpoint(const std::filesystem::path& folder, const SynthOptio
   output.make_room(needed_bytes);
 
   for (const auto& [name, content] : texts) output.write(name, content);
-  const File index = output.create("model.safetensors.index.json");
+  const File& index = output.create("model.safetensors.index.json").file();
   index.append(bytes_of(
       fmt::format("{{\n  \"metadata\": {{\n    \"total_size\": {}\n  }},\n  \"weight_map\": {{\n", totals.data_bytes)));
   ShardWriter writer(options, progress, shard_bytes);

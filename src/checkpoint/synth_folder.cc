@@ -50,12 +50,6 @@ bool is_own_output(const std::string& name, const struct stat& status, const std
   return name == kRecordName || record.find("\n" + record_line(name, status)) != std::string::npos;
 }
 
-void remove_file(const std::filesystem::path& path) {
-  std::error_code error;
-  std::filesystem::remove(path, error);
-  if (error) fail("cannot remove {}: {}; check its permissions", quote_path(path), error.message());
-}
-
 int open_folder(const std::filesystem::path& path) {
   create_folder(path);
   const int descriptor = ::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -79,9 +73,8 @@ SynthFolder::Lock::Lock(const std::filesystem::path& folder) : descriptor_(open_
 
 SynthFolder::Lock::~Lock() { ::close(descriptor_); }
 
-void SynthFolder::Lock::sync_folder() const { ::fsync(descriptor_); }
-
-SynthFolder::SynthFolder(std::filesystem::path path) : path_(std::move(path)), lock_(path_) {
+SynthFolder::SynthFolder(std::filesystem::path path, DiskAccess& disk)
+    : disk_(disk), path_(std::move(path)), lock_(path_) {
   const std::string record = read_record(path_ / kRecordName);
   for (const std::string& name : list_folder(path_)) {
     if (is_system_clutter(name)) continue;
@@ -91,11 +84,6 @@ SynthFolder::SynthFolder(std::filesystem::path path) : path_(std::move(path)), l
     }
     earlier_.push_back(name);
   }
-}
-
-SynthFolder::~SynthFolder() {
-  std::error_code ignored;
-  for (const std::string& name : created_) std::filesystem::remove(partial_path(name), ignored);
 }
 
 void SynthFolder::make_room(uint64_t needed_bytes) {
@@ -108,46 +96,33 @@ void SynthFolder::make_room(uint64_t needed_bytes) {
          format_bytes(needed_bytes), quote_path(path_), format_bytes(free_bytes));
   }
   // In this order, what a kill leaves does not open and is still known as earlier output.
-  remove_file(path_ / kConfigName);
+  disk_.remove(path_ / kConfigName);
   for (const std::string& name : earlier_) {
-    if (name != kRecordName) remove_file(path_ / name);
+    if (name != kRecordName) disk_.remove(path_ / name);
   }
-  remove_file(path_ / kRecordName);
+  disk_.remove(path_ / kRecordName);
   earlier_.clear();
 }
 
-std::filesystem::path SynthFolder::partial_path(const std::string& name) const {
-  return path_ / (name + kPartialSuffix);
-}
-
-File SynthFolder::create(const std::string& name) {
-  created_.push_back(name);
-  return File::create(partial_path(name));
+const PendingFile& SynthFolder::create(const std::string& name) {
+  return created_.try_emplace(name, disk_, path_ / name, path_ / (name + kPartialSuffix)).first->second;
 }
 
 void SynthFolder::write(const std::string& name, std::string_view content) {
-  const File file = create(name);
-  file.append(bytes_of(content));
+  const PendingFile& file = create(name);
+  file.write(0, bytes_of(content));
   file.sync();
-}
-
-void SynthFolder::publish(const std::string& name) const {
-  std::error_code error;
-  std::filesystem::rename(partial_path(name), path_ / name, error);
-  if (error) fail("cannot create {}: {}; check the drive and try again", quote_path(path_ / name), error.message());
 }
 
 void SynthFolder::commit() {
   std::string record = kRecordHeading;
-  for (const std::string& name : created_) record += record_line(name, status_of(partial_path(name)));
+  for (const auto& [name, pending] : created_) record += record_line(name, status_of(pending.file().path()));
   write(kRecordName, record);
-  publish(kRecordName);
-  for (const std::string& name : created_) {
-    if (name != kRecordName && name != kConfigName) publish(name);
+  created_.at(kRecordName).publish();
+  for (auto& [name, pending] : created_) {
+    if (name != kRecordName && name != kConfigName) pending.publish();
   }
-  lock_.sync_folder();
-  publish(kConfigName);
-  lock_.sync_folder();
+  created_.at(kConfigName).publish();
   created_.clear();
 }
 

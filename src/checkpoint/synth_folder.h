@@ -6,7 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "base/file.h"
+#include <map>
+#include "base/disk_access.h"
 
 namespace millrace {
 
@@ -15,17 +16,13 @@ namespace millrace {
 class SynthFolder {
  public:
   // Creates and locks the folder, and checks that it holds nothing but earlier output.
-  explicit SynthFolder(std::filesystem::path path);
-  SynthFolder(const SynthFolder&) = delete;
-  SynthFolder& operator=(const SynthFolder&) = delete;
-  // Removes the files that were not committed.
-  ~SynthFolder();
+  explicit SynthFolder(std::filesystem::path path, DiskAccess& disk = system_disk());
 
   // Removes the earlier output, unless even that would leave less than `needed_bytes` free.
   void make_room(uint64_t needed_bytes);
 
   // The caller syncs the file.
-  File create(const std::string& name);
+  const PendingFile& create(const std::string& name);
   void write(const std::string& name, std::string_view content);
 
   void commit();
@@ -38,19 +35,15 @@ class SynthFolder {
     Lock& operator=(const Lock&) = delete;
     ~Lock();
 
-    void sync_folder() const;
-
    private:
     int descriptor_;
   };
 
-  std::filesystem::path partial_path(const std::string& name) const;
-  void publish(const std::string& name) const;
-
+  DiskAccess& disk_;
   std::filesystem::path path_;
   Lock lock_;
   std::vector<std::string> earlier_;
-  std::vector<std::string> created_;
+  std::map<std::string, PendingFile> created_;
 };
 
 }  // namespace millrace

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "base/checksum.h"
 #include "base/error.h"
 #include "checkpoint/shard_folder.h"
 #include "install/background.h"
-#include "storage/checksum.h"
 #include "storage/downloads/expert_fetcher.h"
 #include "storage/placement/locks.h"
 #include "storage/scale_codec.h"

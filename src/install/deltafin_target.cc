@@ -46,8 +46,8 @@ void DeltafinTarget::write(uint64_t offset, std::span<const std::byte> bytes) {
     const std::filesystem::path path = download_path(piece.path);
     count = std::min<uint64_t>(bytes.size(), piece.end() - offset);
     if (offset == piece.offset) create_folder(path.parent_path());
-    const File file = offset == piece.offset ? disk_.create(path) : File::open_for_writing(path);
-    file.write_at(offset - piece.offset, bytes.first(count));
+    const File file = offset == piece.offset ? disk_.create(path) : disk_.open_for_writing(path);
+    disk_.write(file, offset - piece.offset, bytes.first(count));
     held_[index] = {offset + count - piece.offset};
     if (offset + count == piece.end()) file.drop_cached(0, 0);
   }
@@ -64,7 +64,7 @@ void DeltafinTarget::finish(const Scan& scan) {
   for (size_t index = 0; index < held_.size(); ++index) {
     const LooseShard::Piece& piece = shard_.pieces[index];
     if (held_[index].is_installed || piece.size_bytes == 0 || piece.end() > scan.offset()) continue;
-    disk_.sync(File::open_for_writing(download_path(piece.path)));
+    disk_.sync(disk_.open_for_writing(download_path(piece.path)));
     disk_.rename(download_path(piece.path), piece.path);
   }
 }

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "base/disk_access.h"
 #include "checkpoint/deltafin.h"
 #include "install/download_target.h"
-#include "storage/placement/disk_access.h"
 
 namespace millrace {
 

@@ -57,14 +57,14 @@ const File& FileTarget::download() {
   if (download_) return *download_;
   if (held_path_ == path_) disk_.rename(path_, download_path(path_));
   held_path_ = download_path(path_);
-  download_ = held_bytes_ > 0 ? File::open_for_writing(held_path_) : disk_.create(held_path_);
+  download_ = held_bytes_ > 0 ? disk_.open_for_writing(held_path_) : disk_.create(held_path_);
   flushed_bytes_ = held_bytes_;
   return *download_;
 }
 
 void FileTarget::write(uint64_t offset, std::span<const std::byte> bytes) {
   require(offset == held_bytes_, "a file is downloaded in order");
-  download().write_at(offset, bytes);
+  disk_.write(download(), offset, bytes);
   held_bytes_ += bytes.size();
   if (held_bytes_ - flushed_bytes_ < kFlushBytes) return;
   // This starts the write-back of the new pages and drops the older ones, which would crowd out other programs'.

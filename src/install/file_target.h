@@ -1,7 +1,7 @@
 #pragma once
 
+#include "base/disk_access.h"
 #include "install/download_target.h"
-#include "storage/placement/disk_access.h"
 
 namespace millrace {
 

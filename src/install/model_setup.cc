@@ -16,7 +16,7 @@ ModelSetup::ModelSetup(PlaceRequest placing, const RepositoryChoice& choice, con
       placing_(std::move(placing)),
       layout_(read_remote_layout(folder_, origin_, repository_, context_)),
       grid_(layout_.catalogue),
-      kept_(folder_, layout_.catalogue, origin_) {
+      kept_(folder_, layout_.catalogue, origin_, std::nullopt, context.disk) {
   placing_.notice = context.notice;
   placing_.progress = context.progress;
   if (is_deltafin_root(folder_)) inventory_ = read_deltafin_inventory(folder_);

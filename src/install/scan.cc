@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/checksum.h"
 #include "checkpoint/safetensors.h"
-#include "storage/checksum.h"
 #include "storage/weight_map.h"
 
 namespace millrace {

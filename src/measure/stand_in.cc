@@ -5,10 +5,10 @@
 #include <tuple>
 
 #include "backend/views.h"
+#include "base/checksum.h"
 #include "base/error.h"
 #include "base/system.h"
 #include "measure/stand_in_weights.h"
-#include "storage/checksum.h"
 #include "storage/memory_drives.h"
 #include "storage/packs/pack_file.h"
 #include "storage/placement/extent_grid.h"

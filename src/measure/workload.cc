@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "base/checksum.h"
 #include "base/random.h"
 #include "measure/route_generator.h"
 #include "measure/route_table.h"
-#include "storage/checksum.h"
 
 namespace millrace {
 namespace {

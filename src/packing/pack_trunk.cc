@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "base/checksum.h"
 #include "checkpoint/model_folder.h"
 #include "packing/matrix_converter.h"
 #include "packing/pack_writer.h"
-#include "storage/checksum.h"
 #include "storage/packs/pack_search.h"
 #include "storage/placement/locks.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "storage/checksum.h"
+#include "base/checksum.h"
 #include "storage/placement/extent_io.h"
 
 namespace millrace {
@@ -26,15 +26,10 @@ PackWriter::PackWriter(const PackSlot& slot, std::span<const PartTarget> targets
   for (const PartTarget& target : targets) parts_.push_back({target.folder / slot.file_name, target.share});
 }
 
-PackWriter::~PackWriter() {
-  std::error_code ignored;
-  for (const Part& part : parts_) std::filesystem::remove(partial_path(part.path), ignored);
-}
-
-const File& PackWriter::file_of(Part& part) {
+PendingFile& PackWriter::file_of(Part& part) {
   if (!part.file) {
     disk_.create_folder(part.path.parent_path());
-    part.file = disk_.create(partial_path(part.path));
+    part.file = std::make_unique<PendingFile>(disk_, part.path);
   }
   return *part.file;
 }
@@ -57,7 +52,7 @@ void PackWriter::write_block() {
   const auto halfway_time = [&](const Part& part) { return ratio(part.data_bytes + block_.size() / 2, part.share); };
   const auto part = std::min_element(parts_.begin(), parts_.end(),
                                      [&](const Part& a, const Part& b) { return halfway_time(a) < halfway_time(b); });
-  disk_.write(file_of(*part), index_.data_offset + part->data_bytes, block_);
+  file_of(*part).write(index_.data_offset + part->data_bytes, block_);
   part->data_bytes += block_.size();
   index_.blocks.push_back({static_cast<uint8_t>(part - parts_.begin()), checksum});
   block_.clear();
@@ -80,14 +75,14 @@ void PackWriter::end_matrix(PackIndex::Entry entry, bool keeps_bytes) {
 
 PackIndex PackWriter::finish() {
   for (uint32_t number = 0; number < parts_.size(); ++number) {
-    const File& file = file_of(parts_[number]);
+    const File& file = file_of(parts_[number]).file();
     disk_.write(file, 0, bytes_of(encode_pack_index(index_, number)));
     disk_.resize(file, index_.data_offset + parts_[number].data_bytes);
     disk_.sync(file);
     if (!reads_back_as(file.path(), index_, number))
       fail("{} reads back wrong after writing; check the drive and its cable", quote_path(file.path()));
   }
-  for (const Part& part : parts_) disk_.rename(partial_path(part.path), part.path);
+  for (const Part& part : parts_) part.file->publish();
   return index_;
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 
+#include <memory>
 #include "packing/part_targets.h"
 
 namespace millrace {
@@ -12,10 +12,6 @@ class PackWriter {
  public:
   PackWriter(const PackSlot& slot, std::span<const PartTarget> targets, uint64_t drives_key, uint32_t block_bytes,
              DiskAccess& disk);
-  PackWriter(const PackWriter&) = delete;
-  PackWriter& operator=(const PackWriter&) = delete;
-  // Deletes an unfinished pack.
-  ~PackWriter();
 
   void append(std::span<const std::byte> bytes);
   // Ends a matrix with all that was appended since the last one, or with none of it.
@@ -26,12 +22,12 @@ class PackWriter {
   struct Part {
     std::filesystem::path path;
     double share = 0;
-    std::optional<File> file;
+    std::unique_ptr<PendingFile> file;
     uint64_t data_bytes = 0;
     uint64_t kept_bytes = 0;  // Those of ended matrices.
   };
 
-  const File& file_of(Part& part);
+  PendingFile& file_of(Part& part);
   void write_block();
 
   DiskAccess& disk_;

@@ -10,7 +10,7 @@
 #include <cerrno>
 #include <utility>
 
-#include "storage/checksum.h"
+#include "base/checksum.h"
 
 namespace millrace {
 namespace {

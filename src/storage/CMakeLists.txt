@@ -1,10 +1,7 @@
-pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
-
 millrace_layer(storage
   SOURCES
     buffer_pool.cc
     cache_policy.cc
-    checksum.cc
     drive.cc
     drive_meter.cc
     emulated_drive.cc
@@ -23,20 +20,11 @@ millrace_layer(storage
     stored_model.cc
     tile_reader.cc
     usage_counts.cc
-  USES checkpoint hub
-  LIBRARIES PkgConfig::XXHASH)
-
-# xxHash's macros would reach the other files.
-set_source_files_properties(checksum.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  USES checkpoint hub)
 
 add_subdirectory(downloads)
 add_subdirectory(packs)
 add_subdirectory(placement)
-
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(millrace_storage PRIVATE checksum_avx2.cc)
-  set_source_files_properties(checksum_avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-O3")
-endif()
 
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   pkg_check_modules(URING REQUIRED IMPORTED_TARGET liburing)

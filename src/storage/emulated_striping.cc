@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/checksum.h"
 #include "base/error.h"
-#include "storage/checksum.h"
 #include "storage/placement/extent_io.h"
 #include "storage/placement/planner.h"
 

@@ -1,9 +1,9 @@
 // The dispatcher's handling of reads that end well, end badly, or do not end.
 #include <algorithm>
 
+#include "base/checksum.h"
 #include "base/error.h"
 #include "base/stopwatch.h"
-#include "storage/checksum.h"
 #include "storage/read_dispatcher.h"
 #include "storage/scale_codec.h"
 

@@ -5,12 +5,12 @@
 #include <optional>
 #include <string>
 
+#include "base/checksum.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/file_lock.h"
 #include "base/system.h"
 #include "checkpoint/model_folder.h"
-#include "storage/checksum.h"
 #include "storage/packs/pack_file.h"
 
 namespace millrace {
@@ -128,12 +128,12 @@ UsageCounts load_usage_counts(const std::filesystem::path& path, const ModelConf
   return counts;
 }
 
-void add_usage_counts(const std::filesystem::path& path, const UsageCounts& this_run) {
-  if (path.has_parent_path()) create_folder(path.parent_path());
+void add_usage_counts(const std::filesystem::path& path, const UsageCounts& this_run, DiskAccess& disk) {
+  if (path.has_parent_path()) disk.create_folder(path.parent_path());
   const File lock = lock_beside(path);
   UsageCounts sum = this_run;
   add_stored(path, sum);
-  replace_file(path, encode(sum));
+  disk.replace(path, encode(sum));
 }
 
 std::filesystem::path default_usage_path(const ModelConfig& config, const Catalogue& catalogue) {

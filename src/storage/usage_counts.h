@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <vector>
 
+#include "base/disk_access.h"
 #include "base/progress.h"
 #include "checkpoint/catalogue.h"
 #include "checkpoint/config.h"
@@ -39,7 +40,7 @@ UsageCounts load_usage_counts(const std::filesystem::path& path, const ModelConf
 
 // Adds to what is stored; runs that do so at once lose nothing. A file that is damaged or of another shape starts over.
 // One that is unreadable or of a later version is left as it is, with an Error.
-void add_usage_counts(const std::filesystem::path& path, const UsageCounts& this_run);
+void add_usage_counts(const std::filesystem::path& path, const UsageCounts& this_run, DiskAccess& disk = system_disk());
 
 // In the user's state folder. It depends on the model's sizes and its shards' names and sizes, not on where they lie.
 std::filesystem::path default_usage_path(const ModelConfig& config, const Catalogue& catalogue);

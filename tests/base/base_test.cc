@@ -61,7 +61,7 @@ TEST(File, NamesTheCauseOfAFailure) {
   const TemporaryFolder folder;
   EXPECT_THAT(error_of([&] { File::open(folder / "absent"); }), AllOf(HasSubstr("absent"), HasSubstr("No such file")));
   EXPECT_THAT(error_of([&] { File::open(folder.path()); }), HasSubstr("not a regular file"));
-  replace_file(folder / "short", "abc");
+  write_bytes(folder / "short", "abc");
   std::array<std::byte, 4> bytes{};
   EXPECT_THAT(error_of([&] { File::open(folder / "short").read_at(0, bytes); }), HasSubstr("ends early, at byte 3"));
   if (std::filesystem::exists("/dev/full")) {

@@ -1,13 +1,13 @@
 // The parsers of stored files. Checksums are made to fit, so that the fuzzer gets past them.
 #include <cstring>
 
+#include "base/checksum.h"
 #include "checkpoint/origin.h"
 #include "checkpoint/safetensors.h"
 #include "draft/dspark_config.h"
 #include "draft/qwen_config.h"
 #include "draft/qwen_tokenizer.h"
 #include "prefixes/blob_folder.h"
-#include "storage/checksum.h"
 #include "storage/packs/pack_file.h"
 #include "storage/placement/manifest.h"
 #include "storage/scale_codec.h"

@@ -4,11 +4,11 @@
 
 #include <set>
 
+#include "base/checksum.h"
 #include "checkpoint/synth_weights.h"
 #include "measure/route_generator.h"
 #include "measure/route_table.h"
 #include "measure/workload.h"
-#include "storage/checksum.h"
 #include "support/checkpoints.h"
 #include "support/files.h"
 

@@ -1,9 +1,9 @@
 #include <cstring>
 
+#include "base/checksum.h"
 #include "checkpoint/model_folder.h"
 #include "checkpoint/shard_folder.h"
 #include "placement/rig.h"
-#include "storage/checksum.h"
 #include "storage/emulated_striping.h"
 #include "storage/placement/drive_folder.h"
 #include "storage/placement/planner.h"

@@ -5,10 +5,10 @@
 
 #include <cstring>
 
+#include "base/checksum.h"
 #include "checkpoint/model_folder.h"
 #include "checkpoint/shard_folder.h"
 #include "checkpoint/synth.h"
-#include "storage/checksum.h"
 #include "storage/placement/drive_folder.h"
 
 namespace millrace {
@@ -99,9 +99,9 @@ File FaultyDisk::open_for_update(const Path& path) {
   return DiskAccess::open_for_update(path);
 }
 
-void FaultyDisk::rename(const Path& from, const Path& to) {
+void FaultyDisk::rename_unsynced(const Path& from, const Path& to) {
   before_change(false);
-  DiskAccess::rename(from, to);
+  DiskAccess::rename_unsynced(from, to);
   unsynced_[to] = std::exchange(unsynced_[from], {});
 }
 

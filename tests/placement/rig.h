@@ -36,7 +36,7 @@ class FaultyDisk final : public DiskAccess {
   void create_folder(const Path& path) override;
   File create(const Path& path) override;
   File open_for_update(const Path& path) override;
-  void rename(const Path& from, const Path& to) override;
+  void rename_unsynced(const Path& from, const Path& to) override;
   void remove(const Path& path) override;
   void write(const File& file, uint64_t offset, std::span<const std::byte> bytes) override;
   void sync(const File& file) override;

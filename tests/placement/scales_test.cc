@@ -1,6 +1,6 @@
+#include "base/checksum.h"
 #include "checkpoint/model_folder.h"
 #include "placement/rig.h"
-#include "storage/checksum.h"
 #include "storage/emulated_striping.h"
 #include "storage/placement/compaction.h"
 #include "storage/placement/drive_folder.h"

@@ -1,7 +1,7 @@
 #include <future>
 
+#include "base/checksum.h"
 #include "rig.h"
-#include "storage/checksum.h"
 #include "storage/drive_meter.h"
 #include "storage/emulated_drive.h"
 

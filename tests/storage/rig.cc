@@ -1,7 +1,7 @@
 #include "rig.h"
 
+#include "base/checksum.h"
 #include "base/random.h"
-#include "storage/checksum.h"
 
 namespace millrace {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "storage/checksum.h"
+#include "base/checksum.h"
 
 namespace millrace {
 

@@ -6,12 +6,12 @@
 #include <atomic>
 #include <chrono>
 
+#include "base/checksum.h"
 #include "base/error.h"
 #include "base/host_memory.h"
+#include "base/record.h"
 #include "base/units.h"
 #include "checkpoint/model_folder.h"
-#include "storage/checksum.h"
-#include "storage/placement/record.h"
 
 namespace millrace {
 namespace {
@@ -31,8 +31,8 @@ std::string file_name_of(ExpertId id) { return fmt::format("L{}-E{}.expert", id.
 }  // namespace
 
 KeptExperts::KeptExperts(const fs::path& model_root, const Catalogue& catalogue, const Origin& origin,
-                         std::optional<uint64_t> limit_bytes)
-    : root_(model_root), limit_bytes_(limit_bytes), layer_identities_(catalogue.experts.size()) {
+                         std::optional<uint64_t> limit_bytes, DiskAccess& disk)
+    : disk_(disk), root_(model_root), limit_bytes_(limit_bytes), layer_identities_(catalogue.experts.size()) {
   const fs::path folder = root_ / kKeptExpertsName;
   const std::vector<std::string> names = is_absent(folder) ? std::vector<std::string>() : list_folder(folder);
   for (uint32_t layer = 0; layer < catalogue.experts.size(); ++layer) {
@@ -127,35 +127,25 @@ void KeptExperts::keep(ExpertId id, std::span<const std::byte> bytes) {
   std::string first_page = std::move(record).seal();
   first_page.resize(kPageBytes);
 
-  static std::atomic<uint64_t> writes = 0;
   const fs::path incoming = root_ / kKeptExpertsName / kIncomingName;
-  const fs::path partial = incoming / fmt::format("{}-{}.partial", ::getpid(), writes++);
   {
     const std::lock_guard lock(mutex_);
     if (allowed_bytes() < file_bytes_) return;
   }
-  create_folder(incoming);
+  if (is_absent(incoming)) disk_.create_folder(incoming);
   for (const std::string& name : list_folder(incoming)) {
     std::error_code error;
     const auto written = fs::last_write_time(incoming / name, error);
     if (!error && written < fs::file_time_type::clock::now() - kAbandonedAge) fs::remove(incoming / name, error);
   }
-  try {
-    // Not synced: after a power cut the checksum tells, and the expert is fetched again.
-    const File file = File::create(partial);
-    file.append(bytes_of(first_page));
-    file.append(bytes);
-    file.drop_cached(0, 0);
-  } catch (const Error&) {
-    ::unlink(partial.c_str());
-    throw;
-  }
+  PendingFile pending(disk_, path_of(id), unique_partial_path(incoming / file_name_of(id)));
+  pending.write(0, bytes_of(first_page));
+  pending.write(kPageBytes, bytes);
+
   const std::lock_guard lock(mutex_);
   last_uses_.erase(id);
   make_room();
-  if (::rename(partial.c_str(), path_of(id).c_str()) != 0) {
-    fail("cannot write {}: {}; check the drive and its permissions", quote_path(path_of(id)), describe_errno(errno));
-  }
+  pending.publish_unsynced();
   last_uses_[id] = fs::file_time_type::clock::now();
 }
 
@@ -168,7 +158,7 @@ void KeptExperts::remove_folder_if_empty() {
 
 void KeptExperts::remove(ExpertId id) {
   const std::lock_guard lock(mutex_);
-  ::unlink(path_of(id).c_str());
+  disk_.remove(path_of(id));
   last_uses_.erase(id);
 }
 

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "base/disk_access.h"
 #include "checkpoint/catalogue.h"
 #include "checkpoint/origin.h"
 
@@ -27,7 +28,7 @@ class KeptExperts {
  public:
   // Without a limit it grows while its file system has room to spare. Opening writes nothing.
   KeptExperts(const std::filesystem::path& model_root, const Catalogue& catalogue, const Origin& origin,
-              std::optional<uint64_t> limit_bytes = std::nullopt);
+              std::optional<uint64_t> limit_bytes = std::nullopt, DiskAccess& disk = system_disk());
 
   bool has(ExpertId id) const;
   std::vector<ExpertId> list() const;
@@ -50,6 +51,7 @@ class KeptExperts {
   uint64_t allowed_bytes() const;
   void make_room();
 
+  DiskAccess& disk_;
   std::filesystem::path root_;
   std::optional<uint64_t> limit_bytes_;
   uint64_t file_bytes_ = 0;

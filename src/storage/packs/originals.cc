@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
+#include "base/checksum.h"
 #include "base/error.h"
 #include "base/platform.h"
-#include "storage/checksum.h"
 #include "storage/placement/extent_io.h"
 
 namespace millrace {

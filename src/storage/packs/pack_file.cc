@@ -4,9 +4,9 @@
 
 #include "base/error.h"
 #include "base/host_memory.h"
+#include "base/record.h"
 #include "checkpoint/model_folder.h"
 #include "storage/placement/drive_set.h"
-#include "storage/placement/record.h"
 #include "storage/weight_map.h"
 
 namespace millrace {

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "base/disk_access.h"
 #include "checkpoint/catalogue.h"
-#include "storage/placement/disk_access.h"
 
 // A pack holds one layer's matrices, or the head, in another form than the shipped one. It is one file, or a part on
 // each of several drives. Every part begins with the whole index, so nothing else has to know where the parts are.

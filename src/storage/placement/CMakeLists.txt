@@ -2,7 +2,6 @@ target_sources(millrace_storage PRIVATE
   checksum_table.cc
   compaction.cc
   copier.cc
-  disk_access.cc
   drive_choice.cc
   drive_folder.cc
   drive_space.cc
@@ -15,7 +14,6 @@ target_sources(millrace_storage PRIVATE
   place.cc
   placement_files.cc
   planner.cc
-  record.cc
   reservation.cc
   restore.cc
   scale_survey.cc

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
+#include "base/checksum.h"
 #include "base/error.h"
+#include "base/record.h"
 #include "checkpoint/model_folder.h"
 #include "checkpoint/safetensors.h"
-#include "storage/checksum.h"
 #include "storage/placement/extent_io.h"
-#include "storage/placement/record.h"
 
 namespace millrace {
 namespace {

@@ -7,8 +7,8 @@
 
 #include "base/error.h"
 #include "base/platform.h"
+#include "base/record.h"
 #include "checkpoint/model_folder.h"
-#include "storage/placement/record.h"
 
 namespace millrace {
 namespace {
@@ -96,14 +96,6 @@ void check_up_to_date(const Manifest& manifest, const fs::path& root, const fs::
   }
   fail("{} is out of date: its drives were rearranged through another copy of this folder; replace it with {}",
        quote_path(root / kManifestName), quote_path(spare));
-}
-
-uint64_t device_of(const fs::path& path) {
-  struct stat status {};
-  if (::stat(path.c_str(), &status) != 0) {
-    fail("cannot inspect {}: {}; check the path", quote_path(path), describe_errno(errno));
-  }
-  return static_cast<uint64_t>(status.st_dev);
 }
 
 }  // namespace millrace

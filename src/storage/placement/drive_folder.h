@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "base/disk_access.h"
 #include "storage/placement/manifest.h"
 
 // A placement's folder on a drive, and finding it again. A drive's path is the folder that the user named.
@@ -35,8 +36,5 @@ std::vector<std::optional<std::filesystem::path>> find_drives(
 // Fails if the drive's spare manifest is newer than that of `root`, whose homes may then hold other bytes.
 void check_up_to_date(const Manifest& manifest, const std::filesystem::path& root,
                       const std::filesystem::path& drive_path);
-
-// Tells file systems apart. It follows links.
-uint64_t device_of(const std::filesystem::path& path);
 
 }  // namespace millrace

@@ -3,7 +3,7 @@
 #include <map>
 #include <vector>
 
-#include "storage/placement/disk_access.h"
+#include "base/disk_access.h"
 #include "storage/placement/manifest.h"
 
 namespace millrace {

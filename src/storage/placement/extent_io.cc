@@ -1,7 +1,7 @@
 #include "storage/placement/extent_io.h"
 
+#include "base/checksum.h"
 #include "base/error.h"
-#include "storage/checksum.h"
 #include "storage/scale_codec.h"
 #include "storage/weight_map.h"
 

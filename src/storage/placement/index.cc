@@ -1,6 +1,6 @@
+#include "base/checksum.h"
 #include "base/error.h"
 #include "checkpoint/model_folder.h"
-#include "storage/checksum.h"
 #include "storage/placement/locks.h"
 #include "storage/placement/manifest.h"
 #include "storage/placement/place.h"

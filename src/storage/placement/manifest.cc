@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/record.h"
 #include "checkpoint/model_folder.h"
-#include "storage/placement/record.h"
 #include "storage/weight_map.h"
 
 namespace millrace {

@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
+#include "base/disk_access.h"
 #include "base/progress.h"
-#include "storage/placement/disk_access.h"
 #include "storage/placement/extent_io.h"
 
 // The commands that change a model's folder. After a kill or a failure at any moment the model still runs, and the

@@ -3,9 +3,9 @@
 #include <array>
 #include <random>
 
+#include "base/checksum.h"
 #include "base/error.h"
 #include "checkpoint/model_folder.h"
-#include "storage/checksum.h"
 #include "storage/packs/pack_file.h"
 #include "storage/placement/drive_folder.h"
 #include "storage/placement/extent_io.h"

@@ -3,7 +3,7 @@
 #include <optional>
 #include <set>
 
-#include "storage/placement/disk_access.h"
+#include "base/disk_access.h"
 #include "storage/placement/manifest.h"
 #include "storage/scale_codec.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "storage/placement/record.h"
+#include "base/record.h"
 
 namespace millrace {
 namespace {

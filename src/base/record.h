@@ -9,7 +9,7 @@
 
 #include "base/file.h"
 
-// The frame that placement's files share: a name, a version, little-endian fields, and a checksum of all that.
+// The frame that Millrace's binary files share: a name, a version, little-endian fields, and a checksum of all that.
 namespace millrace {
 
 static_assert(std::endian::native == std::endian::little);

@@ -1,4 +1,4 @@
-#include "storage/placement/disk_access.h"
+#include "base/disk_access.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -7,10 +7,10 @@
 #include <algorithm>
 #include <cerrno>
 
+#include <atomic>
 #include "base/error.h"
 #include "base/platform.h"
 #include "base/units.h"
-#include "storage/placement/drive_folder.h"
 
 namespace millrace {
 namespace {
@@ -61,7 +61,20 @@ void DiskAccess::create_folder(const fs::path& path) {
   sync_folder_of(path);
 }
 
-File DiskAccess::create(const fs::path& path) { return File::create(path); }
+File DiskAccess::create(const fs::path& path) {
+  ::unlink(path.c_str());
+  return File::create(path);
+}
+
+File DiskAccess::create_private(const fs::path& path) {
+  ::unlink(path.c_str());
+  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR);
+  if (descriptor < 0) check({errno, std::generic_category()}, "create", path);
+  ::close(descriptor);
+  return open_for_writing(path);
+}
+
+File DiskAccess::open_for_writing(const fs::path& path) { return File::open_for_writing(path); }
 
 File DiskAccess::open_for_update(const fs::path& path) {
   File file = File::open_for_update(path);
@@ -70,10 +83,14 @@ File DiskAccess::open_for_update(const fs::path& path) {
 }
 
 void DiskAccess::rename(const fs::path& from, const fs::path& to) {
+  rename_unsynced(from, to);
+  sync_folder_of(to);
+}
+
+void DiskAccess::rename_unsynced(const fs::path& from, const fs::path& to) {
   std::error_code error;
   fs::rename(from, to, error);
   check(error, "replace", to);
-  sync_folder_of(to);
 }
 
 void DiskAccess::remove(const fs::path& path) {
@@ -84,8 +101,9 @@ void DiskAccess::remove(const fs::path& path) {
 
 void DiskAccess::write(const File& file, uint64_t offset, std::span<const std::byte> bytes) {
   file.write_at(offset, bytes);
-  // This starts the write-back, so that unwritten pages do not pile up.
-  if (!file.bypasses_cache()) file.drop_cached(offset, bytes.size());
+  // This starts the write-back, so that unwritten pages do not pile up. After a short write it would only cost time.
+  constexpr size_t kLongWriteBytes = 256 * kKiB;
+  if (!file.bypasses_cache() && bytes.size() >= kLongWriteBytes) file.drop_cached(offset, bytes.size());
 }
 
 void DiskAccess::sync(const File& file) {
@@ -106,19 +124,54 @@ bool DiskAccess::punch_hole(const File& file, uint64_t offset, uint64_t size_byt
 }
 
 void DiskAccess::replace(const fs::path& path, std::string_view content) {
-  const fs::path partial = partial_path(path);
-  try {
-    const File file = create(partial);
-    write(file, 0, bytes_of(content));
-    sync(file);
-    if (!reads_back_as(partial, content)) {
-      fail("{} reads back wrong after writing; check the drive and its cable", quote_path(partial));
-    }
-    rename(partial, path);
-  } catch (const Error&) {
-    ::unlink(partial.c_str());
-    throw;
+  PendingFile pending(*this, path);
+  pending.write(0, bytes_of(content));
+  pending.sync();
+  if (!reads_back_as(pending.file().path(), content)) {
+    fail("{} reads back wrong after writing; check the drive and its cable", quote_path(pending.file().path()));
   }
+  pending.publish();
+}
+
+DiskAccess& system_disk() {
+  static DiskAccess disk;
+  return disk;
+}
+
+PendingFile::PendingFile(DiskAccess& disk, fs::path path, fs::path partial, Readers readers)
+    : disk_(disk),
+      path_(std::move(path)),
+      partial_(std::move(partial)),
+      file_(readers == Readers::kOwner ? disk.create_private(partial_) : disk.create(partial_)) {}
+
+PendingFile::~PendingFile() {
+  try {
+    if (!partial_.empty()) disk_.remove(partial_);
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the failure that left it unfinished is the one to tell.
+  }
+}
+
+void PendingFile::publish() {
+  disk_.rename(partial_, path_);
+  partial_.clear();
+}
+
+void PendingFile::publish_unsynced() {
+  disk_.rename_unsynced(partial_, path_);
+  partial_.clear();
+}
+
+fs::path unique_partial_path(const fs::path& path) {
+  static std::atomic<uint64_t> count = 0;
+  return fmt::format("{}.{}-{}.partial", path.native(), ::getpid(), count++);
+}
+
+uint64_t device_of(const fs::path& path) {
+  struct stat status {};
+  if (::stat(path.c_str(), &status) != 0) {
+    fail("cannot inspect {}: {}; check the path", quote_path(path), describe_errno(errno));
+  }
+  return static_cast<uint64_t>(status.st_dev);
 }
 
 fs::path partial_path(const fs::path& path) { return path.native() + ".partial"; }

@@ -1,9 +1,9 @@
-#include "storage/placement/record.h"
+#include "base/record.h"
 
+#include "base/checksum.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/units.h"
-#include "storage/checksum.h"
 
 namespace millrace {
 namespace {
