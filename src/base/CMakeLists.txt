@@ -22,7 +22,7 @@ else()
 endif()
 
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
-target_sources(millrace_base PRIVATE checksum.cc disk_access.cc record.cc)
+target_sources(millrace_base PRIVATE checksum.cc disk_access.cc file_status.cc record.cc)
 target_link_libraries(millrace_base PUBLIC PkgConfig::XXHASH)
 # xxHash's macros would reach the other files.
 set_source_files_properties(checksum.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -9,6 +9,7 @@
 
 #include <atomic>
 #include "base/error.h"
+#include "base/host_memory.h"
 #include "base/platform.h"
 #include "base/units.h"
 
@@ -123,6 +124,17 @@ bool DiskAccess::punch_hole(const File& file, uint64_t offset, uint64_t size_byt
   return platform::punch_hole(file.descriptor(), offset, size_bytes);
 }
 
+bool DiskAccess::can_have_holes(const File& file) {
+  return punch_hole(file, round_up(file.size_bytes(), kPageBytes), kPageBytes);
+}
+
+fs::path DiskAccess::set_aside(const fs::path& path) {
+  fs::path kept = path.native() + ".replaced";
+  for (size_t number = 2; !is_absent(kept); ++number) kept = fmt::format("{}.{}.replaced", path.native(), number);
+  rename(path, kept);
+  return kept;
+}
+
 void DiskAccess::replace(const fs::path& path, std::string_view content) {
   PendingFile pending(*this, path);
   pending.write(0, bytes_of(content));
@@ -159,6 +171,13 @@ void PendingFile::publish() {
 void PendingFile::publish_unsynced() {
   disk_.rename_unsynced(partial_, path_);
   partial_.clear();
+}
+
+void write_cache_file(const fs::path& path, std::string_view content, DiskAccess& disk) {
+  if (is_absent(path.parent_path())) disk.create_folder(path.parent_path());
+  PendingFile pending(disk, path, unique_partial_path(path));
+  pending.write(0, bytes_of(content));
+  pending.publish_unsynced();
 }
 
 fs::path unique_partial_path(const fs::path& path) {

@@ -37,6 +37,12 @@ class DiskAccess {
   // Gives a part of a file back. False if the file system cannot.
   virtual bool punch_hole(const File& file, uint64_t offset, uint64_t size_bytes);
 
+  // Whether its file system has them. One that has none, such as exFAT, zeroes the gap before a write past the last.
+  bool can_have_holes(const File& file);
+
+  // Renames a file to an unused name that ends in ".replaced", and returns that.
+  std::filesystem::path set_aside(const std::filesystem::path& path);
+
   // Durably gives `path` this content, which is read back first. After a kill or a full disk it holds the old content
   // or the new, whole. For one writer at a time.
   void replace(const std::filesystem::path& path, std::string_view content);
@@ -79,6 +85,9 @@ class PendingFile {
   std::filesystem::path partial_;  // Empty once it has its name.
   File file_;
 };
+
+// Writes a file that a checksum guards and that can be made again, and its folder. Several may write it at once.
+void write_cache_file(const std::filesystem::path& path, std::string_view content, DiskAccess& disk = system_disk());
 
 // Tells file systems apart. It follows links.
 uint64_t device_of(const std::filesystem::path& path);

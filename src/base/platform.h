@@ -28,6 +28,7 @@ void reserve_space(int descriptor, uint64_t offset, uint64_t size_bytes);
 bool punch_hole(int descriptor, uint64_t offset, uint64_t size_bytes);
 
 timespec modified_time(const struct stat& status);
+timespec changed_time(const struct stat& status);
 
 // A network file system is left out, since a look at one that hangs would hang too.
 std::vector<std::filesystem::path> local_mount_points();

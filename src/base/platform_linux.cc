@@ -36,6 +36,8 @@ bool punch_hole(int descriptor, uint64_t offset, uint64_t size_bytes) {
 
 timespec modified_time(const struct stat& status) { return status.st_mtim; }
 
+timespec changed_time(const struct stat& status) { return status.st_ctim; }
+
 std::vector<std::filesystem::path> local_mount_points() {
   std::vector<std::filesystem::path> points;
   const auto close_table = [](FILE* table) { ::endmntent(table); };

@@ -52,6 +52,8 @@ bool punch_hole(int descriptor, uint64_t offset, uint64_t size_bytes) {
 
 timespec modified_time(const struct stat& status) { return status.st_mtimespec; }
 
+timespec changed_time(const struct stat& status) { return status.st_ctimespec; }
+
 std::vector<std::filesystem::path> local_mount_points() {
   std::vector<std::filesystem::path> points;
   struct statfs* mounts = nullptr;

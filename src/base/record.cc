@@ -55,6 +55,8 @@ size_t RecordReader::take_count(size_t least_bytes_each) {
   return count;
 }
 
-void RecordReader::fail_damaged() const { fail("{} is damaged; {}", quote_path(path_), format_.remedy); }
+void RecordReader::fail_damaged() const {
+  throw DamagedRecord(fmt::format("{} is damaged; {}", quote_path(path_), format_.remedy));
+}
 
 }  // namespace millrace

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/error.h"
 #include "base/file.h"
 
 // The frame that Millrace's binary files share: a name, a version, little-endian fields, and a checksum of all that.
@@ -18,6 +19,12 @@ struct RecordFormat {
   std::string_view magic;  // 8 bytes.
   uint32_t version = 0;
   std::string_view remedy;  // For a damaged file.
+};
+
+// Unlike a file of a later version, one that is damaged may be replaced.
+class DamagedRecord : public Error {
+ public:
+  using Error::Error;
 };
 
 class RecordWriter {

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/record.h"
 #include "base/units.h"
 #include "checkpoint/model_folder.h"
 
@@ -17,7 +18,8 @@ constexpr const char* kVersionKey = "millrace_origin_version";
 constexpr std::array<std::string_view, 3> kStateNames = {"found", "started", "verified"};
 
 [[noreturn]] void fail_damaged(const std::filesystem::path& path) {
-  fail("{} is damaged; delete it and run millrace setup again, which keeps what is downloaded", quote_path(path));
+  throw DamagedRecord(fmt::format(
+      "{} is damaged; delete it and run millrace setup again, which keeps what is downloaded", quote_path(path)));
 }
 
 OriginFile parse_file(const nlohmann::json& entry, const std::filesystem::path& path) {

@@ -233,4 +233,11 @@ bool SafetensorsFile::stores_elements_of(const StoredTensor& tensor, size_t size
   return element_bits(tensor.dtype) == 8 * size_bytes;
 }
 
+bool is_sound_shard(const std::filesystem::path& path) try {
+  const SafetensorsFile file(File::open(path));
+  return true;
+} catch (const Error&) {
+  return false;
+}
+
 }  // namespace millrace

@@ -60,4 +60,7 @@ class SafetensorsFile {
   uint64_t end_offset_ = 0;
 };
 
+// Whether it is a whole safetensors file, by its header and its size.
+bool is_sound_shard(const std::filesystem::path& path);
+
 }  // namespace millrace

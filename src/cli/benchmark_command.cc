@@ -19,11 +19,11 @@ namespace {
 constexpr uint64_t kMaxTokens = 1'000'000;
 constexpr uint64_t kMaxRepetitions = 1000;
 
-bool all_experts_have_checksums(const StoredModel& model) {
+bool all_experts_are_checked(const StoredModel& model) {
   for (const std::vector<ShardRange>& layer : model.catalogue.experts) {
     for (const ShardRange& expert : layer) {
       for (const Extent& extent : model.map->extents_of(expert)) {
-        if (!extent.checksum) return false;
+        if (!extent.checksum && !extent.witness) return false;
       }
     }
   }
@@ -90,7 +90,7 @@ class BenchmarkCommand final : public Command {
     const std::string model = engine->compute_description();
     const BenchmarkResult result =
         run_benchmark(*engine, benchmark_, {show_step(), byte_progress("computing checksums")});
-    const bool checked = !benchmark_.emulated_bytes_per_second.empty() || all_experts_have_checksums(engine->stored());
+    const bool checked = !benchmark_.emulated_bytes_per_second.empty() || all_experts_are_checked(engine->stored());
     const BenchmarkReport report{
         model, is_synthetic(engine_.model_root), checked, trunk_form(engine->stored().catalogue), benchmark_, result};
     console().print(json_ ? report.json() : report.text());

@@ -6,6 +6,7 @@
 
 #include "checkpoint/model_folder.h"
 #include "cli/reply_printer.h"
+#include "storage/inventory/recovery.h"
 
 namespace millrace {
 
@@ -31,7 +32,7 @@ void BenchmarkPrompt::check(bool full_depth, bool random_prompt, bool generated_
 
 void BenchmarkPrompt::apply(const std::filesystem::path& model_root, BenchmarkOptions& benchmark) {
   if (!prompt_.text && !expects_output()) return;
-  const ModelConfig config = read_config(model_root);
+  const ModelConfig config = read_installed_config(model_root);
   stop_tokens_ = config.stop_tokens;
   if (prompt_.text || expected_text_) {
     const Tokenizer& tokenizer = tokenizer_.emplace(Tokenizer::load(metadata_folder(model_root)));

@@ -15,6 +15,7 @@
 #include "cli/pass_reporter.h"
 #include "cli/prompt_input.h"
 #include "cli/stats_report.h"
+#include "storage/inventory/recovery.h"
 
 namespace millrace {
 namespace {
@@ -70,7 +71,7 @@ class ChatCommand final : public Command {
   void declare(Options& options) override { options_.declare(options); }
 
   int run() override {
-    options_.keep_prefixes_between_commands(read_config(options_.engine.model_root));
+    options_.keep_prefixes_between_commands(read_installed_config(options_.engine.model_root));
     const Tokenizer tokenizer = Tokenizer::load(metadata_folder(options_.engine.model_root));
     options_.engine.drafts.has_raw_text = false;
     // Before the model loads, since text may be pasted meanwhile.

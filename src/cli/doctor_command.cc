@@ -44,7 +44,7 @@ class DoctorCommand final : public Command {
     request_.notice = note_on_console;
     Findings findings(json_ ? nullptr : print_finding);
     check_runtime(findings);
-    if (!runtime_only_) check_installation(request_, findings, interruption());
+    if (!runtime_only_) check_installation(request_, findings, system_disk(), interruption());
     console().clear_status();
     if (json_) {
       nlohmann::ordered_json result = {{"ok", !findings.has_problem()}};

@@ -45,10 +45,13 @@ DriveRequest parse_drive(const std::string& text) {
 
 }  // namespace
 
-void declare_drives(Options& options, std::vector<DriveRequest>& drives) {
+void declare_drives(Options& options, std::vector<DriveRequest>& drives, std::vector<std::filesystem::path>& replaced) {
   options.option(
       "--drive", "PATH[=RATE]", "A folder on a drive, and its GB/s (default: measured). Give every drive to be used",
       [&drives](const std::string& text) { drives.push_back(parse_drive(text)); }, Options::Count::kRepeated);
+  options.option(
+      "--replace-drive", "PATH", "The drive that was at PATH is gone for good, and what is there now takes its place",
+      [&replaced](const std::string& text) { replaced.push_back(parse_drive(text).path); }, Options::Count::kRepeated);
 }
 
 double measure_new_drive(const std::filesystem::path& folder) {

@@ -15,7 +15,7 @@ class IndexCommand final : public Command {
     const InterruptScope interrupts;
     DiskAccess disk;
     const uint64_t read_bytes = index_shards(model_root_, disk, byte_progress("indexing"), note_on_console);
-    console().note(read_bytes > 0 ? fmt::format("indexed {}; reads of {} are checked from now on",
+    console().note(read_bytes > 0 ? fmt::format("indexed {}; reads of {} are checked against its table from now on",
                                                 format_bytes(read_bytes), quote_path(model_root_))
                                   : fmt::format("{} has all its checksums already", quote_path(model_root_)));
     return 0;

@@ -38,7 +38,7 @@ class PlaceCommand final : public Command {
  public:
   void declare(Options& options) override {
     declare_model_root(options, request_.model_root);
-    declare_drives(options, request_.drives);
+    declare_drives(options, request_.drives, request_.replaced_drives);
     options.option("--copies", "N", "Copies of each weight, such as 2 or 1.3, or max (default: as before, or 1)",
                    [this](const std::string& text) { request_.copies = parse_copies(text); });
     options.flag("--move", request_.move, "Remove each shard once all of it is placed and verified");
@@ -48,7 +48,8 @@ class PlaceCommand final : public Command {
 
   void check() const override {
     if (!restore_ && request_.drives.empty()) fail("--drive is required");
-    if (restore_ && (!request_.drives.empty() || request_.copies || request_.move || request_.dry_run)) {
+    if (restore_ && (!request_.drives.empty() || !request_.replaced_drives.empty() || request_.copies ||
+                     request_.move || request_.dry_run)) {
       fail("--restore goes with no option but --model-root");
     }
   }

@@ -82,7 +82,8 @@ class PlanCommand final : public Command {
     model_.config = is_released ? released_config() : read_config(root);
     try {
       if (!is_released)
-        model_ = open_stored_model(root, {}, note_on_console, engine_.spine, interruption(), byte_progress("checking"));
+        model_ = open_stored_model(
+            root, {{}, note_on_console, engine_.spine, OpenFor::kLook, &interruption(), byte_progress("checking")});
     } catch (const Error& error) {
       note_on_console(fmt::format("planning from config.json alone: {}", error.what()));
     }

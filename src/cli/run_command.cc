@@ -10,6 +10,7 @@
 #include "cli/pass_reporter.h"
 #include "cli/prompt_input.h"
 #include "cli/stats_report.h"
+#include "storage/inventory/recovery.h"
 #include "storage/packs/packed_model.h"
 
 namespace millrace {
@@ -48,7 +49,7 @@ class RunCommand final : public Command {
 
   int run() override {
     // All that can be refused comes before the trunk, which takes a while to load.
-    const ModelConfig config = read_config(options_.engine.model_root);
+    const ModelConfig config = read_installed_config(options_.engine.model_root);
     const std::optional<Tokenizer> loaded = load_tokenizer();
     const Tokenizer* tokenizer = loaded ? &*loaded : nullptr;
     ChatRequest chat = options_.new_chat();

@@ -10,6 +10,7 @@
 #include "cli/interrupt.h"
 #include "server/request_reader.h"
 #include "server/routes.h"
+#include "storage/inventory/recovery.h"
 
 namespace millrace {
 namespace {
@@ -80,7 +81,7 @@ class ServeCommand final : public Command {
     HttpServer http(http_);
     if (!http.is_on_loopback() && access_.api_key.empty() && !allows_no_key_)
       fail("other machines could reach {}, and there is no key; give --api-key, or --allow-no-key", quote(http_.host));
-    const ModelConfig config = read_config(options_.engine.model_root);
+    const ModelConfig config = read_installed_config(options_.engine.model_root);
     const Tokenizer tokenizer = Tokenizer::load(metadata_folder(options_.engine.model_root));
     options_.keep_prefixes();
     options_.engine.serves_requests = true;

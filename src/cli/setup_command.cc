@@ -41,7 +41,7 @@ class SetupCommand final : public Command {
     if (request_.installs_model) {
       options.flag("--full", full_, "Download all weights (the default, if there is room)");
       options.flag("--stream", stream_, "Download the trunk, and fetch experts as they are needed");
-      declare_drives(options, request_.drives);
+      declare_drives(options, request_.drives, request_.replaced_drives);
       declare_disk_cache(options, request_.disk_cache_bytes);
       options.flag("--include-qwen", includes_qwen_, "Install the Qwen3 drafters too");
       options.flag("--no-dspark", omits_dspark_, "Leave out the DSpark drafter");

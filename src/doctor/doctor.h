@@ -21,6 +21,7 @@ struct DoctorRequest {
 };
 
 // Every installed part.
-void check_installation(const DoctorRequest& request, Findings& findings, const Cancellation& cancellation);
+void check_installation(const DoctorRequest& request, Findings& findings, DiskAccess& disk,
+                        const Cancellation& cancellation);
 
 }  // namespace millrace

@@ -3,7 +3,7 @@
 #include "doctor/doctor.h"
 #include "storage/stored_model.h"
 
-// Reading every copy of every weight against its extents' checksums, and refilling those that fail.
+// Reading every copy of every weight against its extents' checksums.
 namespace millrace {
 
 struct DamagedCopy {
@@ -23,9 +23,7 @@ struct ExtentAudit {
 
 ExtentAudit audit_ranges(const StoredModel& model, std::span<const ShardRange> ranges, const ByteProgress& progress);
 
-// Writes good bytes over each copy: from another home, from the shard, or from the Hub. Bytes that fail the checksum
-// are never written.
-void refill(const DoctorRequest& request, const StoredModel& model, std::span<const DamagedCopy> damage,
-            const Cancellation& cancellation);
+// For an extent with a checksum. It leaves the bytes in `buffer`.
+bool is_sound(const Extent& extent, const Home& home, const HostMemory& buffer);
 
 }  // namespace millrace

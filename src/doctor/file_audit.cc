@@ -3,7 +3,9 @@
 #include "base/error.h"
 #include "checkpoint/deltafin.h"
 #include "checkpoint/model_folder.h"
+#include "checkpoint/safetensors.h"
 #include "install/folder_setup.h"
+#include "storage/inventory/difference.h"
 #include "storage/placement/locks.h"
 
 namespace millrace {
@@ -47,17 +49,17 @@ std::vector<FileFault> audit_files(const DoctorRequest& request, const fs::path&
   return faults;
 }
 
-void distrust_files(const fs::path& folder, Origin origin, std::span<const FileFault> faults) {
+void distrust_files(const fs::path& folder, Origin origin, std::span<const FileFault> faults, DiskAccess& disk) {
   const File lock = lock_for_writing(folder);
   for (OriginFile& file : origin.files) {
     for (const FileFault& fault : faults) {
       if (fault.name == file.name) file.state = std::min(file.state, OriginFile::State::kStarted);
     }
   }
-  DiskAccess().replace(folder / kOriginName, encode_origin(origin));
+  disk.replace(folder / kOriginName, encode_origin(origin));
 }
 
-std::vector<std::string> mend_headers(const DoctorRequest& request, const Origin& origin,
+std::vector<std::string> mend_headers(const DoctorRequest& request, const Origin& origin, DiskAccess& disk,
                                       const Cancellation& cancellation) {
   const fs::path& root = request.model_root;
   std::vector<std::string> mended;
@@ -71,11 +73,13 @@ std::vector<std::string> mend_headers(const DoctorRequest& request, const Origin
     const std::string header = fetch_header(repository, remote_file(shard), cancellation);
     std::string own(header.size(), '\0');
     File::open(root / shard.name).read_at(0, std::as_writable_bytes(std::span(own)));
+    // One that makes sense and differs by more than a few bytes is another checkpoint's.
+    if (!find_difference(0, bytes_of(own), bytes_of(header)).is_slight() && is_sound_shard(root / shard.name)) continue;
     // No digest covers a header alone, so the Hub has to give it twice.
     if (own == header || fetch_header(repository, remote_file(shard), cancellation) != header) continue;
-    const File file = File::open_for_writing(root / shard.name);
-    file.write_at(0, bytes_of(header));
-    DiskAccess().sync(file);
+    const File file = disk.open_for_writing(root / shard.name);
+    disk.write(file, 0, bytes_of(header));
+    disk.sync(file);
     mended.push_back(shard.name);
   }
   return mended;

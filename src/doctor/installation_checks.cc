@@ -4,12 +4,16 @@
 #include "base/error.h"
 #include "doctor/extent_audit.h"
 #include "doctor/file_audit.h"
+#include "doctor/refill.h"
 #include "engine/memory_plan.h"
 #include "install/setup.h"
 #include "packing/pack_trunk.h"
 #include "storage/downloads/downloading_map.h"
+#include "storage/inventory/learned_checksums.h"
+#include "storage/inventory/recovery.h"
 #include "storage/packs/pack_file.h"
 #include "storage/packs/packed_model.h"
+#include "storage/placement/drive_choice.h"
 #include "text/tokenizer.h"
 
 namespace millrace {
@@ -23,10 +27,11 @@ bool is_verified(const OriginFile& file) { return file.state == OriginFile::Stat
 
 class Examination {
  public:
-  Examination(const DoctorRequest& request, Findings& findings, const Cancellation& cancellation)
-      : request_(request), root_(request.model_root), findings_(findings), cancellation_(cancellation) {}
+  Examination(const DoctorRequest& request, Findings& findings, DiskAccess& disk, const Cancellation& cancellation)
+      : request_(request), root_(request.model_root), findings_(findings), cancellation_(cancellation), disk_(disk) {}
 
   void run() {
+    if (request_.repairs) findings_.attempt("files", [&] { put_back_spares(); });
     findings_.attempt("files", [&] { check_small_files(); });
     if (request_.repairs) findings_.attempt("weights", [&] { restore_what_is_missing(); });
     std::optional<StoredModel> model;
@@ -62,7 +67,7 @@ class Examination {
   void settle(const std::string& subject, const Origin& origin, std::span<const FileFault> faults,
               std::optional<DraftModel> drafter = std::nullopt) {
     if (request_.repairs && !faults.empty()) {
-      distrust_files(drafter ? drafter_folder(root_, *drafter) : root_, origin, faults);
+      distrust_files(drafter ? drafter_folder(root_, *drafter) : root_, origin, faults, disk_);
       set_up_again(drafter);
     }
     for (const FileFault& fault : faults) {
@@ -73,7 +78,12 @@ class Examination {
     }
   }
 
+  void put_back_spares() {
+    for (const std::string& line : recover_lost_files(root_, {}, disk_)) findings_.repaired("files", line);
+  }
+
   void check_small_files() {
+    was_full_ = !ShardFolder(root_).may_be_partial();
     const std::optional<Origin> origin = read_origin(root_);
     if (!origin) return;
     was_full_ = std::all_of(origin->files.begin(), origin->files.end(), is_verified);
@@ -83,33 +93,64 @@ class Examination {
     settle("files", *origin, faults);
   }
 
-  // Whether it opens, with all that it was set up with and with nothing to remark.
+  // Whether it opens with all that it was set up with, be it from a drive's spare copy.
   bool is_complete() const try {
-    bool has_remark = false;
-    const StoredModel model = open_stored_model(
-        root_, request_.mirrors, [&](const std::string&) { has_remark = true; }, MatrixForm::kShipped);
-    return model.downloads ? !was_full_ : !has_remark || !was_full_;
+    const StoredModel model = open_stored_model(root_, {.spine = MatrixForm::kShipped, .purpose = OpenFor::kLook});
+    const Inventory& inventory = *model.inventory;
+    const bool has_table = inventory.table_fault.empty() && !is_absent(root_ / kChecksumTableName);
+    return !was_full_ || (!model.downloads && (inventory.is_placed || has_table || !inventory.origin));
+  } catch (const Error&) {
+    return false;
+  }
+
+  // Whether a placement lacks bytes that it once had, and that only a download can bring back.
+  bool has_lost_weights() const try {
+    const Inventory inventory = take_inventory(root_, {.compares_shards = false});
+    for (size_t extent = 0; inventory.is_placed && extent < inventory.manifest.grid.size(); ++extent) {
+      if (!inventory.has_copy(extent)) return true;
+    }
+    return false;
   } catch (const Error&) {
     return false;
   }
 
   void restore_what_is_missing() {
-    if (!ShardFolder(root_).may_be_partial() || is_complete()) return;
-    for (const std::string& name : mend_headers(request_, origin_or_release(root_), cancellation_)) {
-      findings_.repaired("weights", fmt::format("the header of {} was damaged", quote_path(root_ / name)));
+    if (is_complete()) return refill_short_drives();
+    if (!ShardFolder(root_).may_be_partial() && !has_lost_weights()) return;
+    if (const std::optional<Origin> origin = read_origin(root_)) {
+      for (const std::string& name : mend_headers(request_, *origin, disk_, cancellation_)) {
+        findings_.repaired("weights", fmt::format("the header of {} was damaged", quote_path(root_ / name)));
+      }
     }
     if (is_complete()) return;
     set_up_again();
     if (is_complete()) findings_.repaired("weights", "what was missing is fetched again");
   }
 
+  void refill_short_drives() {
+    const Inventory inventory = take_inventory(root_, {.compares_shards = false});
+    if (std::ranges::none_of(inventory.drives, [](const Inventory::Drive& drive) { return drive.lost_bytes > 0; }))
+      return;
+    place_model({.model_root = root_,
+                 .drives = drives_as_placed(inventory),
+                 .progress = request_.progress,
+                 .notice = request_.notice},
+                disk_);
+    findings_.repaired("weights", "what a drive had lost is copied from its other homes");
+  }
+
   StoredModel open_weights() {
-    const Notice warn = [&](const std::string& line) {
-      // That a streamed installation lacks experts is as it should be.
-      if (was_full_ || line.find(kMissingExpertsWords) == std::string::npos) findings_.warn("weights", line);
-    };
-    StoredModel model = open_stored_model(root_, request_.mirrors, warn, MatrixForm::kShipped);
+    const Notice warn = [&](const std::string& line) { findings_.warn("weights", line); };
+    StoredModel model = open_stored_model(root_, {request_.mirrors, warn, MatrixForm::kShipped, OpenFor::kAudit,
+                                                  &cancellation_, request_.progress("checking the shards")});
+    const Inventory& inventory = *model.inventory;
+    if (!inventory.is_placed && is_absent(root_ / kChecksumTableName)) {
+      findings_.warn("weights", "there is no checksum table, so damage is noticed only in what was read before; run " +
+                                    command_for("index", root_));
+    }
     const size_t missing = model.downloads ? model.downloads->missing_experts().size() : 0;
+    if (missing > 0 && was_full_)
+      findings_.warn("weights", fmt::format("{} experts are not on disk; {}", missing, kRepair));
     findings_.ok("weights",
                  fmt::format("{} layers in {}{}", model.config.layers(), quote_path(root_),
                              missing > 0 ? fmt::format(", with {} experts to be fetched as needed", missing) : ""));
@@ -158,12 +199,18 @@ class Examination {
       for (const ShardSegment& segment : grid.segments()) ranges.push_back(segment.range);
       ExtentAudit audit = audit_ranges(model, ranges, request_.progress("reading the weights"));
       const bool repairs = request_.repairs && !audit.damage.empty();
-      const bool is_repaired =
-          repairs && findings_.attempt("weights", [&] { refill(request_, model, audit.damage, cancellation_); });
-      report_damage("weights", audit.damage, is_repaired);
       if (audit.damage.empty() && audit.checked_bytes > 0)
         findings_.ok("weights", fmt::format("{} match their checksums", format_bytes(audit.checked_bytes)));
+      const bool is_repaired = repairs && findings_.attempt("weights", [&] {
+        for (const std::string& line : refill(request_, model, audit.damage, disk_, cancellation_))
+          findings_.problem("weights", line);
+      });
+      report_damage("weights", audit.damage, is_repaired);
       is_unchecked = std::move(audit.is_unchecked);
+      if (!model.inventory->origin && LearnedChecksums::is_needed(*model.inventory)) {
+        LearnedChecksums(*model.inventory, {}, {})
+            .compare_digests(request_.progress("comparing with the Hub's checksums"));
+      }
     }
     // The Hub's digest stands in for checksums that are missing, as those of the vision shards are.
     const std::optional<Origin> origin = read_origin(root_);
@@ -263,14 +310,15 @@ class Examination {
   const fs::path& root_;
   Findings& findings_;
   const Cancellation& cancellation_;
-  DiskAccess disk_;
+  DiskAccess& disk_;
   bool was_full_ = false;  // Set-up once verified every file.
 };
 
 }  // namespace
 
-void check_installation(const DoctorRequest& request, Findings& findings, const Cancellation& cancellation) {
-  Examination(request, findings, cancellation).run();
+void check_installation(const DoctorRequest& request, Findings& findings, DiskAccess& disk,
+                        const Cancellation& cancellation) {
+  Examination(request, findings, disk, cancellation).run();
 }
 
 }  // namespace millrace

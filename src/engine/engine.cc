@@ -64,9 +64,10 @@ Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
     : options_(options),
       cancellation_(cancellation),
       backend_(make_backend(options, threads(), cancellation)),
-      stored_(stored ? std::move(*stored)
-                     : open_stored_model(options.model_root, options.mirrors, options.notice, options.spine,
-                                         cancellation, progress, options.downloads)),
+      stored_(stored
+                  ? std::move(*stored)
+                  : open_stored_model(options.model_root, {options.mirrors, options.notice, options.spine,
+                                                           OpenFor::kRun, &cancellation, progress, options.downloads})),
       plan_(plan_for(options, stored_, *backend_)),
       draft_plan_(add_drafts_to(plan_, stored_, options.model_root, options.drafts, options.notice)),
       store_(open_store(stored_.map, drives.empty() ? make_drives(*stored_.map) : std::move(drives))),

@@ -31,7 +31,7 @@ DownloadTarget::Stretch DeltafinTarget::stretch_at(uint64_t offset) const {
   return {shard_.pieces[index].end(), false};
 }
 
-void DeltafinTarget::replay(uint64_t offset, uint64_t end, const ByteSink& sink) const {
+void DeltafinTarget::replay(uint64_t offset, uint64_t end, const ByteSink& sink) {
   if (offset < shard_.header.size()) return sink(bytes_of(shard_.header).subspan(offset, end - offset));
   const size_t index = piece_at(offset);
   const LooseShard::Piece& piece = shard_.pieces[index];

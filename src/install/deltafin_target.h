@@ -14,7 +14,7 @@ class DeltafinTarget final : public DownloadTarget {
   DeltafinTarget(const DeltafinShard& shard, DiskAccess& disk);
 
   Stretch stretch_at(uint64_t offset) const override;
-  void replay(uint64_t offset, uint64_t end, const ByteSink& sink) const override;
+  void replay(uint64_t offset, uint64_t end, const ByteSink& sink) override;
   void write(uint64_t offset, std::span<const std::byte> bytes) override;
   void start_over() override;
   void finish(const Scan& scan) override;

@@ -17,8 +17,11 @@ class DownloadTarget {
 
   // How far the bytes from `offset` are all held, or all missing.
   virtual Stretch stretch_at(uint64_t offset) const = 0;
-  // Gives the sink held bytes, in order.
-  virtual void replay(uint64_t offset, uint64_t end, const ByteSink& sink) const = 0;
+  // Gives the sink held bytes, in order. It stops at any that it finds damaged, which then count as missing.
+  virtual void replay(uint64_t offset, uint64_t end, const ByteSink& sink) = 0;
+  // No digest will cover what it holds, so zeros that a power cut may have left count as damage.
+  virtual void distrust_holes() {}
+
   // Space that it has taken already for missing bytes.
   virtual uint64_t reserved_bytes() const { return 0; }
 

@@ -87,7 +87,8 @@ Transfer FolderSetup::file_transfer(const OriginFile& file, const fs::path& pare
   const bool may_overwrite = file.state != State::kFound;
   return {.file = remote_file(file),
           .end = file.size_bytes,
-          .target = std::make_unique<FileTarget>(parent / file.name, file.size_bytes, may_overwrite, context_.disk),
+          .target = std::make_unique<FileTarget>(parent / file.name, file.size_bytes, may_overwrite, context_.disk,
+                                                 context_.background.notice()),
           .may_overwrite = may_overwrite};
 }
 
@@ -146,7 +147,8 @@ void FolderSetup::run(std::vector<Transfer> transfers) {
     const uint64_t bytes = transfer.sizes().fetch_bytes;
     fetch_bytes += bytes;
     reread_bytes += transfer.end - bytes;
-    if (bytes == 0) continue;
+    // What was there before is not set-up's own, even if it is only a part.
+    if (bytes == 0 || transfer.was_placed || transfer.sizes().write_bytes < transfer.end) continue;
     entry_of(transfer).state = State::kStarted;
     transfer.may_overwrite = true;
   }

@@ -2,14 +2,35 @@
 
 #include <algorithm>
 
+#include "base/checksum.h"
 #include "base/error.h"
 #include "install/deltafin_target.h"
+#include "storage/inventory/difference.h"
 #include "storage/placement/drive_choice.h"
 #include "storage/placement/locks.h"
 
 namespace millrace {
+namespace {
 
 namespace fs = std::filesystem;
+
+// By its checksums, or where they are not known, by having no zeros that a power cut may have left.
+bool seems_sound(const File& shard, const ShardRange& part, const Manifest& manifest) {
+  const HostMemory buffer = make_extent_buffer();
+  const uint64_t end = part.offset + part.size_bytes;
+  for (uint64_t offset = part.offset; offset < end;) {
+    const size_t extent = manifest.grid.extents_of({part.shard, offset, 1}).first;
+    const ShardRange range = manifest.grid.range_of(extent);
+    const uint64_t size_bytes = std::min(range.size_bytes, end - range.offset);
+    const std::span<const std::byte> bytes = read_extent(shard, range.offset, size_bytes, buffer);
+    const uint64_t known = size_bytes == range.size_bytes ? manifest.checksums.extents[extent] : kUnknownChecksum;
+    if (known != kUnknownChecksum ? checksum_of(bytes) != known : has_hole(bytes)) return false;
+    offset = range.offset + size_bytes;
+  }
+  return true;
+}
+
+}  // namespace
 
 ModelSetup::ModelSetup(PlaceRequest placing, const RepositoryChoice& choice, const SetupContext& context)
     : FolderSetup(placing.model_root, choice, context),
@@ -17,6 +38,10 @@ ModelSetup::ModelSetup(PlaceRequest placing, const RepositoryChoice& choice, con
       layout_(read_remote_layout(folder_, origin_, repository_, context_)),
       grid_(layout_.catalogue),
       kept_(folder_, layout_.catalogue, origin_, std::nullopt, context.disk) {
+  for (OriginFile& file : origin_.files) {
+    // What was there is missing, or no JSON.
+    if (file.name == "config.json" && layout_.fetched.contains(file.name)) file.state = OriginFile::State::kStarted;
+  }
   placing_.notice = context.notice;
   placing_.progress = context.progress;
   if (is_deltafin_root(folder_)) inventory_ = read_deltafin_inventory(folder_);
@@ -25,11 +50,8 @@ ModelSetup::ModelSetup(PlaceRequest placing, const RepositoryChoice& choice, con
     checksums_ = load_checksum_table(folder_, catalogue(), grid_).checksums;
     return;
   }
-  intake_ = std::make_unique<Intake>(placing_, context.disk);
-  if (!placing_.drives.empty()) return;
-  for (const PlacedDrive& drive : intake_->files.manifest.drives) {
-    if (drive.bytes_per_second > 0) placing_.drives.push_back({drive.path});
-  }
+  intake_ = std::make_unique<Intake>(placing_, layout_.config, context.disk);
+  if (placing_.drives.empty()) placing_.drives = drives_as_placed(intake_->files, placing_.replaced_drives);
 }
 
 std::optional<uint32_t> ModelSetup::shard_named(const std::string& name) const {
@@ -64,7 +86,9 @@ Transfer ModelSetup::make_transfer(const OriginFile& file) {
 
   Transfer transfer{.file = remote_file(file), .may_overwrite = file.state != OriginFile::State::kFound};
   if (is_placed) {
-    transfer.target = std::make_unique<PlacedTarget>(*intake_, *shard, end);
+    transfer.target = std::make_unique<PlacedTarget>(*intake_, *shard, transfer.may_overwrite);
+    transfer.was_placed =
+        intake_->files.manifest.checksums.extents[grid_.extents_of_shard(*shard).first] != kUnknownChecksum;
   } else if (listed != inventory_.end() && is_absent(folder_ / file.name)) {
     transfer.target = std::make_unique<DeltafinTarget>(listed->second, context_.disk);
     // Deltafin installs the release, so only that one's digests show that its files are damaged.
@@ -99,7 +123,16 @@ void ModelSetup::add_spares(Transfer& transfer, bool is_placed) {
     const auto loose = shards.loose(transfer.file.path);
     transfer.spares.push_back(spare_in_file(file, 0, loose ? loose->head().size() : transfer.file.size_bytes));
     for (size_t index = 0; loose && index < loose->pieces().size(); ++index) {
-      transfer.spares.push_back(spare_in_file(file, loose->pieces()[index].offset, loose->pieces()[index].end()));
+      Spare spare = spare_in_file(file, loose->pieces()[index].offset, loose->pieces()[index].end());
+      // A shard's beginning has no digest, so its bytes are taken only if nothing speaks against them.
+      if (!transfer.is_whole() && inventory_.empty()) {
+        spare.replay = [this, file, shard = transfer.shard, replay = spare.replay](uint64_t offset, uint64_t end,
+                                                                                   const ByteSink& sink) {
+          return seems_sound(*file, {shard, offset, end - offset}, intake_->files.manifest) &&
+                 replay(offset, end, sink);
+        };
+      }
+      transfer.spares.push_back(std::move(spare));
     }
   }
   for (const ExpertId id : kept_.list()) {
@@ -159,7 +192,7 @@ void ModelSetup::begin_placement() {
     transfers.push_back(std::move(transfer));
   }
   run(std::move(transfers));
-  intake_ = std::make_unique<Intake>(placing_, context_.disk);
+  intake_ = std::make_unique<Intake>(placing_, layout_.config, context_.disk);
 }
 
 void ModelSetup::download() {
@@ -170,7 +203,7 @@ void ModelSetup::download() {
     if (!drives().empty()) {
       // Another command may have changed the placement before the lock was taken.
       if (intake_)
-        intake_ = std::make_unique<Intake>(placing_, context_.disk);
+        intake_ = std::make_unique<Intake>(placing_, layout_.config, context_.disk);
       else
         begin_placement();
       if (!open_transfers().empty()) intake_->prepare(placing_, ends);
@@ -180,6 +213,12 @@ void ModelSetup::download() {
       if (grid_.extents_of_shard(shard).size() > 0) drop_spares(shard, ends[shard]);
     }
     if (mode_ == SetupMode::kFull) kept_.remove_folder_if_empty();
+    // Only experts of a streamed installation are still lost now, and runs fetch those.
+    if (intake_ && intake_->files.has_lost_extents()) {
+      if (intake_->spaces.empty()) intake_->prepare(placing_, ends);
+      intake_->files.forget_what_is_lost(origin_);
+      intake_->files.commit();
+    }
     intake_.reset();
   }
   if (!drives().empty()) place_model(placing_, context_.disk);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <nlohmann/json.hpp>
 #include "base/error.h"
 #include "checkpoint/shard_folder.h"
 #include "storage/placement/manifest.h"
@@ -32,7 +33,7 @@ std::string config_text(const fs::path& root, const OriginFile& file, Repository
     const File local = open_model_file(path);
     replay_file(local, 0, std::min(local.size_bytes(), kMaxModelConfigBytes), keep);
     if (passes_digest(file, text)) return text;
-    if (file.state == OriginFile::State::kFound) {
+    if (file.state == OriginFile::State::kFound && nlohmann::json::accept(text)) {
       fail("{} differs from the Hub's, so this may be another model; choose another --model-root", quote_path(path));
     }
   }
@@ -92,8 +93,8 @@ RemoteLayout read_remote_layout(const fs::path& root, const Origin& origin, Repo
   RemoteLayout layout;
   const OriginFile* config_file = origin.find("config.json");
   if (config_file == nullptr) fail("{} lists no config.json; delete it", quote_path(root / kOriginName));
-  const ModelConfig config = parse_config(config_text(root, *config_file, repository, context, layout),
-                                          fmt::format("config.json of {}", quote(origin.repository)));
+  const ModelConfig& config = layout.config = parse_config(config_text(root, *config_file, repository, context, layout),
+                                                           fmt::format("config.json of {}", quote(origin.repository)));
   if (!is_absent(root / kManifestName)) {
     layout.catalogue = placed_catalogue(root, origin);
     return layout;

@@ -9,6 +9,7 @@ namespace millrace {
 
 // Where a model's weights lie in the Hub's shards, known before any of them is downloaded.
 struct RemoteLayout {
+  ModelConfig config;
   Catalogue catalogue;
   // By file, the first bytes that had to be fetched to tell: config.json, and the shards' headers.
   std::map<std::string, std::string> fetched;

@@ -8,6 +8,8 @@
 #include "base/error.h"
 #include "base/file_lock.h"
 #include "packing/pack_trunk.h"
+#include "storage/inventory/recovery.h"
+#include "storage/placement/locks.h"
 
 namespace millrace {
 namespace {
@@ -33,12 +35,26 @@ constexpr uint64_t kMarginDivisor = 500;
 File wait_for_turn(const fs::path& root, const Notice& notice, const Cancellation& cancellation) {
   constexpr double kPatienceSeconds = 0.1;
   create_folder(root);
+  prepare_for_writing(root);
   File lock = File::open_for_update(root / "millrace.setup-lock");
   for (bool has_told = false; try_lock(lock.descriptor(), LockKind::kExclusive, kPatienceSeconds).is_refused;) {
     if (!std::exchange(has_told, true)) notice(fmt::format("waiting for another setup in {}", quote_path(root)));
     cancellation.throw_if_requested();
   }
   return lock;
+}
+
+void recover_folder(const SetupRequest& request, DiskAccess& disk) {
+  std::vector<fs::path> drives;
+  for (const DriveRequest& drive : request.drives) drives.push_back(drive.path);
+  // The folder of one model may have been deleted to make way for another.
+  for (const LostFile& file : find_lost_files(request.model_root, drives)) {
+    const auto origin = file.path.filename() == kOriginName ? read_origin(file.spare.parent_path()) : std::nullopt;
+    if (origin && request.repository.value_or(origin->repository) != origin->repository) return;
+  }
+  mend_or_name_lost_files(
+      {.model_root = request.model_root, .dry_run = request.action != Action::kInstall, .notice = request.notice},
+      drives, disk);
 }
 
 fs::path nearest_existing(const fs::path& path) {
@@ -56,8 +72,10 @@ class Setup {
         context_{background_, disk, request.progress, request.notice} {
     if (request.installs_model) {
       auto model = std::make_unique<ModelSetup>(
-          PlaceRequest{
-              .model_root = request.model_root, .drives = request.drives, .measure_rate = request.measure_rate},
+          PlaceRequest{.model_root = request.model_root,
+                       .drives = request.drives,
+                       .replaced_drives = request.replaced_drives,
+                       .measure_rate = request.measure_rate},
           RepositoryChoice{kReleaseRepository, kReleaseCommit, request.repository, request.revision}, context_);
       model_ = model.get();
       if (request.disk_cache_bytes) model->set_disk_cache(*request.disk_cache_bytes);
@@ -171,6 +189,7 @@ class Setup {
 std::vector<std::string> set_up(const SetupRequest& request, DiskAccess& disk, const Cancellation& cancellation) {
   std::optional<File> lock;
   if (request.action == Action::kInstall) lock = wait_for_turn(request.model_root, request.notice, cancellation);
+  if (request.installs_model) recover_folder(request, disk);
   Setup setup(request, disk, cancellation);
   if (request.action == Action::kCheck) return setup.check();
   setup.plan();

@@ -38,6 +38,7 @@ struct SetupRequest {
   std::optional<std::string> revision;
   std::optional<SetupMode> mode;  // By default, full if there is room.
   std::vector<DriveRequest> drives;
+  std::vector<std::filesystem::path> replaced_drives;  // As in PlaceRequest.
   std::optional<uint64_t> disk_cache_bytes;
   bool packs = true;
   size_t workers = 8;

@@ -90,12 +90,14 @@ TransferSizes Transfer::sizes() const {
   return sizes;
 }
 
-Scan Transfer::scan(Repository& repository, TransferCounts& counts, const Cancellation& cancellation) {
+std::optional<Scan> Transfer::scan(bool may_write, Repository& repository, TransferCounts& counts,
+                                   const Cancellation& cancellation) {
   std::string hub_header;
   if (is_whole() && !remade_header.empty()) {
     hub_header = fetch_header(repository, file, cancellation);
     check_same_tensors(file, hub_header, remade_header);
   }
+  if (!is_whole()) target->distrust_holes();
   Scan found(file, is_whole(), grid, shard, hub_header);
   const auto sink = [&](bool writes, std::atomic<uint64_t>& count) -> ByteSink {
     return [&, writes](std::span<const std::byte> bytes) {
@@ -110,7 +112,10 @@ Scan Transfer::scan(Repository& repository, TransferCounts& counts, const Cancel
     const Step step = step_at(offset);
     if (step.is_held) {
       target->replay(offset, step.end, sink(false, counts.reread_bytes));
-    } else if (step.spare == nullptr || !step.spare->replay(offset, step.end, sink(true, counts.reread_bytes))) {
+      if (found.offset() < step.end && !may_write) return std::nullopt;
+      continue;
+    }
+    if (step.spare == nullptr || !step.spare->replay(offset, step.end, sink(true, counts.reread_bytes))) {
       repository.read(file, offset, step.end - offset, sink(true, counts.fetched_bytes), cancellation);
     }
     require(found.offset() == step.end, "a step gives all of its bytes");
@@ -121,9 +126,9 @@ Scan Transfer::scan(Repository& repository, TransferCounts& counts, const Cancel
 Scan Transfer::run(Repository& repository, TransferCounts& counts, const Notice& notice,
                    const Cancellation& cancellation) {
   for (size_t tries = 1;; ++tries) {
-    if (Scan found = scan(repository, counts, cancellation); found.passes_digest()) {
-      target->finish(found);
-      return found;
+    if (std::optional<Scan> found = scan(true, repository, counts, cancellation); found && found->passes_digest()) {
+      target->finish(*found);
+      return std::move(*found);
     }
     if (!may_overwrite) {
       target->forget_copy();
@@ -143,7 +148,8 @@ Scan Transfer::run(Repository& repository, TransferCounts& counts, const Notice&
 
 bool Transfer::passes_digest(Repository& repository, TransferCounts& counts, const Cancellation& cancellation) {
   require(is_whole() && sizes().write_bytes == 0, "only a whole file is checked");
-  return scan(repository, counts, cancellation).passes_digest();
+  std::optional<Scan> found = scan(false, repository, counts, cancellation);
+  return found && found->passes_digest();
 }
 
 }  // namespace millrace

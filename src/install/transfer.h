@@ -40,6 +40,7 @@ struct Transfer {
   std::unique_ptr<DownloadTarget> target;
   std::vector<Spare> spares;
   bool may_overwrite = false;        // What fails its digest.
+  bool was_placed = false;           // Its weights were placed from shards that set-up never saw.
   const ExtentGrid* grid = nullptr;  // For a shard with weights.
   uint32_t shard = 0;
   std::string_view remade_header;  // A Deltafin shard's, which the digest cannot go by.
@@ -59,7 +60,9 @@ struct Transfer {
   };
 
   Step step_at(uint64_t offset) const;
-  Scan scan(Repository& repository, TransferCounts& counts, const Cancellation& cancellation);
+  // Nothing if held bytes turn out to be damaged and it may not write.
+  std::optional<Scan> scan(bool may_write, Repository& repository, TransferCounts& counts,
+                           const Cancellation& cancellation);
 };
 
 // A shard's length field and JSON.

@@ -6,6 +6,7 @@
 #include "checkpoint/model_folder.h"
 #include "packing/matrix_converter.h"
 #include "packing/pack_writer.h"
+#include "storage/inventory/inventory.h"
 #include "storage/packs/pack_search.h"
 #include "storage/placement/locks.h"
 
@@ -45,7 +46,12 @@ class TrunkPacker {
   TrunkPacker(const PackRequest& request, DiskAccess& disk, const Cancellation& cancellation)
       : request_(request),
         disk_(disk),
-        model_(open_stored_model(request.model_root, {}, request.notice, MatrixForm::kShipped)),
+        model_(open_stored_model(request.model_root, {{},
+                                                      request.notice,
+                                                      MatrixForm::kShipped,
+                                                      OpenFor::kDerive,
+                                                      &cancellation,
+                                                      request.progress("checking the shards")})),
         originals_(model_, cancellation, request.notice),
         pool_(request.threads, cancellation),
         drives_key_(drives_key_of(model_.pack_folders)),
@@ -56,6 +62,7 @@ class TrunkPacker {
   }
 
   TrunkPacking run() {
+    model_.inventory->check_no_drive_is_shared();
     const std::vector<PackSlot> slots = slots_without_a_sound_pack();
     if (slots.empty()) return packing_;
     const std::vector<PartTarget> targets = choose_part_targets(model_.pack_folders, slots, block_bytes_, disk_);
@@ -157,7 +164,9 @@ uint64_t remove_packs(const PackRequest& request, DiskAccess& disk) {
   check_model_root(request.model_root);
   const File lock = lock_for_writing(request.model_root);
   // Advice on how the model would be read is beside the point here.
-  const StoredModel model = open_stored_model(request.model_root, {}, {}, MatrixForm::kShipped);
+  const StoredModel model =
+      open_stored_model(request.model_root, {.spine = MatrixForm::kShipped, .purpose = OpenFor::kLook});
+  model.inventory->check_no_drive_is_shared();
   uint64_t freed_bytes = 0;
   for (const PackFolder& folder : model.pack_folders)
     freed_bytes += remove_pack_files(folder.path, pack_prefix(request.form), disk);

@@ -1,6 +1,5 @@
 #include "prefixes/blob_folder.h"
 
-#include <fcntl.h>
 #include <fmt/ranges.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -11,6 +10,7 @@
 #include <utility>
 
 #include "base/checksum.h"
+#include "base/disk_access.h"
 
 namespace millrace {
 namespace {
@@ -50,15 +50,6 @@ std::string hexadecimal(const BlobKey& key, size_t size_bytes) {
 bool is_blob_name(std::string_view name) {
   return name.find_first_not_of("0123456789abcdef-") == kStemCharacters &&
          name.substr(kStemCharacters).starts_with(kSuffix);
-}
-
-void write_private_file(const fs::path& path, const Header& header, const Blob& blob) {
-  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR);
-  if (descriptor < 0) fail("cannot create {}: {}; check --state-dir", quote_path(path), describe_errno(errno));
-  ::close(descriptor);
-  const File file = File::open_for_writing(path);
-  file.write_at(0, std::as_bytes(std::span(&header, 1)));
-  file.write_at(sizeof header, blob);
 }
 
 }  // namespace
@@ -178,15 +169,14 @@ void BlobFolder::note_once(const std::string& line) {
 
 // Not synced: what a crash leaves half written fails its checksum.
 void BlobFolder::write(const BlobKey& key, const Blob& blob) {
-  const fs::path unfinished = fmt::format("{}.{}", path_of(key).string(), ::getpid());
-  std::error_code ignored;
   try {
-    write_private_file(unfinished, header_of(key, blob), blob);
-    if (::rename(unfinished.c_str(), path_of(key).c_str()) != 0)
-      fail("cannot rename {}: {}; check --state-dir", quote_path(unfinished), describe_errno(errno));
+    const Header header = header_of(key, blob);
+    PendingFile pending(system_disk(), path_of(key), unique_partial_path(path_of(key)), PendingFile::Readers::kOwner);
+    pending.write(0, std::as_bytes(std::span(&header, 1)));
+    pending.write(sizeof header, blob);
+    pending.publish_unsynced();
     touch(key);
   } catch (const Error& error) {
-    fs::remove(unfinished, ignored);
     note_once(error.what());
   }
 }

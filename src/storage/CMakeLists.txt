@@ -17,12 +17,14 @@ millrace_layer(storage
     read_outcomes.cc
     read_scheduler.cc
     scale_codec.cc
+    stored_map.cc
     stored_model.cc
     tile_reader.cc
     usage_counts.cc
   USES checkpoint hub)
 
 add_subdirectory(downloads)
+add_subdirectory(inventory)
 add_subdirectory(packs)
 add_subdirectory(placement)
 

@@ -56,12 +56,14 @@ void ReadDispatcher::on_read_ended(const std::shared_ptr<Read>& read, int64_t re
       ++lane.counters.faults;
       fetch->failure = read->failure;
       fetch_ended.notify_one();
-    } else if (fault.empty() && piece.extent.checksum) {
+    } else if (fault.empty() && (piece.extent.checksum || piece.extent.witness)) {
       const auto bytes = read->buffer->bytes().subspan(
           (read->lands_aside ? 0 : fetch->buffer_offset(piece)) + piece.lead_bytes(), piece.extent.size_bytes);
       const uint32_t packed_bytes = piece.extent.homes[read->order.home].packed_bytes;
-      checkers_.post([dispatcher = shared_from_this(), read, bytes, packed_bytes, checksum = *piece.extent.checksum] {
-        const std::string found = expand_and_check(bytes, packed_bytes, checksum);
+      checkers_.post([dispatcher = shared_from_this(), read, bytes, packed_bytes, checksum = piece.extent.checksum,
+                      witness = piece.extent.witness, number = piece.extent.number] {
+        const std::string found =
+            checksum ? expand_and_check(bytes, packed_bytes, *checksum) : witness->see(number, bytes);
         const std::unique_lock checked_lock = lock_briefly(dispatcher->mutex);
         dispatcher->settle(*read, found);
       });

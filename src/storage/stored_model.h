@@ -10,9 +10,6 @@
 
 namespace millrace {
 
-// In the notice that a streamed installation gives when it is opened.
-inline constexpr std::string_view kMissingExpertsWords = "experts are not on disk";
-
 // Where packs of the trunk are sought. It need not exist.
 struct PackFolder {
   std::filesystem::path path;
@@ -21,6 +18,7 @@ struct PackFolder {
 };
 
 class DownloadingMap;
+struct Inventory;
 
 // A checkpoint, wherever its bytes lie.
 struct StoredModel {
@@ -29,6 +27,7 @@ struct StoredModel {
   std::shared_ptr<const WeightMap> map;
   std::vector<PackFolder> pack_folders;             // The first is in the model's own folder.
   std::shared_ptr<const DownloadingMap> downloads;  // Null unless the installation is partial.
+  std::shared_ptr<const Inventory> inventory;       // Null for a model that is not on disk.
 };
 
 // For the experts that an installation lacks.
@@ -36,17 +35,27 @@ struct DownloadOptions {
   std::optional<uint64_t> disk_cache_bytes;  // By default as set-up recorded, or else what the disk has room for.
 };
 
-// Opens the placement of `model_root` if it has one, and else its shards. Each of `mirrors` is a folder with plain
-// copies of shards or with Deltafin's expert files. The map lists only the drives and homes that were found, and fails
-// to open if that leaves a weight without one, unless it is an expert that can be fetched. While it lives, `place`
-// frees nothing that it refers to.
-//
-// Sound packs of the form `spine` stand in for their matrices (see packed_model.h). Checking them can take a read of
-// the trunk, which has `cancellation` and `progress`.
-StoredModel open_stored_model(const std::filesystem::path& model_root,
-                              std::span<const std::filesystem::path> mirrors = {}, const Notice& notice = {},
-                              MatrixForm spine = MatrixForm::kPacked,
-                              const Cancellation& cancellation = Cancellation::never(),
-                              const ByteProgress& progress = {}, const DownloadOptions& downloads = {});
+// It decides how much is read, before the model is opened, of shards that have no checksums or were touched.
+enum class OpenFor : uint8_t {
+  kRun,
+  kLook,    // No weight is read.
+  kDerive,  // Something is made from the weights, so published digests are compared first.
+  kAudit,   // As kRun, but what earlier reads have shown counts as recorded, and digests are left to the caller.
+};
+
+struct OpenOptions {
+  std::span<const std::filesystem::path> mirrors;  // Folders with plain copies of shards or Deltafin's expert files.
+  Notice notice;
+  MatrixForm spine = MatrixForm::kPacked;  // Sound packs of this form stand in for their matrices.
+  OpenFor purpose = OpenFor::kRun;
+  const Cancellation* cancellation = &Cancellation::never();
+  ByteProgress progress;  // Checking packs or shards can take a read of them.
+  DownloadOptions downloads;
+};
+
+// Opens the placement of `model_root` if it has one, and else its shards. The map lists only the drives and homes that
+// were found, and fails to open if that leaves a weight without one, unless it is an expert that can be fetched. While
+// it lives, `place` frees nothing that it refers to.
+StoredModel open_stored_model(const std::filesystem::path& model_root, const OpenOptions& options = {});
 
 }  // namespace millrace

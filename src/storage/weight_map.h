@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include <span>
 #include "base/error.h"
 #include "base/file.h"
 #include "base/host_memory.h"
@@ -24,13 +25,23 @@ struct Home {
   uint32_t packed_bytes = 0;  // If not 0, it holds this many bytes for expand_scales(), and the extent has a checksum.
 };
 
+// Checks the reads of extents that have no recorded checksum.
+class ReadWitness {
+ public:
+  virtual ~ReadWitness() = default;
+  // What is wrong with these bytes of an extent, or nothing. Thread-safe.
+  virtual std::string see(size_t extent, std::span<const std::byte> bytes) = 0;
+};
+
 // The unit of reading and checking. A weight's extents meet at page boundaries, so direct reads from different drives
 // fill one buffer without overlap.
 struct Extent {
   uint64_t shard_offset = 0;
   uint64_t size_bytes = 0;
-  std::optional<uint64_t> checksum;  // checksum_of() its bytes, as in the shard.
-  std::vector<Home> homes;           // Never empty in an opened model.
+  std::optional<uint64_t> checksum;      // checksum_of() its bytes, as in the shard.
+  std::vector<Home> homes;               // Never empty in an opened model.
+  std::shared_ptr<ReadWitness> witness;  // Only where there is no checksum.
+  size_t number = 0;                     // For the witness.
 };
 
 enum class DriveKind : uint8_t {
@@ -45,6 +56,7 @@ struct DriveInfo {
   bool bypasses_cache = false;
   double bytes_per_second = 0;  // A first guess for the scheduler; 0 if unknown.
   DriveKind kind = DriveKind::kPlain;
+  bool is_mirror = false;
 };
 
 // Memory that holds a range's first page at `offset`, and the rest after it.

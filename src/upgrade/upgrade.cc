@@ -4,6 +4,7 @@
 #include <fstream>
 #include <iterator>
 
+#include "base/disk_access.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/file_lock.h"
@@ -53,12 +54,6 @@ bool have_same_bytes(const fs::path& one, const fs::path& other) {
   return std::equal(Bytes(first), Bytes(), Bytes(second), Bytes());
 }
 
-void move_program(const fs::path& from, const fs::path& to) {
-  std::error_code error;
-  fs::rename(from, to, error);
-  if (error) fail("cannot move {}: {}; check its folder, then upgrade again", quote_path(from), error.message());
-}
-
 std::optional<std::string> version_of(const fs::path& program) try {
   return first_line_of({program.native(), "--version"});
 } catch (const Error&) {
@@ -105,7 +100,7 @@ void upgrade(const fs::path& program, size_t jobs, const Cancellation& cancellat
 
   // Under this name, the build of a killed upgrade cannot write to it.
   const fs::path candidate = build / "next/candidate";
-  move_program(build / kNextProgram, candidate);
+  system_disk().rename(build / kNextProgram, candidate);
   const std::optional<std::string> version = version_of(candidate);
   cancellation.throw_if_requested();
   if (!version) {
@@ -118,7 +113,7 @@ void upgrade(const fs::path& program, size_t jobs, const Cancellation& cancellat
     return note(fmt::format("{} at {} is up to date", *version, move.to));
   }
   File::open(candidate).sync();
-  move_program(candidate, current);
+  system_disk().rename(candidate, current);
   note(fmt::format("upgraded {} to {} at {}", quote_path(current), *version, move.to));
 }
 

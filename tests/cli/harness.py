@@ -58,10 +58,9 @@ def started(*arguments, env=None, **streams):
 
 
 def notes(stderr):
-    """The lines of standard error, without the progress that a slow machine adds or the word on unchecked reads."""
+    """The lines of standard error, without the progress that a slow machine adds."""
     lines = stderr.decode(errors="replace").splitlines()
-    lines = [line for line in lines if not line.endswith(" so far)")]
-    return [line for line in lines if not line.endswith(" left") and not line.startswith("reads are unchecked")]
+    return [line for line in lines if not line.endswith((" so far)", " left"))]
 
 
 def refusal(*arguments, status=1, **options):

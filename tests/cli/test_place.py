@@ -67,10 +67,8 @@ def test_logits_are_the_same_bytes_in_every_layout(name, drives, tmp_path):
     assert logits(model, tmp_path) == right
 
 
-def test_reads_are_said_to_be_unchecked_once_until_indexed(model):
-    assert millrace(*run_arguments(model)).stderr.count(b"unchecked") == 1
-    assert "checked from now on" in notes(millrace("index", "--model-root", model).stderr)[-1]
-    assert b"unchecked" not in millrace(*run_arguments(model)).stderr
+def test_index_has_nothing_to_do_a_second_time(model):
+    assert "from now on" in notes(millrace("index", "--model-root", model).stderr)[-1]
     assert "already" in notes(millrace("index", "--model-root", model).stderr)[-1]
 
 

@@ -101,7 +101,7 @@ def test_the_benchmark_says_what_is_real_and_what_is_not(tmp_path):
     text = benchmark(tmp_path, "--emulate-drives", "2,1", "--emulate-scale", "auto", "--generated-routes")
     assert all(word in text for word in ["SYNTHETIC", "EMULATED at 2.00 GB/s, 1.00 GB/s", "INJECTED"])
     text = benchmark(tmp_path)
-    assert "drives: real; reads unchecked" in text and "routes: the model's own" in text
+    assert "drives: real; reads checked" in text and "routes: the model's own" in text
     assert len(re.findall(r"[\d.]+% of the floor", text)) == 2
 
 

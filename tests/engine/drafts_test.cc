@@ -39,10 +39,7 @@ class Drafts : public testing::TestWithParam<BackendKind> {
             .memory_bytes = 2 * kGiB,
             .gpu_memory_bytes = GetParam().addresses_host_memory ? std::nullopt : std::optional(kGiB),
             .drafts = {mode},
-            .notice =
-                [this](const std::string& line) {
-                  if (!line.starts_with("reads are unchecked")) notices_.push_back(line);
-                },
+            .notice = [this](const std::string& line) { notices_.push_back(line); },
             .make_backend = GetParam().make};
   }
 

@@ -50,7 +50,7 @@ std::function<void(std::string_view)> opener(const std::string& sample, const st
     const fs::path root = scratch() / ("model-with-" + file);
     if (!fs::exists(root)) fs::copy(formats(sample), root);
     write_bytes(root / file, wrap(input));
-    open_stored_model(root, {}, [](const std::string&) {});
+    open_stored_model(root);
   };
 }
 

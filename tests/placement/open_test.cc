@@ -5,6 +5,7 @@
 #include "checkpoint/shard_folder.h"
 #include "placement/rig.h"
 #include "storage/emulated_striping.h"
+#include "storage/inventory/owner.h"
 #include "storage/placement/drive_folder.h"
 #include "storage/placement/planner.h"
 #include "storage/placement/reservation.h"
@@ -41,9 +42,9 @@ void rewrite_byte(const Path& path, size_t offset, char value) {
   write_bytes(path, bytes);
 }
 
-TEST_F(Opening, ShardsAreUncheckedWithOneNoticeUntilIndexed) {
+TEST_F(Opening, ShardsGetRecordedChecksumsFromIndex) {
   EXPECT_THAT(checked_states(open()), ElementsAre(false));
-  EXPECT_THAT(notices, ElementsAre(AllOf(HasSubstr("reads are unchecked"), HasSubstr("millrace index"))));
+  EXPECT_THAT(notices, ElementsAre());
   EXPECT_GT(index_shards(root, disk), 0U);
   const StoredModel model = open();
   EXPECT_THAT(notices, ElementsAre());
@@ -56,7 +57,7 @@ TEST_F(Opening, ADamagedTableIsNamedAndNotUsed) {
   index_shards(root, disk);
   flip_bit(root / kChecksumTableName, 200);
   EXPECT_THAT(checked_states(open()), ElementsAre(false));
-  EXPECT_THAT(notices, ElementsAre(HasSubstr("millrace.checksums' is damaged, so reads are unchecked")));
+  EXPECT_THAT(notices, ElementsAre(HasSubstr("millrace.checksums' is damaged, so it is not used")));
   index_shards(root, disk);
   EXPECT_THAT(checked_states(open()), ElementsAre(true));
 }
@@ -155,7 +156,9 @@ TEST_F(Opening, SwappedAndRemountedDrivesAreFound) {
 
   fs::rename(at("c"), at("d/volume"));
   const auto mounts = [&] { return std::vector{at("e"), at("d/volume")}; };
-  EXPECT_THAT(find_drives(manifest(), root, {}, mounts), ElementsAre(at("b"), at("a"), at("d/volume/models")));
+  std::vector<Path> found;
+  for (const auto& drive : find_drives(manifest(), root, {}, mounts)) found.push_back(drive.value().path);
+  EXPECT_THAT(found, ElementsAre(at("b"), at("a"), at("d/volume/models")));
   EXPECT_THAT(mount_points(), ::testing::Not(::testing::Contains(Path("/proc"))));
 }
 
@@ -172,9 +175,9 @@ TEST_F(Opening, AManifestThatCannotBeTrustedIsRefused) {
   for (size_t offset = 12; offset < sound.size(); offset += 499) {
     write_bytes(path, sound);
     flip_bit(path, offset);
-    EXPECT_THAT(open_error(), HasSubstr("is damaged"));
+    EXPECT_THAT(open_error(), HasSubstr("damaged, and a drive has a spare"));
     write_bytes(path, sound.substr(0, offset));
-    EXPECT_THAT(open_error(), HasSubstr("is damaged"));
+    EXPECT_THAT(open_error(), HasSubstr("damaged, and a drive has a spare"));
   }
 }
 
@@ -189,7 +192,7 @@ TEST_F(Opening, APlacementOfOtherWeightsIsNotUsed) {
   place(three_);
   replace_with_other_weights();
   EXPECT_EQ(first_wrong_home(open(), at("other")), "");
-  EXPECT_THAT(notices, ElementsAre(HasSubstr("is stale"), HasSubstr("unchecked")));
+  EXPECT_THAT(notices, ElementsAre(HasSubstr("is stale")));
   EXPECT_THAT(error_of([&] { place(three_); }), HasSubstr("other weights than were placed"));
 }
 
@@ -229,7 +232,7 @@ TEST(StoredSamples, VersionOneOpensAndGivesBackItsShards) {
   fs::copy(samples, copy.path(), fs::copy_options::recursive);
   for (const char* name : {"indexed", "moved"}) {
     const StoredModel model =
-        open_stored_model(copy / name, {}, [](const std::string& line) { ADD_FAILURE() << line; });
+        open_stored_model(copy / name, {.notice = [](const std::string& line) { ADD_FAILURE() << line; }});
     EXPECT_THAT(checked_states(model), ElementsAre(true));
     EXPECT_EQ(first_wrong_home(model, samples / "indexed"), "");
   }
@@ -240,16 +243,38 @@ TEST(StoredSamples, VersionOneOpensAndGivesBackItsShards) {
   }
 }
 
+TEST(StoredSamples, AnOwnerOfVersionOneAndAReservationOfVersionTwoOpen) {
+  const TemporaryFolder copy;
+  fs::copy(golden_path("../formats/placement-1"), copy.path(), fs::copy_options::recursive);
+  fs::copy(golden_path("../formats/reservation-2"), copy / "moved", fs::copy_options::recursive);
+  fs::copy(golden_path("../formats/owner-1"), copy / "moved");
+  DiskAccess disk;
+  const PlacementFiles files(copy / "moved", {}, disk, {});
+  const Owner owner = read_owner(files.root, files.manifest.id).value();
+  EXPECT_EQ(owner.root, "/models/moved");
+  EXPECT_THAT(owner.drives, ElementsAre("/models/a", "/models/b"));
+  EXPECT_THAT(owner.shard_stamps, ElementsAre(0, 7));
+  EXPECT_TRUE(files.drives.at(0).is_own());
+
+  const Reservation::Extents extents = Reservation(files, 0).extents();
+  ASSERT_EQ(extents.size(), 1U);
+  EXPECT_EQ(extents.at(1).checksum, 99U);
+  EXPECT_EQ(extents.at(1).homes.at(1).page, 5U);
+}
+
 TEST(StoredSamples, AReservationOfVersionOneGoesOn) {
   const TemporaryFolder copy;
   fs::copy(golden_path("../formats/placement-1"), copy.path(), fs::copy_options::recursive);
   fs::copy(golden_path("../formats/reservation-1"), copy / "moved", fs::copy_options::recursive);
+  // That version grew the data files first.
+  for (const char* drive : {"a", "b"})
+    fs::resize_file(copy / drive / list_folder(copy / drive).at(0) / kDataName, kMiB);
   DiskAccess disk;
   const PlacementFiles files(copy / "moved", {}, disk, [](const std::string&) {});
   const Reservation reservation(files, 0);
-  ASSERT_EQ(reservation.homes().size(), 2U);
-  EXPECT_EQ(reservation.homes().at(1).at(1).page, 30U);
-  EXPECT_EQ(reservation.next_extent(), 1U);
+  ASSERT_EQ(reservation.extents().size(), 1U);
+  EXPECT_EQ(reservation.extents().at(0).homes.at(0).page, 40U);
+  EXPECT_GT(reservation.unwritten_bytes(), 0U);
 }
 
 }  // namespace

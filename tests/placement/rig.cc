@@ -1,10 +1,5 @@
 #include "placement/rig.h"
 
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <cstring>
-
 #include "base/checksum.h"
 #include "checkpoint/model_folder.h"
 #include "checkpoint/shard_folder.h"
@@ -16,18 +11,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A rearrangement makes some hundreds of writes of data, and some dozens of other changes.
-constexpr uint64_t kWritesPerFault = 500;
-constexpr uint64_t kChangesPerFault = 90;
-
-// In memory where possible, since hundreds of runs make small direct reads.
-Path make_base() {
-  std::string pattern =
-      (::access("/dev/shm", W_OK) == 0 ? Path("/dev/shm") : fs::temp_directory_path()) / "millrace-test-XXXXXX";
-  require(::mkdtemp(pattern.data()) != nullptr, "a temporary folder can be made");
-  return fs::canonical(pattern);
-}
-
 template <typename Visit>
 void for_each_extent(const StoredModel& model, Visit visit) {
   const ExtentGrid grid(model.catalogue);
@@ -37,120 +20,6 @@ void for_each_extent(const StoredModel& model, Visit visit) {
 }
 
 }  // namespace
-
-void FaultyDisk::arm(Fault fault, uint64_t seed) {
-  fault_ = fault;
-  has_struck_ = false;
-  random_ = Random(seed);
-}
-
-bool FaultyDisk::strikes(uint64_t one_in) {
-  ++changes;
-  if (has_struck_ || fault_ == Fault::kNone || random_.below(one_in) != 0) return false;
-  return has_struck_ = true;
-}
-
-void FaultyDisk::act_out_fault(bool takes_space) {
-  if (!has_struck_) return;
-  if (fault_ == Fault::kFull && takes_space) fail("no space left on the device; free some space");
-  if (fault_ != Fault::kKill) return;
-  for (const auto& [path, writes] : std::exchange(unsynced_, {})) {
-    if (is_absent(path) || random_.below(2) == 0) continue;
-    const File file = File::open_for_update(path);
-    const HostMemory zeros(kPageBytes);
-    const std::string content = read_bytes(path);
-    for (const auto& [offset, size] : writes) {
-      // A page that was freed since is gone already.
-      const bool still_exists = content.find_first_not_of('\0', offset) < offset + size;
-      if (random_.below(2) == 0 && still_exists) file.write_at(offset, zeros.bytes());
-    }
-  }
-  throw Killed();
-}
-
-void FaultyDisk::before_change(bool takes_space) {
-  if (fault_ != Fault::kSilentDamage || has_struck_) {
-    strikes(kChangesPerFault);
-    act_out_fault(takes_space);
-  }
-}
-
-uint64_t FaultyDisk::device(const Path& path) { return std::hash<std::string>()(volume_of(fs::canonical(path))); }
-
-uint64_t FaultyDisk::free_bytes(const Path& folder) {
-  const auto capacity = capacities.find(volume_of(folder));
-  if (capacity == capacities.end()) return kGiB;
-  return capacity->second - std::min(capacity->second, allocated_bytes(base_ / capacity->first));
-}
-
-void FaultyDisk::create_folder(const Path& path) {
-  before_change(true);
-  DiskAccess::create_folder(path);
-}
-
-File FaultyDisk::create(const Path& path) {
-  before_change(true);
-  unsynced_.erase(path);
-  return DiskAccess::create(path);
-}
-
-File FaultyDisk::open_for_update(const Path& path) {
-  before_change(is_absent(path));
-  return DiskAccess::open_for_update(path);
-}
-
-void FaultyDisk::rename_unsynced(const Path& from, const Path& to) {
-  before_change(false);
-  DiskAccess::rename_unsynced(from, to);
-  unsynced_[to] = std::exchange(unsynced_[from], {});
-}
-
-void FaultyDisk::remove(const Path& path) {
-  before_change(false);
-  DiskAccess::remove(path);
-}
-
-void FaultyDisk::write(const File& file, uint64_t offset, std::span<const std::byte> bytes) {
-  const std::lock_guard lock(mutex_);
-  const bool is_data = file.path().filename() == kDataName;
-  unsynced_[file.path()].emplace_back(offset, bytes.size());
-  if (strikes(is_data ? kWritesPerFault : kChangesPerFault)) {
-    // Torn: only a first part is right.
-    const HostMemory torn(bytes.size());
-    std::memset(torn.data(), 0x5a, bytes.size());
-    std::memcpy(torn.data(), bytes.data(), random_.below(bytes.size()));
-    DiskAccess::write(file, offset, torn.bytes());
-  } else if (!has_struck_ || fault_ == Fault::kSilentDamage) {
-    DiskAccess::write(file, offset, bytes);
-  }
-  act_out_fault(true);
-  if (is_data) data_bytes_written += bytes.size();
-}
-
-void FaultyDisk::sync(const File& file) {
-  before_change(false);
-  unsynced_.erase(file.path());
-  for (const auto& [volume, capacity] : capacities) EXPECT_LE(allocated_bytes(base_ / volume), capacity) << volume;
-}
-
-void FaultyDisk::resize(const File& file, uint64_t size_bytes) {
-  before_change(size_bytes > file.size_bytes());
-  DiskAccess::resize(file, size_bytes);
-}
-
-bool FaultyDisk::punch_hole(const File& file, uint64_t offset, uint64_t size_bytes) {
-  if (fault_ != Fault::kSilentDamage && strikes(kWritesPerFault)) act_out_fault(false);
-  return has_holes && DiskAccess::punch_hole(file, offset, size_bytes);
-}
-
-uint64_t allocated_bytes(const Path& path) {
-  struct stat status {};
-  if (::lstat(path.c_str(), &status) != 0) return 0;
-  if (!S_ISDIR(status.st_mode)) return static_cast<uint64_t>(status.st_blocks) * 512;
-  uint64_t bytes = 0;
-  for (const auto& entry : fs::directory_iterator(path)) bytes += allocated_bytes(entry.path());
-  return bytes;
-}
 
 void flip_bit(const Path& file, uint64_t offset) {
   std::string bytes = read_bytes(file);
@@ -184,7 +53,8 @@ const Path& wide_model() {
   return model;
 }
 
-Rig::Rig(Path source) : base_(make_base()), original(std::move(source)), root(base_ / "home" / "model"), disk(base_) {
+Rig::Rig(Path source)
+    : base_(make_fast_folder()), original(std::move(source)), root(base_ / "home" / "model"), disk(base_) {
   for (const char* name : {"home", "a", "b", "c", "d", "e"}) fs::create_directory(base_ / name);
   fs::copy(original, root);
 }
@@ -209,7 +79,7 @@ PlaceRequest Rig::request(const Rates& rates, std::optional<double> copies, bool
 
 StoredModel Rig::open(const std::vector<Path>& mirrors) {
   notices.clear();
-  return open_stored_model(root, mirrors, [this](const std::string& line) { notices.push_back(line); });
+  return open_stored_model(root, {mirrors, [this](const std::string& line) { notices.push_back(line); }});
 }
 
 Path Rig::folder_on(const std::string& drive) const { return drive_folder(base_ / drive, manifest().id); }

@@ -10,60 +10,13 @@
 #include "storage/placement/manifest.h"
 #include "storage/placement/place.h"
 #include "storage/stored_model.h"
+#include "support/faulty_disk.h"
 #include "support/files.h"
 
 namespace millrace {
 
-using Path = std::filesystem::path;
 using Rates = std::map<std::string, double>;  // By drive; 0 to have it measured.
 
-// Stands for the end of the process, so nothing catches it.
-struct Killed {};
-
-// Real files, with each folder directly under `base` for a file system of its own, and with seeded faults.
-class FaultyDisk final : public DiskAccess {
- public:
-  enum class Fault : uint8_t { kNone, kKill, kFull, kSilentDamage };
-
-  explicit FaultyDisk(Path base) : base_(std::move(base)) {}
-
-  // The fault strikes at a seeded change, and lasts until the next call. A kill also ruins what was not synced.
-  void arm(Fault fault, uint64_t seed = 0);
-  bool has_struck() const { return has_struck_; }
-
-  uint64_t device(const Path& path) override;
-  uint64_t free_bytes(const Path& folder) override;
-  void create_folder(const Path& path) override;
-  File create(const Path& path) override;
-  File open_for_update(const Path& path) override;
-  void rename_unsynced(const Path& from, const Path& to) override;
-  void remove(const Path& path) override;
-  void write(const File& file, uint64_t offset, std::span<const std::byte> bytes) override;
-  void sync(const File& file) override;
-  void resize(const File& file, uint64_t size_bytes) override;
-  bool punch_hole(const File& file, uint64_t offset, uint64_t size_bytes) override;
-
-  std::map<std::string, uint64_t> capacities;  // Passing one fails the test.
-  bool has_holes = true;
-  uint64_t data_bytes_written = 0;
-  size_t changes = 0;
-
- private:
-  std::string volume_of(const Path& path) const { return *path.lexically_relative(base_).begin(); }
-  bool strikes(uint64_t one_in);
-  void before_change(bool takes_space);
-  void act_out_fault(bool takes_space);
-
-  Path base_;
-  std::mutex mutex_;
-  Fault fault_ = Fault::kNone;
-  bool has_struck_ = false;
-  Random random_{0};
-  std::map<Path, std::vector<std::pair<uint64_t, size_t>>> unsynced_;
-};
-
-// The space that the files under a folder take.
-uint64_t allocated_bytes(const Path& path);
 void flip_bit(const Path& file, uint64_t offset);
 void write_small_model(const Path& folder, uint64_t seed, size_t expert_width = 96, size_t layers = 4,
                        size_t experts = 12);
@@ -113,7 +66,7 @@ class Rig {
 // What is wrong with the first home or checksum that does not give the bytes of the shards in `original`, or nothing.
 std::string first_wrong_home(const StoredModel& model, const Path& original = original_model());
 
-// How many homes the model's extents have, and whether they have checksums.
+// How many homes the model's extents have, and whether they have recorded checksums.
 std::set<size_t> home_counts(const StoredModel& model);
 std::set<bool> checked_states(const StoredModel& model);
 

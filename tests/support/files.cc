@@ -8,6 +8,13 @@
 #include "base/system.h"
 
 namespace millrace {
+namespace {
+
+// Keeps what Millrace notes by itself from the user's state folder, and from other test programs.
+const TemporaryFolder kStateFolder;
+[[maybe_unused]] const int kStateFolderIsSet = ::setenv("XDG_STATE_HOME", kStateFolder.path().c_str(), 1);
+
+}  // namespace
 
 std::filesystem::path golden_path(std::string_view name) {
   return std::filesystem::path(MILLRACE_TEST_DATA) / "golden" / name;

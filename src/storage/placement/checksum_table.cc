@@ -85,6 +85,14 @@ bool Checksums::knows(IndexRange range) const {
   return std::find(extents.data() + range.first, end, kUnknownChecksum) == end;
 }
 
+bool Checksums::adopt(IndexRange range, std::span<const uint64_t> others) {
+  const std::span<uint64_t> own = std::span(extents).subspan(range.first, range.size());
+  const auto fits = [](uint64_t known, uint64_t other) { return known == kUnknownChecksum || known == other; };
+  if (!std::ranges::equal(own, others, fits)) return false;
+  std::ranges::copy(others, own.begin());
+  return true;
+}
+
 std::vector<const ShardSegment*> unchecked_segments(const ExtentGrid& grid, const Checksums& checksums, size_t shard,
                                                     const File& file) {
   std::vector<const ShardSegment*> segments;

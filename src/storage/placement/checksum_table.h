@@ -23,6 +23,8 @@ struct Checksums {
       : headers(catalogue.shards.size(), kUnknownChecksum), extents(grid.size(), kUnknownChecksum) {}
 
   bool knows(IndexRange range) const;
+  // Takes these for the range, unless one of them contradicts what it knows.
+  bool adopt(IndexRange range, std::span<const uint64_t> others);
 
   std::vector<uint64_t> headers;  // For each shard, its header_checksum().
   std::vector<uint64_t> extents;

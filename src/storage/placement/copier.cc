@@ -16,7 +16,7 @@ uint32_t pack_copy(const CopyJob& job, std::span<std::byte> bytes, const Placeme
 }
 
 void write_copies(CopyJob& job, const ShardRange& range, PlacementFiles& files, Spaces spaces,
-                  const HostMemory& buffer) {
+                  std::span<WriteOrder> orders, const HostMemory& buffer) {
   uint64_t& checksum = files.manifest.checksums.extents[job.extent];
   for_each_drive(job.homes_to_verify, [&](size_t drive) {
     const PageNumber page = files.manifest.drives[drive].pages[job.extent];
@@ -32,7 +32,8 @@ void write_copies(CopyJob& job, const ShardRange& range, PlacementFiles& files, 
   const uint64_t stored_bytes = job.packed_bytes > 0 ? pack_copy(job, copy.bytes, files) : range.size_bytes;
   const auto pages = buffer.bytes().first(paged_bytes({range.shard, range.offset, stored_bytes}));
   for (const CopyJob::Write& write : job.writes) {
-    files.disk.write(spaces[write.drive]->file(), write.page * kPageBytes, pages);
+    const auto write_pages = [&] { files.disk.write(spaces[write.drive]->file(), write.page * kPageBytes, pages); };
+    write.turn ? orders[write.drive].take_turn(*write.turn, write_pages) : write_pages();
   }
 }
 
@@ -66,12 +67,25 @@ void verify_copies(const CopyJob& job, const ShardRange& range, const PlacementF
 }  // namespace
 
 void run_copy_jobs(std::span<CopyJob> jobs, PlacementFiles& files, Spaces spaces, BulkWorkers& workers) {
+  // Jobs take their pages in order, and start in order.
+  std::vector<size_t> turns(spaces.size());
+  for (CopyJob& job : jobs) {
+    for (CopyJob::Write& write : job.writes) {
+      if (spaces[write.drive]->grows_in_order()) write.turn = turns[write.drive]++;
+    }
+  }
   for (const auto& space : spaces) {
     if (space) space->grow();
   }
+  std::vector<WriteOrder> orders(spaces.size());
   workers.for_each({0, jobs.size()}, [&](size_t index, const HostMemory& buffer) {
     const ShardRange range = files.manifest.grid.range_of(jobs[index].extent);
-    write_copies(jobs[index], range, files, spaces, buffer);
+    try {
+      write_copies(jobs[index], range, files, spaces, orders, buffer);
+    } catch (...) {
+      for (WriteOrder& order : orders) order.give_up();
+      throw;
+    }
     return range.size_bytes / 2;
   });
   sync_drives(jobs, files.disk, spaces);

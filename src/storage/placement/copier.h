@@ -14,6 +14,7 @@ struct CopyJob {
   struct Write {
     size_t drive = 0;
     PageNumber page = 0;
+    std::optional<size_t> turn;  // Among the writes to a drive whose file must grow in order.
   };
 
   size_t extent = 0;

@@ -7,6 +7,8 @@
 #include <map>
 
 #include "base/error.h"
+#include "base/file_status.h"
+#include "storage/inventory/owner.h"
 #include "storage/placement/drive_folder.h"
 #include "storage/placement/shares.h"
 
@@ -18,17 +20,57 @@ namespace fs = std::filesystem;
 // Free space that has changed by less than this part of the model is no reason for a new plan.
 constexpr uint64_t kCapacityToleranceDivisor = 50;
 
-size_t find_or_add_drive(PlacementFiles& files, const fs::path& path) {
+bool is_among(const fs::path& path, std::span<const fs::path> given) {
+  return std::ranges::any_of(given, [&](const fs::path& other) { return real_path(other) == path; });
+}
+
+bool is_needed(const Inventory& inventory, size_t drive) {
+  for (size_t extent = 0; extent < inventory.manifest.grid.size(); ++extent) {
+    if (inventory.manifest.drives[drive].holds(extent) && !inventory.has_copy(extent)) return true;
+  }
+  return false;
+}
+
+// A bare mount point looks like an empty drive, and what is written there vanishes under the real one.
+void check_is_no_bare_mount_point(const PlacementFiles& files, const PlaceRequest& request, const fs::path& path) {
+  if (is_among(path, request.replaced_drives)) return;
+  const std::string option = "--replace-drive " + shell_word(path.native());
+  for (const Inventory::Drive& drive : files.drives) {
+    if (drive.recorded_path != path || !drive.was_labelled) continue;
+    fail(
+        "the drive that was at {} is not there, and this may be its bare mount point; mount it, or if another drive "
+        "has taken its place for good, add {}",
+        quote_path(path), option);
+  }
+}
+
+void check_is_no_other_copys(const PlacementFiles& files, const PlaceRequest& request, const fs::path& path) {
+  const fs::path folder = drive_folder(path, files.manifest.id);
+  const std::optional<Owner> owner = read_owner(folder, files.manifest.id);
+  if (!owner) return;
+  const fs::path other_root = find_owner(*owner, files.root);
+  if (other_root == real_path(files.root) || (other_root.empty() && is_among(path, request.replaced_drives))) return;
+  fail("{} belongs to {}, another copy of this model; give another folder on that drive{}", quote_path(folder),
+       quote_path(other_root.empty() ? owner->root : other_root),
+       other_root.empty() ? ", or if that copy is gone, add --replace-drive " + shell_word(path.native()) : "");
+}
+
+size_t find_or_add_drive(PlacementFiles& files, const PlaceRequest& request, const fs::path& path) {
   const std::optional<uint64_t> id = read_drive_id(path, files.manifest.id);
   for (size_t drive = 0; drive < files.drives.size(); ++drive) {
     const PlacedDrive& placed = files.manifest.drives[drive];
-    if (files.drives[drive].is_present && placed.path == path) return drive;
+    if (files.drives[drive].is_present() && placed.path == path) {
+      files.claim_drive(drive);
+      return drive;
+    }
     if (id == placed.id) {
       fail("{} and {} hold the same drive's folder; give only one of them, or delete the copy {}",
            quote_path(placed.path), quote_path(path), quote_path(drive_folder(path, files.manifest.id)));
     }
   }
-  files.add_drive({new_random_id(), path}, true);
+  check_is_no_other_copys(files, request, path);
+  check_is_no_bare_mount_point(files, request, path);
+  files.add_drive({new_random_id(), path});
   return files.drives.size() - 1;
 }
 
@@ -84,9 +126,36 @@ std::vector<fs::path> checked_paths(const PlaceRequest& request) {
   return paths;
 }
 
-void forget_empty_missing_drives(PlacementFiles& files, bool dry_run) {
+std::vector<DriveRequest> drives_as_placed(const Inventory& inventory, std::span<const fs::path> replaced) {
+  std::vector<DriveRequest> drives;
+  for (size_t drive = 0; drive < inventory.drives.size(); ++drive) {
+    const PlacedDrive& placed = inventory.manifest.drives[drive];
+    const Inventory::Drive& found = inventory.drives[drive];
+    // Nothing shows that a drive without a label is mounted.
+    if (!found.was_labelled) continue;
+    if (placed.bytes_per_second == 0 && (found.is_present() || !is_needed(inventory, drive))) continue;
+    if (found.sighting && found.is_shared()) throw Error(found.sighting->why_shared);
+    if (found.is_present()) {
+      drives.push_back({placed.path, placed.bytes_per_second});
+    } else if (is_among(placed.path, replaced)) {
+      drives.push_back({placed.path});
+    } else {
+      fail(
+          "the drive {} is missing; connect it, or if it is gone for good, to keep what is left and fetch the rest, "
+          "run {}",
+          quote_path(placed.path), inventory.refetch_command());
+    }
+  }
+  if (drives.empty()) {
+    fail("the placement of {} was stopped before it reached its drives; run that command again, with --drive",
+         quote_path(inventory.root));
+  }
+  return drives;
+}
+
+void forget_unlabelled_drives(PlacementFiles& files, bool dry_run) {
   for (size_t drive = files.drives.size(); drive-- > 0;) {
-    if (files.drives[drive].is_present || !files.manifest.drives[drive].is_empty()) continue;
+    if (files.drives[drive].was_labelled) continue;
     if (!dry_run) files.erase_drive(drive);
     files.forget_drive(drive);
     files.manifest.settled = false;
@@ -97,12 +166,12 @@ std::vector<PlanDrive> rate_drives(PlacementFiles& files, const PlaceRequest& re
                                    const std::vector<fs::path>& paths) {
   std::vector<size_t> indices;
   indices.reserve(paths.size());
-  for (const fs::path& path : paths) indices.push_back(find_or_add_drive(files, path));
+  for (const fs::path& path : paths) indices.push_back(find_or_add_drive(files, request, path));
   std::vector<PlanDrive> drives(files.drives.size(), {0, 0});
   for (size_t given = 0; given < paths.size(); ++given) {
     double rate =
         request.drives[given].bytes_per_second.value_or(files.manifest.drives[indices[given]].bytes_per_second);
-    if (rate == 0) rate = request.measure_rate(paths[given]);
+    if (rate == 0 && request.measure_rate) rate = request.measure_rate(paths[given]);
     require(rate > 0, "a drive has a rate");
     drives[indices[given]].bytes_per_second = rate;
   }
@@ -116,7 +185,7 @@ void measure_capacities(PlacementFiles& files, bool move, std::vector<PlanDrive>
   std::map<uint64_t, uint64_t> own_bytes;
   std::vector<uint64_t> held_bytes(drives.size());
   for (size_t drive = 0; drive < drives.size(); ++drive) {
-    if (!files.drives[drive].is_present) continue;
+    if (!files.drives[drive].is_own()) continue;
     const uint64_t device = files.disk.device(manifest.drives[drive].path);
     held_bytes[drive] = manifest.bytes_on(drive);
     own_bytes[device] += std::max(held_bytes[drive], bytes_freed_by_removing(files.folder_of(drive) / kDataName));

@@ -9,8 +9,12 @@ namespace millrace {
 // The request's drives, as absolute paths.
 std::vector<std::filesystem::path> checked_paths(const PlaceRequest& request);
 
-// Drives that were lost while empty, as by a kill before they got their label.
-void forget_empty_missing_drives(PlacementFiles& files, bool dry_run);
+// For a command that was given no drives. Fails if one is missing, unless its path is among `replaced`.
+std::vector<DriveRequest> drives_as_placed(const Inventory& inventory,
+                                           std::span<const std::filesystem::path> replaced = {});
+
+// Drives that a kill left without their label.
+void forget_unlabelled_drives(PlacementFiles& files, bool dry_run);
 
 // One for each of the manifest's drives, to which it adds the new ones. A known drive is not measured again, so that
 // the wobble of a measurement moves nothing.

@@ -24,7 +24,10 @@ std::vector<PageRun> sorted_and_joined(std::vector<PageRun> runs) {
 }  // namespace
 
 DriveSpace::DriveSpace(DiskAccess& disk, File file)
-    : disk_(disk), file_(std::move(file)), end_page_(divide_up(file_.size_bytes(), kPageBytes)) {}
+    : disk_(disk),
+      file_(std::move(file)),
+      end_page_(divide_up(file_.size_bytes(), kPageBytes)),
+      grows_in_order_(!disk.can_have_holes(file_)) {}
 
 PageNumber DriveSpace::take(uint64_t pages) {
   if (const auto gap = gaps_.lower_bound(pages); gap != gaps_.end()) {
@@ -53,13 +56,12 @@ std::vector<PageRun> DriveSpace::unreturned_gaps() const {
 }
 
 void DriveSpace::grow() {
-  if (file_.size_bytes() < end_page_ * kPageBytes) disk_.resize(file_, end_page_ * kPageBytes);
+  if (!grows_in_order_ && file_.size_bytes() < end_page_ * kPageBytes) disk_.resize(file_, end_page_ * kPageBytes);
 }
 
-void DriveSpace::give_back(const Manifest& manifest, size_t drive) {
+void DriveSpace::give_back(const Manifest& manifest, size_t drive, std::vector<PageRun> used) {
   if (has_given_back_ && retired_.empty()) return;
   const PlacedDrive& placed = manifest.drives[drive];
-  std::vector<PageRun> used;
   manifest.for_each_stored([&](size_t extent, const ShardRange& range) {
     if (placed.holds(extent)) used.push_back({placed.pages[extent], pages_of(range)});
   });

@@ -36,6 +36,21 @@ std::optional<uint64_t> try_checksum(const File& file, uint64_t offset, uint64_t
   }
 }
 
+void WriteOrder::take_turn(size_t turn, const std::function<void()>& write) {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return next_turn_ == turn || has_given_up_; });
+  if (has_given_up_) return;
+  write();
+  ++next_turn_;
+  changed_.notify_all();
+}
+
+void WriteOrder::give_up() {
+  const std::lock_guard lock(mutex_);
+  has_given_up_ = true;
+  changed_.notify_all();
+}
+
 BulkWorkers::BulkWorkers(uint64_t total_bytes, ByteProgress progress, size_t threads)
     : total_bytes_(total_bytes), progress_(std::move(progress)), pool_(threads) {
   for (size_t worker = 0; worker < pool_.size(); ++worker) buffers_.push_back(make_extent_buffer());

@@ -4,6 +4,8 @@
 #include <optional>
 #include <vector>
 
+#include <condition_variable>
+#include <mutex>
 #include "base/file.h"
 #include "base/progress.h"
 #include "base/thread_pool.h"
@@ -22,6 +24,21 @@ std::span<const std::byte> read_extent(const File& file, uint64_t offset, uint64
 // Nothing if the read fails. A copy of `packed_bytes`, if that is not 0, is first expanded in the buffer.
 std::optional<uint64_t> try_checksum(const File& file, uint64_t offset, uint64_t size_bytes, const HostMemory& buffer,
                                      uint32_t packed_bytes = 0);
+
+// Has the threads that write to one file take turns, so that it grows in order.
+class WriteOrder {
+ public:
+  // Waits until all earlier turns, counted from 0, are taken. After give_up() it does not call `write`.
+  void take_turn(size_t turn, const std::function<void()>& write);
+  // For a thread that fails before its turn.
+  void give_up();
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  size_t next_turn_ = 0;
+  bool has_given_up_ = false;
+};
 
 // Enough reads at once for a fast SSD. They start in order, which a spinning disk needs.
 inline constexpr size_t kBulkThreads = 32;

@@ -6,8 +6,11 @@
 #include <cerrno>
 #include <tuple>
 
+#include "base/disk_access.h"
 #include "base/error.h"
 #include "base/file_lock.h"
+#include "base/file_status.h"
+#include "checkpoint/model_folder.h"
 
 namespace millrace {
 namespace {
@@ -36,13 +39,32 @@ bool has_readers(const std::filesystem::path& root) {
   return refused;
 }
 
-File lock_for_writing(const std::filesystem::path& root) {
+void prepare_for_writing(const std::filesystem::path& root) {
+  namespace fs = std::filesystem;
   if (::access(root.c_str(), W_OK) != 0) {
     fail(
-        "cannot write in {}: {}; link its files into a new folder (ln -s FOLDER/* NEW/) and give that as "
-        "--model-root",
-        quote_path(root), describe_errno(errno));
+        "cannot write in {}: {}; link its files into a new folder, and give that as --model-root: mkdir NEW && ln -s "
+        "{}/* NEW/",
+        quote_path(root), describe_errno(errno), shell_word(real_path(root).native()));
   }
+  for (const std::string& name : list_folder(root)) {
+    const fs::path path = root / name;
+    if (!name.starts_with("millrace.") || !fs::is_symlink(path)) continue;
+    const fs::path target = real_path(path);
+    if (name.ends_with("lock")) {
+      system_disk().remove(path);
+    } else if (fs::is_directory(target) && !is_absent(metadata_folder(target.parent_path()) / "config.json")) {
+      // Its files are only ever replaced or removed, which a link to each keeps from reaching them.
+      system_disk().remove(path);
+      system_disk().create_folder(path);
+      std::error_code ignored;
+      for (const std::string& entry : list_folder(target)) fs::create_symlink(target / entry, path / entry, ignored);
+    }
+  }
+}
+
+File lock_for_writing(const std::filesystem::path& root) {
+  prepare_for_writing(root);
   File file = File::open_for_update(root / kLockName);
   // On a file system without locks, nobody is kept out.
   if (try_lock(file.descriptor(), LockKind::kExclusive).is_refused) {

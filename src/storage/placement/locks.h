@@ -22,6 +22,10 @@ class ReaderLock {
 // If not, whoever opens the model from now on sees the present manifest.
 bool has_readers(const std::filesystem::path& root);
 
+// Fails if the folder is read-only. If it holds links to another model folder, keeps locks and writes from reaching
+// that.
+void prepare_for_writing(const std::filesystem::path& root);
+
 // For the one command that may change a folder's table or placement. Fails if another has it, or if the folder is
 // read-only.
 File lock_for_writing(const std::filesystem::path& root);

@@ -12,7 +12,8 @@ namespace millrace {
 namespace {
 
 constexpr RecordFormat kManifestFormat = {"MILLPLAC", 1,
-                                          "copy the spare one from a millrace-* folder on one of its drives"};
+                                          "copy the spare one from a millrace-* folder on one of its drives, or if "
+                                          "they are all gone, delete it and run millrace setup"};
 constexpr uint8_t kRawCodec = 0;
 constexpr uint8_t kPackedScalesCodec = 1;
 constexpr size_t kRangeBytes = 20;
@@ -111,13 +112,12 @@ void take_extents(RecordReader& reader, const std::filesystem::path& path, Manif
   });
 }
 
-bool has_whole_checkpoint(const std::filesystem::path& root, const ModelConfig& config) {
-  try {
-    read_catalogue(root, config);
-    return true;
-  } catch (const Error&) {
-    return false;
-  }
+std::optional<uint64_t> peek_word(const std::filesystem::path& path, uint64_t offset) try {
+  uint64_t word = 0;
+  File::open(path).read_at(offset, std::as_writable_bytes(std::span(&word, 1)));
+  return word;
+} catch (const Error&) {
+  return std::nullopt;
 }
 
 }  // namespace
@@ -197,21 +197,19 @@ Manifest read_manifest(const std::filesystem::path& path) {
   return manifest;
 }
 
-std::optional<uint64_t> peek_generation(const std::filesystem::path& path) try {
-  uint64_t generation = 0;
-  File::open(path).read_at(kRecordHeadBytes, std::as_writable_bytes(std::span(&generation, 1)));
-  return generation;
-} catch (const Error&) {
-  return std::nullopt;
+std::optional<uint64_t> peek_generation(const std::filesystem::path& path) { return peek_word(path, kRecordHeadBytes); }
+
+std::optional<uint64_t> peek_placement_id(const std::filesystem::path& path) {
+  return peek_word(path, kRecordHeadBytes + sizeof(uint64_t));
 }
 
-bool is_superseded(const Manifest& manifest, const std::filesystem::path& root, const ModelConfig& config) {
-  const bool fits = catalogue_fits(manifest.catalogue, config);
-  if (fits && !holds_other_weights(root, manifest.catalogue, manifest.grid, manifest.checksums)) return false;
-  if (has_whole_checkpoint(root, config)) return true;
-  if (fits) return false;
-  fail("{} describes another model than the one in {}; put back the config.json that was there when it was placed",
-       quote_path(metadata_folder(root) / "config.json"), quote_path(root / kManifestName));
+bool is_same_manifest(const std::filesystem::path& first, const std::filesystem::path& second) {
+  const auto checksum_in = [](const std::filesystem::path& path) {
+    std::error_code error;
+    const uint64_t size_bytes = std::filesystem::file_size(path, error);
+    return error || size_bytes < sizeof(uint64_t) ? std::nullopt : peek_word(path, size_bytes - sizeof(uint64_t));
+  };
+  return checksum_in(first) && checksum_in(first) == checksum_in(second);
 }
 
 }  // namespace millrace

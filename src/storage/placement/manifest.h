@@ -25,7 +25,7 @@ struct PlacedDrive {
   uint64_t id = 0;
   std::filesystem::path path;     // Absolute; where it was last seen.
   double bytes_per_second = 0;    // 0 while the drive is being emptied.
-  uint64_t capacity_bytes = 0;    // What the plan could use of it.
+  uint64_t capacity_bytes = 0;    // What the plan could use of it. Stored as 0 until the drive has its label.
   std::vector<PageNumber> pages;  // For each extent.
 
   bool holds(size_t extent) const { return pages[extent] != kNoPage; }
@@ -62,10 +62,11 @@ struct Manifest {
 std::string encode_manifest(const Manifest& manifest);
 Manifest read_manifest(const std::filesystem::path& path);
 
-// Reads the generation alone, unchecked. Nothing if the file is unreadable.
+// These read one field alone, unchecked. Nothing if the file is unreadable.
 std::optional<uint64_t> peek_generation(const std::filesystem::path& path);
+std::optional<uint64_t> peek_placement_id(const std::filesystem::path& path);
 
-// Whether `root` has since been given a whole other checkpoint. Fails if only its config is another.
-bool is_superseded(const Manifest& manifest, const std::filesystem::path& root, const ModelConfig& config);
+// By the checksums at their ends.
+bool is_same_manifest(const std::filesystem::path& first, const std::filesystem::path& second);
 
 }  // namespace millrace

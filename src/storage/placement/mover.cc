@@ -39,12 +39,8 @@ class Mover {
   bool run(const std::string& activity) {
     // Their pages count as free from here on.
     remove_reservations(files_.root, files_.disk);
-    // The manifest comes first, so that nothing is ever on a drive that it does not list.
     manifest_.settled = false;
-    files_.commit();
     open_drives();
-    files_.write_spare_manifests();
-    files_.write_spare_model_files();
 
     BulkWorkers workers(list_waiting_extents(), request_.progress(activity), request_.threads);
     bool is_unshared = give_back();
@@ -75,16 +71,19 @@ class Mover {
 
   void open_drives() {
     DiskAccess& disk = files_.disk;
+    std::vector<std::optional<File>> data_files = files_.begin_changes();
     spaces_.resize(manifest_.drives.size());
     devices_.resize(manifest_.drives.size());
     for (size_t drive = 0; drive < spaces_.size(); ++drive) {
-      if (!stays(drive)) continue;
-      spaces_[drive] = std::make_unique<DriveSpace>(disk, files_.open_for_writing(drive));
+      std::optional<File>& data = data_files[drive];
+      if (!data) continue;
+      spaces_[drive] = std::make_unique<DriveSpace>(disk, std::move(*data));
       devices_[drive] = disk.device(manifest_.drives[drive].path);
     }
     // A drive that leaves may be failing, so it is written to only if another one needs its space.
     for (size_t drive = 0; drive < spaces_.size(); ++drive) {
-      if (!stays(drive) && files_.drives[drive].data && is_staying_device(disk.device(manifest_.drives[drive].path))) {
+      if (!stays(drive) && files_.drives[drive].is_own() && files_.drives[drive].data &&
+          is_staying_device(disk.device(manifest_.drives[drive].path))) {
         spaces_[drive] = std::make_unique<DriveSpace>(disk, disk.open_for_update(files_.folder_of(drive) / kDataName));
       }
     }

@@ -2,6 +2,9 @@
 
 #include "base/error.h"
 #include "checkpoint/model_folder.h"
+#include "storage/inventory/learned_checksums.h"
+#include "storage/inventory/owner.h"
+#include "storage/inventory/recovery.h"
 #include "storage/placement/drive_choice.h"
 #include "storage/placement/locks.h"
 #include "storage/placement/scale_survey.h"
@@ -28,7 +31,7 @@ PlanSummary summarize(const PlacementFiles& files, const std::vector<DriveSet>& 
 
 void note_what_is_left(const PlacementFiles& files, bool move) {
   for (size_t drive = 0; drive < files.drives.size(); ++drive) {
-    if (files.drives[drive].is_present) continue;
+    if (files.drives[drive].is_present()) continue;
     files.notice(fmt::format("the drive {} is missing; its weights are taken from their other homes",
                              quote_path(files.manifest.drives[drive].path)));
   }
@@ -51,22 +54,23 @@ void note_what_is_left(const PlacementFiles& files, bool move) {
 // What a kill can leave undone in a placement that is settled.
 void tidy_up(PlacementFiles& files) {
   if (files.has_unrecorded_changes) files.commit();
-  if (const fs::path partial = partial_path(files.root / kManifestName); !is_absent(partial))
-    files.disk.remove(partial);
-  files.write_spare_manifests();
-  files.write_spare_model_files();
+  for (const std::string_view name : {kManifestName, kOwnerName}) {
+    if (const fs::path partial = partial_path(files.root / name); !is_absent(partial)) files.disk.remove(partial);
+  }
+  files.refresh_records();
 }
 
 // Fails unless they are all there, with every extent on them.
-std::vector<PlanDrive> recorded_drives(const PlacementFiles& files) {
+std::vector<PlanDrive> recorded_drives(PlacementFiles& files) {
   const Manifest& manifest = files.manifest;
   std::vector<PlanDrive> drives;
   bool is_whole = false;
   for (size_t drive = 0; drive < files.drives.size(); ++drive) {
     const PlacedDrive& placed = manifest.drives[drive];
-    if (placed.bytes_per_second > 0 && !files.drives[drive].is_present) {
+    if (placed.bytes_per_second > 0 && !files.drives[drive].is_present()) {
       fail("the drive {} is missing; connect it, or run millrace place without it", quote_path(placed.path));
     }
+    if (placed.bytes_per_second > 0) files.claim_drive(drive);
     is_whole |= placed.bytes_per_second > 0;
     drives.push_back({placed.bytes_per_second, 0});
   }
@@ -89,15 +93,23 @@ ScalePacking measure_experts(const Manifest& manifest, bool is_freed) {
 
 }  // namespace
 
+void mend_or_name_lost_files(const PlaceRequest& request, std::span<const fs::path> drives, DiskAccess& disk) {
+  if (request.dry_run) return check_no_file_is_lost(request.model_root, drives);
+  for (const std::string& line : recover_lost_files(request.model_root, drives, disk)) {
+    if (request.notice) request.notice(line);
+  }
+}
+
 bool place_model(const PlaceRequest& request, DiskAccess& disk) {
-  check_model_root(request.model_root);
   const std::vector<fs::path> paths = checked_paths(request);
+  mend_or_name_lost_files(request, paths, disk);
+  check_model_root(request.model_root);
   std::optional<File> lock;
   if (!request.dry_run) lock = lock_for_writing(request.model_root);
-  PlacementFiles files(request.model_root, paths, disk, request.notice);
+  const ByteProgress checking = request.progress("checking the shards");
+  PlacementFiles files(request.model_root, {.given_drives = paths, .progress = checking}, disk, request.notice);
   files.check_nothing_is_lost();
-  files.check_no_only_copy_is_cut_off();
-  forget_empty_missing_drives(files, request.dry_run);
+  forget_unlabelled_drives(files, request.dry_run);
 
   std::vector<PlanDrive> drives = rate_drives(files, request, paths);
   measure_capacities(files, request.move, drives);
@@ -107,6 +119,7 @@ bool place_model(const PlaceRequest& request, DiskAccess& disk) {
   const PlanSummary summary = summarize(files, plan.homes, request.move);
   if (request.on_plan) request.on_plan(summary);
   if (request.dry_run) return true;
+  gather_checksums(files, files.notice, checking);
 
   if (!files.manifest.settled || summary.shards_to_remove > 0) return carry_out_plan(files, plan, request, "placing");
   tidy_up(files);
@@ -117,10 +130,9 @@ std::optional<ScalePacking> set_scale_form(const PlaceRequest& request, ScaleFor
   check_model_root(request.model_root);
   if (is_absent(request.model_root / kManifestName)) return std::nullopt;
   const File lock = lock_for_writing(request.model_root);
-  PlacementFiles files(request.model_root, {}, disk, request.notice);
+  PlacementFiles files(request.model_root, {.progress = request.progress("checking the shards")}, disk, request.notice);
   files.check_nothing_is_lost();
-  files.check_no_only_copy_is_cut_off();
-  forget_empty_missing_drives(files, false);
+  forget_unlabelled_drives(files, false);
   std::vector<PlanDrive> drives = recorded_drives(files);
   const PackedSizes packed = form == ScaleForm::kPacked ? survey_packed_sizes(files, request) : PackedSizes();
   if (files.manifest.settled && packed == files.manifest.packed) {

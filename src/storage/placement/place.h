@@ -40,6 +40,7 @@ inline ByteProgress no_progress(const std::string&) { return {}; }
 struct PlaceRequest {
   std::filesystem::path model_root;
   std::vector<DriveRequest> drives;
+  std::vector<std::filesystem::path> replaced_drives;  // Paths at which a known drive is gone for good.
   std::optional<double> copies;  // At least 1, or kCopiesThatFit. If not given: as before, or else 1.
   bool move = false;
   bool dry_run = false;
@@ -53,6 +54,10 @@ struct PlaceRequest {
   std::optional<uint64_t> batch_bytes;
   size_t threads = kBulkThreads;
 };
+
+// Puts back the model folder's small files from the drives' spares. In a dry run it fails if there are any to put back.
+void mend_or_name_lost_files(const PlaceRequest& request, std::span<const std::filesystem::path> drives,
+                             DiskAccess& disk);
 
 // Stripes the model over exactly these drives. Returns false if all is placed but a running model keeps old copies
 // from being freed; a later call frees them.
@@ -75,7 +80,7 @@ std::optional<ScalePacking> set_scale_form(const PlaceRequest& request, ScaleFor
 // model's folder, the callbacks and the threads.
 void restore_shards(const PlaceRequest& request, DiskAccess& disk);
 
-// Completes the folder's checksum table. Returns the bytes that it had to read.
+// Completes the folder's checksum table. Returns the bytes that it did not cover before.
 uint64_t index_shards(const std::filesystem::path& model_root, DiskAccess& disk, const ByteProgress& progress = {},
                       const Notice& notice = {});
 

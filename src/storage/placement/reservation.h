@@ -6,29 +6,41 @@
 
 namespace millrace {
 
-// The pages on a placement's drives that a shard is being downloaded into. The manifest lists them only once the shard
-// is verified, so this is what lets an interrupted download go on.
+// The pages on a placement's drives that a shard has been downloaded into so far. The manifest lists them only once the
+// shard is verified, so this is what lets an interrupted download go on.
 class Reservation {
  public:
-  using Homes = std::map<size_t, std::vector<CopyJob::Write>>;  // By extent.
+  struct Written {
+    std::vector<CopyJob::Write> homes;
+    uint64_t checksum = kUnknownChecksum;
+  };
+  using Extents = std::map<size_t, Written>;
 
-  // Reads what an earlier download left. It is empty if that is damaged, or names a drive that is gone or leaves.
+  // Reads what an earlier download left, less what is damaged or lies on a drive that is gone or leaves.
   Reservation(const PlacementFiles& files, size_t shard);
 
-  const Homes& homes() const { return homes_; }
-  // Those of its extents that come before this one are written.
-  size_t next_extent() const { return next_extent_; }
+  const Extents& extents() const { return extents_; }
+  // The pages that a record of version 1 took ahead of the download.
+  uint64_t unwritten_bytes() const { return unwritten_bytes_; }
 
-  void begin(Homes homes);
-  void record_written(size_t extent);
-  void forget() { homes_.clear(); }
+  // Not synced, so whoever goes on from it compares the checksum.
+  void record(size_t extent, Written written);
+  void forget(size_t extent) { extents_.erase(extent); }
+  // Makes the file say what this does.
+  void rewrite();
   void remove();
 
  private:
+  void read_version_1(const File& file);
+  void read_entries(const File& file);
+  bool add_home(uint64_t extent, uint64_t drive_id, PageNumber page);
+  std::string encode_entries(size_t extent) const;
+
   const PlacementFiles& files_;
+  size_t shard_;
   std::filesystem::path path_;
-  Homes homes_;
-  uint64_t next_extent_ = 0;
+  Extents extents_;
+  uint64_t unwritten_bytes_ = 0;
   std::optional<File> file_;
 };
 

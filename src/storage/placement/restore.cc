@@ -27,29 +27,42 @@ std::string find_damage(const Manifest& manifest, size_t shard, const File& file
 
 void rebuild_shard(PlacementFiles& files, size_t shard, BulkWorkers& workers) {
   const Manifest& manifest = files.manifest;
-  const fs::path partial = partial_path(files.shard_path(shard));
-  const File file = files.disk.create(partial);
-  files.disk.resize(file, manifest.catalogue.shards[shard].size_bytes);
-  workers.for_each(manifest.grid.extents_of_shard(shard), [&](size_t extent, const HostMemory& buffer) {
+  PendingFile pending(files.disk, files.shard_path(shard));
+  const File& file = pending.file();
+  const fs::path partial = file.path();
+  const bool grows_in_order = !files.disk.can_have_holes(file);
+  if (!grows_in_order) files.disk.resize(file, manifest.catalogue.shards[shard].size_bytes);
+  const IndexRange extents = manifest.grid.extents_of_shard(shard);
+  WriteOrder order;
+  workers.for_each(extents, [&](size_t extent, const HostMemory& buffer) {
     const ShardRange range = manifest.grid.range_of(extent);
-    files.disk.write(file, range.offset, files.read_good_copy(extent, buffer).bytes);
+    try {
+      const std::span<const std::byte> bytes = files.read_good_copy(extent, buffer).bytes;
+      const auto write = [&] { pending.write(range.offset, bytes); };
+      grows_in_order ? order.take_turn(extent - extents.first, write) : write();
+    } catch (...) {
+      order.give_up();
+      throw;
+    }
     return range.size_bytes / 2;
   });
   files.disk.sync(file);
   if (const std::string weight = find_damage(manifest, shard, File::open_uncached(partial), workers); !weight.empty()) {
     fail("{} reads back wrong from {}; check the drive and its cable", weight, quote_path(partial));
   }
-  files.disk.rename(partial, files.shard_path(shard));
+  pending.publish();
 }
 
 }  // namespace
 
 void restore_shards(const PlaceRequest& request, DiskAccess& disk) {
   const fs::path& root = request.model_root;
+  mend_or_name_lost_files(request, {}, disk);
   check_model_root(root);
   if (is_absent(root / kManifestName)) fail("{} has no placement to undo; check --model-root", quote_path(root));
   const File lock = lock_for_writing(root);
-  PlacementFiles files(root, {}, disk, request.notice);
+  // It compares the shards itself.
+  PlacementFiles files(root, {.compares_shards = false}, disk, request.notice);
   const Manifest& manifest = files.manifest;
   files.check_nothing_is_lost();
   for (size_t extent = 0; extent < manifest.grid.size(); ++extent) {
@@ -83,7 +96,7 @@ void restore_shards(const PlaceRequest& request, DiskAccess& disk) {
     if (!is_whole(shard)) {
       rebuild_shard(files, shard, workers);
     } else if (const std::string weight = find_damage(manifest, shard, *source, workers); !weight.empty()) {
-      fail("{} in {} differs from what was placed; delete that file to have it written again", weight,
+      fail("{} in {} differs from what was placed; move that file out of the folder to have it written again", weight,
            quote_path(source->path()));
     }
   }
@@ -91,7 +104,10 @@ void restore_shards(const PlaceRequest& request, DiskAccess& disk) {
 
   // With no homes left, a kill from here on leaves a model that reads its shards.
   files.manifest.settled = false;
-  for (PlacedDrive& drive : files.manifest.drives) drive.pages.assign(drive.pages.size(), kNoPage);
+  for (PlacedDrive& drive : files.manifest.drives) {
+    drive.pages.assign(drive.pages.size(), kNoPage);
+    drive.capacity_bytes = 0;
+  }
   files.manifest.packed = {};
   files.commit();
   if (has_readers(root)) {
@@ -99,7 +115,7 @@ void restore_shards(const PlaceRequest& request, DiskAccess& disk) {
   }
   for (size_t drive = 0; drive < files.drives.size(); ++drive) files.erase_drive(drive);
   remove_reservations(root, disk);
-  disk.remove(root / kManifestName);
+  files.erase_records();
 }
 
 }  // namespace millrace

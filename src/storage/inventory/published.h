@@ -1,0 +1,33 @@
+// The digests that the Hub has published for a folder's shards, wherever a download has left them.
+#pragma once
+
+#include <functional>
+
+#include "hub/repository.h"
+#include "storage/inventory/inventory.h"
+
+namespace millrace {
+
+struct PublishedDigest {
+  using ExtentVisit = std::function<void(size_t extent, std::span<const std::byte> bytes)>;
+
+  RemoteFile file;
+  std::string remedy;  // For a shard of the folder that contradicts it.
+
+  // Reads a whole copy of the shard in order. If it has this digest, returns its extents' checksums, which the state
+  // folder then keeps. Empty if not.
+  std::vector<uint64_t> prove(const File& copy, const ExtentGrid& grid, size_t shard, const ExtentVisit& visit) const;
+  // What prove() has returned for any copy, or nothing.
+  std::vector<uint64_t> recall_checksums(const ExtentGrid& grid, size_t shard) const;
+  // What prove() has found for this very copy, unless it was touched since.
+  std::optional<bool> recall_match(const File& copy) const;
+};
+
+// From set-up's record, from the notes of the Hub's own client, or from the name that a link into its cache leads to.
+std::optional<PublishedDigest> published_digest(const Inventory& inventory, size_t shard);
+
+// A digest is taken in order, so several shards are read at once. A task tells `step` of each few bytes.
+using ShardTask = std::function<void(size_t index, const std::function<void(uint64_t bytes)>& step)>;
+void for_each_with_progress(size_t count, uint64_t total_bytes, const ByteProgress& progress, const ShardTask& task);
+
+}  // namespace millrace

@@ -1,0 +1,194 @@
+#include "storage/inventory/recovery.h"
+
+#include "base/file_status.h"
+#include "base/record.h"
+#include "checkpoint/model_folder.h"
+#include "storage/inventory/inventory.h"
+#include "storage/inventory/owner.h"
+#include "storage/placement/drive_folder.h"
+#include "storage/placement/locks.h"
+
+namespace millrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr uint64_t kMaxSmallFileBytes = 2 * kGiB;
+
+std::string read_small_file(const fs::path& path) {
+  const File file = File::open(path);
+  if (file.size_bytes() > kMaxSmallFileBytes) {
+    fail("{} is larger than the limit of {}; check that it is the right file", quote_path(path),
+         format_bytes(kMaxSmallFileBytes));
+  }
+  std::string content(file.size_bytes(), '\0');
+  file.read_at(0, std::as_writable_bytes(std::span(content)));
+  return content;
+}
+
+// A file of a later version is an Error, since it must not be replaced.
+std::optional<Manifest> sound_manifest(const fs::path& path) try {
+  return is_absent(path) ? std::nullopt : std::optional(read_manifest(path));
+} catch (const DamagedRecord&) {
+  return std::nullopt;
+}
+
+std::optional<Owner> last_known_owner(const fs::path& root) try {
+  std::optional<Owner> owner = read_owner_file(root / kOwnerName);
+  return owner ? owner : read_owner_file(owner_hint_path(root));
+} catch (const Error&) {
+  return std::nullopt;
+}
+
+bool has_all_shards(const fs::path& root) try {
+  return has_whole_checkpoint(root, read_config(root));
+} catch (const Error&) {
+  return false;
+}
+
+// The folders on these drives whose placement has lost this model folder.
+std::vector<fs::path> orphans_on(std::span<const fs::path> drives, const fs::path& root) {
+  std::vector<fs::path> orphans;
+  for (const fs::path& drive : drives) {
+    if (is_absent(drive)) continue;
+    for (const std::string& name : list_folder(drive)) {
+      const std::optional<uint64_t> id = peek_placement_id(drive / name / kManifestName);
+      if (!id || drive_folder(drive, *id) != drive / name) continue;
+      const std::optional<Owner> owner = read_owner(drive / name, *id);
+      const bool is_named = peek_placement_id(root / kManifestName) == id;
+      const bool is_free =
+          owner && find_owner(*owner, root).empty() && is_absent(metadata_folder(root) / "config.json");
+      if (is_named || is_free ||
+          (owner && (owner->root == real_path(root) || find_owner(*owner, root) == real_path(root)))) {
+        orphans.push_back(drive / name);
+      }
+    }
+  }
+  return orphans;
+}
+
+std::vector<fs::path> folders_with_spares(const fs::path& root, std::span<const fs::path> given) {
+  std::vector<fs::path> folders;
+  if (const std::optional<Owner> owner = last_known_owner(root)) {
+    const auto has_spare = [&](const fs::path& drive) {
+      return peek_placement_id(drive_folder(drive, owner->placement_id) / kManifestName) == owner->placement_id;
+    };
+    for (const fs::path& drive : owner->drives) {
+      // The folder may have been moved or copied, with drives that lie in or beside it.
+      for (const fs::path& path : {real_path(real_path(root) / drive.lexically_relative(owner->root)), drive}) {
+        if (!has_spare(path)) continue;
+        folders.push_back(drive_folder(path, owner->placement_id));
+        break;
+      }
+    }
+    for (const fs::path& drive : given) {
+      if (has_spare(drive)) folders.push_back(drive_folder(drive, owner->placement_id));
+    }
+  }
+  if (!folders.empty()) return folders;
+  folders = orphans_on(given, root);
+  for (const fs::path& folder : folders) {
+    if (folder.filename() == folders.front().filename()) continue;
+    fail(
+        "{} and {} both belong to models whose folders are gone; copy all files but {} and {} from the right one to {}",
+        quote_path(folders.front()), quote_path(folder), quote(kDataName), quote(kLabelName), quote_path(root));
+  }
+  return folders;
+}
+
+// An older manifest may list pages that have been used again since.
+std::optional<fs::path> newest_spare(std::vector<fs::path> folders) {
+  std::ranges::stable_sort(folders, std::greater(),
+                           [](const fs::path& folder) { return peek_generation(folder / kManifestName); });
+  for (const fs::path& folder : folders) {
+    if (sound_manifest(folder / kManifestName)) return folder;
+  }
+  return std::nullopt;
+}
+
+// Set-up would otherwise start afresh over the only record of where the weights are.
+void check_no_drive_is_awaited(const fs::path& root) {
+  const std::optional<Owner> owner = read_owner_file(root / kOwnerName);
+  if (!owner || owner->drives.empty()) return;
+  fail(
+      "{} is missing, and so is each drive with a spare, such as {}; connect one, or if they are all gone, delete {} "
+      "and run millrace setup",
+      quote_path(root / kManifestName), quote_path(owner->drives.front()), quote_path(root / kOwnerName));
+}
+
+bool is_lost(const fs::path& path) {
+  std::error_code error;
+  if (!fs::exists(path, error) || fs::file_size(path, error) == 0) return true;
+  try {
+    if (path.filename() == kOriginName) read_origin(path.parent_path());
+    if (path.filename() == "config.json") read_config(path.parent_path());
+    return false;
+  } catch (const DamagedRecord&) {
+    return true;
+  } catch (const Error&) {
+    return path.filename() != kOriginName;
+  }
+}
+
+}  // namespace
+
+std::vector<LostFile> find_lost_files(const fs::path& root, std::span<const fs::path> given_drives) {
+  std::vector<LostFile> lost;
+  std::vector<fs::path> folders;
+  if (const std::optional<Manifest> manifest = sound_manifest(root / kManifestName)) {
+    for (const std::optional<DriveSighting>& drive : find_drives(*manifest, root, given_drives)) {
+      if (drive && drive->tenure != Tenure::kOutdated) folders.push_back(drive_folder(drive->path, manifest->id));
+    }
+  } else {
+    // Deleting the manifest is how a user gives a placement up.
+    if (is_absent(root / kManifestName) && has_all_shards(root)) return lost;
+    folders = folders_with_spares(root, given_drives);
+    const std::optional<fs::path> newest = newest_spare(folders);
+    if (!newest && is_absent(root / kManifestName)) check_no_drive_is_awaited(root);
+    if (!newest) return lost;
+    lost.push_back({root / kManifestName, *newest / kManifestName});
+    folders.insert(folders.begin(), *newest);
+  }
+  for (const std::string_view name : kSpareModelFiles) {
+    const fs::path path = (name == kOriginName ? root : metadata_folder(root)) / name;
+    const auto spare = std::ranges::find_if(folders, [&](const fs::path& folder) { return !is_lost(folder / name); });
+    // The manifest goes last, so that a folder that has one has the rest.
+    if (spare != folders.end() && is_lost(path)) lost.insert(lost.begin(), {path, *spare / name});
+  }
+  return lost;
+}
+
+std::vector<std::string> recover_lost_files(const fs::path& root, std::span<const fs::path> given_drives,
+                                            DiskAccess& disk) {
+  std::vector<std::string> lines;
+  if (find_lost_files(root, given_drives).empty()) return lines;
+  disk.create_folder(root);
+  const File lock = lock_for_writing(root);
+  for (const LostFile& file : find_lost_files(root, given_drives)) {
+    // It may be the user's own edit.
+    if (file.path.filename() == "config.json" && !is_absent(file.path)) disk.set_aside(file.path);
+    copy_small_file(file.spare, file.path, disk);
+    lines.push_back(fmt::format("{} was lost, and is put back from {}", quote_path(file.path), quote_path(file.spare)));
+  }
+  return lines;
+}
+
+void check_no_file_is_lost(const fs::path& root, std::span<const fs::path> given_drives) {
+  for (const LostFile& file : find_lost_files(root, given_drives)) {
+    fail("{} is missing or damaged, and a drive has a spare; to put it back, run {}", quote_path(file.path),
+         given_drives.empty() ? command_for("doctor --repair", root) : "this without --dry-run or --check");
+  }
+}
+
+ModelConfig read_installed_config(const fs::path& root) try { return read_config(root); } catch (const Error&) {
+  check_no_file_is_lost(root);
+  throw;
+}
+
+void copy_small_file(const fs::path& from, const fs::path& path, DiskAccess& disk) {
+  const std::string content = read_small_file(from);
+  std::error_code error;
+  if (fs::file_size(path, error) != content.size() || read_small_file(path) != content) disk.replace(path, content);
+}
+
+}  // namespace millrace
