@@ -9,6 +9,7 @@
 // What macOS's headers declare and Linux's do not, as far as Millrace uses it.
 
 #define st_mtimespec st_mtim
+#define st_ctimespec st_ctim
 
 // Far from Linux's own commands.
 constexpr int F_NOCACHE = 9048, F_FULLFSYNC = 9051, F_PUNCHHOLE = 9099;
