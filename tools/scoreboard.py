@@ -1,4 +1,4 @@
-"""Measures anew the figures and the chart of docs/performance.md. scripts/scoreboard builds what it needs."""
+"""Measures anew the figures and the chart of docs/reference/performance.md. scripts/scoreboard builds what it needs."""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 REPOSITORY = Path(__file__).resolve().parent.parent
-PAGE = REPOSITORY / "docs" / "performance.md"
+PAGE = REPOSITORY / "docs" / "reference" / "performance.md"
 BUILD = REPOSITORY / os.environ.get("MILLRACE_BUILD_DIR", "build")
 MILLRACE, TARGETS = BUILD / "millrace", BUILD / "millrace-targets"
 FURTHER_CASES = "drafts,drafts-small-gpu,small-gpu,uncached,clients-8,clients-32,context-1k,context-10k,context-100k"

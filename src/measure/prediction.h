@@ -3,7 +3,7 @@
 #include "engine/memory_plan.h"
 #include "measure/floor.h"
 
-// How fast a memory plan would run on a machine with given ceilings. docs/memory.md has the method.
+// How fast a memory plan would run on a machine with given ceilings. docs/internals/memory.md has the method.
 namespace millrace {
 
 struct PredictedPhase {

@@ -11,8 +11,9 @@
 
 namespace millrace {
 
-// Routes with the locality that was published for the released model, which random weights lack. docs/cache.md has the
-// fit. Each result depends on the seed, the layer and the position alone. For one thread.
+// Routes with the locality that was published for the released model, which random weights lack.
+// docs/internals/cache.md has the fit. Each result depends on the seed, the layer and the position alone. For one
+// thread.
 class RouteGenerator {
  public:
   // Each run of this many positions is a text of its own. Texts share only which experts are popular.

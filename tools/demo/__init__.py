@@ -1,1 +1,1 @@
-"""Makes the toy model and drafter in demo/. See docs/demo.md."""
+"""Makes the toy model and drafter in demo/. See docs/internals/demo.md."""
