@@ -128,9 +128,14 @@ bool DiskAccess::can_have_holes(const File& file) {
   return punch_hole(file, round_up(file.size_bytes(), kPageBytes), kPageBytes);
 }
 
-fs::path DiskAccess::set_aside(const fs::path& path) {
+fs::path replaced_path(const fs::path& path) {
   fs::path kept = path.native() + ".replaced";
   for (size_t number = 2; !is_absent(kept); ++number) kept = fmt::format("{}.{}.replaced", path.native(), number);
+  return kept;
+}
+
+fs::path DiskAccess::set_aside(const fs::path& path) {
+  fs::path kept = replaced_path(path);
   rename(path, kept);
   return kept;
 }

@@ -40,7 +40,7 @@ class DiskAccess {
   // Whether its file system has them. One that has none, such as exFAT, zeroes the gap before a write past the last.
   bool can_have_holes(const File& file);
 
-  // Renames a file to an unused name that ends in ".replaced", and returns that.
+  // Renames a file to its replaced_path(), and returns that.
   std::filesystem::path set_aside(const std::filesystem::path& path);
 
   // Durably gives `path` this content, which is read back first. After a kill or a full disk it holds the old content
@@ -53,6 +53,9 @@ std::filesystem::path partial_path(const std::filesystem::path& path);
 
 // The same where several processes and threads may write one name at once.
 std::filesystem::path unique_partial_path(const std::filesystem::path& path);
+
+// An unused name under which to keep a file that may hold the user's changes.
+std::filesystem::path replaced_path(const std::filesystem::path& path);
 
 // The disk itself, for writers that are given no other.
 DiskAccess& system_disk();

@@ -34,6 +34,11 @@ uint64_t changed_nanoseconds(const std::filesystem::path& path) {
   return ::stat(path.c_str(), &status) == 0 ? nanoseconds_of(platform::changed_time(status)) : 0;
 }
 
+uint64_t written_nanoseconds(const std::filesystem::path& path) {
+  struct stat status {};
+  return ::stat(path.c_str(), &status) == 0 ? nanoseconds_of(platform::modified_time(status)) : 0;
+}
+
 uint64_t inode_of(const std::filesystem::path& path) {
   struct stat status {};
   return ::stat(path.c_str(), &status) == 0 ? status.st_ino : 0;

@@ -12,8 +12,9 @@ uint64_t file_stamp(const std::filesystem::path& path);
 // Of its size and its time of writing alone.
 uint64_t writing_stamp(const std::filesystem::path& path);
 
-// When it was last written, renamed or copied here.
+// When it was last written, renamed or copied here, and when it was last written.
 uint64_t changed_nanoseconds(const std::filesystem::path& path);
+uint64_t written_nanoseconds(const std::filesystem::path& path);
 
 // It stays when a folder is renamed, and differs in a copy.
 uint64_t inode_of(const std::filesystem::path& path);

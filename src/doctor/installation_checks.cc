@@ -40,7 +40,9 @@ class Examination {
       findings_.attempt("memory",
                         [&] { plan_memory(model->config, model->catalogue, find_budgets({}, {}, nullptr, {})); });
       findings_.attempt("drives", [&] { check_drives(*model); });
-      findings_.attempt("weights", [&] { check_weights(*model); });
+      if (findings_.attempt("weights", [&] { check_weights(*model); }) && request_.is_deep) {
+        findings_.attempt("weights", [&] { compare_published_digests(); });
+      }
       if (model->downloads) findings_.attempt("fetched experts", [&] { check_kept_experts(*model); });
       for (const MatrixForm form : {MatrixForm::kPacked, MatrixForm::kInt8}) {
         findings_.attempt("packs", [&] { check_packs(*model, form); });
@@ -144,7 +146,7 @@ class Examination {
     StoredModel model = open_stored_model(root_, {request_.mirrors, warn, MatrixForm::kShipped, OpenFor::kAudit,
                                                   &cancellation_, request_.progress("checking the shards")});
     const Inventory& inventory = *model.inventory;
-    if (!inventory.is_placed && is_absent(root_ / kChecksumTableName)) {
+    if (!inventory.is_placed && !inventory.has_stale_placement && is_absent(root_ / kChecksumTableName)) {
       findings_.warn("weights", "there is no checksum table, so damage is noticed only in what was read before; run " +
                                     command_for("index", root_));
     }
@@ -207,10 +209,6 @@ class Examination {
       });
       report_damage("weights", audit.damage, is_repaired);
       is_unchecked = std::move(audit.is_unchecked);
-      if (!model.inventory->origin && LearnedChecksums::is_needed(*model.inventory)) {
-        LearnedChecksums(*model.inventory, {}, {})
-            .compare_digests(request_.progress("comparing with the Hub's checksums"));
-      }
     }
     // The Hub's digest stands in for checksums that are missing, as those of the vision shards are.
     const std::optional<Origin> origin = read_origin(root_);
@@ -223,6 +221,13 @@ class Examination {
              return is_shard_name(file.name) && (is_verified(file) || is_distrusted) &&
                     (shard == is_unchecked.size() || is_unchecked[shard] || grid.extents_of_shard(shard).size() == 0);
            }));
+  }
+
+  // For shards that have no checksums even now.
+  void compare_published_digests() {
+    const Inventory inventory = take_inventory(root_, {.progress = request_.progress("checking the shards")});
+    if (!LearnedChecksums::is_needed(inventory)) return;
+    LearnedChecksums(inventory, {}, {}).compare_digests(request_.progress("comparing with the Hub's checksums"));
   }
 
   void check_kept_experts(const StoredModel& model) {

@@ -3,12 +3,15 @@
 #include <map>
 #include <mutex>
 
+#include <set>
 #include "base/checksum.h"
 #include "base/error.h"
 #include "install/background.h"
+#include "install/download_target.h"
 #include "storage/downloads/expert_fetcher.h"
 #include "storage/inventory/difference.h"
 #include "storage/inventory/inventory.h"
+#include "storage/inventory/published.h"
 #include "storage/placement/locks.h"
 #include "storage/scale_codec.h"
 
@@ -43,13 +46,17 @@ class Refiller {
     differences_[{home.drive, copy.weight.shard}][extent.number] = difference;
   }
 
-  std::vector<std::string> leave_out_other_weights(std::vector<DamagedCopy>& damage) const {
+  std::vector<std::string> leave_out_other_weights(std::vector<DamagedCopy>& damage, const Notice& notice) const {
     std::vector<std::string> lines;
     for (const auto& [place, differences] : differences_) {
       const DriveInfo& drive = model_.map->drives()[place.first];
       const Change change = judge_differences(differences, inventory_.manifest.grid, expert_layout(model_.config.moe));
+      if (change < Change::kUnclear) continue;
       // A mirror is the user's own folder, so it gets the benefit of any doubt.
-      if (change < (drive.is_mirror ? Change::kUnclear : Change::kOtherWeights)) continue;
+      if (change == Change::kUnclear && !drive.is_mirror && !has_its_published_digest(place.second)) {
+        keep_copies(place, damage, notice);
+        continue;
+      }
       const size_t left_out = std::erase_if(damage, [&, &place = place](const DamagedCopy& copy) {
         return copy.extent.homes[copy.home].drive == place.first &&
                (drive.is_mirror || copy.weight.shard == place.second);
@@ -90,6 +97,35 @@ class Refiller {
  private:
   static std::span<std::byte> bytes_in(const HostMemory& buffer, const Extent& extent) {
     return buffer.bytes().subspan(extent.shard_offset % kPageBytes, extent.size_bytes);
+  }
+
+  // Then it is the checksums that are out of date.
+  bool has_its_published_digest(size_t shard) const {
+    const std::optional<File>& file = inventory_.sources[shard].file;
+    const std::optional<PublishedDigest> digest = published_digest(inventory_, shard);
+    return digest && file && file->source() == nullptr &&
+           !digest->prove(*file, inventory_.manifest.grid, shard, [](size_t, std::span<const std::byte>) {}).empty();
+  }
+
+  // For a drive's shard that is about to be repaired, although the change may have been meant.
+  void keep_copies(std::pair<uint32_t, uint32_t> place, std::span<const DamagedCopy> damage,
+                   const Notice& notice) const {
+    std::set<std::filesystem::path> paths;
+    for (const DamagedCopy& copy : damage) {
+      if (std::pair(copy.extent.homes[copy.home].drive, copy.weight.shard) == place) paths.insert(copy.place().path);
+    }
+    for (const std::filesystem::path& path : paths) {
+      const File file = File::open(path);
+      const std::filesystem::path kept = replaced_path(path);
+      PendingFile pending(disk_, kept);
+      uint64_t offset = 0;
+      replay_file(file, 0, file.size_bytes(), [&](std::span<const std::byte> bytes) {
+        pending.write(std::exchange(offset, offset + bytes.size()), bytes);
+      });
+      pending.sync();
+      pending.publish();
+      notice(fmt::format("{} may hold changes of yours, so it is kept as {}", quote_path(path), quote_path(kept)));
+    }
   }
 
   bool is_in_shard(const DamagedCopy& copy) const {
@@ -164,7 +200,7 @@ std::vector<std::string> refill(const DoctorRequest& request, const StoredModel&
     });
   };
   for_each_copy("examining the damage", &Refiller::examine);
-  std::vector<std::string> lines = refiller.leave_out_other_weights(damage);
+  std::vector<std::string> lines = refiller.leave_out_other_weights(damage, request.notice);
   for_each_copy("repairing", &Refiller::refill);
   return lines;
 }

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "install/deltafin_target.h"
 #include "storage/inventory/difference.h"
+#include "storage/inventory/recovery.h"
 #include "storage/placement/drive_choice.h"
 #include "storage/placement/locks.h"
 
@@ -103,6 +104,12 @@ Transfer ModelSetup::make_transfer(const OriginFile& file) {
     }
     transfer.remade_header = listed->second.header;
   }
+  if (has_weights && !is_placed && file.state != OriginFile::State::kVerified && inventory_.empty() &&
+      is_absent(folder_ / file.name) && is_absent(download_path(folder_ / file.name))) {
+    const IndexRange extents = grid_.extents_of_shard(*shard);
+    transfer.recorded_checksums.assign(&checksums_.extents[extents.first],
+                                       &checksums_.extents[extents.first] + extents.size());
+  }
   transfer.grid = has_weights ? &grid_ : nullptr;
   transfer.shard = shard.value_or(0);
   // What is there whole is verified whole, in either mode.
@@ -195,6 +202,29 @@ void ModelSetup::begin_placement() {
   intake_ = std::make_unique<Intake>(placing_, layout_.config, context_.disk);
 }
 
+// Fetching what a drive's file has lost drops its pages from the manifest. If the Hub turns out to have other weights,
+// that list is all that a backup of the file could be read by.
+void ModelSetup::keep_manifest_while_in_doubt() {
+  const auto is_found = [](const OriginFile& file) {
+    return is_shard_name(file.name) && file.state == OriginFile::State::kFound;
+  };
+  if (intake_->files.cut_off.empty() || std::ranges::none_of(origin_.files, is_found) ||
+      !is_absent(folder_ / kKeptManifestName))
+    return;
+  copy_small_file(folder_ / kManifestName, folder_ / kKeptManifestName, context_.disk);
+}
+
+void ModelSetup::put_kept_manifest_back() {
+  if (!intake_ || is_absent(folder_ / kKeptManifestName)) return;
+  Manifest kept = read_manifest(folder_ / kKeptManifestName);
+  kept.generation = intake_->files.manifest.generation + 1;
+  intake_.reset();
+  remove_reservations(folder_, context_.disk);
+  context_.disk.replace(folder_ / kManifestName, encode_manifest(kept));
+  context_.disk.remove(folder_ / kKeptManifestName);
+  PlacementFiles(folder_, {.compares_shards = false, .config = &layout_.config}, context_.disk, {}).refresh_records();
+}
+
 void ModelSetup::download() {
   std::vector<uint64_t> ends(catalogue().shards.size());
   for (uint32_t shard = 0; shard < ends.size(); ++shard) ends[shard] = wanted_end(shard);
@@ -206,9 +236,15 @@ void ModelSetup::download() {
         intake_ = std::make_unique<Intake>(placing_, layout_.config, context_.disk);
       else
         begin_placement();
+      keep_manifest_while_in_doubt();
       if (!open_transfers().empty()) intake_->prepare(placing_, ends);
     }
-    FolderSetup::download();
+    try {
+      FolderSetup::download();
+    } catch (const OtherWeights&) {
+      put_kept_manifest_back();
+      throw;
+    }
     for (uint32_t shard = 0; shard < ends.size(); ++shard) {
       if (grid_.extents_of_shard(shard).size() > 0) drop_spares(shard, ends[shard]);
     }
@@ -220,6 +256,7 @@ void ModelSetup::download() {
       intake_->files.commit();
     }
     intake_.reset();
+    if (!is_absent(folder_ / kKeptManifestName)) context_.disk.remove(folder_ / kKeptManifestName);
   }
   if (!drives().empty()) place_model(placing_, context_.disk);
 }

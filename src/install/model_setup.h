@@ -34,6 +34,8 @@ class ModelSetup final : public FolderSetup {
   void add_spares(Transfer& transfer, bool is_placed);
   void drop_spares(uint32_t shard, uint64_t end);
   void begin_placement();
+  void keep_manifest_while_in_doubt();
+  void put_kept_manifest_back();
 
   PlaceRequest placing_;
   SetupMode mode_ = SetupMode::kFull;

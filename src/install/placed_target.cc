@@ -2,6 +2,7 @@
 
 #include "base/checksum.h"
 #include "base/error.h"
+#include "install/transfer.h"
 #include "storage/placement/drive_choice.h"
 #include "storage/placement/locks.h"
 
@@ -147,8 +148,9 @@ void PlacedTarget::read_back(const Scan& scan) {
     if (const uint64_t known = manifest_.checksums.extents[extent];
         !may_overwrite_ && known != kUnknownChecksum && known != checksum) {
       reservation_.remove();
-      fail("the Hub's {} has other weights than were placed; put back that shard, or check --repo and --revision",
-           name);
+      throw OtherWeights(fmt::format(
+          "the Hub's {} has other weights than were placed; put back that shard, or check --repo and --revision",
+          name));
     }
     for (const CopyJob::Write& home : written.homes) {
       const File& file = intake_.spaces[home.drive]->file();

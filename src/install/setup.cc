@@ -114,6 +114,8 @@ class Setup {
     try {
       pack_trunk({.model_root = request_.model_root, .progress = request_.progress, .notice = request_.notice},
                  context_.disk, cancellation_);
+    } catch (const UnreadableWeight&) {
+      throw;
     } catch (const Error& error) {
       request_.notice(
           fmt::format("the model runs, but its trunk is not packed: {}, then run millrace pack", error.what()));
@@ -187,6 +189,8 @@ class Setup {
 }  // namespace
 
 std::vector<std::string> set_up(const SetupRequest& request, DiskAccess& disk, const Cancellation& cancellation) {
+  // Before the folder is made, since it may be missing only because its drive is.
+  if (request.installs_model && is_absent(request.model_root)) recover_folder(request, disk);
   std::optional<File> lock;
   if (request.action == Action::kInstall) lock = wait_for_turn(request.model_root, request.notice, cancellation);
   if (request.installs_model) recover_folder(request, disk);

@@ -6,6 +6,8 @@
 
 #include "base/error.h"
 #include "checkpoint/loose_shard.h"
+#include "checkpoint/origin.h"
+#include "storage/placement/checksum_table.h"
 
 namespace millrace {
 namespace {
@@ -127,13 +129,29 @@ Scan Transfer::run(Repository& repository, TransferCounts& counts, const Notice&
                    const Cancellation& cancellation) {
   for (size_t tries = 1;; ++tries) {
     if (std::optional<Scan> found = scan(true, repository, counts, cancellation); found && found->passes_digest()) {
+      const auto fits = [](uint64_t recorded, uint64_t fetched) {
+        return recorded == kUnknownChecksum || recorded == fetched;
+      };
+      const std::vector<uint64_t>& fetched = found->extent_checksums();
+      if (!recorded_checksums.empty() &&
+          !std::equal(recorded_checksums.begin(), recorded_checksums.begin() + std::ssize(fetched), fetched.begin(),
+                      fits)) {
+        target->start_over();
+        throw OtherWeights(
+            fmt::format("the Hub's {} has other weights than the folder had; put that shard back, or to install the "
+                        "Hub's, delete {} there",
+                        quote(file.path), quote(kChecksumTableName)));
+      }
       target->finish(*found);
       return std::move(*found);
     }
     if (!may_overwrite) {
       target->forget_copy();
-      fail("{} was there before set-up, and differs from the Hub's; move it away, or choose another --model-root",
-           quote(file.path));
+      throw OtherWeights(
+          fmt::format("{} was there before set-up, and differs from the Hub's; move it away, or to keep these weights, "
+                      "delete {} in its "
+                      "folder and choose another --model-root",
+                      quote(file.path), quote(kOriginName)));
     }
     target->start_over();
     spares.clear();

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <memory>
 
+#include "base/error.h"
 #include "checkpoint/safetensors.h"
 #include "install/download_target.h"
 
@@ -19,6 +20,12 @@ struct Spare {
 
 Spare spare_in_memory(std::string first_bytes);
 Spare spare_in_file(std::shared_ptr<const File> file, uint64_t offset, uint64_t end);
+
+// What was there before set-up is not the Hub's.
+class OtherWeights : public Error {
+ public:
+  using Error::Error;
+};
 
 // Both grow while transfers run.
 struct TransferCounts {
@@ -39,9 +46,10 @@ struct Transfer {
   uint64_t end = 0;
   std::unique_ptr<DownloadTarget> target;
   std::vector<Spare> spares;
-  bool may_overwrite = false;        // What fails its digest.
-  bool was_placed = false;           // Its weights were placed from shards that set-up never saw.
-  const ExtentGrid* grid = nullptr;  // For a shard with weights.
+  bool may_overwrite = false;                // What fails its digest.
+  bool was_placed = false;                   // Its weights were placed from shards that set-up never saw.
+  std::vector<uint64_t> recorded_checksums;  // For a shard that is gone, those of the folder's table.
+  const ExtentGrid* grid = nullptr;          // For a shard with weights.
   uint32_t shard = 0;
   std::string_view remade_header;  // A Deltafin shard's, which the digest cannot go by.
 

@@ -62,7 +62,7 @@ class TrunkPacker {
   }
 
   TrunkPacking run() {
-    model_.inventory->check_no_drive_is_shared();
+    model_.inventory->check_drives_are_own();
     const std::vector<PackSlot> slots = slots_without_a_sound_pack();
     if (slots.empty()) return packing_;
     const std::vector<PartTarget> targets = choose_part_targets(model_.pack_folders, slots, block_bytes_, disk_);
@@ -166,7 +166,7 @@ uint64_t remove_packs(const PackRequest& request, DiskAccess& disk) {
   // Advice on how the model would be read is beside the point here.
   const StoredModel model =
       open_stored_model(request.model_root, {.spine = MatrixForm::kShipped, .purpose = OpenFor::kLook});
-  model.inventory->check_no_drive_is_shared();
+  model.inventory->check_drives_are_own();
   uint64_t freed_bytes = 0;
   for (const PackFolder& folder : model.pack_folders)
     freed_bytes += remove_pack_files(folder.path, pack_prefix(request.form), disk);

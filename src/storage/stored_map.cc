@@ -100,15 +100,16 @@ std::vector<Extent> StoredMap::extents_of(const ShardRange& range) const {
 
 void StoredMap::fail_read(const ShardRange& range, const std::string& failure) const {
   if (std::string explained = learned_ ? learned_->explain(range.shard, failure) : ""; !explained.empty()) {
-    throw Error(explained);
+    throw UnreadableWeight(explained);
   }
   const fs::path table = inventory_->root / kChecksumTableName;
-  if (inventory_->is_placed || failure.find("fail the checksum") == std::string::npos) throw Error(failure);
+  if (inventory_->is_placed || failure.find("fail the checksum") == std::string::npos) throw UnreadableWeight(failure);
   if (is_absent(table)) {
     const std::optional<PublishedDigest> digest = published_digest(*inventory_, range.shard);
-    throw Error(digest ? fmt::format("{}; {}", cause_of(failure), digest->remedy) : failure);
+    throw UnreadableWeight(digest ? fmt::format("{}; {}", cause_of(failure), digest->remedy) : failure);
   }
-  fail("{}, or if you put other weights there on purpose, delete {}", failure, quote_path(table));
+  throw UnreadableWeight(
+      fmt::format("{}, or if you put other weights there on purpose, delete {}", failure, quote_path(table)));
 }
 
 bool StoredMap::check_every_weight_has_a_home() const {

@@ -21,9 +21,9 @@ Inventory take_inventory_or_name_spares(const std::filesystem::path& root, const
 
 void tell_of_inventory(const Inventory& inventory, const Notice& notice) {
   const std::filesystem::path& root = inventory.root;
-  if (inventory.stale_placement_id) {
-    notice(fmt::format("{} is stale and not used: the shards now hold other weights; run millrace place",
-                       quote_path(root / kManifestName)));
+  if (inventory.has_stale_placement) {
+    notice(fmt::format("{} is stale and not used: the shards now hold other weights; {}",
+                       quote_path(root / kManifestName), inventory.stale_remedy()));
   }
   if (!inventory.table_fault.empty()) {
     notice(fmt::format("{}, so it is not used; run {}", inventory.table_fault, command_for("index", root)));
@@ -73,7 +73,7 @@ StoredModel open_stored_model(const std::filesystem::path& model_root, const Ope
   model.inventory = {map, &map->inventory()};
   const bool lacks_experts = map->check_every_weight_has_a_home();
   if (LearnedChecksums* learned = options.purpose == OpenFor::kLook ? nullptr : map->learn_checksums(keep, progress)) {
-    if (options.purpose == OpenFor::kRun) learned->start(progress);
+    if (options.purpose == OpenFor::kRun) learned->start();
     if (options.purpose == OpenFor::kDerive) learned->compare_digests(progress);
   }
   if (lacks_experts) {

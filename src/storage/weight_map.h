@@ -65,6 +65,12 @@ struct Loan {
   uint64_t offset = 0;
 };
 
+// A shipped weight that none of its homes delivers.
+class UnreadableWeight : public Error {
+ public:
+  using Error::Error;
+};
+
 // Says where a checkpoint's bytes can be read. Shards in place, mirrors and stripes differ only in this.
 class WeightMap {
  public:

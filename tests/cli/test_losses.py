@@ -80,7 +80,9 @@ def test_the_folders_own_files_come_back_from_the_drives(hub, root, name, mishap
 def test_set_up_finds_the_drives_of_a_lost_folder_on_a_new_system(hub, root, tmp_path, state_folder, new_name):
     shutil.rmtree(root)
     shutil.rmtree(state_folder)
-    root = tmp_path / new_name if new_name else root
+    if new_name:
+        root = tmp_path / new_name
+        in_shell(last_error("setup", "--model-root", root, *make_drives(tmp_path), hub=hub).split("first run ")[1])
     set_up(hub, root, *make_drives(tmp_path, (1, 1, 1)))
     assert hub.sent_bytes() < MODEL_BYTES / 10 and logits_of(root) == golden_logits()
     assert len(list(tmp_path.glob("drive0/*"))) == 1
@@ -147,3 +149,18 @@ def test_a_dry_run_puts_nothing_back(root, tmp_path):
     before = snapshot(tmp_path)
     assert "has a spare" in last_error("place", "--model-root", root, "--dry-run", *make_drives(tmp_path))
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("lost", ["manifest", "folder"])
+def test_an_earlier_releases_drives_are_not_fetched_again(hub, root, tmp_path, state_folder, lost):
+    for path in [*tmp_path.rglob("millrace.owner"), *state_folder.rglob("*.owner")]:
+        path.unlink()
+    drives = make_drives(tmp_path, (1, 1, 1))
+    if lost == "manifest":
+        (root / "millrace.placement").unlink()
+        millrace("doctor", "--repair", "--model-root", root, env=hub.environment(), status=1)
+    else:
+        shutil.rmtree(root)
+        in_shell(last_error("setup", "--model-root", root, *drives, hub=hub).split("first run ")[1])
+    set_up(hub, root, *drives)
+    assert hub.sent_bytes() < MODEL_BYTES / 10 and logits_of(root) == golden_logits()

@@ -6,9 +6,9 @@ import shutil
 import subprocess
 
 import pytest
-from harness import TINY, copy_model, millrace
+from harness import TINY, copy_model, millrace, writable_tensor
 from installs import OFFLINE, contents, flip_byte, golden_logits, logits_of, make_drives, set_up, snapshot
-from remedies import copy_shards, fine_tune, follow, last_error, place, unmount
+from remedies import copy_shards, fine_tune, follow, in_shell, last_error, place, unmount
 
 SHARD = "model-00003-of-000010.safetensors"
 
@@ -180,3 +180,78 @@ def test_a_repair_with_a_drive_absent_names_it(hub, tmp_path, copies):
     if copies == 1:
         follow(finding["remedy"] + " --no-dspark", hub)
     assert logits_of(root) == golden_logits()
+
+
+@pytest.mark.parametrize("then", ["setup", "restore", "restore in a copy"])
+def test_a_renamed_folders_old_name_has_no_claim_on_its_drives(hub, model, tmp_path, then):
+    (tmp_path / "drives").mkdir()
+    place(model, *make_drives(tmp_path / "drives"), "--move")
+    renamed = model.rename(tmp_path / "renamed")
+    before = snapshot(tmp_path / "drives")
+    if then == "setup":
+        set_up(hub, model)
+    elif then == "restore":
+        last_error("place", "--restore", "--model-root", model)
+    else:
+        place(copy_tree(renamed, model), "--restore")
+    assert snapshot(tmp_path / "drives") == before and logits_of(renamed) == golden_logits()
+
+
+def test_a_new_folder_does_not_adopt_a_model_that_is_unplugged(hub, tmp_path):
+    (tmp_path / "disk").mkdir()
+    model = fine_tune(tmp_path / "disk/model")
+    right = logits_of(model)
+    drives = make_drives(tmp_path)
+    place(model, *drives, "--move")
+    mount = unmount(tmp_path / "disk")
+    assert "not to be found" in last_error("setup", "--model-root", tmp_path / "other", *drives, hub=hub)
+    for command in (["place", "--restore"], ["place", *drives], ["setup"], ["setup", *drives]):
+        assert "mount its drive" in last_error(*command, "--model-root", model, hub=hub)
+    millrace("doctor", "--repair", "--model-root", model, env=OFFLINE, status=1)
+    mount()
+    assert logits_of(model) == right
+
+
+@pytest.mark.parametrize("command", [["pack"], ["pack", "--undo"], ["convert-experts-scale4"], ["setup"]])
+def test_only_named_drives_are_taken_over_from_an_earlier_release(hub, model, tmp_path, command):
+    (tmp_path / "drives").mkdir()
+    place(model, *make_drives(tmp_path / "drives"), "--move")
+    forget_owners(tmp_path)
+    copy = copy_tree(model, tmp_path / "copy")
+    subprocess.run(["chmod", "-R", "go-w", tmp_path / "drives"], check=True)
+    before = snapshot(tmp_path / "drives")
+    message = last_error(*command, "--model-root", copy, hub=hub)
+    assert snapshot(tmp_path / "drives") == before
+    shutil.rmtree(model)
+    follow(message)
+    place(copy, "--restore")
+    assert snapshot(tmp_path / "drives") == {}
+
+
+def test_a_copy_with_other_weights_is_not_told_to_delete_the_originals(model, tmp_path):
+    place(model, *make_drives(tmp_path), "--move")
+    copy = copy_tree(model, tmp_path / "copy")
+    copy_shards(fine_tune(tmp_path / "other"), copy)
+    in_shell(last_error("index", "--model-root", copy).split(", run ")[1])
+    millrace("index", "--model-root", copy)
+    assert logits_of(model) == golden_logits()
+
+
+def test_a_repair_keeps_a_shard_whose_change_may_be_meant(hub, model):
+    millrace("index", "--model-root", model)
+    writable_tensor(model, "model.embed_tokens.weight")[5:9] ^= 0x8000
+    edited = shards(model)
+    millrace("doctor", "--repair", "--model-root", model, env=hub.environment())
+    [kept] = model.glob("*.replaced")
+    assert kept.read_bytes() == edited[kept.stem] != shards(model)[kept.stem]
+
+
+def test_a_backup_of_a_drives_file_still_serves_after_a_repair_that_failed(hub, tmp_path):
+    model = fine_tune(tmp_path / "model")
+    right = logits_of(model)
+    place(model, *make_drives(tmp_path), "--move")
+    [data] = tmp_path.glob("drive0/*/extents")
+    backup = data.rename(tmp_path / "backup")
+    millrace("doctor", "--repair", "--model-root", model, env=hub.environment(), status=1)
+    backup.rename(data)
+    assert logits_of(model) == right

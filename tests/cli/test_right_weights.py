@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from harness import TINY, copy_model, millrace, writable_tensor
 from installs import as_deltafin, flip_byte, golden_logits, logits_of, make_drives, run_for_logits, set_up
-from remedies import copy_shards, fine_tune, follow, last_error, named_path, place, run_error
+from remedies import copy_shards, fine_tune, follow, in_shell, last_error, named_path, place, run_error
 from shards import read_header
 
 SHARD = "model-00003-of-000010.safetensors"
@@ -46,11 +46,8 @@ def test_a_fine_tune_over_a_placed_model_gives_its_own_logits(model, tmp_path, i
         assert logits == logits_of(other) != golden_logits() and "stale" in errors
 
     message = last_error("place", "--model-root", model, *drives, "--move")
-    for name in ("millrace.placement", "millrace.checksums"):
-        if f"'{model / name}'" in message:
-            (model / name).unlink()
-    for folder in tmp_path.glob("drive*/" + named_path(message, "the folder")):
-        shutil.rmtree(folder)
+    in_shell(message.split(", run ")[1])
+    assert not list(tmp_path.glob("drive*/*"))
     place(model, *drives, "--move")
     assert logits_of(model) == logits_of(other)
 
@@ -197,3 +194,36 @@ def test_zeros_that_a_power_cut_left_in_a_streamed_trunk_are_fetched_again(hub, 
     assert "before it was checked" in last_error("index", "--model-root", root)
     follow(run_error(root, hub=hub) + " --stream --no-dspark", hub)
     assert logits_of(root, hub=hub) == golden_logits()
+
+
+def test_index_takes_a_shard_that_was_edited_as_it_is_now(model):
+    logits_of(model)
+    writable_tensor(model, "model.embed_tokens.weight")[5:9] ^= 0x8000
+    run_error(model)
+    millrace("index", "--model-root", model)
+    assert logits_of(model) != golden_logits()
+
+
+def test_a_shard_that_set_up_refused_is_a_problem_for_doctor(hub, model):
+    rot(model)
+    set_up(hub, model, status=1)
+    assert b"Hub published" in millrace("doctor", "--deep", "--model-root", model, status=1).stdout
+
+
+def test_set_up_is_not_ready_with_weights_that_fail_their_checksums(hub, tmp_path):
+    root = tmp_path / "root"
+    set_up(hub, root, "--no-pack")
+    copy_shards(fine_tune(tmp_path / "other"), root)
+    assert b"ready" not in set_up(hub, root, status=1).stdout
+
+
+def test_set_up_does_not_put_the_hubs_shard_among_a_fine_tunes(hub, tmp_path):
+    model = fine_tune(tmp_path / "model")
+    right = logits_of(model)
+    millrace("index", "--model-root", model)
+    [changed] = [path for path in model.glob("*.safetensors") if path.read_bytes() != (TINY / path.name).read_bytes()]
+    away = changed.rename(tmp_path / "away")
+    for _ in range(2):
+        assert b"other weights" in set_up(hub, model, status=1).stderr
+    away.rename(changed)
+    assert logits_of(model) == right

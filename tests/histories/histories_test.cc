@@ -273,6 +273,8 @@ class History {
           write_bytes(named, read_bytes(line.substr(begin, line.size() - 1 - begin)));
         } else if (tries < 3 && line.find("delete it and run millrace setup") != std::string::npos) {
           fs::remove(named);
+        } else if (tries < 3 && line.find("millrace.origin' and run millrace setup") != std::string::npos) {
+          fs::remove(installation.root / kOriginName);
         } else if (tries < 3 && line.find("millrace.owner' and run millrace setup") != std::string::npos) {
           fs::remove(installation.root / "millrace.owner");
         } else {

@@ -1,6 +1,7 @@
 // Damaged weights, bad tokens and interruptions.
 #include <fstream>
 
+#include "base/system.h"
 #include "checkpoint/synth.h"
 #include "support/files.h"
 #include "support/loaded_model.h"
@@ -38,6 +39,8 @@ class Failure : public testing::Test {
 
   std::string error_with_damage(const ShardRange& range, uint64_t offset, const std::string& bytes) const {
     const std::string old = overwrite(range, offset, bytes);
+    // As if it had been damaged before its first read.
+    std::filesystem::remove_all(user_state_folder() / "checksums");
     std::string message = error_of([&] { LoadedModel(folder_.path()).logits_of(tokens_); });
     overwrite(range, offset, old);
     return message;

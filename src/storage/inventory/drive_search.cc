@@ -84,7 +84,7 @@ class DriveSearch {
   // For a placement that has no owner record yet. A manifest is written before its spares, and a copy of it after.
   bool was_written_with(const fs::path& path) const {
     return generation_at(path) == manifest_.generation &&
-           changed_nanoseconds(root_ / kManifestName) <= changed_nanoseconds(folder_at(path) / kManifestName);
+           changed_nanoseconds(root_ / kManifestName) <= written_nanoseconds(folder_at(path) / kManifestName);
   }
 
   void look_for_twins() {
@@ -165,7 +165,10 @@ class DriveSearch {
                     other_root);
     }
     if (is_inside || lead == Lead::kTwin) return {path};
-    if (!owner) return {path, lead != Lead::kSearched && was_written_with(path) ? Tenure::kOwn : Tenure::kUnclaimed};
+    if (!owner) {
+      const bool is_own = lead == Lead::kLikeTwin || (lead != Lead::kSearched && was_written_with(path));
+      return {path, is_own ? Tenure::kOwn : Tenure::kUnclaimed};
+    }
     if (lead == Lead::kSearched && is_copied) {
       return shared(
           fmt::format("{} stands in for the drive {}, but may be a copy of it; connect that drive, or give "

@@ -5,6 +5,7 @@
 #include "base/file_status.h"
 #include "checkpoint/model_folder.h"
 #include "checkpoint/safetensors.h"
+#include "storage/inventory/owner.h"
 #include "storage/inventory/published.h"
 #include "storage/inventory/shard_changes.h"
 #include "storage/placement/drive_folder.h"
@@ -97,19 +98,19 @@ void recall_proven_checksums(Inventory& inventory) {
   }
 }
 
-Inventory list_shards(const fs::path& root, ModelConfig config, std::optional<uint64_t> stale_placement_id) {
+Inventory list_shards(const fs::path& root, ModelConfig config, bool has_stale_placement) {
   ShardFolder folder(root);
   Catalogue catalogue = read_catalogue(folder, config);
   ExtentGrid grid(catalogue);
   // A table beside a stale placement is as stale.
   LoadedTable table =
-      stale_placement_id ? LoadedTable{{catalogue, grid}} : load_checksum_table(folder, catalogue, grid);
+      has_stale_placement ? LoadedTable{{catalogue, grid}} : load_checksum_table(folder, catalogue, grid);
   Inventory inventory{root,
                       std::move(folder),
                       std::move(config),
                       {std::move(catalogue), std::move(grid), std::move(table.checksums)},
                       false,
-                      stale_placement_id,
+                      has_stale_placement,
                       std::move(table.fault),
                       sound_origin(root)};
   open_sources(inventory);
@@ -134,17 +135,16 @@ bool is_superseded(const Manifest& manifest, const fs::path& root, const ModelCo
 
 Inventory take_inventory(const fs::path& root, const InventoryOptions& options) {
   ModelConfig config = options.config != nullptr ? *options.config : read_config(root);
-  if (is_absent(root / kManifestName)) return list_shards(root, std::move(config), std::nullopt);
+  if (is_absent(root / kManifestName)) return list_shards(root, std::move(config), false);
   Manifest manifest = read_manifest(root / kManifestName);
-  const uint64_t id = manifest.id;
-  if (is_superseded(manifest, root, config)) return list_shards(root, std::move(config), id);
+  if (is_superseded(manifest, root, config)) return list_shards(root, std::move(config), true);
 
   Inventory inventory{root, root, config, std::move(manifest), true};
   inventory.origin = sound_origin(root);
   open_drives(inventory, options.given_drives);
   open_sources(inventory);
   if (options.compares_shards && shards_supersede_placement(inventory, options.progress)) {
-    return list_shards(root, std::move(config), id);
+    return list_shards(root, std::move(config), true);
   }
   recall_proven_checksums(inventory);
   return inventory;
@@ -256,11 +256,34 @@ void Inventory::fail_lost(size_t extent) const {
   fail("{} is not placed yet and {} is missing; put it back", weight, shard);
 }
 
+std::string Inventory::stale_remedy() const {
+  std::string paths;
+  const Manifest stale = read_manifest(root / kManifestName);
+  for (const std::optional<DriveSighting>& drive : find_drives(stale, root)) {
+    if (drive && drive->tenure == Tenure::kOwn) paths += " " + shell_word(drive_folder(drive->path, stale.id).native());
+  }
+  for (const std::string_view name : {kChecksumTableName, kOwnerName, kManifestName}) {
+    if (!is_absent(root / name)) paths += " " + shell_word((real_path(root) / name).native());
+  }
+  return "to give up the old ones, run rm -r" + paths;
+}
+
 void Inventory::fail_stale() const {
-  const fs::path table = root / kChecksumTableName;
-  fail("{} holds other weights than were placed; to give up the old ones, delete {}{} and the folder {} on each drive",
-       quote_path(root), is_absent(table) ? "" : quote_path(table) + ", ", quote_path(root / kManifestName),
-       quote_path(drive_folder({}, stale_placement_id.value_or(0))));
+  fail("{} holds other weights than were placed; {}", quote_path(root), stale_remedy());
+}
+
+void Inventory::check_drives_are_own() const {
+  check_no_drive_is_shared();
+  std::string options;
+  std::optional<size_t> doubtful;
+  for (size_t drive = 0; drive < drives.size(); ++drive) {
+    if (manifest.drives[drive].bytes_per_second == 0) continue;
+    options += " --drive " + shell_word(manifest.drives[drive].path.native());
+    if (drives[drive].is_present() && !drives[drive].is_own()) doubtful = drive;
+  }
+  if (!doubtful) return;
+  fail("the drive {} may belong to another copy of {}; if there is none, run {}{}",
+       quote_path(manifest.drives[*doubtful].path), quote_path(root), command_for("place", root), options);
 }
 
 void Inventory::check_no_drive_is_shared() const {

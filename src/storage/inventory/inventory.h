@@ -49,7 +49,7 @@ struct Inventory {
   ModelConfig config;
   Manifest manifest;  // Shards in place are a placement with no drives.
   bool is_placed = false;
-  std::optional<uint64_t> stale_placement_id;      // Of a placement that the shards' other weights have superseded.
+  bool has_stale_placement = false;                // The shards' other weights have superseded it.
   std::string table_fault;                         // As in LoadedTable.
   std::optional<Origin> origin;                    // Nothing if it is damaged.
   std::vector<Drive> drives;                       // One for each of the manifest's.
@@ -78,12 +78,15 @@ struct Inventory {
   std::string describe_loss(size_t drive) const;
   // For an extent of which there is no copy.
   [[noreturn]] void fail_lost(size_t extent) const;
-  // For a command that would build on a stale placement.
+  // For a stale placement: what to delete, which is only what is this folder's own.
+  std::string stale_remedy() const;
   [[noreturn]] void fail_stale() const;
   // The command that fetches what is lost, onto the drives that are there.
   std::string refetch_command() const;
   // Fails if another copy of the installation uses one of the drives.
   void check_no_drive_is_shared() const;
+  // The same if one may. Only a command that is given the drives takes them over.
+  void check_drives_are_own() const;
 };
 
 // It writes nothing but its verdict on a shard, in the state folder.

@@ -73,6 +73,7 @@ LearnedChecksums::LearnedChecksums(const Inventory& inventory, const Notice& not
   BulkWorkers workers(total_bytes, progress);
   size_t replaced = 0;
   for (const size_t shard : rewritten) {
+    shards_[shard].was_rewritten = true;
     if (!has_other_edges(shard, workers)) continue;
     forget(shard);
     if (replaced++ == 0 && notice) {
@@ -150,7 +151,7 @@ void LearnedChecksums::compare_digests(const ByteProgress& progress) {
   });
 }
 
-void LearnedChecksums::read_all(const ByteProgress& progress) {
+void LearnedChecksums::read_all() {
   std::vector<size_t> extents;
   uint64_t total_bytes = 0;
   grid_.for_each([&](size_t extent, const ShardRange& range) {
@@ -159,14 +160,14 @@ void LearnedChecksums::read_all(const ByteProgress& progress) {
     total_bytes += range.size_bytes;
   });
   if (extents.empty()) return;
-  BulkWorkers(total_bytes, progress, 4).for_each({0, extents.size()}, [&](size_t index, const HostMemory& buffer) {
+  BulkWorkers(total_bytes, {}, 4).for_each({0, extents.size()}, [&](size_t index, const HostMemory& buffer) {
     const ShardRange range = grid_.range_of(extents[index]);
     see(extents[index], read_extent(*shards_[range.shard].file, range.offset, range.size_bytes, buffer));
     return range.size_bytes;
   });
 }
 
-void LearnedChecksums::start(const ByteProgress& progress) {
+void LearnedChecksums::start() {
   uint64_t total_bytes = 0;
   for (size_t shard = 0; shard < shards_.size(); ++shard) {
     if (shards_[shard].contradicts_digest) throw Error(contradiction(shard));
@@ -176,8 +177,8 @@ void LearnedChecksums::start(const ByteProgress& progress) {
     background_ = std::thread([this] { work_in_background(); });
     return;
   }
-  compare_digests(progress);
-  read_all(progress);
+  compare_digests({});
+  read_all();
   save();
 }
 
@@ -229,7 +230,15 @@ bool LearnedChecksums::has_other_edges(size_t shard, BulkWorkers& workers) const
   return is_other;
 }
 
+void LearnedChecksums::forget_rewritten() {
+  for (size_t shard = 0; shard < shards_.size(); ++shard) {
+    if (shards_[shard].was_rewritten) forget(shard);
+  }
+}
+
 void LearnedChecksums::forget(size_t shard) {
+  shards_[shard].was_rewritten = false;
+  is_unsaved_ = true;
   const IndexRange extents = grid_.extents_of_shard(shard);
   const IndexRange segments = segments_of(shard);
   for (size_t extent = extents.first; extent < extents.end; ++extent) checksums_[extent] = kUnknownChecksum;
@@ -246,6 +255,7 @@ std::vector<size_t> LearnedChecksums::load() try {
     const size_t shard = reader.take<uint32_t>();
     const auto header = reader.take<uint64_t>();
     const auto stamp = reader.take<uint64_t>();
+    const bool was_rewritten = reader.take<uint8_t>() != 0;
     const size_t extents = reader.take_count(sizeof(uint64_t));
     const size_t segments = reader.take_count(sizeof(uint64_t));
     const bool fits = shard < shards_.size() && shards_[shard].file != nullptr && !shards_[shard].digest &&
@@ -262,6 +272,7 @@ std::vector<size_t> LearnedChecksums::load() try {
       edges_[first_segment + index].head = hashes[0];
       edges_[first_segment + index].tail = hashes[1];
     }
+    if (fits) shards_[shard].was_rewritten = was_rewritten;
     if (fits && stamp != shards_[shard].stamp) rewritten.push_back(shard);
   }
   return rewritten;
@@ -286,6 +297,7 @@ void LearnedChecksums::save() try {
     writer.put<uint32_t>(shard);
     writer.put<uint64_t>(inventory_.manifest.checksums.headers[shard]);
     writer.put<uint64_t>(shards_[shard].stamp);
+    writer.put<uint8_t>(shards_[shard].was_rewritten ? 1 : 0);
     writer.put<uint32_t>(extents.size());
     writer.put<uint32_t>(segments.size());
     for (size_t extent = extents.first; extent < extents.end; ++extent) writer.put<uint64_t>(checksums_[extent]);
@@ -298,7 +310,7 @@ void LearnedChecksums::save() try {
 } catch (const Error&) {  // NOLINT(bugprone-empty-catch): reads are then checked within each run alone.
 }
 
-void gather_checksums(Inventory& inventory, const Notice& notice, const ByteProgress& progress) {
+void gather_checksums(Inventory& inventory, const Notice& notice, const ByteProgress& progress, bool takes_rewritten) {
   if (!LearnedChecksums::is_needed(inventory)) return;
   for (size_t shard = 0; shard < inventory.sources.size(); ++shard) {
     const std::optional<File>& file = inventory.sources[shard].file;
@@ -312,6 +324,7 @@ void gather_checksums(Inventory& inventory, const Notice& notice, const ByteProg
   }
   LearnedChecksums learned(inventory, notice, progress);
   learned.compare_digests(progress);
+  if (takes_rewritten) learned.forget_rewritten();
   learned.add_to(inventory.manifest.checksums);
 }
 

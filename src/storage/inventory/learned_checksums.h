@@ -29,11 +29,13 @@ class LearnedChecksums final : public ReadWitness {
   bool knows(size_t extent) const { return checksums_[extent] != kUnknownChecksum; }
 
   // For a run. A small model is read at once. A large one's digests are compared while it runs.
-  void start(const ByteProgress& progress);
+  void start();
   // Before anything is made from the shards. Fails if one contradicts its digest.
   void compare_digests(const ByteProgress& progress);
   // Gives `checksums` all that it lacks and that is known here.
   void add_to(Checksums& checksums) const;
+  // Takes the shards that were written to as they are now.
+  void forget_rewritten();
 
   // What to tell of a read of this shard that failed, or nothing if its checksums are not from here.
   std::string explain(size_t shard, const std::string& failure) const;
@@ -48,7 +50,8 @@ class LearnedChecksums final : public ReadWitness {
   struct ShardState {
     const File* file = nullptr;  // Null if it needs nothing from here.
     uint64_t stamp = 0;
-    bool is_download = false;  // The beginning of one that set-up has not recorded.
+    bool was_rewritten = false;  // Since its checksums were learned, and yet its tensors' edges are the same.
+    bool is_download = false;    // The beginning of one that set-up has not recorded.
     std::optional<PublishedDigest> digest;
     std::atomic<bool> contradicts_digest = false;
   };
@@ -57,7 +60,7 @@ class LearnedChecksums final : public ReadWitness {
   IndexRange segments_of(size_t shard) const;
   std::string contradiction(size_t shard) const;
   bool prove(size_t shard, const std::function<void(uint64_t bytes)>& step);
-  void read_all(const ByteProgress& progress);
+  void read_all();
   void work_in_background();
   std::vector<size_t> load();
   bool has_other_edges(size_t shard, BulkWorkers& workers) const;
@@ -79,6 +82,7 @@ class LearnedChecksums final : public ReadWitness {
 };
 
 // Completes what can be known of the shards' checksums before any is recorded. Fails if a shard contradicts its digest.
-void gather_checksums(Inventory& inventory, const Notice& notice, const ByteProgress& progress);
+void gather_checksums(Inventory& inventory, const Notice& notice, const ByteProgress& progress,
+                      bool takes_rewritten = false);
 
 }  // namespace millrace

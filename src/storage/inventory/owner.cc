@@ -19,6 +19,7 @@ std::string encode_owner(const Owner& owner) {
   writer.put_text(owner.root.native());
   writer.put<uint64_t>(owner.root_inode);
   writer.put<uint64_t>(owner.folder_inode);
+  writer.put<uint64_t>(owner.parent_inode);
   writer.put<uint32_t>(owner.drives.size());
   for (const std::filesystem::path& drive : owner.drives) writer.put_text(drive.native());
   writer.put<uint32_t>(owner.shard_stamps.size());
@@ -30,6 +31,7 @@ std::optional<Owner> read_owner_file(const std::filesystem::path& path) try {
   if (is_absent(path)) return std::nullopt;
   RecordReader reader(path, kOwnerFormat);
   Owner owner{reader.take<uint64_t>(), reader.take_text(), reader.take<uint64_t>(), reader.take<uint64_t>()};
+  owner.parent_inode = reader.take<uint64_t>();
   owner.drives.resize(reader.take_count(sizeof(uint32_t)));
   for (std::filesystem::path& drive : owner.drives) drive = reader.take_text();
   owner.shard_stamps.resize(reader.take_count(sizeof(uint64_t)));
@@ -51,7 +53,7 @@ std::filesystem::path find_owner(const Owner& owner, const std::filesystem::path
   const auto has_placement = [&](const fs::path& folder) {
     return peek_placement_id(folder / kManifestName) == owner.placement_id || read_owner(folder, owner.placement_id);
   };
-  if (has_placement(owner.root)) return owner.root;
+  if (inode_of(owner.root) == owner.root_inode && has_placement(owner.root)) return owner.root;
   for (const fs::path& parent : {real_path(root).parent_path(), owner.root.parent_path()}) {
     std::error_code error;
     for (fs::directory_iterator entry(parent, error); !error && entry != fs::directory_iterator();
@@ -59,7 +61,8 @@ std::filesystem::path find_owner(const Owner& owner, const std::filesystem::path
       if (inode_of(entry->path()) == owner.root_inode && has_placement(entry->path())) return real_path(entry->path());
     }
   }
-  return {};
+  // It was made anew there, or its file system numbers folders anew at each mount.
+  return has_placement(owner.root) ? owner.root : fs::path();
 }
 
 std::filesystem::path owner_hint_path(const std::filesystem::path& root) {

@@ -17,6 +17,7 @@ struct Owner {
   std::filesystem::path root;  // Where the model's folder was when this was written.
   uint64_t root_inode = 0;
   uint64_t folder_inode = 0;  // Of the folder that this was written into.
+  uint64_t parent_inode = 0;  // Of the folder above the model's.
   std::vector<std::filesystem::path> drives;
   std::vector<uint64_t> shard_stamps;  // Of shards that are known to hold the placed weights.
 };

@@ -95,9 +95,9 @@ std::optional<PublishedDigest> published_digest(const Inventory& inventory, size
                        action);
   };
   if (const OriginFile* file = inventory.origin ? inventory.origin->find(listed.file_name) : nullptr) {
-    return PublishedDigest{
-        {file->name, file->size_bytes, file->digest},
-        remedy("delete the shard and run " + command_for("setup", inventory.root), inventory.root / kOriginName)};
+    return PublishedDigest{{file->name, file->size_bytes, file->digest},
+                           remedy("move the shard out of the folder and run " + command_for("setup", inventory.root),
+                                  inventory.root / kOriginName)};
   }
   const std::filesystem::path target = real_path(inventory.shard_path(shard));
   if (target.parent_path().filename() == "blobs" && is_sha256(target.filename().native())) {

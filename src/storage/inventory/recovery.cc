@@ -2,6 +2,7 @@
 
 #include "base/file_status.h"
 #include "base/record.h"
+#include "checkpoint/deltafin.h"
 #include "checkpoint/model_folder.h"
 #include "storage/inventory/inventory.h"
 #include "storage/inventory/owner.h"
@@ -33,11 +34,46 @@ std::optional<Manifest> sound_manifest(const fs::path& path) try {
   return std::nullopt;
 }
 
-std::optional<Owner> last_known_owner(const fs::path& root) try {
-  std::optional<Owner> owner = read_owner_file(root / kOwnerName);
-  return owner ? owner : read_owner_file(owner_hint_path(root));
+bool is_others(const Owner& owner, const fs::path& root) {
+  const fs::path found = find_owner(owner, root);
+  return !found.empty() && found != real_path(root);
+}
+
+// The hint is for a folder that is gone. One that was renamed keeps its drives, and its old name is free.
+std::optional<Owner> hinted_owner(const fs::path& root) try {
+  std::optional<Owner> owner = read_owner_file(owner_hint_path(root));
+  return owner && !is_others(*owner, root) ? owner : std::nullopt;
 } catch (const Error&) {
   return std::nullopt;
+}
+
+// A folder is not lost just because its drive is not mounted.
+void check_is_mounted(const Owner& owner, const fs::path& root) {
+  fs::path above = real_path(root);
+  if (!is_absent(above)) return;
+  while (is_absent(above)) above = above.parent_path();
+  if (!list_folder(above).empty() || inode_of(real_path(root).parent_path()) == owner.parent_inode) return;
+  fail("{} is missing, and {} may be a bare mount point; mount its drive, or if that is gone, first run mkdir -p {}",
+       quote_path(root), quote_path(above), shell_word(real_path(root).native()));
+}
+
+bool has_same_config(const fs::path& root, const fs::path& folder) {
+  const fs::path config = metadata_folder(root) / "config.json";
+  return !is_absent(config) && !is_absent(folder / "config.json") &&
+         read_small_file(config) == read_small_file(folder / "config.json");
+}
+
+// Its model may be on a drive that is unplugged, so only the user can say that it is lost.
+[[noreturn]] void fail_for_stray(const fs::path& folder, const fs::path& root) {
+  std::string files = shell_word((folder / kManifestName).native());
+  for (const std::string_view name : kSpareModelFiles) {
+    if (!is_absent(folder / name)) files += " " + shell_word((folder / name).native());
+  }
+  fail(
+      "{} holds a model whose folder is not to be found; to install another beside it, give a new folder on that "
+      "drive, "
+      "and to go on with it in {}, first run mkdir -p {} && cp {} {}",
+      quote_path(folder), quote_path(root), shell_word(root.native()), files, shell_word(root.native()));
 }
 
 bool has_all_shards(const fs::path& root) try {
@@ -46,30 +82,67 @@ bool has_all_shards(const fs::path& root) try {
   return false;
 }
 
+// An older manifest may list pages that have been used again since.
+std::optional<fs::path> newest_spare(std::vector<fs::path> folders) {
+  std::ranges::stable_sort(folders, std::greater(),
+                           [](const fs::path& folder) { return peek_generation(folder / kManifestName); });
+  for (const fs::path& folder : folders) {
+    if (sound_manifest(folder / kManifestName)) return folder;
+  }
+  return std::nullopt;
+}
+
+bool has_shard_files(const fs::path& root) {
+  return is_deltafin_root(root) || std::ranges::any_of(list_folder(root), [](const std::string& name) {
+           return name.find(".safetensors") != std::string::npos && !name.ends_with(".json");
+         });
+}
+
+// By a release that wrote no owner record: its shards were verified, and left neither files nor a table.
+bool was_placed_by_setup(const fs::path& root) try {
+  const std::optional<Origin> origin = read_origin(root);
+  const auto is_verified_shard = [](const OriginFile& file) {
+    return is_shard_name(file.name) && file.state == OriginFile::State::kVerified;
+  };
+  if (!origin || !is_absent(root / kChecksumTableName)) return false;
+  // The vision shards stay in the folder.
+  const auto is_gone = [&](const OriginFile& file) { return is_verified_shard(file) && is_absent(root / file.name); };
+  return 2 * std::ranges::count_if(origin->files, is_gone) > std::ranges::count_if(origin->files, is_verified_shard);
+} catch (const Error&) {
+  return false;
+}
+
 // The folders on these drives whose placement has lost this model folder.
 std::vector<fs::path> orphans_on(std::span<const fs::path> drives, const fs::path& root) {
   std::vector<fs::path> orphans;
+  std::vector<fs::path> strays;
   for (const fs::path& drive : drives) {
     if (is_absent(drive)) continue;
     for (const std::string& name : list_folder(drive)) {
       const std::optional<uint64_t> id = peek_placement_id(drive / name / kManifestName);
       if (!id || drive_folder(drive, *id) != drive / name) continue;
       const std::optional<Owner> owner = read_owner(drive / name, *id);
-      const bool is_named = peek_placement_id(root / kManifestName) == id;
-      const bool is_free =
-          owner && find_owner(*owner, root).empty() && is_absent(metadata_folder(root) / "config.json");
-      if (is_named || is_free ||
-          (owner && (owner->root == real_path(root) || find_owner(*owner, root) == real_path(root)))) {
+      if (owner && is_others(*owner, root) && peek_placement_id(root / kManifestName) != id) continue;
+      const bool is_its_own =
+          owner ? owner->root == real_path(root) || !find_owner(*owner, root).empty()
+                : has_same_config(root, drive / name) && (!has_shard_files(root) || was_placed_by_setup(root));
+      if (is_its_own || peek_placement_id(root / kManifestName) == id) {
+        if (owner) check_is_mounted(*owner, root);
         orphans.push_back(drive / name);
+      } else if (is_absent(metadata_folder(root) / "config.json")) {
+        strays.push_back(drive / name);
       }
     }
   }
+  if (const std::optional<fs::path> stray = orphans.empty() ? newest_spare(strays) : std::nullopt)
+    fail_for_stray(*stray, root);
   return orphans;
 }
 
 std::vector<fs::path> folders_with_spares(const fs::path& root, std::span<const fs::path> given) {
   std::vector<fs::path> folders;
-  if (const std::optional<Owner> owner = last_known_owner(root)) {
+  const std::optional<Owner> own_record = read_owner_file(root / kOwnerName);
+  if (const std::optional<Owner> owner = own_record ? own_record : hinted_owner(root)) {
     const auto has_spare = [&](const fs::path& drive) {
       return peek_placement_id(drive_folder(drive, owner->placement_id) / kManifestName) == owner->placement_id;
     };
@@ -84,6 +157,9 @@ std::vector<fs::path> folders_with_spares(const fs::path& root, std::span<const 
     for (const fs::path& drive : given) {
       if (has_spare(drive)) folders.push_back(drive_folder(drive, owner->placement_id));
     }
+    // Other drives for an empty folder mean a new installation.
+    if (!own_record && !given.empty() && std::ranges::none_of(given, has_spare)) folders.clear();
+    if (!folders.empty()) check_is_mounted(*owner, root);
   }
   if (!folders.empty()) return folders;
   folders = orphans_on(given, root);
@@ -96,19 +172,15 @@ std::vector<fs::path> folders_with_spares(const fs::path& root, std::span<const 
   return folders;
 }
 
-// An older manifest may list pages that have been used again since.
-std::optional<fs::path> newest_spare(std::vector<fs::path> folders) {
-  std::ranges::stable_sort(folders, std::greater(),
-                           [](const fs::path& folder) { return peek_generation(folder / kManifestName); });
-  for (const fs::path& folder : folders) {
-    if (sound_manifest(folder / kManifestName)) return folder;
-  }
-  return std::nullopt;
-}
-
 // Set-up would otherwise start afresh over the only record of where the weights are.
-void check_no_drive_is_awaited(const fs::path& root) {
+void check_no_drive_is_awaited(const fs::path& root, bool has_given_drives) {
   const std::optional<Owner> owner = read_owner_file(root / kOwnerName);
+  if (!owner && !has_given_drives && was_placed_by_setup(root)) {
+    fail(
+        "{} is missing; give millrace setup the model's drives with --drive, or if they are all gone, delete {} and "
+        "run millrace setup",
+        quote_path(root / kManifestName), quote_path(root / kOriginName));
+  }
   if (!owner || owner->drives.empty()) return;
   fail(
       "{} is missing, and so is each drive with a spare, such as {}; connect one, or if they are all gone, delete {} "
@@ -144,7 +216,7 @@ std::vector<LostFile> find_lost_files(const fs::path& root, std::span<const fs::
     if (is_absent(root / kManifestName) && has_all_shards(root)) return lost;
     folders = folders_with_spares(root, given_drives);
     const std::optional<fs::path> newest = newest_spare(folders);
-    if (!newest && is_absent(root / kManifestName)) check_no_drive_is_awaited(root);
+    if (!newest && is_absent(root / kManifestName)) check_no_drive_is_awaited(root, !given_drives.empty());
     if (!newest) return lost;
     lost.push_back({root / kManifestName, *newest / kManifestName});
     folders.insert(folders.begin(), *newest);

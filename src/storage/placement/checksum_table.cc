@@ -44,9 +44,9 @@ Likeness compare_shard(const std::filesystem::path& path, uint64_t size_bytes, I
   return Likeness::kUnknown;
 }
 
-// Set-up reads the table while shards are still missing.
+// Set-up reads the table while shards are missing, to see whether the Hub's are the same.
 bool has_header(const ShardFolder& folder, const std::string& name, uint64_t checksum) try {
-  return header_checksum(folder.open(name)) == checksum;
+  return !folder.has(name) || header_checksum(folder.open(name)) == checksum;
 } catch (const Error&) {
   return false;
 }

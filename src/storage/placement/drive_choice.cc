@@ -134,7 +134,6 @@ std::vector<DriveRequest> drives_as_placed(const Inventory& inventory, std::span
     // Nothing shows that a drive without a label is mounted.
     if (!found.was_labelled) continue;
     if (placed.bytes_per_second == 0 && (found.is_present() || !is_needed(inventory, drive))) continue;
-    if (found.sighting && found.is_shared()) throw Error(found.sighting->why_shared);
     if (found.is_present()) {
       drives.push_back({placed.path, placed.bytes_per_second});
     } else if (is_among(placed.path, replaced)) {
@@ -146,6 +145,7 @@ std::vector<DriveRequest> drives_as_placed(const Inventory& inventory, std::span
           quote_path(placed.path), inventory.refetch_command());
     }
   }
+  inventory.check_drives_are_own();
   if (drives.empty()) {
     fail("the placement of {} was stopped before it reached its drives; run that command again, with --drive",
          quote_path(inventory.root));

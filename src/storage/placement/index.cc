@@ -38,7 +38,7 @@ uint64_t index_shards(const std::filesystem::path& model_root, DiskAccess& disk,
     fail("the placement of {} is unfinished; run millrace place again, which also makes the checksums",
          quote_path(model_root));
   }
-  if (inventory.stale_placement_id) inventory.fail_stale();
+  if (inventory.has_stale_placement) inventory.fail_stale();
   const uint64_t new_bytes =
       unchecked_bytes(inventory, load_checksum_table(inventory.shards, manifest.catalogue, manifest.grid).checksums);
   if (new_bytes == 0) return 0;
@@ -46,7 +46,7 @@ uint64_t index_shards(const std::filesystem::path& model_root, DiskAccess& disk,
   const File lock = lock_for_writing(model_root);
   if (notice && !inventory.table_fault.empty())
     notice(inventory.table_fault + "; the shards are taken as they are now");
-  gather_checksums(inventory, notice, progress);
+  gather_checksums(inventory, notice, progress, true);
   const auto save = [&] {
     disk.replace(model_root / kChecksumTableName,
                  encode_checksum_table(manifest.catalogue, manifest.grid, manifest.checksums));

@@ -12,6 +12,8 @@
 namespace millrace {
 
 inline constexpr std::string_view kManifestName = "millrace.placement";
+// Set-up's copy of it, for as long as it may have to take its changes back.
+inline constexpr std::string_view kKeptManifestName = "millrace.placement.before";
 
 // Where an extent's first page lies in a drive's data file.
 using PageNumber = uint32_t;

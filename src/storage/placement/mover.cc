@@ -39,6 +39,7 @@ class Mover {
   bool run(const std::string& activity) {
     // Their pages count as free from here on.
     remove_reservations(files_.root, files_.disk);
+    if (!is_absent(files_.root / kKeptManifestName)) files_.disk.remove(files_.root / kKeptManifestName);
     manifest_.settled = false;
     open_drives();
 

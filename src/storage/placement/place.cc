@@ -61,7 +61,8 @@ void tidy_up(PlacementFiles& files) {
 }
 
 // Fails unless they are all there, with every extent on them.
-std::vector<PlanDrive> recorded_drives(PlacementFiles& files) {
+std::vector<PlanDrive> recorded_drives(const PlacementFiles& files) {
+  files.check_drives_are_own();
   const Manifest& manifest = files.manifest;
   std::vector<PlanDrive> drives;
   bool is_whole = false;
@@ -70,7 +71,6 @@ std::vector<PlanDrive> recorded_drives(PlacementFiles& files) {
     if (placed.bytes_per_second > 0 && !files.drives[drive].is_present()) {
       fail("the drive {} is missing; connect it, or run millrace place without it", quote_path(placed.path));
     }
-    if (placed.bytes_per_second > 0) files.claim_drive(drive);
     is_whole |= placed.bytes_per_second > 0;
     drives.push_back({placed.bytes_per_second, 0});
   }

@@ -26,7 +26,7 @@ PlacementFiles::PlacementFiles(const fs::path& model_root, const InventoryOption
     : Inventory(take_inventory(model_root, options)),
       disk(used_disk),
       notice(on_notice ? std::move(on_notice) : [](const std::string&) {}) {
-  if (stale_placement_id) fail_stale();
+  if (has_stale_placement) fail_stale();
   if (is_placed && is_drive_folder(root)) {
     fail("{} is a drive's folder; copy all its files but {} and {} to a new folder, and give that as --model-root",
          quote_path(root), quote(kDataName), quote(kLabelName));
@@ -168,7 +168,7 @@ void PlacementFiles::commit() {
 }
 
 std::string PlacementFiles::owner_record(const fs::path& folder) const {
-  Owner owner{manifest.id, real_path(root), inode_of(root), inode_of(folder)};
+  Owner owner{manifest.id, real_path(root), inode_of(root), inode_of(folder), inode_of(real_path(root).parent_path())};
   if (folder != root) return encode_owner(owner);
   for (const PlacedDrive& drive : manifest.drives) owner.drives.push_back(drive.path);
   owner.shard_stamps = vouched_stamps;
@@ -267,7 +267,7 @@ void PlacementFiles::erase_records() {
     system_disk().remove(owner_hint_path(root));
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it leads to no drive now.
   }
-  for (const std::string_view name : {kOwnerName, kManifestName}) {
+  for (const std::string_view name : {kKeptManifestName, kOwnerName, kManifestName}) {
     disk.remove(partial_path(root / name));
     disk.remove(root / name);
   }

@@ -1,5 +1,6 @@
 #include "base/error.h"
 #include "checkpoint/model_folder.h"
+#include "storage/inventory/recovery.h"
 #include "storage/placement/locks.h"
 #include "storage/placement/place.h"
 #include "storage/placement/placement_files.h"
@@ -57,9 +58,12 @@ void rebuild_shard(PlacementFiles& files, size_t shard, BulkWorkers& workers) {
 
 void restore_shards(const PlaceRequest& request, DiskAccess& disk) {
   const fs::path& root = request.model_root;
-  mend_or_name_lost_files(request, {}, disk);
-  check_model_root(root);
-  if (is_absent(root / kManifestName)) fail("{} has no placement to undo; check --model-root", quote_path(root));
+  // It erases the drives, so it takes no folder for lost.
+  read_installed_config(root);
+  if (is_absent(root / kManifestName)) {
+    check_no_file_is_lost(root);
+    fail("{} has no placement to undo; check --model-root", quote_path(root));
+  }
   const File lock = lock_for_writing(root);
   // It compares the shards itself.
   PlacementFiles files(root, {.compares_shards = false}, disk, request.notice);
