@@ -20,7 +20,9 @@ def run_error(root, *options, hub=None):
 def in_shell(line, hub=None, **options):
     variables = environment(**(hub.environment() if hub else OFFLINE))
     variables["PATH"] = f"{BINARY.parent}:{variables['PATH']}"
-    process = subprocess.run(["sh", "-c", line], env=variables, capture_output=True, timeout=PATIENCE_SECONDS, **options)
+    process = subprocess.run(
+        ["sh", "-c", line], env=variables, capture_output=True, timeout=PATIENCE_SECONDS, **options
+    )
     assert process.returncode == 0, process.stderr.decode()
 
 

@@ -68,7 +68,9 @@ def test_damage_that_set_up_meets_on_its_way_is_fetched_too(hub, root, tmp_path)
 def test_the_folders_own_files_come_back_from_the_drives(hub, root, name, mishap):
     for path in root.iterdir() if name == "." else [root / name]:
         if path.is_file():
-            path.unlink() if mishap == "deleted" else os.truncate(path, min(path.stat().st_size, 0 if name == "." else 99))
+            path.unlink() if mishap == "deleted" else os.truncate(
+                path, min(path.stat().st_size, 0 if name == "." else 99)
+            )
     if name == "." and mishap == "deleted":
         shutil.rmtree(root)
     follow(run_error(root), hub)
@@ -139,7 +141,8 @@ def test_a_lost_manifest_waits_for_its_drives_unless_the_user_gives_them_up(hub,
     for number in range(3):
         unmount(tmp_path / f"drive{number}")
     assert "connect" in last_error("setup", "--model-root", root, hub=hub) and not hub.requests
-    (root / "millrace.owner").unlink()
+    for name in ("millrace.owner", "millrace.origin"):
+        (root / name).unlink(missing_ok=True)
     set_up(hub, root)
     assert logits_of(root) == golden_logits()
 

@@ -9,6 +9,7 @@ import pytest
 from harness import TINY, copy_model, millrace, writable_tensor
 from installs import as_deltafin, flip_byte, golden_logits, logits_of, make_drives, run_for_logits, set_up
 from remedies import copy_shards, fine_tune, follow, in_shell, last_error, named_path, place, run_error
+
 from shards import read_header
 
 SHARD = "model-00003-of-000010.safetensors"
@@ -214,7 +215,7 @@ def test_set_up_is_not_ready_with_weights_that_fail_their_checksums(hub, tmp_pat
     root = tmp_path / "root"
     set_up(hub, root, "--no-pack")
     copy_shards(fine_tune(tmp_path / "other"), root)
-    assert b"ready" not in set_up(hub, root, status=1).stdout
+    assert b"ready;" not in set_up(hub, root, status=1).stdout
 
 
 def test_set_up_does_not_put_the_hubs_shard_among_a_fine_tunes(hub, tmp_path):

@@ -183,9 +183,10 @@ void check_no_drive_is_awaited(const fs::path& root, bool has_given_drives) {
   }
   if (!owner || owner->drives.empty()) return;
   fail(
-      "{} is missing, and so is each drive with a spare, such as {}; connect one, or if they are all gone, delete {} "
+      "{} is missing, and so is each drive with a spare, such as {}; connect one, or if they are all gone, delete {}{} "
       "and run millrace setup",
-      quote_path(root / kManifestName), quote_path(owner->drives.front()), quote_path(root / kOwnerName));
+      quote_path(root / kManifestName), quote_path(owner->drives.front()),
+      is_absent(root / kOriginName) ? "" : quote_path(root / kOriginName) + " and ", quote_path(root / kOwnerName));
 }
 
 bool is_lost(const fs::path& path) {
