@@ -17,7 +17,7 @@ SHARD = "model-00003-of-000010.safetensors"
 
 def rot(model, keeps_time=True):
     """Changes a byte of a matrix that every run reads."""
-    name, tensor = next((name, tensor) for name, tensor in read_header(model / SHARD).items() if "o_proj" in name)
+    tensor = next(tensor for name, tensor in read_header(model / SHARD).items() if "o_proj" in name)
     status = (model / SHARD).stat()
     flip_byte(model / SHARD, tensor.offset_bytes + 201)
     if keeps_time:
