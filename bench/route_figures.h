@@ -20,8 +20,8 @@ struct RouteFigure {
   double relative_error() const { return generated / published - 1; }
 };
 
-// For a config with the released experts and more layers than a residual block has. docs/internals/cache.md names the
-// sources.
+// For a config with the released experts and more layers than a residual block has. docs/internals/benchmarks.md names
+// the sources.
 std::vector<RouteFigure> measure_route_figures(const ModelConfig& config, uint64_t seed);
 
 }  // namespace millrace

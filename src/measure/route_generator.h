@@ -12,7 +12,7 @@
 namespace millrace {
 
 // Routes with the locality that was published for the released model, which random weights lack.
-// docs/internals/cache.md has the fit. Each result depends on the seed, the layer and the position alone. For one
+// docs/internals/benchmarks.md has the fit. Each result depends on the seed, the layer and the position alone. For one
 // thread.
 class RouteGenerator {
  public:
