@@ -8,6 +8,7 @@
 #include "storage/inventory/difference.h"
 #include "storage/inventory/recovery.h"
 #include "storage/placement/drive_choice.h"
+#include "storage/placement/drive_folder.h"
 #include "storage/placement/locks.h"
 
 namespace millrace {
@@ -208,9 +209,16 @@ void ModelSetup::keep_manifest_while_in_doubt() {
   const auto is_found = [](const OriginFile& file) {
     return is_shard_name(file.name) && file.state == OriginFile::State::kFound;
   };
-  if (intake_->files.cut_off.empty() || std::ranges::none_of(origin_.files, is_found) ||
+  const auto is_only_copy = [&](const auto& lost) { return !intake_->files.has_copy(lost.first); };
+  if (std::ranges::none_of(intake_->files.cut_off, is_only_copy) || std::ranges::none_of(origin_.files, is_found) ||
       !is_absent(folder_ / kKeptManifestName))
     return;
+  const PlacementFiles& files = intake_->files;
+  for (size_t drive = 0; drive < files.drives.size(); ++drive) {
+    const Inventory::Drive& found = files.drives[drive];
+    if (found.lost_bytes > 0 && !found.is_shared())
+      short_files_[files.folder_of(drive) / kDataName] = found.data ? found.data->size_bytes() : 0;
+  }
   copy_small_file(folder_ / kManifestName, folder_ / kKeptManifestName, context_.disk);
 }
 
@@ -221,6 +229,10 @@ void ModelSetup::put_kept_manifest_back() {
   intake_.reset();
   remove_reservations(folder_, context_.disk);
   context_.disk.replace(folder_ / kManifestName, encode_manifest(kept));
+  for (const auto& [path, size_bytes] : short_files_) {
+    if (!is_absent(path) && fs::file_size(path) > size_bytes)
+      context_.disk.resize(context_.disk.open_for_writing(path), size_bytes);
+  }
   context_.disk.remove(folder_ / kKeptManifestName);
   PlacementFiles(folder_, {.compares_shards = false, .config = &layout_.config}, context_.disk, {}).refresh_records();
 }

@@ -43,8 +43,9 @@ class ModelSetup final : public FolderSetup {
   ExtentGrid grid_;
   std::map<std::string, DeltafinShard> inventory_;  // Empty unless it is a Deltafin installation.
   KeptExperts kept_;
-  std::unique_ptr<Intake> intake_;  // Once there is a placement.
-  Checksums checksums_;             // Until then.
+  std::map<std::filesystem::path, uint64_t> short_files_;  // Data files and their sizes, when the manifest was kept.
+  std::unique_ptr<Intake> intake_;                         // Once there is a placement.
+  Checksums checksums_;                                    // Until then.
 };
 
 }  // namespace millrace

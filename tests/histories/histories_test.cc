@@ -129,7 +129,11 @@ class History {
 
   void install(Installation& installation) {
     // With nothing of the fine-tune left in its folder, set-up installs the Hub's model, as it is asked to.
-    if (installation.weights == &tuned_weights() && is_absent(installation.root / "config.json")) return;
+    if (installation.weights == &tuned_weights() && is_absent(installation.root / kManifestName) &&
+        is_absent(installation.root / "millrace.owner") &&
+        is_absent(installation.root / "model-00001-of-000004.safetensors")) {
+      return;
+    }
     SetupRequest request = setup_request(installation);
     request.mode = one_in(4) ? SetupMode::kStream : SetupMode::kFull;
     std::string words = request.mode == SetupMode::kStream ? " --stream" : "";
