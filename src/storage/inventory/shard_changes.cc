@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "checkpoint/deltafin.h"
 #include "storage/inventory/difference.h"
 #include "storage/inventory/owner.h"
 #include "storage/inventory/verdicts.h"
@@ -53,6 +54,8 @@ bool shards_supersede_placement(Inventory& inventory, const ByteProgress& progre
   for (size_t shard = 0; shard < count; ++shard) {
     const Inventory::Source& source = inventory.sources[shard];
     if (source.is_foreign) changes[shard] = Change::kUnclear;
+    // What set-up began to download may be damaged, but it is no other checkpoint.
+    if (source.file && source.file->source() != nullptr && !is_deltafin_root(inventory.root)) continue;
     if (!source.file || (stamps[shard] = source.stamp()) == vouched[shard]) continue;
     const std::optional<uint8_t> verdict = recall_verdict(question_about(inventory, shard, stamps[shard]));
     changes[shard] = verdict ? std::optional(static_cast<Change>(*verdict)) : std::nullopt;
