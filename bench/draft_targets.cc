@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "engine/generator.h"
+#include "engine/scheduler.h"
 #include "measure/benchmark.h"
 #include "storage/emulated_drive.h"
 #include "storage/emulated_striping.h"

@@ -36,7 +36,7 @@ void BenchmarkPrompt::apply(const std::filesystem::path& model_root, BenchmarkOp
   stop_tokens_ = config.stop_tokens;
   if (prompt_.text || expected_text_) {
     const Tokenizer& tokenizer = tokenizer_.emplace(Tokenizer::load(metadata_folder(model_root)));
-    if (const auto end_of_sequence = tokenizer.special_id("[EOS]")) stop_tokens_.push_back(*end_of_sequence);
+    std::ranges::copy(stop_tokens_of(tokenizer, is_chat_ && prompt_.text), std::back_inserter(stop_tokens_));
     if (prompt_.text) {
       benchmark.prompt = encode(tokenizer);
       benchmark.prompt_tokens = benchmark.prompt.size();
@@ -51,7 +51,6 @@ std::vector<TokenId> BenchmarkPrompt::encode(const Tokenizer& tokenizer) {
   if (text.empty()) fail("the prompt is empty; give the text to continue");
   if (!is_chat_) return tokenizer.encode(text, false);
   chat_.messages.push_back({.role = Role::kUser, .content = text});
-  stop_tokens_.push_back(ChatMarkers::of(tokenizer).end_of_message);
   return encode_chat(tokenizer, chat_);
 }
 

@@ -100,9 +100,8 @@ class ChatCommand final : public Command {
  private:
   // Adds the reply to `chat`, or takes back a message that got none.
   void answer(const Tokenizer& tokenizer, const Engine& engine, Generator& generator, ChatRequest& chat) const {
-    const ChatMarkers markers = ChatMarkers::of(tokenizer);
     GenerationRequest request{.sampling = options_.sampling,
-                              .stop_tokens = {markers.end_of_message, markers.end_of_sequence},
+                              .stop_tokens = stop_tokens_of(tokenizer, true),
                               .expect_follow_up = true,
                               .draft_width = options_.draft_width};
     request.max_new_tokens = options_.max_new_tokens.value_or(request.max_new_tokens);

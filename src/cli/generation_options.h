@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "cli/command_line.h"
-#include "engine/generator.h"
+#include "engine/scheduler.h"
 #include "text/chat_format.h"
 
 // Options that several commands share.

@@ -8,7 +8,7 @@
 #include "base/file.h"
 #include "base/stopwatch.h"
 #include "cli/reply_printer.h"
-#include "engine/generator.h"
+#include "engine/scheduler.h"
 
 namespace millrace {
 

@@ -107,14 +107,13 @@ class RunCommand final : public Command {
     request.max_new_tokens = options_.max_new_tokens.value_or(chat_ ? request.max_new_tokens : kDefaultRawTokens);
     if (prompt_.ids) request.prompt = *prompt_.ids;
     if (tokenizer == nullptr) return request;
-    if (const auto end_of_sequence = tokenizer->special_id("[EOS]")) request.stop_tokens.push_back(*end_of_sequence);
+    request.stop_tokens = stop_tokens_of(*tokenizer, chat_);
     if (chat_) {
       chat.messages.push_back({.role = Role::kUser, .content = prompt_.read_with_piped_text()});
       if (chat.messages.back().content.empty()) fail("the prompt is empty; give the message to send");
       ChatPrompt prompt = encode_marked_chat(*tokenizer, chat, context_tokens);
       request.prompt = std::move(prompt.ids);
       request.prefix_marks = std::move(prompt.marks);
-      request.stop_tokens.push_back(ChatMarkers::of(*tokenizer).end_of_message);
     } else if (!prompt_.ids) {
       request.prompt = tokenizer->encode(prompt_.read_with_piped_text(), special_, context_tokens);
     }

@@ -94,12 +94,12 @@ class ServeCommand final : public Command {
     access_.hosts.push_back(http_.host);
     Metrics metrics(engine->drives());
     RequestMemory memory(request_memory_bytes(engine->plan()) - kTranslationScratchBytes);
-    Scheduler scheduler(
+    RequestQueue queue(
         *engine, tokenizer, limits_, memory, metrics, options_.engine.notice,
         [](const std::string& line) { line.empty() ? console().clear_status() : console().show_status(line); });
     const ServedModel model{options_.is_demo ? "millrace-demo" : "kimi-k3", tokenizer, config.vocab_size,
                             config.max_positions, std::min(config.max_positions, engine->plan().most_positions())};
-    Routes routes(model, access_, keep_alive_seconds_, scheduler, memory, metrics);
+    Routes routes(model, access_, keep_alive_seconds_, queue, memory, metrics);
     // Its threads use all of the above.
     const std::unique_ptr<HttpServer, void (*)(HttpServer*)> stop_first(&http,
                                                                         [](HttpServer* server) { server->stop(); });
@@ -109,7 +109,7 @@ class ServeCommand final : public Command {
                memory);
     console().note("model: " + engine->description());
     console().note(fmt::format("listening on {} for {} at a time; Ctrl-C stops", http.url(), engine->sequences()));
-    scheduler.run(stop_request, [] { return std::make_shared<LongWork>(); });
+    queue.run(stop_request, [] { return std::make_shared<LongWork>(); });
     console().note("stopped");
     return 0;
   }
@@ -118,7 +118,7 @@ class ServeCommand final : public Command {
   GeneratingEngineOptions options_;
   HttpOptions http_;
   AccessRules access_;
-  SchedulerLimits limits_;
+  QueueLimits limits_;
   bool allows_no_key_ = false;
   double keep_alive_seconds_ = 3;
 };

@@ -3,7 +3,7 @@
 #include <nlohmann/json_fwd.hpp>
 #include <span>
 
-#include "engine/generator.h"
+#include "engine/scheduler.h"
 
 // The same counters for people and for programs.
 namespace millrace {

@@ -4,8 +4,8 @@ millrace_layer(engine
     device.cc
     draft_plan.cc
     engine.cc
-    generator.cc
     implied_catalogue.cc
     memory_plan.cc
     sampler.cc
+    scheduler.cc
   USES draft prefixes)

@@ -100,7 +100,7 @@ bool Continuation::is_stop(TokenId token) const {
   const auto holds = [token](const std::vector<TokenId>& tokens) {
     return std::find(tokens.begin(), tokens.end(), token) != tokens.end();
   };
-  return holds(request_.stop_tokens) || holds(engine_.config().stop_tokens);
+  return !request_.ignores_stop_tokens && (holds(request_.stop_tokens) || holds(engine_.config().stop_tokens));
 }
 
 bool Continuation::has_room_after(size_t generated_tokens) const {

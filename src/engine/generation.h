@@ -14,6 +14,7 @@ struct GenerationRequest {
   size_t max_new_tokens = std::numeric_limits<size_t>::max();
   SamplingOptions sampling;
   std::vector<TokenId> stop_tokens;   // Besides the checkpoint's own.
+  bool ignores_stop_tokens = false;   // For a benchmark, whose every run must do the same work.
   bool logits_for_prompt = false;     // Report every position's logits, not only those that choose a token.
   bool expect_follow_up = false;      // Keep the state at the prompt's end, for a next prompt that goes on from there.
   bool is_raw_text = false;           // Not a chat, so that Qwen may draft.

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/generator.h"
+#include "engine/scheduler.h"
 #include "measure/floor.h"
 
 namespace millrace {

@@ -9,7 +9,7 @@
 
 #include "base/bf16.h"
 #include "base/random.h"
-#include "engine/continuation.h"
+#include "engine/scheduler.h"
 #include "measure/route_table.h"
 
 namespace millrace {
@@ -69,9 +69,10 @@ class Trial final : private GenerationObserver {
         progress_(progress),
         drafters_(engine.speculator().take_drafters()),
         passes_(1 + kWarmUpPasses + published_acceptance().size() * auto_passes + kDsparkRows + 2),
-        context_{engine.model().new_sequence()},
         request_{.prompt = {0}, .script = script_for(engine.config(), seed)},
-        continuation_(engine, context_, request_, *this) {
+        reply_(std::make_shared<LocalReply>(request_, static_cast<GenerationObserver&>(*this))),
+        scheduler_(engine) {
+    scheduler_.submit(reply_);
     const size_t positions = passes_ * (kDsparkRows + 1) + kBlockRows;
     check_tokens(engine.config(), {}, positions);
     ThreadPool pool(engine.threads(), engine.cancellation());
@@ -122,13 +123,12 @@ class Trial final : private GenerationObserver {
   }
 
   double time_pass(std::optional<size_t> width) {
-    require(!continuation_.is_finished(), "a scripted text goes on");
     request_.draft_width = width;
     const Stopwatch time;
-    const Turn turn{&continuation_, engine_.rows_per_pass(continuation_.positions())};
-    take_turns(engine_, {&turn, 1});
-    continuation_.deliver();
+    const bool goes_on = scheduler_.step();
     const double seconds = time.seconds();
+    reply_->throw_if_failed();
+    if (!goes_on) fail("the trial of drafts has outgrown the memory; raise --memory or --gpu-memory");
     progress_(ratio(++passes_done_, passes_));
     return seconds;
   }
@@ -153,9 +153,9 @@ class Trial final : private GenerationObserver {
   size_t passes_;
   size_t passes_done_ = 0;
   size_t width_ = 0;  // Of the last pass.
-  Context context_;
   GenerationRequest request_;
-  Continuation continuation_;
+  std::shared_ptr<LocalReply> reply_;
+  Scheduler scheduler_;
 };
 
 }  // namespace

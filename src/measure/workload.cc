@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <list>
 #include "base/checksum.h"
 #include "base/random.h"
 #include "measure/route_generator.h"
@@ -12,16 +13,22 @@ namespace {
 
 constexpr size_t kBriefPromptTokens = 2;
 
-struct Follower final : PassObserver {
-  std::function<void(const LayerReport&)> after_layer;
-  std::vector<TokenId> likeliest;  // Of each client.
-  uint64_t checksum = 0;
+// One of a workload's clients.
+struct Client final : GenerationObserver {
+  explicit Client(Engine& engine) : conversation{{engine.model().new_sequence()}} {}
 
-  void on_layer(const LayerReport& report) override { after_layer(report); }
-  void on_logits(size_t share, size_t position, std::span<const float> logits) override {
-    likeliest[share] = sample_token(logits, {}, position + 1);
-    checksum = checksum_of(std::as_bytes(logits));
+  void on_layer(const PassInfo&, const LayerReport& report) override {
+    if (after_layer) after_layer(report);
   }
+  void on_logits(std::span<const float> logits) override { checksum = checksum_of(std::as_bytes(logits)); }
+  void on_token(TokenId token) override { last_token = token; }
+
+  GenerationRequest request;
+  Conversation conversation;
+  std::shared_ptr<LocalReply> reply;
+  std::function<void(const LayerReport&)> after_layer;
+  uint64_t checksum = 0;
+  std::optional<TokenId> last_token;
 };
 
 void fill_with_noise(Sequence& sequence, size_t positions) {
@@ -76,42 +83,50 @@ std::vector<Workload::Pass> Workload::run(std::span<const TokenId> prompt, size_
                                           const RouteInjection& routes, const Hooks& hooks) const {
   engine_.model().inject_routes(delayed(routes, context_positions_));
   const size_t positions = clients_ * round_up(context_positions_ + prompt.size() + decode_tokens, kPagePositions);
-  const size_t most_rows = std::max<size_t>(engine_.rows_per_pass(positions) / clients_, 1);
-  std::vector<std::span<const TokenId>> prompt_passes;
-  for (auto rest = prompt; !rest.empty(); rest = rest.subspan(prompt_passes.back().size()))
-    prompt_passes.push_back(rest.first(next_pass_rows(rest.size(), most_rows)));
-  std::vector<Sequence> sequences;
-  while (sequences.size() < clients_) sequences.push_back(engine_.model().new_sequence());
-  if (context_positions_ > 0) {
-    engine_.make_room_for(positions);
-    for (Sequence& sequence : sequences) fill_with_noise(sequence, context_positions_);
-  }
-  Follower follower;
-  follower.likeliest.resize(clients_);
-  size_t layers_done = 0;
-  follower.after_layer = [&](const LayerReport& report) {
-    if (hooks.after_layer) hooks.after_layer(report);
-    if (hooks.progress)
-      hooks.progress(ratio(++layers_done, (prompt_passes.size() + decode_tokens) * engine_.config().layers()));
-  };
-  // With no part of the prompt, each client goes on with its likeliest token.
-  const auto timed_pass = [&](std::span<const TokenId> part) {
-    std::vector<std::vector<TokenId>> tokens(clients_);
-    std::vector<PassShare> shares(clients_);
-    for (size_t client = 0; client < clients_; ++client) {
-      for (const TokenId token : part) tokens[client].push_back((token + client) % engine_.config().vocab_size);
-      if (part.empty()) tokens[client] = {follower.likeliest[client]};
-      shares[client] = {&sequences[client], tokens[client]};
-    }
-    return Pass{engine_.timed_pass(shares, follower), follower.checksum, follower.likeliest.back()};
-  };
+  if (context_positions_ > 0) engine_.make_room_for(positions);
+  const size_t prompt_passes = divide_up(clients_ * prompt.size(), engine_.rows_per_pass(positions));
+  const size_t total_layers = (prompt_passes + decode_tokens) * engine_.config().layers();
 
-  std::vector<Pass> parts(prompt_passes.size());
-  std::transform(prompt_passes.begin(), prompt_passes.end(), parts.begin(), timed_pass);
-  std::vector<Pass> passes = {{total_of(parts), follower.checksum, follower.likeliest.back()}};
+  std::list<Client> clients;
+  PhaseStats stats;
+  size_t layers_done = 0;
+  const auto show_progress = [&](size_t, size_t, double) {
+    if (hooks.progress) hooks.progress(std::min(1.0, ratio(++layers_done, total_layers)));
+  };
+  Scheduler scheduler(
+      engine_, {.after_layer = show_progress, .after_pass = [&](const PhaseStats& of_pass) { stats = of_pass; }});
+  for (size_t number = 0; number < clients_; ++number) {
+    Client& client = clients.emplace_back(engine_);
+    Context& context = client.conversation.context;
+    if (context_positions_ > 0) fill_with_noise(context.sequence, context_positions_);
+    context.tokens.resize(context_positions_);
+    client.request = {.prompt = context.tokens,
+                      .max_new_tokens = decode_tokens + 1,
+                      .ignores_stop_tokens = true,
+                      .draft_width = 0,
+                      .computes_whole_prompt = true};
+    for (const TokenId token : prompt) client.request.prompt.push_back((token + number) % engine_.config().vocab_size);
+    scheduler.submit(client.reply = std::make_shared<LocalReply>(client.request, client, &client.conversation));
+  }
+  Client& last = clients.back();
+  last.after_layer = hooks.after_layer;
+
+  // The time is the whole step's, so that it includes the scheduler's own.
+  const auto timed_step = [&] {
+    stats = {};
+    const Stopwatch time;
+    scheduler.step();
+    stats.seconds = time.seconds();
+    for (const Client& client : clients) client.reply->throw_if_failed();
+    if (stats.passes == 0) fail("the benchmark has outgrown the memory; ask for fewer tokens, or raise --memory");
+    return Pass{stats, last.checksum, last.last_token.value_or(0)};
+  };
+  std::vector<Pass> parts;
+  while (!last.last_token) parts.push_back(timed_step());
+  std::vector<Pass> passes = {{total_of(parts), last.checksum, parts.back().likeliest}};
   for (size_t index = 0; index < decode_tokens; ++index) {
     if (hooks.before_decoding) hooks.before_decoding(index);
-    passes.push_back(timed_pass({}));
+    passes.push_back(timed_step());
   }
   return passes;
 }

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "engine/generator.h"
+#include "engine/scheduler.h"
 #include "measure/floor.h"
 
 namespace millrace {

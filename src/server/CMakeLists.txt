@@ -17,10 +17,10 @@ millrace_layer(server
     protocol.cc
     reply_writer.cc
     request_memory.cc
+    request_queue.cc
     request_reader.cc
     responses_request.cc
     routes.cc
-    scheduler.cc
     token_routes.cc
   USES engine)
 target_link_libraries(millrace_server PRIVATE Boost::headers)

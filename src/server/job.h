@@ -33,6 +33,9 @@ class Job {
   void fail(const HttpError& error);
   // Whether it has failed, or its client has gone.
   bool is_dropped() const { return is_dropped_; }
+  // For the engine's thread alone.
+  void mark_begun() { has_begun_ = true; }
+  bool has_begun() const { return has_begun_; }
   bool is_finished() const { return unfinished_ == 0; }
 
   // All that is new, waiting at most this long for text or the end.
@@ -45,6 +48,7 @@ class Job {
  private:
   RequestMemory::Lease memory_;
   const Ask ask_;
+  bool has_begun_ = false;
   std::atomic<bool> is_dropped_ = false;
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -129,7 +129,7 @@ std::shared_ptr<Job> Routes::submit(HttpExchange& exchange, Protocol& protocol, 
   expect_method(exchange, "POST");
   std::shared_ptr<Job> job;
   read_request(exchange, {model_.context_tokens, model_.tokenizer.longest_token_bytes()}, memory,
-               [&](const Field& body) { job = scheduler_.submit(protocol.read(body)); });
+               [&](const Field& body) { job = queue_.submit(protocol.read(body)); });
   return job;
 } catch (const PromptTooLong& error) {
   if (model_.context_tokens == model_.max_positions) throw prompt_too_long(error.what());

@@ -2,19 +2,19 @@
 
 #include "server/access.h"
 #include "server/protocol.h"
-#include "server/scheduler.h"
+#include "server/request_queue.h"
 
 namespace millrace {
 
 // Answers each path. Connections' threads share it.
 class Routes {
  public:
-  Routes(ServedModel model, AccessRules access, double keep_alive_seconds, Scheduler& scheduler, RequestMemory& memory,
+  Routes(ServedModel model, AccessRules access, double keep_alive_seconds, RequestQueue& queue, RequestMemory& memory,
          Metrics& metrics)
       : model_(std::move(model)),
         access_(std::move(access)),
         keep_alive_seconds_(keep_alive_seconds),
-        scheduler_(scheduler),
+        queue_(queue),
         memory_(memory),
         metrics_(metrics) {}
 
@@ -36,7 +36,7 @@ class Routes {
   ServedModel model_;
   AccessRules access_;
   double keep_alive_seconds_;
-  Scheduler& scheduler_;
+  RequestQueue& queue_;
   RequestMemory& memory_;
   Metrics& metrics_;
   int64_t started_ = unix_seconds();

@@ -367,4 +367,11 @@ ChatMarkers ChatMarkers::of(const Tokenizer& tokenizer) {
   return {id_of(kOpen), id_of(kClose), id_of(kSeparator), id_of(kEndOfMessage), id_of("[EOS]")};
 }
 
+std::vector<TokenId> stop_tokens_of(const Tokenizer& tokenizer, bool is_chat) {
+  std::vector<TokenId> tokens;
+  if (const auto end_of_sequence = tokenizer.special_id("[EOS]")) tokens.push_back(*end_of_sequence);
+  if (is_chat) tokens.push_back(ChatMarkers::of(tokenizer).end_of_message);
+  return tokens;
+}
+
 }  // namespace millrace

@@ -110,4 +110,7 @@ struct ChatMarkers {
   bool ends_turn(TokenId id) const { return id == end_of_message || id == end_of_sequence; }
 };
 
+// What ends a reply, besides the checkpoint's own stop tokens.
+std::vector<TokenId> stop_tokens_of(const Tokenizer& tokenizer, bool is_chat);
+
 }  // namespace millrace

@@ -2,7 +2,7 @@
 #include <set>
 
 #include "checkpoint/synth.h"
-#include "engine/generator.h"
+#include "engine/scheduler.h"
 #include "storage/emulated_drive.h"
 #include "support/backends.h"
 #include "support/checkpoints.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/generator.h"
+#include "engine/scheduler.h"
 #include "support/checkpoints.h"
 
 namespace millrace {

@@ -1,4 +1,4 @@
-#include "engine/generator.h"
+#include "engine/scheduler.h"
 
 #include <algorithm>
 
@@ -37,6 +37,28 @@ TEST(Greedy, OptionsChangeThePassesAndNotTheBits) {
   const Transcript single = run_with(2, 1);
   EXPECT_EQ(single.pass_rows, std::vector<size_t>(12, 1));
   EXPECT_TRUE(same_bits(single.logits, whole.logits));
+}
+
+TEST(Scheduler, RepliesJoinBetweenPassesAndGetWhatTheyWouldAlone) {
+  Engine engine({.model_root = golden_path("tiny"), .sequences = 2});
+  const Tokens ids = golden_integers("tiny", "ids");
+  const std::array<GenerationRequest, 3> requests = {
+      {{slice(ids, 0, 6), 4}, {slice(ids, 2, 3), 2}, {slice(ids, 1, 5), 1}}};
+  std::vector<size_t> pass_rows;
+  Scheduler scheduler(engine, {.after_pass = [&](const PhaseStats& stats) { pass_rows.push_back(stats.rows); }});
+  GenerationObserver nobody;
+  std::vector<std::shared_ptr<LocalReply>> replies;
+  for (const GenerationRequest& request : requests) {
+    scheduler.submit(replies.emplace_back(std::make_shared<LocalReply>(request, nobody)));
+    if (replies.size() == 1) scheduler.step();
+  }
+  while (scheduler.step()) continue;
+
+  // The third waits until the second has made way.
+  EXPECT_THAT(pass_rows, ElementsAre(6, 1 + 3, 1 + 1, 1 + 5));
+  for (size_t index = 0; index < requests.size(); ++index) {
+    EXPECT_EQ(replies[index]->generation().ids, generate_cold(engine, requests[index]).result.ids);
+  }
 }
 
 TEST(Engine, RefusesADeviceThatItLacks) {

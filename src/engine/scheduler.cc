@@ -1,0 +1,284 @@
+#include "engine/scheduler.h"
+
+#include <algorithm>
+#include <new>
+
+namespace millrace {
+namespace {
+
+// After a pass that a prompt has slowed, the replies that decode have passes to themselves for this part of its time.
+constexpr double kDecodingFraction = 0.25;
+// A prompt waits for another to save this many tokens that they share. Fewer cost less than a further pass.
+constexpr size_t kTokensWorthWaitingFor = 1024;
+
+size_t common_length(std::span<const TokenId> left, std::span<const TokenId> right) {
+  return static_cast<size_t>(std::ranges::mismatch(left, right).in1 - left.begin());
+}
+
+// Returns the sequence to its longest known state that the prompt goes on from.
+void rewind_for(const GenerationRequest& request, Conversation& conversation) {
+  // Logits are not kept, so a position whose logits are wanted is always computed.
+  const auto reusable = std::span(request.prompt).first(request.logits_for_prompt ? 0 : request.prompt.size() - 1);
+  Context& context = conversation.context;
+  const size_t shared = common_length(context.tokens, reusable);
+  if (context.sequence.intact() && shared == context.tokens.size()) return;
+  if (conversation.at_prompt_end.length > shared) conversation.at_prompt_end = {};
+  context.tokens.resize(conversation.at_prompt_end.length);
+  context.sequence.restore(conversation.at_prompt_end);
+}
+
+// Every pass of a prompt reads nearly every expert, so a short last one would cost as much and hide less of it.
+size_t equal_pass_rows(size_t rows_left, size_t most_rows) {
+  return divide_up(rows_left, divide_up(rows_left, most_rows));
+}
+
+}  // namespace
+
+struct Scheduler::Running {
+  Running(Engine& engine, std::shared_ptr<Reply> its_reply, std::shared_ptr<const GenerationRequest> its_request)
+      : reply(std::move(its_reply)),
+        request(std::move(its_request)),
+        conversation(reply->conversation()),
+        context(conversation != nullptr ? conversation->context
+                                        : own_context.emplace(Context{engine.model().new_sequence()})),
+        continuation(engine, context, *request, reply->observer()),
+        needs_snapshot(conversation != nullptr && request->expect_follow_up) {}
+
+  void fail(const ReplyFailure& its_failure) {
+    if (!failure) reply->on_failure(failure.emplace(its_failure));
+  }
+
+  bool is_over() const { return continuation.is_finished() || is_stopped || failure || reply->is_cancelled(); }
+
+  std::shared_ptr<Reply> reply;
+  std::shared_ptr<const GenerationRequest> request;
+  Conversation* conversation;
+  std::optional<Context> own_context;
+  Context& context;
+  Continuation continuation;
+  bool needs_snapshot;
+  std::optional<ReplyFailure> failure;
+  size_t pass_rows = 0;  // The most that it may have in the next pass.
+  bool is_stopped = false;
+  bool is_suspect = false;  // It was in a pass that failed, and runs alone until it has a further token.
+};
+
+Scheduler::Scheduler(Engine& engine, SchedulerSettings settings) : engine_(engine), settings_(std::move(settings)) {}
+
+Scheduler::~Scheduler() = default;
+
+bool Scheduler::step() {
+  retire();
+  admit();
+  retire();
+  const size_t most_rows = rows_that_fit();
+  if (!running_.empty()) pass(choose_members(most_rows));
+  retire();
+  return !running_.empty() || !waiting_.empty();
+}
+
+size_t Scheduler::positions() const {
+  size_t total = 0;
+  for (const Running& running : running_) total += round_up(running.continuation.positions(), kPagePositions);
+  return total;
+}
+
+// Whether a running sequence is about to save what this prompt would otherwise compute as well.
+bool Scheduler::must_wait(const GenerationRequest& request) const {
+  const SavedPrefixes* saved = engine_.saved_prefixes();
+  if (saved == nullptr || request.logits_for_prompt) return false;
+  const size_t messages_end = request.prefix_marks.empty() ? request.prompt.size() : request.prefix_marks.back();
+  return std::any_of(running_.begin(), running_.end(), [&](const Running& running) {
+    const std::vector<TokenId>& other = running.request->prompt;
+    if (running.context.tokens.size() >= other.size()) return false;
+    const size_t shared = common_length(other, request.prompt);
+    size_t coming = shared == other.size() ? shared : 0;
+    for (const size_t mark : running.request->prefix_marks) coming = std::max(coming, mark <= shared ? mark : 0);
+    if (coming <= running.context.tokens.size()) return false;
+    const size_t held = saved->longest(request.prompt);
+    return coming > held && (coming >= messages_end || coming - held >= kTokensWorthWaitingFor);
+  });
+}
+
+void Scheduler::admit() {
+  waiting_.remove_if([](const std::shared_ptr<Reply>& reply) { return reply->is_cancelled(); });
+  for (auto next = waiting_.begin(); next != waiting_.end() && running_.size() < engine_.sequences();) {
+    std::shared_ptr<const GenerationRequest> request = (*next)->request();
+    if (!running_.empty() && !engine_.plan().fits(positions() + request->prompt.size(), running_.size() + 1)) return;
+    if (must_wait(*request)) {
+      ++next;
+      continue;
+    }
+    std::shared_ptr<Reply> reply = std::move(*next);
+    next = waiting_.erase(next);
+    start(std::move(reply), std::move(request));
+  }
+}
+
+void Scheduler::start(std::shared_ptr<Reply> reply, std::shared_ptr<const GenerationRequest> request) {
+  try {
+    running_.emplace_back(engine_, reply, std::move(request));
+  } catch (const Error& error) {
+    return reply->on_failure({ReplyFailure::Cause::kError, error.what()});
+  }
+  Running& running = running_.back();
+  guard(running, [&] {
+    if (running.conversation != nullptr) rewind_for(*running.request, *running.conversation);
+    engine_.rows_per_pass(running.continuation.positions());  // Refuses a prompt that memory cannot hold.
+    running.continuation.start(positions());
+  });
+  reply->on_start(running.request->prompt.size(), running.context.tokens.size());
+  deliver(running);
+}
+
+// If the contexts have outgrown memory together, the longest gives way. One that is alone would do no better the next
+// time, so it ends with what it has.
+size_t Scheduler::rows_that_fit() {
+  while (!running_.empty() && !engine_.plan().fits(positions(), running_.size())) {
+    const auto longest = std::max_element(running_.begin(), running_.end(), [](const auto& left, const auto& right) {
+      return left.continuation.positions() < right.continuation.positions();
+    });
+    if (running_.size() == 1) {
+      longest->continuation.cut_short();
+    } else {
+      longest->fail({ReplyFailure::Cause::kOutgrewMemory,
+                     "the running contexts have outgrown memory; try again, or lower --parallel"});
+    }
+    retire();
+  }
+  return running_.empty() ? 0 : std::max(engine_.rows_per_pass(positions()), running_.size());
+}
+
+// All that decode, and then the prompts with the fewest rows left, for as long as the pass has room.
+std::vector<Scheduler::Running*> Scheduler::choose_members(size_t most_rows) {
+  std::vector<Running*> members;
+  std::vector<Running*> prompts;
+  for (Running& running : running_) {
+    running.pass_rows = std::min(most_rows, settings_.most_prompt_rows);
+    if (running.is_suspect) return {&running};
+    (running.continuation.rows_to_catch_up() > 0 ? prompts : members).push_back(&running);
+  }
+  if (members.empty() || prompts.empty()) owed_seconds_ = 0;
+  if (owed_seconds_ > 0) return members;
+
+  size_t rows_left = std::min(most_rows - members.size(), members.empty() ? settings_.most_prompt_rows
+                                                                          : settings_.most_prompt_rows_beside_decoding);
+  std::stable_sort(prompts.begin(), prompts.end(), [](const Running* left, const Running* right) {
+    return left->continuation.rows_to_catch_up() < right->continuation.rows_to_catch_up();
+  });
+  for (Running* running : prompts) {
+    if (rows_left == 0) break;
+    const size_t wanted_rows = running->continuation.rows_to_catch_up();
+    running->pass_rows =
+        running_.size() == 1 ? equal_pass_rows(wanted_rows, rows_left) : std::min(wanted_rows, rows_left);
+    rows_left -= running->pass_rows;
+    members.push_back(running);
+  }
+  return members;
+}
+
+void Scheduler::pass(const std::vector<Running*>& members) {
+  std::vector<Turn> turns;
+  size_t prompts = 0;
+  size_t prompt_rows = 0;
+  for (Running* running : members) {
+    turns.push_back({&running->continuation, running->pass_rows});
+    if (running->continuation.rows_to_catch_up() == 0) continue;
+    ++prompts;
+    prompt_rows += std::min(running->pass_rows, running->continuation.rows_to_catch_up());
+  }
+  const Stopwatch time;
+  size_t layers_done = 0;
+  try {
+    const PhaseStats stats = take_turns(engine_, turns, positions(), [&] {
+      if (settings_.after_layer) settings_.after_layer(prompt_rows, ++layers_done, time.seconds());
+    });
+    if (settings_.after_pass) settings_.after_pass(stats);
+    for (Running* running : members) deliver(*running);
+  } catch (const Error& error) {
+    if (settings_.log) settings_.log(fmt::format("a pass failed: {}", error.what()));
+    if (members.size() == 1) return members.front()->fail({ReplyFailure::Cause::kError, error.what()});
+    // Which of them is at fault shows when each runs alone.
+    for (Running* running : members) {
+      running->is_suspect = true;
+      guard(*running, [&] { running->continuation.recover(); });
+      deliver(*running);
+    }
+  }
+  if (prompts < members.size()) owed_seconds_ += (prompts > 0 ? kDecodingFraction : -1) * time.seconds();
+}
+
+// If the work throws an Error, only this reply fails.
+void Scheduler::guard(Running& running, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    if (settings_.log) settings_.log(fmt::format("a request failed: {}", error.what()));
+    running.fail({ReplyFailure::Cause::kError, error.what()});
+  }
+}
+
+void Scheduler::deliver(Running& running) {
+  if (running.failure || (running.reply->is_cancelled() && !running.context.sequence.intact())) return;
+  const size_t tokens_before = running.continuation.generated_tokens();
+  guard(running, [&] {
+    if (running.needs_snapshot && running.continuation.rows_to_catch_up() == 0) {
+      running.needs_snapshot = false;
+      running.conversation->at_prompt_end = {};  // Never hold two.
+      running.conversation->at_prompt_end = running.context.sequence.snapshot();
+    }
+    running.continuation.deliver();
+  });
+  const size_t new_tokens = running.continuation.generated_tokens() - tokens_before;
+  if (new_tokens > 0) running.is_suspect = false;
+  running.reply->on_tokens_delivered(new_tokens);
+}
+
+void Scheduler::retire() {
+  running_.remove_if([this](Running& running) {
+    if (!running.is_over()) return false;
+    // One that only gave way is saved, so that it goes on from there when it is tried again.
+    const auto is_broken = [&] { return running.failure && running.failure->cause == ReplyFailure::Cause::kError; };
+    std::optional<Generation> generation;
+    if (!is_broken()) guard(running, [&] { generation = running.continuation.end(); });
+    guard(running,
+          [&] { running.reply->on_end(generation ? std::move(*generation) : running.continuation.abandon()); });
+    return true;
+  });
+}
+
+void Scheduler::end_all() {
+  waiting_.clear();
+  for (Running& running : running_) running.is_stopped = true;
+  retire();
+}
+
+void Scheduler::fail_all(const std::string& message) {
+  for (Running& running : running_) running.fail({ReplyFailure::Cause::kError, message});
+  end_all();
+}
+
+void check_prompt(const ModelConfig& config, std::span<const TokenId> prompt) {
+  if (prompt.empty()) fail("the prompt is empty; give at least one token");
+  check_tokens(config, prompt, 0);
+}
+
+Generation Generator::generate(const GenerationRequest& request, GenerationObserver& observer) {
+  check_prompt(engine_.config(), request.prompt);
+  const auto reply = std::make_shared<LocalReply>(request, observer, &conversation_);
+  Scheduler scheduler(engine_);
+  scheduler.submit(reply);
+  try {
+    while (scheduler.step()) continue;
+  } catch (const Cancelled&) {
+    scheduler.end_all();
+  } catch (const std::bad_alloc&) {
+    if (scheduler.running_count() == 0) throw;
+    scheduler.fail_all("out of memory; close other programs, or lower --memory");
+  }
+  reply->throw_if_failed();
+  engine_.save_usage();
+  return reply->generation();
+}
+
+}  // namespace millrace

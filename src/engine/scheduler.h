@@ -1,0 +1,163 @@
+// The only loop that runs passes, for run, chat, serve and benchmark alike.
+//
+// A pass reads the same weights for one row as for many, so the scheduler batches continuously: every running reply has
+// a row in each pass, and new prompts join between passes. It knows no HTTP and no terminal. A caller describes each
+// reply that it wants with a Reply, and hears of its tokens and its end through the same object.
+#pragma once
+
+#include <list>
+#include <memory>
+
+#include "base/error.h"
+#include "engine/continuation.h"
+
+namespace millrace {
+
+// A sequence that outlives its replies, so that the next prompt computes only what it adds. It needs no saved prefixes.
+struct Conversation {
+  Context context;
+  Sequence::Snapshot at_prompt_end;  // The next prompt may leave out the last reply's reasoning.
+};
+
+struct ReplyFailure {
+  enum class Cause : uint8_t { kError, kOutgrewMemory };
+
+  Cause cause = Cause::kError;
+  std::string message;  // As an Error's.
+};
+
+// One generation as its caller sees it. All of it is called on the scheduler's thread.
+class Reply {
+ public:
+  virtual ~Reply() = default;
+
+  // Asked for when its turn is near, so that a long queue holds no copies of prompts.
+  virtual std::shared_ptr<const GenerationRequest> request() = 0;
+  // Asked for once, when it starts.
+  virtual GenerationObserver& observer() = 0;
+  // Null for a new sequence.
+  virtual Conversation* conversation() { return nullptr; }
+  // If so, it ends after the pass under way, and its sequence is saved.
+  virtual bool is_cancelled() const { return false; }
+
+  virtual void on_start(size_t /*prompt_tokens*/, size_t /*reused_tokens*/) {}
+  // After the observer has seen them. They include a stop token, which it does not see.
+  virtual void on_tokens_delivered(size_t /*count*/) {}
+  // Comes before on_end().
+  virtual void on_failure(const ReplyFailure& failure) = 0;
+  // Once for each reply that has started, however it ends.
+  virtual void on_end(Generation generation) = 0;
+};
+
+struct SchedulerSettings {
+  static constexpr size_t kNoLimit = std::numeric_limits<size_t>::max();
+
+  // A pass is cut short only by the engine's cancellation, so these bound how long a client that has left holds its
+  // place, and how long a stream waits for its next token. Narrower passes read all the experts more often.
+  size_t most_prompt_rows = kNoLimit;
+  size_t most_prompt_rows_beside_decoding = kNoLimit;
+
+  // Both may be empty. `prompt_rows` is 0 in a pass that only decodes.
+  std::function<void(size_t prompt_rows, size_t layers_done, double seconds)> after_layer;
+  std::function<void(const PhaseStats& stats)> after_pass;
+  Notice log;
+};
+
+// For one thread.
+class Scheduler {
+ public:
+  explicit Scheduler(Engine& engine, SchedulerSettings settings = {});
+  Scheduler(const Scheduler&) = delete;
+  Scheduler& operator=(const Scheduler&) = delete;
+  ~Scheduler();
+
+  // The prompt must have passed check_prompt().
+  void submit(std::shared_ptr<Reply> reply) { waiting_.push_back(std::move(reply)); }
+
+  // Starts the replies for which there is room, and runs one pass. Returns whether there is more to do. An Error fails
+  // only the replies that caused it. After anything else is thrown, call end_all() or fail_all().
+  bool step();
+
+  // Ends the running replies with the tokens that they have, and drops the waiting ones.
+  void end_all();
+  void fail_all(const std::string& message);
+
+  size_t running_count() const { return running_.size(); }
+
+ private:
+  struct Running;
+
+  void admit();
+  bool must_wait(const GenerationRequest& request) const;
+  void start(std::shared_ptr<Reply> reply, std::shared_ptr<const GenerationRequest> request);
+  size_t positions() const;
+  size_t rows_that_fit();
+  std::vector<Running*> choose_members(size_t most_rows);
+  void pass(const std::vector<Running*>& members);
+  void guard(Running& running, const std::function<void()>& work);
+  void deliver(Running& running);
+  void retire();
+
+  Engine& engine_;
+  SchedulerSettings settings_;
+  std::list<std::shared_ptr<Reply>> waiting_;
+  std::list<Running> running_;
+  double owed_seconds_ = 0;  // To those that decode, for passes that prompts have slowed.
+};
+
+// Throws an Error for a prompt that the model cannot take. It needs no engine, so it can come before a long load.
+void check_prompt(const ModelConfig& config, std::span<const TokenId> prompt);
+
+// The Error that ended a generation, with the tokens that were made before it.
+class GenerationFailed : public Error {
+ public:
+  GenerationFailed(const char* message, Generation so_far)
+      : Error(message), so_far_(std::make_shared<Generation>(std::move(so_far))) {}
+
+  const Generation& so_far() const { return *so_far_; }
+
+ private:
+  std::shared_ptr<const Generation> so_far_;
+};
+
+// A reply whose request and observer belong to the thread that runs the scheduler, and outlive it.
+class LocalReply final : public Reply {
+ public:
+  LocalReply(const GenerationRequest& request, GenerationObserver& observer, Conversation* conversation = nullptr)
+      : request_(std::shared_ptr<void>(), &request), observer_(observer), conversation_(conversation) {}
+
+  std::shared_ptr<const GenerationRequest> request() override { return request_; }
+  GenerationObserver& observer() override { return observer_; }
+  Conversation* conversation() override { return conversation_; }
+  void on_failure(const ReplyFailure& failure) override { failure_ = failure.message; }
+  void on_end(Generation generation) override { generation_ = std::move(generation); }
+
+  // Once it has ended.
+  const Generation& generation() const { return generation_; }
+  void throw_if_failed() const {
+    if (!failure_.empty()) throw GenerationFailed(failure_.c_str(), generation_);
+  }
+
+ private:
+  std::shared_ptr<const GenerationRequest> request_;
+  GenerationObserver& observer_;
+  Conversation* conversation_;
+  std::string failure_;
+  Generation generation_{.finish_reason = FinishReason::kInterrupted};
+};
+
+// For a command that wants one reply at a time, in one conversation.
+class Generator {
+ public:
+  explicit Generator(Engine& engine) : engine_(engine), conversation_{{engine.model().new_sequence()}} {}
+
+  // Runs a scheduler until the reply has ended. A cancellation ends it with the tokens made so far, and so does a
+  // context that fills the memory. The generator stays usable, also after a GenerationFailed.
+  Generation generate(const GenerationRequest& request, GenerationObserver& observer);
+
+ private:
+  Engine& engine_;
+  Conversation conversation_;
+};
+
+}  // namespace millrace
