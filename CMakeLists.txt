@@ -28,7 +28,7 @@ if(MILLRACE_SANITIZE)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>")
 # The build type Quick is for checks whose time goes to compiling. It optimizes only the arithmetic.
-add_compile_options("$<$<AND:$<CONFIG:Quick>,$<IN_LIST:$<TARGET_PROPERTY:NAME>,millrace_backend;backend_rig>>:-O2>")
+add_compile_options("$<$<AND:$<CONFIG:Quick>,$<IN_LIST:$<TARGET_PROPERTY:NAME>,millrace_compute;backend_rig>>:-O2>")
 
 include(cmake/cuda.cmake)
 include(cmake/layers.cmake)
@@ -38,23 +38,18 @@ find_package(PkgConfig REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
-add_subdirectory(src/base)
-add_subdirectory(src/checkpoint)
-add_subdirectory(src/backend)
-add_subdirectory(src/hub)
-add_subdirectory(src/storage)
-add_subdirectory(src/packing)
-add_subdirectory(src/install)
-add_subdirectory(src/model)
-add_subdirectory(src/text)
-add_subdirectory(src/draft)
-add_subdirectory(src/prefixes)
-add_subdirectory(src/engine)
-add_subdirectory(src/server)
-add_subdirectory(src/doctor)
-add_subdirectory(src/measure)
-add_subdirectory(src/upgrade)
-add_subdirectory(src/cli)
+# Each uses only those before it.
+foreach(layer
+    base
+    storage/checkpoint storage/hub storage/formats storage/drives storage/inventory storage/reading
+    compute
+    model
+    engine/text engine/drafts engine/prefixes engine
+    install/placement install/packing install/setup install/doctor install/upgrade
+    measure/synth measure/emulation measure
+    app/server app/cli)
+  add_subdirectory(src/${layer})
+endforeach()
 include(cmake/install.cmake)
 
 if(MILLRACE_TESTS)

@@ -4,7 +4,7 @@ target_include_directories(cache_study PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(cache_study PUBLIC millrace_measure)
 
 add_library(bench_support STATIC accuracy.cc report.cc)
-target_link_libraries(bench_support PUBLIC millrace_backend)
+target_link_libraries(bench_support PUBLIC millrace_compute)
 
 if(MILLRACE_HAS_CUDA AND TARGET CUDA::cublas)
   add_executable(millrace-gpu-targets gpu_bench.cc gpu_main.cc gpu_operations.cc gpu_product_targets.cc)

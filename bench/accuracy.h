@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/views.h"
+#include "compute/views.h"
 
 namespace millrace {
 

@@ -5,7 +5,7 @@
 #include <queue>
 #include <utility>
 
-#include "checkpoint/layout.h"
+#include "storage/checkpoint/layout.h"
 
 namespace millrace {
 namespace {

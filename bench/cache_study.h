@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "measure/route_generator.h"
-#include "storage/cache_policy.h"
+#include "storage/reading/cache_policy.h"
 
 // Replays routes against Millrace's cache policy and its baselines. No bytes move.
 namespace millrace {

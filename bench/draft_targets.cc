@@ -5,11 +5,11 @@
 
 #include "base/error.h"
 #include "engine/scheduler.h"
+#include "engine/text/chat_request.h"
 #include "measure/benchmark.h"
-#include "storage/emulated_drive.h"
-#include "storage/emulated_striping.h"
+#include "measure/emulation/emulated_drive.h"
+#include "measure/emulation/emulated_striping.h"
 #include "targets.h"
-#include "text/chat_request.h"
 
 namespace millrace {
 namespace {

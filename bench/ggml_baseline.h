@@ -3,7 +3,7 @@
 #include <memory>
 #include <span>
 
-#include "backend/views.h"
+#include "compute/views.h"
 
 namespace millrace {
 

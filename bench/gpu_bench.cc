@@ -1,9 +1,9 @@
 #include "gpu_bench.h"
 
-#include "backend/cuda/gpu.h"
 #include "base/bf16.h"
 #include "base/error.h"
 #include "base/stopwatch.h"
+#include "compute/cuda/gpu.h"
 
 namespace millrace {
 namespace {

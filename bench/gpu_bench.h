@@ -2,8 +2,8 @@
 
 #include <functional>
 
-#include "backend/cuda/cuda_backend.h"
 #include "base/random.h"
+#include "compute/cuda/cuda_backend.h"
 
 namespace millrace {
 

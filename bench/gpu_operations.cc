@@ -1,6 +1,6 @@
 // Where the rest of a layer's time goes, at the released widths.
-#include "backend/packed_bf16.h"
 #include "base/error.h"
+#include "compute/packed_bf16.h"
 #include "gpu_bench.h"
 
 namespace millrace {

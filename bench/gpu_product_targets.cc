@@ -5,9 +5,9 @@
 
 #include "accuracy.h"
 
-#include "backend/packed_bf16.h"
 #include "base/bf16.h"
 #include "base/error.h"
+#include "compute/packed_bf16.h"
 #include "gpu_bench.h"
 #include "targets.h"
 

@@ -3,10 +3,10 @@
 #include <thread>
 
 #include "accuracy.h"
-#include "backend/cpu/cpu_backend.h"
 #include "base/error.h"
 #include "base/random.h"
 #include "base/stopwatch.h"
+#include "compute/cpu/cpu_backend.h"
 #include "ggml_baseline.h"
 #include "measure/ceilings.h"
 #include "targets.h"

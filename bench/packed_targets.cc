@@ -3,13 +3,13 @@
 #include <cstring>
 #include <numbers>
 
-#include "backend/cpu/cpu_backend.h"
-#include "backend/int8_rows.h"
-#include "backend/packed_bf16.h"
 #include "base/bf16.h"
 #include "base/error.h"
 #include "base/random.h"
 #include "base/stopwatch.h"
+#include "compute/cpu/cpu_backend.h"
+#include "compute/int8_rows.h"
+#include "compute/packed_bf16.h"
 #include "targets.h"
 
 namespace millrace {

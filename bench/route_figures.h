@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/config.h"
+#include "storage/checkpoint/config.h"
 
 namespace millrace {
 

@@ -10,8 +10,8 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "base/stopwatch.h"
-#include "storage/placement/extent_grid.h"
-#include "storage/scale_codec.h"
+#include "storage/formats/extent_grid.h"
+#include "storage/formats/scale_codec.h"
 #include "targets.h"
 
 namespace millrace {

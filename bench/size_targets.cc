@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "base/units.h"
-#include "checkpoint/safetensors.h"
-#include "packing/matrix_converter.h"
+#include "install/packing/matrix_converter.h"
+#include "storage/checkpoint/safetensors.h"
 #include "targets.h"
 
 namespace millrace {

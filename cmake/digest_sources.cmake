@@ -1,6 +1,13 @@
 # Run with -P. Writes to OUTPUT a C++ string that changes with the text TOOLS, and with the PATTERNS' files under ROOT.
-list(TRANSFORM PATTERNS PREPEND "${ROOT}/")
-file(GLOB_RECURSE sources ${PATTERNS})
+set(sources)
+foreach(pattern IN LISTS PATTERNS)
+  file(GLOB_RECURSE matches "${ROOT}/${pattern}")
+  if(NOT matches)
+    message(FATAL_ERROR "${pattern} matches no source, so saved prefixes would outlive a change of arithmetic; "
+                        "update the patterns in src/engine/prefixes/CMakeLists.txt")
+  endif()
+  list(APPEND sources ${matches})
+endforeach()
 set(digests "${TOOLS}")
 foreach(source IN LISTS sources)
   file(SHA256 "${source}" digest)

@@ -6,20 +6,25 @@ target_compile_definitions(test_support PRIVATE MILLRACE_TEST_DATA="${CMAKE_CURR
 target_link_libraries(test_support PUBLIC millrace_base GTest::gmock GTest::gtest GTest::gtest_main)
 
 add_library(backend_support STATIC support/backends.cc support/fake_gpu.cc support/fake_link.cc support/tables.cc)
-target_link_libraries(backend_support PUBLIC millrace_backend test_support)
+target_link_libraries(backend_support PUBLIC millrace_compute test_support)
 
 add_library(model_support STATIC support/checkpoints.cc support/loaded_model.cc)
-target_link_libraries(model_support PUBLIC millrace_model backend_support)
+target_link_libraries(model_support PUBLIC millrace_emulation millrace_model millrace_synth backend_support)
 
 include(GoogleTest)
 
-# millrace_test(LAYER SOURCE...) builds the sources into LAYER_test, which sees that layer and those below it.
-function(millrace_test layer)
-  add_executable(${layer}_test ${ARGN})
-  target_link_libraries(${layer}_test PRIVATE millrace_${layer} test_support)
+# millrace_test(NAME SOURCE... [USES LAYER...]) builds NAME_test, which sees those layers, or else the one of its name.
+function(millrace_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" USES)
+  if(NOT arg_USES)
+    set(arg_USES ${name})
+  endif()
+  list(TRANSFORM arg_USES PREPEND millrace_)
+  add_executable(${name}_test ${arg_UNPARSED_ARGUMENTS})
+  target_link_libraries(${name}_test PRIVATE ${arg_USES} test_support)
   # The time goes to the code under test, so optimizing the tests would only slow the build.
-  target_compile_options(${layer}_test PRIVATE -O0)
-  gtest_discover_tests(${layer}_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 900)
+  target_compile_options(${name}_test PRIVATE -O0)
+  gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 900)
 endfunction()
 
 add_subdirectory(base)

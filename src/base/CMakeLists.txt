@@ -1,14 +1,6 @@
 millrace_layer(base
   SOURCES
-    control_groups.cc
-    error.cc
-    file.cc
-    file_lock.cc
-    host_memory.cc
-    system.cc
-    thread_pool.cc
-    timeline.cc
-    units.cc
+    control_groups.cc error.cc file.cc file_lock.cc host_memory.cc system.cc thread_pool.cc timeline.cc units.cc
     work_queue.cc
   LIBRARIES fmt::fmt Threads::Threads)
 

@@ -3,9 +3,9 @@
 #include <map>
 #include <mutex>
 
-#include "backend/cuda/gpu.h"
 #include "base/error.h"
 #include "base/parsing.h"
+#include "compute/cuda/gpu.h"
 
 namespace millrace {
 namespace {

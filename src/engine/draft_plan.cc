@@ -4,12 +4,12 @@
 #include <array>
 #include <cmath>
 
-#include "checkpoint/model_folder.h"
-#include "draft/copy_drafter.h"
-#include "draft/dspark.h"
-#include "draft/pass_cost.h"
-#include "draft/qwen_drafter.h"
-#include "storage/downloads/downloading_map.h"
+#include "engine/drafts/copy_drafter.h"
+#include "engine/drafts/dspark.h"
+#include "engine/drafts/pass_cost.h"
+#include "engine/drafts/qwen_drafter.h"
+#include "storage/checkpoint/model_folder.h"
+#include "storage/reading/downloading_map.h"
 
 namespace millrace {
 namespace {

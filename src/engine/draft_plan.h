@@ -2,13 +2,13 @@
 
 #include <optional>
 
-#include "checkpoint/draft_folders.h"
-#include "draft/draft_weights.h"
-#include "draft/drafter.h"
-#include "draft/dspark_config.h"
-#include "draft/qwen_config.h"
+#include "engine/drafts/draft_weights.h"
+#include "engine/drafts/drafter.h"
+#include "engine/drafts/dspark_config.h"
+#include "engine/drafts/qwen_config.h"
 #include "engine/memory_plan.h"
 #include "model/model.h"
+#include "storage/checkpoint/draft_folders.h"
 
 // Which drafters an engine loads.
 namespace millrace {

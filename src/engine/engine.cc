@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "backend/cpu/cpu_backend.h"
-#include "backend/cuda/gpu.h"
 #include "base/error.h"
+#include "compute/cpu/cpu_backend.h"
+#include "compute/cuda/gpu.h"
 #include "engine/device.h"
-#include "storage/packs/packed_model.h"
+#include "storage/reading/packed_model.h"
 
 namespace millrace {
 namespace {

@@ -6,11 +6,11 @@
 
 #include "base/cancellation.h"
 #include "base/system.h"
-#include "draft/speculator.h"
 #include "engine/draft_plan.h"
+#include "engine/drafts/speculator.h"
+#include "engine/prefixes/saved_prefixes.h"
 #include "model/model.h"
-#include "prefixes/saved_prefixes.h"
-#include "storage/stored_model.h"
+#include "storage/reading/stored_model.h"
 
 namespace millrace {
 

@@ -1,8 +1,8 @@
 #include "engine/implied_catalogue.h"
 
-#include "backend/packed_bf16.h"
+#include "compute/packed_bf16.h"
 #include "model/trunk_layout.h"
-#include "storage/packs/pack_file.h"
+#include "storage/formats/pack_file.h"
 
 namespace millrace {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/catalogue.h"
+#include "storage/checkpoint/catalogue.h"
 
 namespace millrace {
 

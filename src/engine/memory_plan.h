@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "backend/link.h"
+#include "compute/link.h"
 #include "model/trunk_layout.h"
 
 namespace millrace {

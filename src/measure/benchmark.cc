@@ -5,10 +5,10 @@
 
 #include "base/error.h"
 #include "measure/ceilings.h"
+#include "measure/emulation/emulated_drive.h"
+#include "measure/emulation/emulated_striping.h"
 #include "measure/model_drives.h"
 #include "measure/workload.h"
-#include "storage/emulated_drive.h"
-#include "storage/emulated_striping.h"
 
 namespace millrace {
 namespace {

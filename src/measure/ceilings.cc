@@ -4,10 +4,10 @@
 #include <atomic>
 #include <cstring>
 
-#include "backend/cpu/kernels.h"
 #include "base/error.h"
 #include "base/stopwatch.h"
 #include "base/system.h"
+#include "compute/cpu/kernels.h"
 
 namespace millrace {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <functional>
 
-#include "backend/backend.h"
 #include "base/cancellation.h"
 #include "base/host_memory.h"
 #include "base/thread_pool.h"
+#include "compute/backend.h"
 #include "measure/floor.h"
 
 // What this machine allows. Each call is one short trial; callers interleave them with the work that they judge.

@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "checkpoint/layout.h"
 #include "measure/floor.h"
+#include "storage/checkpoint/layout.h"
 
 namespace millrace {
 namespace {

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "checkpoint/config.h"
+#include "storage/checkpoint/config.h"
 
 // What measured rates mean. All rates are in bytes a second.
 namespace millrace {

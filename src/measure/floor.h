@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "checkpoint/catalogue.h"
+#include "storage/checkpoint/catalogue.h"
 
 namespace millrace {
 

@@ -5,8 +5,8 @@
 
 #include "base/error.h"
 #include "measure/ceilings.h"
+#include "measure/emulation/emulated_striping.h"
 #include "measure/model_drives.h"
-#include "storage/emulated_striping.h"
 
 namespace millrace {
 namespace {

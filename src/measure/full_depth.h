@@ -5,10 +5,10 @@
 
 #include "measure/benchmark.h"
 #include "measure/draft_trial.h"
+#include "measure/emulation/emulated_drive.h"
 #include "measure/full_depth_cases.h"
 #include "measure/stand_in.h"
 #include "measure/workload.h"
-#include "storage/emulated_drive.h"
 
 namespace millrace {
 

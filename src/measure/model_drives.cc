@@ -7,7 +7,7 @@
 
 #include "base/stopwatch.h"
 #include "measure/read_trial.h"
-#include "storage/read_scheduler.h"
+#include "storage/reading/read_scheduler.h"
 
 namespace millrace {
 namespace {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "base/cancellation.h"
-#include "storage/drive.h"
-#include "storage/stored_model.h"
+#include "storage/drives/drive.h"
+#include "storage/reading/stored_model.h"
 
 namespace millrace {
 

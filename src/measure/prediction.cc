@@ -3,7 +3,7 @@
 #include <set>
 
 #include "measure/route_generator.h"
-#include "storage/cache_policy.h"
+#include "storage/reading/cache_policy.h"
 
 namespace millrace {
 namespace {

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "base/cancellation.h"
-#include "storage/drive.h"
+#include "storage/drives/drive.h"
 
 namespace millrace {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/random.h"
-#include "checkpoint/config.h"
+#include "storage/checkpoint/config.h"
 
 namespace millrace {
 

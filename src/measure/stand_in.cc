@@ -4,14 +4,14 @@
 #include <map>
 #include <tuple>
 
-#include "backend/views.h"
 #include "base/checksum.h"
 #include "base/error.h"
 #include "base/system.h"
+#include "compute/views.h"
+#include "measure/emulation/memory_drives.h"
 #include "measure/stand_in_weights.h"
-#include "storage/memory_drives.h"
-#include "storage/packs/pack_file.h"
-#include "storage/placement/extent_grid.h"
+#include "storage/formats/extent_grid.h"
+#include "storage/formats/pack_file.h"
 
 namespace millrace {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "base/cancellation.h"
 #include "base/host_memory.h"
-#include "storage/drive.h"
-#include "storage/stored_model.h"
+#include "storage/drives/drive.h"
+#include "storage/reading/stored_model.h"
 
 namespace millrace {
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "backend/packed_bf16.h"
 #include "base/error.h"
-#include "checkpoint/synth_weights.h"
+#include "compute/packed_bf16.h"
+#include "measure/synth/synth_weights.h"
 
 namespace millrace {
 namespace {

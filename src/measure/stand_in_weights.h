@@ -3,7 +3,7 @@
 #include <span>
 
 #include "base/thread_pool.h"
-#include "checkpoint/catalogue.h"
+#include "storage/checkpoint/catalogue.h"
 
 // The random bytes of a stand-in, scaled as `synth` scales them.
 namespace millrace {

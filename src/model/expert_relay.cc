@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "checkpoint/layout.h"
+#include "storage/checkpoint/layout.h"
 
 namespace millrace {
 namespace {

@@ -4,9 +4,9 @@
 #include <span>
 #include <vector>
 
-#include "backend/backend.h"
 #include "base/progress.h"
-#include "storage/weight_store.h"
+#include "compute/backend.h"
+#include "storage/reading/weight_store.h"
 
 namespace millrace {
 

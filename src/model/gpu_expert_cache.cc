@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/units.h"
-#include "checkpoint/layout.h"
+#include "storage/checkpoint/layout.h"
 
 namespace millrace {
 namespace {

@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
-#include "backend/backend.h"
-#include "storage/cache_policy.h"
+#include "compute/backend.h"
+#include "storage/reading/cache_policy.h"
 
 namespace millrace {
 

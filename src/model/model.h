@@ -3,7 +3,7 @@
 #include "model/expert_supply.h"
 #include "model/pass.h"
 #include "model/workspace.h"
-#include "storage/weight_store.h"
+#include "storage/reading/weight_store.h"
 
 namespace millrace {
 

@@ -3,8 +3,8 @@
 #include <functional>
 #include <span>
 
-#include "backend/backend.h"
 #include "base/token.h"
+#include "compute/backend.h"
 #include "model/sequence.h"
 
 namespace millrace {

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "backend/backend.h"
+#include "compute/backend.h"
 #include "model/trunk.h"
 
 namespace millrace {

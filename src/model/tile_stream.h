@@ -2,7 +2,7 @@
 
 #include "model/trunk_layout.h"
 #include "model/weight_loading.h"
-#include "storage/tile_reader.h"
+#include "storage/reading/tile_reader.h"
 
 namespace millrace {
 

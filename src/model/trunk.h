@@ -4,10 +4,10 @@
 #include <variant>
 #include <vector>
 
-#include "backend/backend.h"
 #include "base/progress.h"
-#include "checkpoint/catalogue.h"
+#include "compute/backend.h"
 #include "model/wide_matrices.h"
+#include "storage/checkpoint/catalogue.h"
 
 // Every weight but the routed experts and the embedding table, for a backend. Matrices stay in their stored form;
 // vectors are widened to float32.

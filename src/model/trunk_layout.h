@@ -3,8 +3,8 @@
 #include <span>
 #include <vector>
 
-#include "backend/views.h"
-#include "storage/range_reader.h"
+#include "compute/views.h"
+#include "storage/reading/range_reader.h"
 
 // Which bytes of the trunk stay in the backend's memory, and which are brought there in every pass.
 //

@@ -4,8 +4,8 @@
 #include <functional>
 #include <vector>
 
-#include "backend/backend.h"
-#include "storage/range_reader.h"
+#include "compute/backend.h"
+#include "storage/reading/range_reader.h"
 
 // How bytes that were read get into a backend's memory.
 namespace millrace {

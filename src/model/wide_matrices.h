@@ -1,7 +1,7 @@
 #pragma once
 
 #include "model/tile_stream.h"
-#include "storage/weight_store.h"
+#include "storage/reading/weight_store.h"
 
 namespace millrace {
 

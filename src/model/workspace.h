@@ -1,8 +1,8 @@
 #pragma once
 
-#include "backend/backend.h"
 #include "base/error.h"
 #include "base/units.h"
+#include "compute/backend.h"
 #include "model/wide_matrices.h"
 
 namespace millrace {

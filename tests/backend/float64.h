@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/operands.h"
+#include "compute/operands.h"
 #include "operands.h"
 
 // The model's formulas as plain float64 loops that share no code with any backend. NaN passes through them all.

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backend/int8_rows.h"
-#include "backend/packed_bf16.h"
 #include "base/bf16.h"
+#include "compute/int8_rows.h"
+#include "compute/packed_bf16.h"
 #include "operands.h"
 #include "support/files.h"
 

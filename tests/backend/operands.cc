@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "backend/packed_bf16.h"
+#include "compute/packed_bf16.h"
 
 namespace millrace {
 

@@ -2,8 +2,8 @@
 
 #include <limits>
 
-#include "backend/views.h"
 #include "base/random.h"
+#include "compute/views.h"
 #include "support/tables.h"
 
 // Seeded operands in the host's memory.

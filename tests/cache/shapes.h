@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/config.h"
+#include "storage/checkpoint/config.h"
 
 namespace millrace {
 

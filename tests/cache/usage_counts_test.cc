@@ -1,4 +1,4 @@
-#include "storage/usage_counts.h"
+#include "storage/formats/usage_counts.h"
 
 #include <cstdlib>
 #include <thread>

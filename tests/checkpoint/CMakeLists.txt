@@ -1,1 +1,2 @@
-millrace_test(checkpoint catalogue_test.cc config_test.cc synth_test.cc)
+millrace_test(checkpoint catalogue_test.cc config_test.cc synth_test.cc
+  USES synth)

@@ -1,11 +1,11 @@
-#include "checkpoint/catalogue.h"
+#include "storage/checkpoint/catalogue.h"
 
 #include <algorithm>
 #include <functional>
 
 #include "base/random.h"
-#include "checkpoint/model_folder.h"
-#include "checkpoint/safetensors.h"
+#include "storage/checkpoint/model_folder.h"
+#include "storage/checkpoint/safetensors.h"
 #include "support/files.h"
 
 namespace millrace {

@@ -1,6 +1,6 @@
-#include "checkpoint/config.h"
+#include "storage/checkpoint/config.h"
 
-#include "checkpoint/synth_text.h"
+#include "measure/synth/synth_text.h"
 #include "support/files.h"
 
 namespace millrace {

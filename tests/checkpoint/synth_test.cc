@@ -1,4 +1,4 @@
-#include "checkpoint/synth.h"
+#include "measure/synth/synth.h"
 
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -15,13 +15,13 @@
 #include "base/random.h"
 #include "base/stopwatch.h"
 #include "base/system.h"
-#include "checkpoint/catalogue.h"
-#include "checkpoint/model_folder.h"
-#include "checkpoint/safetensors.h"
-#include "checkpoint/shard_folder.h"
-#include "checkpoint/synth_plan.h"
-#include "checkpoint/synth_text.h"
-#include "checkpoint/synth_weights.h"
+#include "measure/synth/synth_plan.h"
+#include "measure/synth/synth_text.h"
+#include "measure/synth/synth_weights.h"
+#include "storage/checkpoint/catalogue.h"
+#include "storage/checkpoint/model_folder.h"
+#include "storage/checkpoint/safetensors.h"
+#include "storage/checkpoint/shard_folder.h"
 #include "support/files.h"
 
 namespace millrace {

@@ -5,7 +5,7 @@ set_target_properties(emulated_cuda PROPERTIES UNITY_BUILD OFF)
 target_include_directories(emulated_cuda BEFORE PUBLIC emulator)
 # A fortified longjmp refuses to change stacks.
 target_compile_options(emulated_cuda PRIVATE -U_FORTIFY_SOURCE -fno-strict-aliasing -Wno-unknown-pragmas)
-target_link_libraries(emulated_cuda PUBLIC millrace_backend)
+target_link_libraries(emulated_cuda PUBLIC millrace_compute)
 
 add_executable(emulated_cuda_test machine_test.cc)
 target_link_libraries(emulated_cuda_test PRIVATE emulated_cuda operation_tests)
@@ -14,7 +14,7 @@ gtest_discover_tests(emulated_cuda_test
 
 if(MILLRACE_HAS_CUDA)
   # For scripts/gpu.
-  add_executable(millrace-with-pinning-limit "${PROJECT_SOURCE_DIR}/src/cli/main.cc" pinning_limit.cc)
+  add_executable(millrace-with-pinning-limit "${PROJECT_SOURCE_DIR}/src/app/cli/main.cc" pinning_limit.cc)
   target_link_libraries(millrace-with-pinning-limit PRIVATE millrace_cli CUDA::cudart_static)
   target_link_options(millrace-with-pinning-limit PRIVATE LINKER:--wrap=cudaHostRegister,--wrap=cudaHostUnregister)
 endif()

@@ -2,10 +2,10 @@
 #include <cuda_runtime.h>
 #include <gmock/gmock.h>
 
-#include "backend/cuda/gpu.h"
 #include "base/error.h"
 #include "base/random.h"
 #include "base/units.h"
+#include "compute/cuda/gpu.h"
 #include "support/backends.h"
 
 namespace millrace {

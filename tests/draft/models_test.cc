@@ -1,12 +1,12 @@
 // DSpark against PyTorch, and Qwen3 against Transformers.
 #include <sstream>
 
-#include "checkpoint/safetensors.h"
-#include "draft/dspark.h"
-#include "draft/qwen_drafter.h"
+#include "engine/drafts/dspark.h"
+#include "engine/drafts/qwen_drafter.h"
+#include "engine/text/json.h"
+#include "storage/checkpoint/safetensors.h"
 #include "support/files.h"
 #include "support/loaded_model.h"
-#include "text/json.h"
 
 namespace millrace {
 namespace {

@@ -1,9 +1,9 @@
 // The speculator on simulated machines, with a clock of their own.
-#include "draft/speculator.h"
+#include "engine/drafts/speculator.h"
 
 #include <cmath>
 
-#include "draft/copy_drafter.h"
+#include "engine/drafts/copy_drafter.h"
 #include "support/checkpoints.h"
 #include "support/files.h"
 

@@ -1,9 +1,9 @@
 // Whatever the budgets, and wherever they put the trunk, the logits are the same bits and the GPU's budget holds.
 #include <set>
 
-#include "checkpoint/synth.h"
 #include "engine/scheduler.h"
-#include "storage/emulated_drive.h"
+#include "measure/emulation/emulated_drive.h"
+#include "measure/synth/synth.h"
 #include "support/backends.h"
 #include "support/checkpoints.h"
 #include "support/fake_gpu.h"

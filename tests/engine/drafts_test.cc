@@ -2,11 +2,11 @@
 #include <algorithm>
 #include <limits>
 
-#include "checkpoint/synth.h"
 #include "engine/implied_catalogue.h"
+#include "engine/text/tokenizer.h"
+#include "measure/synth/synth.h"
 #include "support/backends.h"
 #include "support/files.h"
-#include "text/tokenizer.h"
 #include "transcript.h"
 
 namespace millrace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "checkpoint/synth.h"
+#include "measure/synth/synth.h"
 #include "support/checkpoints.h"
 #include "support/files.h"
 #include "transcript.h"

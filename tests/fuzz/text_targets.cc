@@ -1,9 +1,9 @@
 // The parsers of text, requests and replies.
 #include <nlohmann/json.hpp>
 
-#include "server/protocol.h"
-#include "server/reply_writer.h"
-#include "server/request_reader.h"
+#include "app/server/protocol.h"
+#include "app/server/reply_writer.h"
+#include "app/server/request_reader.h"
 #include "support/files.h"
 #include "targets.h"
 

@@ -1,13 +1,13 @@
 // Seeded sequences of what users do, and of what befalls their drives.
 
 #include "base/system.h"
-#include "doctor/doctor.h"
 #include "histories/household.h"
 #include "histories/hub_process.h"
-#include "install/setup.h"
-#include "packing/pack_trunk.h"
+#include "install/doctor/doctor.h"
+#include "install/packing/pack_trunk.h"
+#include "install/setup/setup.h"
+#include "storage/formats/drive_folder.h"
 #include "storage/inventory/inventory.h"
-#include "storage/placement/drive_folder.h"
 
 namespace millrace {
 namespace {

@@ -8,7 +8,7 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "checkpoint/origin.h"
+#include "storage/checkpoint/origin.h"
 #include "support/files.h"
 
 extern char** environ;  // NOLINT(readability-redundant-declaration): macOS does not declare it.

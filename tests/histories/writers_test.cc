@@ -2,9 +2,9 @@
 
 #include "histories/household.h"
 #include "histories/hub_process.h"
-#include "install/setup.h"
-#include "storage/downloads/kept_experts.h"
-#include "storage/usage_counts.h"
+#include "install/setup/setup.h"
+#include "storage/formats/usage_counts.h"
+#include "storage/reading/kept_experts.h"
 
 namespace millrace {
 namespace {

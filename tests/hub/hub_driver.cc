@@ -16,8 +16,8 @@
 #include <sstream>
 
 #include "base/file.h"
-#include "hub/digest.h"
-#include "hub/repository.h"
+#include "storage/hub/digest.h"
+#include "storage/hub/repository.h"
 
 namespace millrace {
 namespace {

@@ -3,10 +3,10 @@
 #include <gtest/gtest.h>
 
 #include "base/file.h"
-#include "hub/digest.h"
-#include "hub/names.h"
-#include "hub/repository.h"
-#include "hub/url.h"
+#include "storage/hub/digest.h"
+#include "storage/hub/names.h"
+#include "storage/hub/repository.h"
+#include "storage/hub/url.h"
 
 namespace millrace {
 namespace {

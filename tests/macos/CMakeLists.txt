@@ -34,5 +34,5 @@ target_compile_options(macos_test PRIVATE -O0)
 target_link_libraries(macos_test PRIVATE fake_macos test_support)
 gtest_discover_tests(macos_test DISCOVERY_MODE PRE_TEST)
 
-add_executable(millrace-on-fake-macos "${PROJECT_SOURCE_DIR}/src/cli/main.cc")
+add_executable(millrace-on-fake-macos "${PROJECT_SOURCE_DIR}/src/app/cli/main.cc")
 target_link_libraries(millrace-on-fake-macos PRIVATE fake_macos millrace_cli)

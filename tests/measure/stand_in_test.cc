@@ -5,9 +5,9 @@
 #include <set>
 
 #include "base/checksum.h"
-#include "checkpoint/synth_weights.h"
 #include "measure/route_generator.h"
 #include "measure/route_table.h"
+#include "measure/synth/synth_weights.h"
 #include "measure/workload.h"
 #include "support/checkpoints.h"
 #include "support/files.h"

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <set>
 
-#include "checkpoint/synth.h"
+#include "measure/synth/synth.h"
 #include "support/files.h"
 #include "support/loaded_model.h"
 

@@ -2,7 +2,7 @@
 #include <fstream>
 
 #include "base/system.h"
-#include "checkpoint/synth.h"
+#include "measure/synth/synth.h"
 #include "support/files.h"
 #include "support/loaded_model.h"
 

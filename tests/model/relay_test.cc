@@ -2,7 +2,7 @@
 #include <atomic>
 #include <map>
 
-#include "checkpoint/synth.h"
+#include "measure/synth/synth.h"
 #include "model/expert_relay.h"
 #include "model/model.h"
 #include "support/backends.h"

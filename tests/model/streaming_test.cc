@@ -2,11 +2,11 @@
 #include <array>
 #include <map>
 
-#include "backend/cpu/cpu_backend.h"
-#include "checkpoint/synth.h"
+#include "compute/cpu/cpu_backend.h"
+#include "measure/emulation/emulated_drive.h"
+#include "measure/emulation/emulated_striping.h"
+#include "measure/synth/synth.h"
 #include "model/model.h"
-#include "storage/emulated_drive.h"
-#include "storage/emulated_striping.h"
 #include "support/checkpoints.h"
 #include "support/files.h"
 

@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "backend/int8_rows.h"
 #include "base/random.h"
-#include "packing/matrix_converter.h"
+#include "compute/int8_rows.h"
+#include "install/packing/matrix_converter.h"
 #include "support/files.h"
 
 namespace millrace {

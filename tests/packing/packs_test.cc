@@ -1,14 +1,14 @@
 #include <array>
 
-#include "backend/packed_bf16.h"
-#include "checkpoint/model_folder.h"
-#include "packing/pack_trunk.h"
+#include "compute/packed_bf16.h"
+#include "install/packing/pack_trunk.h"
+#include "measure/emulation/emulated_striping.h"
 #include "placement/rig.h"
-#include "storage/emulated_striping.h"
-#include "storage/packs/pack_file.h"
-#include "storage/packs/packed_model.h"
-#include "storage/range_reader.h"
-#include "storage/usage_counts.h"
+#include "storage/checkpoint/model_folder.h"
+#include "storage/formats/pack_file.h"
+#include "storage/formats/usage_counts.h"
+#include "storage/reading/packed_model.h"
+#include "storage/reading/range_reader.h"
 #include "support/loaded_model.h"
 
 namespace millrace {

@@ -1,8 +1,8 @@
 #include <array>
 
-#include "checkpoint/model_folder.h"
+#include "install/placement/planner.h"
 #include "placement/rig.h"
-#include "storage/placement/planner.h"
+#include "storage/checkpoint/model_folder.h"
 
 namespace millrace {
 namespace {

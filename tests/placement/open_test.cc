@@ -1,14 +1,14 @@
 #include <cstring>
 
 #include "base/checksum.h"
-#include "checkpoint/model_folder.h"
-#include "checkpoint/shard_folder.h"
+#include "install/placement/planner.h"
+#include "install/placement/reservation.h"
+#include "measure/emulation/emulated_striping.h"
 #include "placement/rig.h"
-#include "storage/emulated_striping.h"
+#include "storage/checkpoint/model_folder.h"
+#include "storage/checkpoint/shard_folder.h"
+#include "storage/formats/drive_folder.h"
 #include "storage/inventory/owner.h"
-#include "storage/placement/drive_folder.h"
-#include "storage/placement/planner.h"
-#include "storage/placement/reservation.h"
 
 namespace millrace {
 namespace {

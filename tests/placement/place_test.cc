@@ -1,8 +1,8 @@
-#include "checkpoint/model_folder.h"
+#include "install/placement/planner.h"
 #include "placement/rig.h"
-#include "storage/placement/drive_folder.h"
-#include "storage/placement/locks.h"
-#include "storage/placement/planner.h"
+#include "storage/checkpoint/model_folder.h"
+#include "storage/formats/drive_folder.h"
+#include "storage/formats/locks.h"
 
 namespace millrace {
 namespace {

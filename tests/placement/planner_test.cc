@@ -1,4 +1,4 @@
-#include "storage/placement/planner.h"
+#include "install/placement/planner.h"
 
 #include <array>
 #include <numeric>

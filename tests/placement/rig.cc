@@ -1,10 +1,10 @@
 #include "placement/rig.h"
 
 #include "base/checksum.h"
-#include "checkpoint/model_folder.h"
-#include "checkpoint/shard_folder.h"
-#include "checkpoint/synth.h"
-#include "storage/placement/drive_folder.h"
+#include "measure/synth/synth.h"
+#include "storage/checkpoint/model_folder.h"
+#include "storage/checkpoint/shard_folder.h"
+#include "storage/formats/drive_folder.h"
 
 namespace millrace {
 namespace {

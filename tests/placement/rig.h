@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "base/random.h"
-#include "storage/placement/manifest.h"
-#include "storage/placement/place.h"
-#include "storage/stored_model.h"
+#include "install/placement/place.h"
+#include "storage/formats/manifest.h"
+#include "storage/reading/stored_model.h"
 #include "support/faulty_disk.h"
 #include "support/files.h"
 

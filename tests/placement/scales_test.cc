@@ -1,11 +1,11 @@
 #include "base/checksum.h"
-#include "checkpoint/model_folder.h"
+#include "install/placement/compaction.h"
+#include "measure/emulation/emulated_striping.h"
 #include "placement/rig.h"
-#include "storage/emulated_striping.h"
-#include "storage/placement/compaction.h"
-#include "storage/placement/drive_folder.h"
-#include "storage/placement/locks.h"
-#include "storage/read_scheduler.h"
+#include "storage/checkpoint/model_folder.h"
+#include "storage/formats/drive_folder.h"
+#include "storage/formats/locks.h"
+#include "storage/reading/read_scheduler.h"
 
 namespace millrace {
 namespace {

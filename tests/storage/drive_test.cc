@@ -1,9 +1,9 @@
 #include <future>
 
 #include "base/checksum.h"
+#include "measure/emulation/emulated_drive.h"
 #include "rig.h"
-#include "storage/drive_meter.h"
-#include "storage/emulated_drive.h"
+#include "storage/drives/drive_meter.h"
 
 namespace millrace {
 namespace {

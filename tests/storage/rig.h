@@ -4,7 +4,7 @@
 #include <deque>
 #include <mutex>
 
-#include "storage/read_scheduler.h"
+#include "storage/reading/read_scheduler.h"
 #include "support/files.h"
 
 namespace millrace {

@@ -1,4 +1,4 @@
-#include "storage/scale_codec.h"
+#include "storage/formats/scale_codec.h"
 
 #include <cstring>
 

@@ -2,7 +2,7 @@
 #include <future>
 
 #include "rig.h"
-#include "storage/range_reader.h"
+#include "storage/reading/range_reader.h"
 
 namespace millrace {
 namespace {

@@ -2,7 +2,7 @@
 #include <future>
 
 #include "rig.h"
-#include "storage/expert_stream.h"
+#include "storage/reading/expert_stream.h"
 
 namespace millrace {
 namespace {

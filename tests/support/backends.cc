@@ -2,8 +2,8 @@
 
 #include <cctype>
 
-#include "backend/cpu/cpu_backend.h"
-#include "backend/cuda/gpu.h"
+#include "compute/cpu/cpu_backend.h"
+#include "compute/cuda/gpu.h"
 #include "support/fake_gpu.h"
 
 namespace millrace {

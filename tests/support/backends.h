@@ -3,8 +3,8 @@
 #include <functional>
 #include <ostream>
 
-#include "backend/backend.h"
 #include "base/cancellation.h"
+#include "compute/backend.h"
 #include "support/tables.h"
 
 namespace millrace {

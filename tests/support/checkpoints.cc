@@ -1,7 +1,7 @@
 #include "support/checkpoints.h"
 
-#include "checkpoint/safetensors.h"
-#include "checkpoint/synth.h"
+#include "measure/synth/synth.h"
+#include "storage/checkpoint/safetensors.h"
 #include "support/files.h"
 
 namespace millrace {

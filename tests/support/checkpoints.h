@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/random.h"
-#include "checkpoint/config.h"
+#include "storage/checkpoint/config.h"
 #include "support/tables.h"
 
 // Checkpoints to run, and what some of them must give.

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "backend/cpu/cpu_backend.h"
 #include "base/units.h"
+#include "compute/cpu/cpu_backend.h"
 #include "support/fake_link.h"
 
 namespace millrace {

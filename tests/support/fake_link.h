@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "backend/backend.h"
+#include "compute/backend.h"
 
 namespace millrace {
 

@@ -1,6 +1,6 @@
+#include "engine/text/chat_format.h"
+#include "engine/text/chat_request.h"
 #include "fixtures.h"
-#include "text/chat_format.h"
-#include "text/chat_request.h"
 
 namespace millrace {
 

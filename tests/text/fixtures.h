@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "base/random.h"
+#include "engine/text/json.h"
+#include "engine/text/tokenizer.h"
 #include "support/files.h"
-#include "text/json.h"
-#include "text/tokenizer.h"
 
 namespace millrace {
 

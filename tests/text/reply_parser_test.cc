@@ -1,4 +1,4 @@
-#include "text/reply_parser.h"
+#include "engine/text/reply_parser.h"
 
 #include "fixtures.h"
 

@@ -1,11 +1,11 @@
-#include "text/tokenizer.h"
+#include "engine/text/tokenizer.h"
 
 #include <map>
 
+#include "engine/text/characters.h"
+#include "engine/text/pieces.h"
+#include "engine/text/utf8.h"
 #include "fixtures.h"
-#include "text/characters.h"
-#include "text/pieces.h"
-#include "text/utf8.h"
 
 namespace millrace {
 namespace {

@@ -1,11 +1,5 @@
-target_sources(millrace_storage PRIVATE
-  difference.cc
-  drive_search.cc
-  inventory.cc
-  learned_checksums.cc
-  mirrors.cc
-  owner.cc
-  published.cc
-  recovery.cc
-  shard_changes.cc
-  verdicts.cc)
+millrace_layer(inventory
+  SOURCES
+    difference.cc drive_search.cc inventory.cc learned_checksums.cc mirrors.cc owner.cc published.cc recovery.cc
+    shard_changes.cc verdicts.cc
+  USES formats hub)

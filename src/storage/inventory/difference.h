@@ -4,8 +4,8 @@
 #include <map>
 #include <span>
 
-#include "checkpoint/layout.h"
-#include "storage/placement/extent_grid.h"
+#include "storage/checkpoint/layout.h"
+#include "storage/formats/extent_grid.h"
 
 namespace millrace {
 

@@ -5,8 +5,8 @@
 #include "base/error.h"
 #include "base/file_status.h"
 #include "base/platform.h"
+#include "storage/formats/drive_folder.h"
 #include "storage/inventory/owner.h"
-#include "storage/placement/drive_folder.h"
 
 namespace millrace {
 namespace {

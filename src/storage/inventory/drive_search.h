@@ -5,7 +5,7 @@
 #include <optional>
 #include <span>
 
-#include "storage/placement/manifest.h"
+#include "storage/formats/manifest.h"
 
 namespace millrace {
 

@@ -3,12 +3,12 @@
 #include "base/disk_access.h"
 #include "base/error.h"
 #include "base/file_status.h"
-#include "checkpoint/model_folder.h"
-#include "checkpoint/safetensors.h"
+#include "storage/checkpoint/model_folder.h"
+#include "storage/checkpoint/safetensors.h"
+#include "storage/formats/drive_folder.h"
 #include "storage/inventory/owner.h"
 #include "storage/inventory/published.h"
 #include "storage/inventory/shard_changes.h"
-#include "storage/placement/drive_folder.h"
 
 namespace millrace {
 namespace {

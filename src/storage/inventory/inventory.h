@@ -5,11 +5,11 @@
 #include <span>
 
 #include "base/progress.h"
-#include "checkpoint/origin.h"
-#include "checkpoint/shard_folder.h"
+#include "storage/checkpoint/origin.h"
+#include "storage/checkpoint/shard_folder.h"
+#include "storage/formats/extent_io.h"
+#include "storage/formats/manifest.h"
 #include "storage/inventory/drive_search.h"
-#include "storage/placement/extent_io.h"
-#include "storage/placement/manifest.h"
 
 namespace millrace {
 

@@ -5,7 +5,7 @@
 #include "base/file_status.h"
 #include "base/record.h"
 #include "base/system.h"
-#include "checkpoint/deltafin.h"
+#include "storage/checkpoint/deltafin.h"
 #include "storage/inventory/difference.h"
 
 namespace millrace {

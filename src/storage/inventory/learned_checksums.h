@@ -7,8 +7,8 @@
 #include <thread>
 
 #include <condition_variable>
+#include "storage/formats/weight_map.h"
 #include "storage/inventory/published.h"
-#include "storage/weight_map.h"
 
 namespace millrace {
 

@@ -1,7 +1,7 @@
 #include "storage/inventory/mirrors.h"
 
 #include "base/error.h"
-#include "checkpoint/deltafin.h"
+#include "storage/checkpoint/deltafin.h"
 #include "storage/inventory/published.h"
 
 namespace millrace {

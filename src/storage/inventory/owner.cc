@@ -4,7 +4,7 @@
 #include "base/file_status.h"
 #include "base/record.h"
 #include "base/system.h"
-#include "storage/placement/manifest.h"
+#include "storage/formats/manifest.h"
 
 namespace millrace {
 namespace {

@@ -7,9 +7,9 @@
 #include "base/file_status.h"
 #include "base/record.h"
 #include "base/system.h"
-#include "checkpoint/deltafin.h"
-#include "hub/digest.h"
-#include "hub/names.h"
+#include "storage/checkpoint/deltafin.h"
+#include "storage/hub/digest.h"
+#include "storage/hub/names.h"
 #include "storage/inventory/verdicts.h"
 
 namespace millrace {

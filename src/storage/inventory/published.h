@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "hub/repository.h"
+#include "storage/hub/repository.h"
 #include "storage/inventory/inventory.h"
 
 namespace millrace {

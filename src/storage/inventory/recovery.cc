@@ -2,12 +2,12 @@
 
 #include "base/file_status.h"
 #include "base/record.h"
-#include "checkpoint/deltafin.h"
-#include "checkpoint/model_folder.h"
+#include "storage/checkpoint/deltafin.h"
+#include "storage/checkpoint/model_folder.h"
+#include "storage/formats/drive_folder.h"
+#include "storage/formats/locks.h"
 #include "storage/inventory/inventory.h"
 #include "storage/inventory/owner.h"
-#include "storage/placement/drive_folder.h"
-#include "storage/placement/locks.h"
 
 namespace millrace {
 namespace {

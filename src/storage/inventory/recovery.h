@@ -5,7 +5,7 @@
 
 #include "base/disk_access.h"
 #include "base/progress.h"
-#include "checkpoint/config.h"
+#include "storage/checkpoint/config.h"
 
 namespace millrace {
 

@@ -3,7 +3,7 @@
 #include <mutex>
 
 #include "base/error.h"
-#include "checkpoint/deltafin.h"
+#include "storage/checkpoint/deltafin.h"
 #include "storage/inventory/difference.h"
 #include "storage/inventory/owner.h"
 #include "storage/inventory/verdicts.h"

@@ -1,4 +1,4 @@
-#include "backend/cuda/ptx.cuh"
+#include "compute/cuda/ptx.cuh"
 
 namespace millrace::cuda {
 namespace {

@@ -1,0 +1,233 @@
+#include "app/cli/generation_options.h"
+
+#include <limits>
+#include <random>
+
+#include "app/cli/console.h"
+#include "app/cli/interrupt.h"
+#include "app/cli/prompt_input.h"
+#include "base/parsing.h"
+#include "base/platform.h"
+#include "base/system.h"
+#include "storage/checkpoint/model_folder.h"
+#include "storage/reading/packed_model.h"
+
+namespace millrace {
+namespace {
+
+constexpr uint64_t kMaxThreads = 1024;
+constexpr uint64_t kMaxCount = std::numeric_limits<uint32_t>::max();
+constexpr size_t kMaxRatedDrives = 16;
+constexpr double kMaxTemperature = 100;
+constexpr uint64_t kDefaultStateLimitBytes = 32'000'000'000;
+constexpr uint64_t kLeastExpertBytesForPrefixes = 100'000'000'000;
+
+// Where it is installed, or else where a build folder has a link to it.
+std::filesystem::path find_demo() {
+  const std::filesystem::path program_folder = platform::program_path().parent_path();
+  const std::filesystem::path installed = (program_folder / MILLRACE_INSTALLED_DEMO).lexically_normal();
+  for (const std::filesystem::path& folder : {installed, program_folder / "demo"}) {
+    if (!is_absent(folder / "config.json")) return folder;
+  }
+  fail("the demo model is not in {}; install Millrace again", quote_path(installed));
+}
+
+ByteProgress progress_from_first_call(const char* activity) {
+  return [activity, show = ByteProgress()](uint64_t done_bytes, uint64_t total_bytes) mutable {
+    if (!show) show = byte_progress(activity);
+    show(done_bytes, total_bytes);
+  };
+}
+
+}  // namespace
+
+void declare_model_root(Options& options, std::filesystem::path& model_root) {
+  model_root = environment_variable("MILLRACE_ROOT")
+                   .value_or(environment_variable("DELTAFIN_ROOT").value_or(user_data_folder()));
+  options.text("--model-root", "DIR", model_root,
+               "The model's folder (default: MILLRACE_ROOT, DELTAFIN_ROOT, then your data folder)");
+}
+
+void declare_spine(Options& options, MatrixForm& spine) {
+  options.option(
+      "--spine", "FORM", "The trunk: auto (the default; packs where there are any), bf16, or the inexact int8",
+      [&spine](const std::string& form) {
+        if (form != "auto" && form != "bf16" && form != "int8") fail("{} is not auto, bf16 or int8", quote(form));
+        spine = form == "auto" ? MatrixForm::kPacked : form == "bf16" ? MatrixForm::kShipped : MatrixForm::kInt8;
+      });
+}
+
+std::optional<size_t> parse_read_ahead(std::string_view depth) {
+  if (depth == "auto") return std::nullopt;
+  const std::optional<uint64_t> experts = depth == "off" ? 0 : parse_whole(depth);
+  if (!experts || *experts > kMaxCount) fail("{} is not auto, off or a number of experts", quote(depth));
+  return experts;
+}
+
+double parse_positive(std::string_view text, const char* what) {
+  constexpr double kLeast = 1e-6;
+  constexpr double kMost = 1e4;
+  const std::optional<double> value = parse_real_number(std::string(text));
+  if (!value || *value < kLeast || *value > kMost) fail("{} is not {} from {} to {}", quote(text), what, kLeast, kMost);
+  return *value;
+}
+
+std::vector<double> parse_drive_rates(std::string_view list) {
+  std::vector<double> rates;
+  for (const std::string_view rate : split_list(list)) rates.push_back(parse_positive(rate, "a rate in GB/s") * 1e9);
+  if (rates.size() > kMaxRatedDrives) fail("the limit is {} drives", kMaxRatedDrives);
+  return rates;
+}
+
+void declare_drafts(Options& options, DraftOptions& drafts) {
+  drafts.mode = DraftMode::kAuto;
+  options.option("--draft", "DRAFTER",
+                 "What guesses tokens for K3 to check: auto (the default), off, copy, dspark or qwen",
+                 [&drafts](const std::string& name) { drafts.mode = parse_draft_mode(name); });
+}
+
+void declare_cache(Options& options, EngineOptions& engine) {
+  options.option("--cache", "SIZE", "Memory for experts, such as 16GB (default: all that is left)",
+                 [&engine](const std::string& size) { engine.streaming.cache_bytes = parse_bytes(size); });
+}
+
+void declare_mirrors(Options& options, std::vector<std::filesystem::path>& mirrors) {
+  options.option(
+      "--mirror", "PATH",
+      "A folder with copies of shards or Deltafin's expert files, to read from as well (repeatable)",
+      [&mirrors](const std::string& path) { mirrors.emplace_back(path); }, Options::Count::kRepeated);
+}
+
+void declare_disk_cache(Options& options, std::optional<uint64_t>& size_bytes) {
+  options.option("--disk-cache", "SIZE",
+                 "Disk space for experts fetched one by one (default: as set up, or what is spare)",
+                 [&size_bytes](const std::string& size) { size_bytes = parse_bytes(size); });
+}
+
+void declare_memory_budgets(Options& options, EngineOptions& engine) {
+  options.option("--memory", "SIZE", "The most memory to use, such as 8G or 7.5GiB (default: what is available)",
+                 [&engine](const std::string& size) { engine.memory_bytes = parse_bytes(size); });
+  options.option("--gpu-memory", "SIZE", "The most GPU memory to use (default: what is free)",
+                 [&engine](const std::string& size) { engine.gpu_memory_bytes = parse_bytes(size); });
+}
+
+void declare_engine_options(Options& options, EngineOptions& engine) {
+  declare_model_root(options, engine.model_root);
+  options.text("--device", "NAME", engine.device, "What computes: auto (the default), cpu, cuda or cuda:N");
+  options.whole("--threads", engine.threads, 0, kMaxThreads, "Threads that compute (default: one for each core)");
+  options.whole("--pass-rows", engine.pass_rows, 0, kMaxCount, "The most rows of a pass (default: as memory allows)");
+  declare_mirrors(options, engine.mirrors);
+  declare_disk_cache(options, engine.downloads.disk_cache_bytes);
+  declare_spine(options, engine.spine);
+  declare_memory_budgets(options, engine);
+  declare_cache(options, engine);
+  options.option("--read-ahead", "DEPTH", "Experts to read ahead for a layer: auto (the default), off or a number",
+                 [&engine](const std::string& depth) { engine.streaming.read_ahead = parse_read_ahead(depth); });
+  engine.notice = note_on_console;
+}
+
+void GeneratingEngineOptions::declare(Options& options) {
+  declare_engine_options(options, engine);
+  engine.keeps_usage = true;
+  options.action("--demo", "Use the toy model that comes with Millrace", [this, usual_root = engine.model_root] {
+    if (engine.model_root != usual_root) fail("--demo and --model-root both name a model; drop one of them");
+    engine.model_root = find_demo();
+    is_demo = true;
+  });
+  declare_drafts(options, engine.drafts);
+  options.whole("--draft-width", draft_width, 0, kMaxDraftTokens,
+                "Check this many drafts in each pass (default: as many as pay)");
+  options.text("--state-dir", "DIR", state_folder,
+               "Where prompts' states are saved for reuse (default: your state folder)");
+  options.option("--state-limit", "SIZE", "The most that they take there; 0 writes none (default: 32GB)",
+                 [this](const std::string& size) { state_limit_bytes = parse_bytes(size); });
+}
+
+void GeneratingEngineOptions::keep_prefixes() {
+  PrefixOptions& prefixes = engine.prefixes.emplace();
+  prefixes.folder_limit_bytes = state_limit_bytes.value_or(kDefaultStateLimitBytes);
+  if (prefixes.folder_limit_bytes == 0) return;
+  if (state_folder) make_private_folder(*state_folder);
+  try {
+    prefixes.folder = state_folder ? *state_folder : user_state_folder() / "prefixes";
+  } catch (const Error& error) {
+    console().note(fmt::format("prefixes are not saved on disk: {}", error.what()));
+  }
+}
+
+void GeneratingEngineOptions::keep_prefixes_between_commands(const ModelConfig& config) {
+  if (state_limit_bytes != 0U && (state_folder || is_worth_saving_prefixes(config))) keep_prefixes();
+}
+
+bool is_worth_saving_prefixes(const ModelConfig& config) {
+  const size_t experts = config.routed_layers() * config.moe.experts;
+  return experts * expert_layout(config.moe).size_bytes >= kLeastExpertBytesForPrefixes;
+}
+
+void GenerationOptions::declare(Options& options) {
+  GeneratingEngineOptions::declare(options);
+  options.option("--system", "TEXT", "The chat's system message", [this](const std::string& text) {
+    check_utf8(text, "the text");
+    system = text;
+  });
+  options.option("--reasoning-effort", "LEVEL", "low, high, max (the default), or none for no reasoning",
+                 [this](const std::string& effort) {
+                   ChatRequest trial;
+                   set_reasoning_effort(trial, effort);
+                   reasoning_effort = effort;
+                 });
+  options.whole("--max-new", max_new_tokens, 0, kMaxCount,
+                "The most tokens to generate (default: 256, or no limit in a chat)");
+  options.real("--temperature", sampling.temperature, 0, kMaxTemperature,
+               "Sample at this temperature (default: greedy)");
+  options.whole("--top-k", sampling.top_k, 0, kMaxCount, "Sample among this many likeliest tokens");
+  options.real("--top-p", sampling.top_p, 0, 1, "Sample among the likeliest tokens that hold this much probability");
+  options.real("--min-p", sampling.min_p, 0, 1, "Drop tokens below this share of the likeliest one's probability");
+  sampling.seed = std::random_device()();
+  options.whole("--seed", sampling.seed, 0, std::numeric_limits<uint64_t>::max(),
+                "Makes sampling repeatable (default: random)");
+  options.flag("--stats", stats, "Report speed and reads on standard error");
+}
+
+void GenerationOptions::note_idle_filters() const {
+  if (sampling.temperature == 0 && (sampling.top_k > 1 || sampling.top_p < 1 || sampling.min_p > 0)) {
+    console().note("--top-k, --top-p and --min-p have no effect on greedy output; add --temperature to sample");
+  }
+}
+
+ChatRequest GenerationOptions::new_chat() const {
+  ChatRequest chat;
+  if (reasoning_effort) set_reasoning_effort(chat, *reasoning_effort);
+  if (system) chat.messages.push_back({.role = Role::kSystem, .content = *system});
+  return chat;
+}
+
+std::string_view explain_lack_of_room(const Engine& engine, size_t tokens) {
+  if (tokens > engine.config().max_positions) return "the model's context is full";
+  return engine.plan().budgets.gpu_bytes ? "the context has filled the GPU's memory; raise --gpu-memory"
+                                         : "the context has filled the memory; raise --memory";
+}
+
+std::unique_ptr<Engine> open_engine(const EngineOptions& options) {
+  const LongWork loading;
+  console().announce("opening the model");
+  EngineOptions with_progress = options;
+  with_progress.pinning_progress = progress_from_first_call("pinning memory for the GPU");
+  with_progress.drafts.progress = progress_from_first_call("loading the drafters");
+  std::unique_ptr<Engine> engine;
+  try {
+    engine = std::make_unique<Engine>(with_progress, interruption(), byte_progress("loading the trunk"));
+  } catch (const DamagedPack& damage) {
+    if (options.spine != MatrixForm::kPacked) throw;
+    console().note(fmt::format("{}, and until then the shipped BF16 is used", damage.what()));
+    EngineOptions unpacked = options;
+    unpacked.spine = MatrixForm::kShipped;
+    return open_engine(unpacked);
+  }
+  if (options.spine == MatrixForm::kInt8)
+    console().note("the trunk is int8, so the output is inexact; without --spine int8 it is exact");
+  console().clear_status();
+  return engine;
+}
+
+}  // namespace millrace

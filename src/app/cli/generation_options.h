@@ -1,0 +1,69 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "app/cli/command_line.h"
+#include "engine/scheduler.h"
+#include "engine/text/chat_format.h"
+
+// Options that several commands share.
+namespace millrace {
+
+// Sets the default too: MILLRACE_ROOT, DELTAFIN_ROOT, then the user's data folder.
+void declare_model_root(Options& options, std::filesystem::path& model_root);
+void declare_spine(Options& options, MatrixForm& spine);
+
+// "auto", "off" or a number, as StreamingOptions holds it.
+std::optional<size_t> parse_read_ahead(std::string_view depth);
+
+// From 1e-6 to 1e4. An Error says that the text is not `what`.
+double parse_positive(std::string_view text, const char* what);
+// A list in GB/s, to bytes a second.
+std::vector<double> parse_drive_rates(std::string_view list);
+
+void declare_drafts(Options& options, DraftOptions& drafts);
+void declare_cache(Options& options, EngineOptions& engine);
+void declare_mirrors(Options& options, std::vector<std::filesystem::path>& mirrors);
+void declare_disk_cache(Options& options, std::optional<uint64_t>& size_bytes);
+void declare_memory_budgets(Options& options, EngineOptions& engine);
+void declare_engine_options(Options& options, EngineOptions& engine);
+
+// What `run`, `chat` and `serve` have in common.
+struct GeneratingEngineOptions {
+  EngineOptions engine;
+  bool is_demo = false;
+  std::optional<size_t> draft_width;
+  std::optional<std::filesystem::path> state_folder;
+  std::optional<uint64_t> state_limit_bytes;
+
+  void declare(Options& options);
+  void keep_prefixes();
+  // Only on disk, and unless the user names a folder, only for a model whose prompts take a while.
+  void keep_prefixes_between_commands(const ModelConfig& config);
+};
+
+bool is_worth_saving_prefixes(const ModelConfig& config);
+
+// What `run` and `chat` have in common.
+struct GenerationOptions : GeneratingEngineOptions {
+  SamplingOptions sampling;
+  std::optional<size_t> max_new_tokens;
+  std::optional<std::string> system;
+  std::optional<std::string> reasoning_effort;
+  bool stats = false;
+
+  void declare(Options& options);
+  // Says so if a sampling option will have no effect.
+  void note_idle_filters() const;
+  // With the system message, if there is one.
+  ChatRequest new_chat() const;
+};
+
+// Why a reply that ended with FinishReason::kLength before its limit of tokens had no more room, with any remedy.
+std::string_view explain_lack_of_room(const Engine& engine, size_t tokens);
+
+// Shows progress, and stops at Ctrl-C. Does without the packs if one turns out damaged.
+std::unique_ptr<Engine> open_engine(const EngineOptions& options);
+
+}  // namespace millrace

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <array>
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "app/cli/reply_printer.h"
+#include "base/file.h"
+#include "base/stopwatch.h"
+#include "engine/scheduler.h"
+
+namespace millrace {
+
+// Files that a generation writes as it goes.
+struct PassRecords {
+  std::optional<File> logits;
+  std::optional<File> routes;
+  std::optional<File> events;
+  std::shared_ptr<Timeline> timeline;
+};
+
+// Follows a generation for the user: text, progress, records, and time by layer.
+class PassReporter final : public GenerationObserver {
+ public:
+  PassReporter(const Engine& engine, ReplyPrinter& printer, const PassRecords& records);
+
+  void on_pass(const PassInfo& pass) override;
+  void on_layer(const PassInfo& pass, const LayerReport& report) override;
+  void on_logits(std::span<const float> logits) override;
+  void on_pass_end(const PassInfo& pass, const PhaseStats& of_this_pass) override;
+  void on_token(TokenId token) override;
+
+  void print_layer_profile() const;
+
+ private:
+  struct LayerTime {
+    double attention_seconds = 0;
+    double feed_forward_seconds = 0;
+    double read_wait_seconds = 0;
+  };
+
+  void show_progress(const PassInfo& pass, size_t layers_done) const;
+
+  const Engine& engine_;
+  ReplyPrinter& printer_;
+  const PassRecords& records_;
+  double pass_start_seconds_ = 0;
+  uint64_t bytes_before_pass_ = 0;
+  std::vector<std::string> draft_routes_;              // The lines of each draft row, until it is known to be kept.
+  std::array<std::vector<LayerTime>, 2> layer_times_;  // Prompt, then decode.
+};
+
+}  // namespace millrace

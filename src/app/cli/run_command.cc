@@ -1,0 +1,190 @@
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "app/cli/commands.h"
+#include "app/cli/console.h"
+#include "app/cli/generation_options.h"
+#include "app/cli/interrupt.h"
+#include "app/cli/output_files.h"
+#include "app/cli/pass_reporter.h"
+#include "app/cli/prompt_input.h"
+#include "app/cli/stats_report.h"
+#include "storage/checkpoint/model_folder.h"
+#include "storage/inventory/recovery.h"
+#include "storage/reading/packed_model.h"
+
+namespace millrace {
+namespace {
+
+// Raw text seldom comes to a stop token. A chat reply does, so it has no default limit.
+constexpr size_t kDefaultRawTokens = 256;
+
+const char* name_of(FinishReason reason) {
+  constexpr std::array kNames = {"stop", "length", "interrupted", "error"};
+  return kNames.at(static_cast<size_t>(reason));
+}
+
+class RunCommand final : public Command {
+ public:
+  void declare(Options& options) override {
+    prompt_.declare(options);
+    options.flag("--chat", chat_, "Send the prompt as a user's message");
+    options.flag("--special", special_, "Read spellings such as <|open|> in a raw prompt as special tokens");
+    options_.declare(options);
+    options.flag("--json", json_, "Print one JSON object in place of the text");
+    options.flag("--layer-profile", layer_profile_, "Report each layer's time on standard error");
+    options.text("--logits-out", "FILE", logits_path_, "Write every position's logits as little-endian float32");
+    options.text("--router-trace", "FILE", routes_path_, "Write the chosen experts as JSON lines");
+    options.text("--events-jsonl", "FILE", events_path_, "Stream each pass's counters as JSON lines");
+    options.text("--trace", "FILE", timeline_path_, "Write a timeline that Perfetto opens");
+  }
+
+  void check() const override {
+    prompt_.check_one_source();
+    if (!chat_ && (options_.system || options_.reasoning_effort))
+      fail("--system and --reasoning-effort belong to a chat; add --chat");
+    if (chat_ && prompt_.ids) fail("--chat needs text, not --prompt-ids; drop one of them");
+    if (chat_ && special_) fail("a chat message always stays text; drop --special");
+  }
+
+  int run() override {
+    // All that can be refused comes before the trunk, which takes a while to load.
+    const ModelConfig config = read_installed_config(options_.engine.model_root);
+    const std::optional<Tokenizer> loaded = load_tokenizer();
+    const Tokenizer* tokenizer = loaded ? &*loaded : nullptr;
+    ChatRequest chat = options_.new_chat();
+    const GenerationRequest request = make_request(tokenizer, config.max_positions, chat);
+    check_prompt(config, request.prompt);
+    Outputs outputs = claim_outputs();
+    if (timeline_path_) options_.engine.timeline = std::make_shared<Timeline>();
+    options_.note_idle_filters();
+    options_.engine.drafts.has_raw_text = !chat_;
+    options_.keep_prefixes_between_commands(config);
+
+    const InterruptScope interrupts;
+    const std::unique_ptr<Engine> engine = open_engine(options_.engine);
+    prompt_.refuse_late_input();
+    generate(*engine, request, ReplyPrinter(tokenizer, chat_ ? &chat : nullptr, json_),
+             open_records(std::move(outputs)));
+    prompt_.refuse_late_input();
+    return 0;
+  }
+
+ private:
+  struct Outputs {
+    OutputFile logits;
+    OutputFile routes;
+    OutputFile events;
+    OutputFile timeline;
+  };
+
+  std::optional<Tokenizer> load_tokenizer() const {
+    if (prompt_.ids && is_absent(metadata_folder(options_.engine.model_root) / "tiktoken.model")) return std::nullopt;
+    return Tokenizer::load(metadata_folder(options_.engine.model_root));
+  }
+
+  Outputs claim_outputs() const {
+    OutputFiles outputs(options_.engine.model_root);
+    if (prompt_.file) outputs.protect(*prompt_.file, "the prompt file");
+    return {outputs.claim("--logits-out", logits_path_), outputs.claim("--router-trace", routes_path_),
+            outputs.claim("--events-jsonl", events_path_), outputs.claim("--trace", timeline_path_)};
+  }
+
+  // This empties them, so it waits until the model has loaded.
+  PassRecords open_records(Outputs outputs) const {
+    if (auto file = std::move(outputs.timeline).open()) options_.engine.timeline->set_file(std::move(*file));
+    return {std::move(outputs.logits).open(), std::move(outputs.routes).open(), std::move(outputs.events).open(),
+            options_.engine.timeline};
+  }
+
+  // `tokenizer` may be null for a prompt of ids.
+  GenerationRequest make_request(const Tokenizer* tokenizer, size_t context_tokens, ChatRequest& chat) {
+    GenerationRequest request{.sampling = options_.sampling,
+                              .logits_for_prompt = logits_path_.has_value(),
+                              .is_raw_text = !chat_,
+                              .draft_width = options_.draft_width,
+                              .computes_whole_prompt = routes_path_.has_value()};
+    request.max_new_tokens = options_.max_new_tokens.value_or(chat_ ? request.max_new_tokens : kDefaultRawTokens);
+    if (prompt_.ids) request.prompt = *prompt_.ids;
+    if (tokenizer == nullptr) return request;
+    request.stop_tokens = stop_tokens_of(*tokenizer, chat_);
+    if (chat_) {
+      chat.messages.push_back({.role = Role::kUser, .content = prompt_.read_with_piped_text()});
+      if (chat.messages.back().content.empty()) fail("the prompt is empty; give the message to send");
+      ChatPrompt prompt = encode_marked_chat(*tokenizer, chat, context_tokens);
+      request.prompt = std::move(prompt.ids);
+      request.prefix_marks = std::move(prompt.marks);
+    } else if (!prompt_.ids) {
+      request.prompt = tokenizer->encode(prompt_.read_with_piped_text(), special_, context_tokens);
+    }
+    return request;
+  }
+
+  // Whatever ends the reply, its tokens are printed before anything else can fail.
+  void generate(Engine& engine, const GenerationRequest& request, ReplyPrinter printer,
+                const PassRecords& records) const {
+    PassReporter reporter(engine, printer, records);
+    Generation generation;
+    std::string failure;
+    try {
+      generation = Generator(engine).generate(request, reporter);
+    } catch (const GenerationFailed& error) {
+      generation = error.so_far();
+      failure = error.what();
+    }
+    printer.finish();
+    const nlohmann::ordered_json stats = stats_json(generation.stats, engine.drives());
+    if (json_ && (failure.empty() || !generation.ids.empty()))
+      print_json(engine, request, generation, printer.message(), failure, stats);
+    if (records.events) {
+      records.events->append(bytes_of(
+          json_line({{"event", "end"}, {"finish_reason", name_of(generation.finish_reason)}, {"stats", stats}})));
+    }
+    if (records.timeline) records.timeline->close();
+    if (!failure.empty()) throw Error(failure);
+
+    if (layer_profile_) reporter.print_layer_profile();
+    if (options_.stats) print_stats(engine, generation);
+    if (generation.finish_reason == FinishReason::kInterrupted) throw Cancelled();
+    if (generation.finish_reason == FinishReason::kLength) explain_cut(engine, request, generation);
+  }
+
+  void explain_cut(const Engine& engine, const GenerationRequest& request, const Generation& generation) const {
+    if (generation.ids.size() < request.max_new_tokens) {
+      console().note(
+          fmt::format("stopped: {}", explain_lack_of_room(engine, request.prompt.size() + generation.ids.size())));
+    } else if (!options_.max_new_tokens) {
+      console().note(fmt::format("stopped after {} tokens; --max-new allows more", generation.ids.size()));
+    }
+  }
+
+  void print_json(const Engine& engine, const GenerationRequest& request, const Generation& generation,
+                  const ChatMessage& reply, const std::string& failure, const nlohmann::ordered_json& stats) const {
+    nlohmann::ordered_json result = {{"prompt_ids", request.prompt}, {"ids", generation.ids}, {"text", reply.content}};
+    if (chat_) result["reasoning"] = reply.reasoning;
+    result["finish_reason"] = name_of(generation.finish_reason);
+    if (!failure.empty()) result["error"] = failure;
+    if (request.sampling.temperature > 0) result["seed"] = request.sampling.seed;
+    if (const MatrixForm form = trunk_form(engine.stored().catalogue); form != MatrixForm::kShipped)
+      result.update(spine_json(form));
+    result["stats"] = stats;
+    console().print(json_line(result));
+  }
+
+  PromptInput prompt_;
+  GenerationOptions options_;
+  bool chat_ = false;
+  bool special_ = false;
+  bool json_ = false;
+  bool layer_profile_ = false;
+  std::optional<std::filesystem::path> logits_path_;
+  std::optional<std::filesystem::path> routes_path_;
+  std::optional<std::filesystem::path> events_path_;
+  std::optional<std::filesystem::path> timeline_path_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_run_command() { return std::make_unique<RunCommand>(); }
+
+}  // namespace millrace

@@ -1,0 +1,142 @@
+// POST /v1/messages
+#include <array>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "app/server/anthropic_request.h"
+
+namespace millrace {
+namespace {
+
+using Kind = ReplyEvent::Kind;
+
+// Clients send it back with the thinking, and nothing here checks it.
+constexpr const char* kSignature = "unsigned";
+
+const char* stop_reason(Ending ending) {
+  constexpr std::array kReasons = {"end_turn", "max_tokens", "stop_sequence", "tool_use"};
+  return kReasons.at(static_cast<size_t>(ending));
+}
+
+// Here the input does not count what was cached.
+Object anthropic_usage(const Usage& usage) {
+  return {{"input_tokens", usage.prompt_tokens - usage.cached_tokens},
+          {"cache_creation_input_tokens", 0},
+          {"cache_read_input_tokens", usage.cached_tokens},
+          {"output_tokens", usage.completion_tokens}};
+}
+
+Object ending_object(const Choice& choice) {
+  return {{"stop_reason", stop_reason(choice.ending)},
+          {"stop_sequence", choice.stop_text.empty() ? Object() : Object(choice.stop_text)}};
+}
+
+// An input must be an object, whatever the model wrote.
+Object input_of(const std::string& arguments) {
+  Object input = is_json(arguments) ? Object::parse(arguments, nullptr, false) : Object();
+  return input.is_object() ? input : Object{{"unparsed_arguments", arguments}};
+}
+
+// A stream begins each block without its text.
+Object block_for(const ReplyEvent& event, bool is_whole) {
+  const std::string text = is_whole ? event.text : "";
+  if (event.kind == Kind::kContent) return {{"type", "text"}, {"text", text}};
+  if (event.kind == Kind::kReasoning)
+    return {{"type", "thinking"}, {"thinking", text}, {"signature", is_whole ? kSignature : ""}};
+  return {{"type", "tool_use"}, {"id", event.call_id}, {"name", event.text}, {"input", Object::object()}};
+}
+
+class AnthropicMessages final : public Protocol {
+ public:
+  explicit AnthropicMessages(const ServedModel& model) : model_(model) {}
+
+  Ask read(const Field& body) override {
+    message_ = {{"id", random_id("msg_")},    {"type", "message"},
+                {"role", "assistant"},        {"model", read_model_name(body, model_)},
+                {"content", Object::array()}, {"stop_reason", nullptr},
+                {"stop_sequence", nullptr}};
+    return read_anthropic_request(body, model_);
+  }
+
+  void whole(const Job& job, AnswerWriter& out) override {
+    Object& content = message_["content"];
+    for (const Delta& delta : deltas_of(job.choices().front())) {
+      if (delta.event.kind == Kind::kToolCallArguments) {
+        content.back()["input"] = input_of(delta.event.text);
+      } else if (delta.event.kind != Kind::kToolCallEnd) {
+        content.push_back(block_for(delta.event, true));
+      }
+    }
+    message_.update(ending_object(job.choices().front()));
+    message_["usage"] = anthropic_usage(job.usage());
+    out.value(message_);
+  }
+
+  void begin(const Job& job, AnswerWriter& out) override {
+    message_["usage"] = anthropic_usage({job.ask().prompts.front().ids.size()});
+    out.named_event({{"type", "message_start"}, {"message", message_}});
+  }
+
+  void add(const Job& /*job*/, const Delta& delta, AnswerWriter& out) override {
+    const ReplyEvent& event = delta.event;
+    if (event.kind == Kind::kToolCallEnd) return close_block(out);
+    if (event.kind == Kind::kToolCallArguments) return block_delta("input_json_delta", "partial_json", event.text, out);
+    if (event.kind == Kind::kToolCallBegin || event.kind != open_kind_) {
+      close_block(out);
+      out.named_event(
+          {{"type", "content_block_start"}, {"index", blocks_}, {"content_block", block_for(event, false)}});
+      open_kind_ = event.kind;
+    }
+    if (event.kind == Kind::kContent) block_delta("text_delta", "text", event.text, out);
+    if (event.kind == Kind::kReasoning) block_delta("thinking_delta", "thinking", event.text, out);
+  }
+
+  void keep_alive(const std::optional<PromptProgress>& /*progress*/, AnswerWriter& out) override {
+    out.named_event({{"type", "ping"}});
+  }
+
+  void end(const Job& job, AnswerWriter& out) override {
+    close_block(out);
+    out.named_event({{"type", "message_delta"},
+                     {"delta", ending_object(job.choices().front())},
+                     {"usage", anthropic_usage(job.usage())}});
+    out.named_event({{"type", "message_stop"}});
+  }
+
+  void fail(const HttpError& error, AnswerWriter& out) override { out.named_event(anthropic_error(error)); }
+
+ private:
+  void block_delta(const char* type, const char* key, const std::string& text, AnswerWriter& out) const {
+    out.named_event({{"type", "content_block_delta"}, {"index", blocks_}, {"delta", {{"type", type}, {key, text}}}});
+  }
+
+  void close_block(AnswerWriter& out) {
+    if (!open_kind_) return;
+    if (open_kind_ == Kind::kReasoning) block_delta("signature_delta", "signature", kSignature, out);
+    open_kind_.reset();
+    out.named_event({{"type", "content_block_stop"}, {"index", blocks_++}});
+  }
+
+  const ServedModel& model_;
+  Object message_;
+  std::optional<Kind> open_kind_;  // Of the event that began the open block.
+  size_t blocks_ = 0;              // That are closed.
+};
+
+}  // namespace
+
+Object anthropic_error(const HttpError& error) {
+  const std::map<int, const char*> types = {
+      {401, "authentication_error"}, {403, "permission_error"}, {404, "not_found_error"}, {413, "request_too_large"},
+      {429, "rate_limit_error"},     {500, "api_error"},        {503, "overloaded_error"}};
+  const auto known = types.find(error.status());
+  return {
+      {"type", "error"},
+      {"error", {{"type", known == types.end() ? "invalid_request_error" : known->second}, {"message", error.what()}}}};
+}
+
+std::unique_ptr<Protocol> make_anthropic_messages(const ServedModel& model) {
+  return std::make_unique<AnthropicMessages>(model);
+}
+
+}  // namespace millrace

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "app/server/protocol.h"
+
+namespace millrace {
+
+// The body of POST /v1/messages, and of /v1/messages/count_tokens.
+Ask read_anthropic_request(const Field& body, const ServedModel& model);
+
+}  // namespace millrace

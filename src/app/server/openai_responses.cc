@@ -1,0 +1,218 @@
+// POST /v1/responses
+#include <array>
+
+#include "app/server/openai_common.h"
+#include "app/server/responses_request.h"
+
+namespace millrace {
+namespace {
+
+using Kind = ReplyEvent::Kind;
+
+// Object::parse() would look for each key among all before it, though a Json repeats none.
+Object object_of(const Json& value) {
+  if (value.type == Json::Type::kString) return value.text;
+  if (value.type != Json::Type::kArray && value.type != Json::Type::kObject) {
+    Object scalar = Object::parse(spaced_json(value), nullptr, false);
+    return scalar.is_discarded() ? Object() : scalar;  // Only Python reads NaN.
+  }
+  Object copy = value.type == Json::Type::kArray ? Object::array() : Object::object();
+  if (copy.is_object()) copy.get_ref<Object::object_t&>().reserve(value.items.size());
+  for (size_t index = 0; index < value.items.size(); ++index) {
+    if (copy.is_array()) {
+      copy.push_back(object_of(value.items[index]));
+    } else {
+      copy.get_ref<Object::object_t&>().emplace_back(value.keys[index], object_of(value.items[index]));
+    }
+  }
+  return copy;
+}
+
+Object copied_or(const Field& field, const Object& fallback) {
+  return field.is_null() ? fallback : object_of(field.value());
+}
+
+class OpenAiResponses final : public Protocol {
+ public:
+  explicit OpenAiResponses(const ServedModel& model) : model_(model) {}
+
+  Ask read(const Field& body) override {
+    Ask ask = read_responses_request(body, model_);
+    repeated_[kToolChoice] = copied_or(body["tool_choice"], "auto");
+    repeated_[kTools] = copied_or(body["tools"], Object::array());
+    repeated_[kMetadata] = copied_or(body["metadata"], Object::object());
+    response_ = {{"id", random_id("resp_")},
+                 {"object", "response"},
+                 {"created_at", unix_seconds()},
+                 {"status", "in_progress"},
+                 {"error", nullptr},
+                 {"incomplete_details", nullptr},
+                 {"model", read_model_name(body, model_)},
+                 {"output", Object::array()},
+                 {"parallel_tool_calls", !ask.ends_after_one_call},
+                 {"temperature", ask.sampling.temperature},
+                 {"top_p", ask.sampling.top_p},
+                 {"tool_choice", AnswerWriter::gap(kToolChoice)},
+                 {"tools", AnswerWriter::gap(kTools)},
+                 {"metadata", AnswerWriter::gap(kMetadata)},
+                 {"store", false},
+                 {"usage", nullptr}};
+    return ask;
+  }
+
+  void whole(const Job& job, AnswerWriter& out) override {
+    for (const Delta& delta : deltas_of(job.choices().front())) add(job, delta, out);
+    end(job, out);
+    out.value(response_, [&](size_t gap) { fill(gap, out); });
+  }
+
+  void begin(const Job& /*job*/, AnswerWriter& out) override {
+    stream_ = &out;
+    response_event("created");
+    response_event("in_progress");
+  }
+
+  void add(const Job& /*job*/, const Delta& delta, AnswerWriter& /*out*/) override {
+    const ReplyEvent& event = delta.event;
+    if (event.kind == Kind::kToolCallEnd) return close_item("completed");
+    if (event.kind == Kind::kToolCallBegin || (event.kind != Kind::kToolCallArguments && event.kind != open_kind_)) {
+      close_item("completed");
+      open_item(event);
+    }
+    if (event.kind == Kind::kToolCallBegin) return;
+    open_text() += event.text;
+    Object fields = {{"delta", event.text}};
+    if (event.kind == Kind::kContent) {
+      std::vector<ScoredToken>& scores = part_scores_.back();
+      scores.insert(scores.end(), delta.scores.begin(), delta.scores.end());
+      new_scores_ = delta.scores.size();
+      fields["logprobs"] = AnswerWriter::gap(kNewScores);
+    }
+    text_event("delta", fields);
+  }
+
+  // Not the whole response, which repeats the tools.
+  void keep_alive(const std::optional<PromptProgress>& /*progress*/, AnswerWriter& /*out*/) override {
+    Object brief = response_;
+    brief["tools"] = brief["output"] = Object::array();
+    event("response.in_progress", {{"response", brief}});
+  }
+
+  void end(const Job& job, AnswerWriter& /*out*/) override {
+    const bool is_cut = job.choices().front().ending == Ending::kLength;
+    const char* status = is_cut ? "incomplete" : "completed";
+    close_item(is_call_open() ? "incomplete" : status);
+    const Usage usage = job.usage();
+    response_["status"] = status;
+    if (is_cut) response_["incomplete_details"] = {{"reason", "max_output_tokens"}};
+    response_["usage"] = {{"input_tokens", usage.prompt_tokens},
+                          {"input_tokens_details", {{"cached_tokens", usage.cached_tokens}, {"cache_write_tokens", 0}}},
+                          {"output_tokens", usage.completion_tokens},
+                          {"output_tokens_details", {{"reasoning_tokens", usage.reasoning_tokens}}},
+                          {"total_tokens", usage.prompt_tokens + usage.completion_tokens}};
+    response_event(status);
+  }
+
+  void fail(const HttpError& error, AnswerWriter& /*out*/) override {
+    response_["status"] = "failed";
+    response_["error"] = {{"code", "server_error"}, {"message", error.what()}};
+    response_event("failed");
+  }
+
+ private:
+  // Each text part's scores have the next number after these.
+  enum Gap : size_t { kToolChoice, kTools, kMetadata, kNewScores, kFirstPartScores };
+
+  Object& item() { return response_["output"].back(); }
+  Object& part() { return item()["content"].back(); }
+  bool is_call_open() const { return open_kind_ == Kind::kToolCallBegin; }
+  std::string& open_text() { return (is_call_open() ? item()["arguments"] : part()["text"]).get_ref<std::string&>(); }
+
+  void fill(size_t gap, AnswerWriter& out) const {
+    if (gap < repeated_.size()) return out.value(repeated_[gap]);
+    if (gap == kNewScores)
+      return write_logprobs(model_.tokenizer, std::span(part_scores_.back()).last(new_scores_), out);
+    write_logprobs(model_.tokenizer, part_scores_[gap - kFirstPartScores], out);
+  }
+
+  void event(const std::string& type, const Object& fields) {
+    if (stream_ == nullptr) return;
+    Object value = {{"type", type}, {"sequence_number", events_++}};
+    value.update(fields);
+    stream_->named_event(value, [&](size_t gap) { fill(gap, *stream_); });
+  }
+
+  void response_event(const std::string& name) { event("response." + name, {{"response", response_}}); }
+
+  void item_event(const std::string& name) {
+    event("response.output_item." + name, {{"output_index", response_["output"].size() - 1}, {"item", item()}});
+  }
+
+  void inner_event(const std::string& name, Object fields) {
+    fields.update({{"item_id", item()["id"]}, {"output_index", response_["output"].size() - 1}});
+    if (!is_call_open()) fields["content_index"] = 0;
+    event("response." + name, fields);
+  }
+
+  void text_event(const char* stage, const Object& fields) {
+    const std::string kind = is_call_open() ? "function_call_arguments" : part()["type"].get<std::string>();
+    inner_event(kind + "." + stage, fields);
+  }
+
+  void open_item(const ReplyEvent& first) {
+    open_kind_ = first.kind;
+    Object& output = response_["output"];
+    const Object none = Object::array();
+    if (is_call_open()) {
+      output.push_back({{"id", random_id("fc_")},
+                        {"type", "function_call"},
+                        {"call_id", first.call_id},
+                        {"name", first.text},
+                        {"arguments", ""}});
+    } else if (first.kind == Kind::kReasoning) {
+      output.push_back({{"id", random_id("rs_")}, {"type", "reasoning"}, {"summary", none}, {"content", none}});
+    } else {
+      output.push_back({{"id", random_id("msg_")}, {"type", "message"}, {"role", "assistant"}, {"content", none}});
+    }
+    item()["status"] = "in_progress";
+    item_event("added");
+    if (is_call_open()) return;
+    if (first.kind == Kind::kReasoning) {
+      item()["content"].push_back({{"type", "reasoning_text"}, {"text", ""}});
+    } else {
+      const Object scores = AnswerWriter::gap(kFirstPartScores + part_scores_.size());
+      part_scores_.emplace_back();
+      item()["content"].push_back({{"type", "output_text"}, {"text", ""}, {"annotations", none}, {"logprobs", scores}});
+    }
+    inner_event("content_part.added", {{"part", part()}});
+  }
+
+  void close_item(const char* status) {
+    if (!open_kind_) return;
+    Object fields = {{is_call_open() ? "arguments" : "text", open_text()}};
+    if (is_call_open()) fields["name"] = item()["name"];
+    if (open_kind_ == Kind::kContent) fields["logprobs"] = part()["logprobs"];
+    text_event("done", fields);
+    if (!is_call_open()) inner_event("content_part.done", {{"part", part()}});
+    item()["status"] = status;
+    open_kind_.reset();
+    item_event("done");
+  }
+
+  const ServedModel& model_;
+  AnswerWriter* stream_ = nullptr;  // Without one, events only build the response.
+  Object response_;
+  std::array<Object, kNewScores> repeated_;  // From the request.
+  std::vector<std::vector<ScoredToken>> part_scores_;
+  size_t new_scores_ = 0;          // At the end of the last part's.
+  std::optional<Kind> open_kind_;  // Of the event that began the last item.
+  size_t events_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Protocol> make_openai_responses(const ServedModel& model) {
+  return std::make_unique<OpenAiResponses>(model);
+}
+
+}  // namespace millrace

@@ -1,0 +1,129 @@
+#include "app/server/protocol.h"
+
+#include <algorithm>
+#include <ctime>
+#include <nlohmann/json.hpp>
+#include <random>
+
+#include "base/parsing.h"
+
+namespace millrace {
+namespace {
+
+constexpr size_t kMaxModelNameBytes = 256;
+
+uint64_t random_bits() {
+  std::random_device device;
+  return uint64_t{device()} << 32 | device();
+}
+
+// A double would round most seeds.
+uint64_t read_seed(const Field& seed) {
+  if (seed.is_null()) return random_bits();
+  if (const auto whole = parse_whole<uint64_t>(seed.value().text)) return *whole;
+  if (const auto negative = parse_whole<int64_t>(seed.value().text)) return static_cast<uint64_t>(*negative);
+  seed.fail_type("a whole number of 64 bits");
+}
+
+LogitAdjustments read_adjustments(const Field& body, size_t vocab_size) {
+  LogitAdjustments adjustments{static_cast<float>(body["presence_penalty"].number_or(0, -2, 2)),
+                               static_cast<float>(body["frequency_penalty"].number_or(0, -2, 2))};
+  for (const auto& [key, bias] : body["logit_bias"].members()) {
+    const std::optional<TokenId> token = parse_whole<TokenId>(key);
+    if (!token || *token >= vocab_size)
+      fail("logit_bias has the key {}; use token ids from 0 to {}", quote(key), vocab_size - 1);
+    adjustments.biases.emplace_back(*token, bias.number_or(0, -100, 100));
+  }
+  if (body["repetition_penalty"].number_or(1, 0, 100) != 1)
+    fail("repetition_penalty is not supported; use presence_penalty or frequency_penalty");
+  return adjustments;
+}
+
+void add_member(Json& object, std::string key, Json value) {
+  if (value.is_null()) return;
+  object.keys.push_back(std::move(key));
+  object.items.push_back(std::move(value));
+}
+
+}  // namespace
+
+std::string spell(const Object& value) { return value.dump(-1, ' ', false, Object::error_handler_t::replace); }
+
+std::string random_id(std::string_view start) {
+  return fmt::format("{}{:016x}{:016x}", start, random_bits(), random_bits());
+}
+
+int64_t unix_seconds() { return std::time(nullptr); }
+
+std::string read_model_name(const Field& body, const ServedModel& model) {
+  const std::string name = body["model"].text();
+  return name.empty() || name.size() > kMaxModelNameBytes ? model.name : name;
+}
+
+Ask read_sampling(const Field& body, const ServedModel& model) {
+  return {.sampling = {body["temperature"].number_or(0, 0, 100),
+                       // Some clients send -1 for none.
+                       body["top_k"].value().text == "-1" ? 0 : body["top_k"].count(0).value_or(0),
+                       body["top_p"].number_or(1, 0, 1), body["min_p"].number_or(0, 0, 1), read_seed(body["seed"])},
+          .adjustments = read_adjustments(body, model.vocab_size),
+          .streams = body["stream"].flag_or(false)};
+}
+
+std::vector<TokenId> read_token_ids(const Field& list, size_t vocab_size) {
+  std::vector<TokenId> ids;
+  for (const Field& id : list.items()) ids.push_back(id.required().count(0, vocab_size - 1).value_or(0));
+  return ids;
+}
+
+std::vector<std::string> read_stop_texts(const Field& stop) {
+  std::vector<std::string> texts;
+  for (const Field& text : stop.is(Json::Type::kString) ? std::vector{stop} : stop.items()) {
+    if (text.text().size() > kMaxStopTextBytes) fail("{} is over {} bytes; shorten it", text.path(), kMaxStopTextBytes);
+    if (!text.text().empty()) texts.push_back(text.text());
+  }
+  if (texts.size() > kMaxStopTexts) fail("{} has {} texts; give at most {}", stop.path(), texts.size(), kMaxStopTexts);
+  return texts;
+}
+
+Json declare_tool(const Field& name, const Field& description, const Field& parameters) {
+  Json function{Json::Type::kObject};
+  add_member(function, "name", {Json::Type::kString, name.required().text()});
+  add_member(function, "description", description.value());
+  add_member(function, "parameters", parameters.value());
+  Json tool{Json::Type::kObject};
+  add_member(tool, "type", {Json::Type::kString, "function"});
+  add_member(tool, "function", std::move(function));
+  return tool;
+}
+
+void declare_tools(std::vector<Json> tools, const Field& chosen_name, ChatRequest& chat) {
+  if (!chosen_name.is_null()) {
+    std::erase_if(tools, [&](const Json& tool) { return tool["function"]["name"].text != chosen_name.text(); });
+    if (tools.empty()) fail("{} is {}; name one of the tools", chosen_name.path(), quote(chosen_name.text()));
+    chat.tool_choice = ToolChoice::kRequired;
+  }
+  if (tools.empty() && chat.tool_choice == ToolChoice::kRequired) fail("tool_choice requires a call; give tools too");
+  chat.tools = tools.empty() ? "" : sorted_compact_json({.type = Json::Type::kArray, .items = std::move(tools)});
+}
+
+void set_chat(const ChatRequest& chat, const ServedModel& model, Ask& ask) {
+  ask.prompts.push_back(encode_marked_chat(model.tokenizer, chat, model.context_tokens));
+  ask.is_chat = true;
+  ask.thinks = chat.thinking;
+}
+
+std::vector<Delta> deltas_of(const Choice& choice) {
+  const ChatMessage& message = choice.message;
+  std::vector<Delta> deltas;
+  if (!message.reasoning.empty()) deltas.push_back({0, {ReplyEvent::Kind::kReasoning, message.reasoning}});
+  if (!message.content.empty()) deltas.push_back({0, {ReplyEvent::Kind::kContent, message.content}, choice.scores});
+  for (size_t index = 0; index < message.tool_calls.size(); ++index) {
+    const ToolCall& call = message.tool_calls[index];
+    deltas.push_back({0, {ReplyEvent::Kind::kToolCallBegin, call.name, index, call.id}});
+    deltas.push_back({0, {ReplyEvent::Kind::kToolCallArguments, call.arguments, index, call.id}});
+    deltas.push_back({0, {ReplyEvent::Kind::kToolCallEnd, "", index, call.id}});
+  }
+  return deltas;
+}
+
+}  // namespace millrace

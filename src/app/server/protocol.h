@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+
+#include "app/server/answer_writer.h"
+#include "app/server/job.h"
+#include "engine/text/json_field.h"
+
+namespace millrace {
+
+struct ServedModel {
+  std::string name;
+  const Tokenizer& tokenizer;
+  size_t vocab_size = 0;
+  size_t max_positions = 0;
+  size_t context_tokens = 0;  // As many of those as the memory holds.
+};
+
+// One request in one API's spelling. A stream is begin(), any of add() and keep_alive(), then end() or fail().
+class Protocol {
+ public:
+  virtual ~Protocol() = default;
+
+  // Throws an Error that names the field.
+  virtual Ask read(const Field& body) = 0;
+  // The answer, if it is not streamed.
+  virtual void whole(const Job& job, AnswerWriter& out) = 0;
+
+  virtual void begin(const Job& job, AnswerWriter& out) = 0;
+  virtual void add(const Job& job, const Delta& delta, AnswerWriter& out) = 0;
+  // A valid event that shows nothing. Some clients do not count a comment as a sign of life.
+  virtual void keep_alive(const std::optional<PromptProgress>& progress, AnswerWriter& out) = 0;
+  virtual void end(const Job& job, AnswerWriter& out) = 0;
+  virtual void fail(const HttpError& error, AnswerWriter& out) = 0;
+
+  // Whether keep_alive() shows the progress, and so is wanted often.
+  virtual bool shows_progress() const { return false; }
+};
+
+std::unique_ptr<Protocol> make_openai_chat(const ServedModel& model);
+std::unique_ptr<Protocol> make_openai_completions(const ServedModel& model);
+std::unique_ptr<Protocol> make_openai_responses(const ServedModel& model);
+std::unique_ptr<Protocol> make_anthropic_messages(const ServedModel& model);
+
+Object openai_error(const HttpError& error);
+Object anthropic_error(const HttpError& error);
+
+// The rest is what the protocols share.
+
+std::string spell(const Object& value);
+std::string random_id(std::string_view start);
+int64_t unix_seconds();
+
+// The name that the request gave, since some clients compare it with the answer's.
+std::string read_model_name(const Field& body, const ServedModel& model);
+// Sampling, penalties, bias and `stream`, by the names that all APIs share.
+Ask read_sampling(const Field& body, const ServedModel& model);
+std::vector<TokenId> read_token_ids(const Field& list, size_t vocab_size);
+std::vector<std::string> read_stop_texts(const Field& stop);
+// A declaration as the chat format has it, which is OpenAI's. Null parts are left out.
+Json declare_tool(const Field& name, const Field& description, const Field& parameters);
+// The format cannot name one tool, so a call is required and only that tool is declared.
+void declare_tools(std::vector<Json> tools, const Field& chosen_name, ChatRequest& chat);
+void set_chat(const ChatRequest& chat, const ServedModel& model, Ask& ask);
+
+// What a stream would have brought, in fewer pieces.
+std::vector<Delta> deltas_of(const Choice& choice);
+
+}  // namespace millrace

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "app/server/protocol.h"
+
+namespace millrace {
+
+// The body of POST /v1/responses.
+Ask read_responses_request(const Field& body, const ServedModel& model);
+
+}  // namespace millrace

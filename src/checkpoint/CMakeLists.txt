@@ -1,5 +1,0 @@
-millrace_layer(checkpoint
-  SOURCES catalogue.cc config.cc config_section.cc deltafin.cc layout.cc loose_shard.cc model_folder.cc origin.cc
-          safetensors.cc shard_folder.cc synth.cc synth_folder.cc synth_plan.cc synth_text.cc synth_weights.cc
-  USES base
-  LIBRARIES nlohmann_json::nlohmann_json)

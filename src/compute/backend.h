@@ -1,0 +1,82 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "compute/link.h"
+#include "compute/operands.h"
+#include "compute/views.h"
+
+namespace millrace {
+
+// Memory that a backend owns. It must not outlive the backend.
+class Buffer {
+ public:
+  virtual ~Buffer() = default;
+  virtual std::byte* address() const = 0;
+  virtual size_t size_bytes() const = 0;
+};
+
+// Where a model's arithmetic runs. One thread calls it. Operations take effect in order but may only be queued:
+// download(), route() and finish() wait for them. Spans and host bytes are free again when a call returns.
+//
+// Exactness: the bits of an output row depend on that row's inputs and the weights alone, never on the rows beside it,
+// on how many there are, or on threads. Any operation may throw Cancelled, leaving its outputs undefined.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // For people: "CPU (AVX2, 8 threads)".
+  virtual std::string description() const = 0;
+  // Backends that agree in this give the same bits.
+  virtual std::string arithmetic() const { return description(); }
+  // Null where operations can read the host's memory, and have done so when they return.
+  virtual Link* link() { return nullptr; }
+
+  // Zeroed, and aligned to at least 256 bytes.
+  virtual std::unique_ptr<Buffer> allocate(size_t size_bytes) = 0;
+  virtual void upload(std::span<const std::byte> host, void* destination) = 0;
+  virtual void download(const void* source, std::span<std::byte> host) = 0;
+  virtual void finish() = 0;
+
+  virtual void copy(Rows from, Rows to) = 0;
+  // to += from
+  virtual void add(Rows from, Rows to) = 0;
+  // output = input . weights^T
+  virtual void multiply(const Matrix& weights, Rows input, Rows output) = 0;
+  // `output` may be `input`.
+  virtual void rms_norm(Rows input, const float* weight, float epsilon, Rows output) = 0;
+  // output = sum of softmax(query . source / rms(source)) * source
+  virtual void mix_residuals(std::span<const Rows> sources, const float* query, float epsilon, Rows output) = 0;
+  // Leaves the activation in `gate`.
+  virtual void activate_glu(Rows gate, Rows up, GluCaps caps) = 0;
+  // values *= sigmoid(logits)
+  virtual void apply_sigmoid_gate(Rows logits, Rows values) = 0;
+  // A row of `values` is heads of `head_width`. The last turns.width values of each turn in adjacent pairs, by the
+  // [cosine, sine] at the same place in that row of `turns`.
+  virtual void rotate(Rows turns, Rows values, size_t head_width) = 0;
+
+  // The short convolution and the delta-rule recurrence. `output` gets each head's S^T q.
+  virtual void run_kda(const KdaWeights& weights, Rows input, std::span<const KdaSequence> sequences, Rows output) = 0;
+  // Latent attention. A query row is each head's [key | shared key], and has its own context.
+  virtual void attend(const AttentionWeights& weights, Rows queries, std::span<const AttentionContext> contexts,
+                      Rows output) = 0;
+
+  // Each row's experts in ascending order; ties go to the lower number. A row with a NaN logit gets NaN shares.
+  virtual std::vector<Route> route(const RouterWeights& weights, Rows logits) = 0;
+  // The same, with more operations queued by `meanwhile`, which keep a GPU busy while the host takes in the routes.
+  virtual std::vector<Route> route_beside(const RouterWeights& weights, Rows logits,
+                                          const std::function<void()>& meanwhile) {
+    std::vector<Route> routes = route(weights, logits);
+    meanwhile();
+    return routes;
+  }
+  virtual void run_experts(std::span<const ExpertWork> experts, Rows input, GluCaps caps) = 0;
+  // Each output row is the sum, in order, of its equal part of `terms`.
+  virtual void sum_rows(Rows input, std::span<const WeightedRow> terms, Rows output) = 0;
+};
+
+}  // namespace millrace

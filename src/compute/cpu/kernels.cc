@@ -1,0 +1,71 @@
+// Highway compiles this file once for each instruction set, and the -inl.h files with it.
+#include "compute/cpu/kernels.h"
+
+// The kernels keep arrays of vectors, whose size must be known, and more variants of one width would gain nothing.
+#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_SSE4 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "compute/cpu/kernels.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "compute/cpu/ceiling-inl.h"
+#include "compute/cpu/elementwise-inl.h"
+#include "compute/cpu/kda-inl.h"
+#include "compute/cpu/product-inl.h"
+#include "compute/cpu/transposed_product-inl.h"
+
+namespace millrace::HWY_NAMESPACE {
+
+Kernels kernels() {
+  return {.instruction_set = HWY_TARGET == HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET),
+          .pack = pack,
+          .multiply = multiply,
+          .add_transposed_product = add_transposed_product,
+          .dot = dot,
+          .add_scaled = add_scaled,
+          .scale = scale,
+          .rms_norm = rms_norm,
+          .exponentiate = exponentiate,
+          .activate_glu = activate_glu,
+          .apply_sigmoid_gate = apply_sigmoid_gate,
+          .run_kda_head = run_kda_head,
+          .saturate_arithmetic = saturate_arithmetic,
+          .saturate_memory = saturate_memory};
+}
+
+}  // namespace millrace::HWY_NAMESPACE
+
+#if HWY_ONCE
+
+namespace millrace {
+namespace {
+
+std::vector<Kernels> find_supported_kernels() {
+  struct Variant {
+    int64_t target;
+    Kernels (*kernels)();
+  };
+  std::vector<Kernels> supported;
+  for (const Variant variant :
+       {Variant{HWY_AVX3, HWY_CHOOSE_AVX3(kernels)}, Variant{HWY_AVX2, HWY_CHOOSE_AVX2(kernels)},
+        Variant{HWY_SSE4, HWY_CHOOSE_SSE4(kernels)}, Variant{HWY_NEON, HWY_CHOOSE_NEON(kernels)}}) {
+    if (variant.kernels != nullptr && variant.target != HWY_STATIC_TARGET &&
+        (hwy::SupportedTargets() & variant.target) != 0) {
+      supported.push_back(variant.kernels());
+    }
+  }
+  supported.push_back(HWY_STATIC_DISPATCH(kernels)());
+  return supported;
+}
+
+}  // namespace
+
+std::span<const Kernels> supported_kernels() {
+  static const std::vector<Kernels> supported = find_supported_kernels();
+  return supported;
+}
+
+}  // namespace millrace
+
+#endif

@@ -1,0 +1,227 @@
+// Latent attention, split along the context. Keys and values are never expanded: the expansion's key half is folded
+// into the queries, and its value half is applied to the summed latents.
+#include "compute/cuda/plain_tile.cuh"
+
+namespace millrace::cuda {
+namespace {
+
+// A context is cut into at most this many parts of whole pages. Its length alone says where.
+constexpr size_t kMaxParts = 128;
+constexpr size_t kMaxRoundRows = 1024;
+
+struct Context {
+  uint32_t first_page;  // In the round's list.
+  uint32_t positions;
+  uint32_t first_part;  // Among the round's.
+
+  constexpr uint32_t pages() const { return divide_up(positions, kPagePositions); }
+  constexpr uint32_t part_pages() const { return divide_up(pages(), kMaxParts); }
+  constexpr uint32_t parts() const { return divide_up(pages(), part_pages()); }
+};
+
+// The rows that one set of launches attends for.
+struct Round {
+  List<Context, 16> contexts;
+  List<const float*, 64> pages;
+  Rows queries;
+  uint32_t heads;
+  uint32_t key_width;
+  uint32_t latent_width;
+  uint32_t entry_width;
+  float score_scale;
+  float* latents;  // [row][head][latent]: first the folded queries, at last the summed latents.
+  float* sums;     // [part][head][latent], weighted by exp(score - maximum).
+  float2* scales;  // [part][head]: that maximum, and the total of the weights.
+};
+
+template <uint32_t kWarpHeads>
+struct PartShared {
+  typename PlainTile<kWarpHeads>::Shared tile;
+  float weights[PlainTile<kWarpHeads>::kRows][kPagePositions];
+};
+
+// Block (x, y, z) has some heads, a part and a row. It goes a page at a time, with a running maximum.
+template <uint32_t kWarpHeads>
+__global__ void __launch_bounds__(PlainTile<kWarpHeads>::kThreads, 2)
+    attend_parts(const __grid_constant__ Round round) {
+  using Tile = PlainTile<kWarpHeads>;
+  static_assert(Tile::kColumns == kPagePositions);
+  begin_kernel();
+  auto& shared = *reinterpret_cast<PartShared<kWarpHeads>*>(shared_memory());
+  const Context context = round.contexts[blockIdx.z];
+  const uint32_t first_page = blockIdx.y * context.part_pages();
+  const uint32_t end_page = min(first_page + context.part_pages(), context.pages());
+  if (first_page >= end_page) return;
+
+  const uint32_t first_head = blockIdx.x * Tile::kRows;
+  const uint32_t heads = round.heads - first_head;
+  const uint32_t latent_width = round.latent_width;
+  const uint32_t query_width = round.key_width + round.entry_width - latent_width;
+  const float* folded = round.latents + (size_t{blockIdx.z} * round.heads + first_head) * latent_width;
+  const float* shared_keys = row_of(round.queries, blockIdx.z) + first_head * query_width + round.key_width;
+  const size_t first_slot = size_t{context.first_part + blockIdx.y} * round.heads + first_head;
+  float2 scales[kWarpHeads];
+#pragma unroll
+  for (float2& scale : scales) scale = {-INFINITY, 0};
+
+  for (uint32_t page = first_page; page < end_page; ++page) {
+    const float* entries = round.pages[context.first_page + page];
+    const uint32_t positions = min(context.positions - page * Tile::kColumns, Tile::kColumns);
+    Tile scores;
+    scores.template accumulate<true>(
+        shared.tile, heads, positions, round.entry_width,
+        [&](uint32_t head, uint32_t k) {
+          return *(k < latent_width ? folded + (head * latent_width + k)
+                                    : shared_keys + (head * query_width + k - latent_width));
+        },
+        [&](uint32_t k, uint32_t position) { return entries[position * round.entry_width + k]; });
+
+    float shrinks[kWarpHeads];
+#pragma unroll
+    for (uint32_t head = 0; head < kWarpHeads; ++head) {
+      float maximum = scales[head].x;
+#pragma unroll
+      for (uint32_t index = 0; index < Tile::kLaneColumns; ++index) {
+        float& score = scores.sums[head][index];
+        score = Tile::column(index) < positions ? score * round.score_scale : -INFINITY;
+        maximum = fmaxf(maximum, score);
+      }
+      maximum = maximum_of_lanes(maximum);
+      float total = 0;
+#pragma unroll
+      for (uint32_t index = 0; index < Tile::kLaneColumns; ++index)
+        total += shared.weights[Tile::row(head)][Tile::column(index)] = expf(scores.sums[head][index] - maximum);
+      shrinks[head] = expf(scales[head].x - maximum);
+      scales[head] = {maximum, fmaf(scales[head].y, shrinks[head], sum_of_lanes(total))};
+    }
+
+    // Each thread reads back only the weights that it wrote.
+    for (uint32_t first = 0; first < latent_width; first += Tile::kColumns) {
+      Tile part;
+      part.template accumulate<false>(
+          shared.tile, heads, latent_width - first, positions,
+          [&](uint32_t head, uint32_t position) { return shared.weights[head][position]; },
+          [&](uint32_t position, uint32_t column) { return entries[position * round.entry_width + first + column]; });
+#pragma unroll
+      for (uint32_t head = 0; head < kWarpHeads; ++head) {
+#pragma unroll
+        for (uint32_t index = 0; index < Tile::kLaneColumns; ++index) {
+          if (Tile::row(head) >= heads || first + Tile::column(index) >= latent_width) continue;
+          float& sum = round.sums[(first_slot + Tile::row(head)) * latent_width + first + Tile::column(index)];
+          sum = page == first_page ? part.sums[head][index] : fmaf(sum, shrinks[head], part.sums[head][index]);
+        }
+      }
+    }
+  }
+#pragma unroll
+  for (uint32_t head = 0; head < kWarpHeads; ++head) {
+    if (lane_index() == 0 && Tile::row(head) < heads) round.scales[first_slot + Tile::row(head)] = scales[head];
+  }
+}
+
+// Block (x, y) has a head and a row, and a thread for each part.
+__global__ void join_parts(const __grid_constant__ Round round) {
+  begin_kernel();
+  auto* scales = reinterpret_cast<float2*>(shared_memory());
+  auto* shares = reinterpret_cast<float*>(scales + kMaxParts);
+  const Context context = round.contexts[blockIdx.y];
+  const uint32_t parts = context.parts();
+  const auto slot_of = [&](uint32_t part) { return size_t{context.first_part + part} * round.heads + blockIdx.x; };
+  if (threadIdx.x < parts) scales[threadIdx.x] = round.scales[slot_of(threadIdx.x)];
+  __syncthreads();
+  float maximum = -INFINITY;
+  for (uint32_t part = 0; part < parts; ++part) maximum = fmaxf(maximum, scales[part].x);
+  if (threadIdx.x < parts) shares[threadIdx.x] = expf(scales[threadIdx.x].x - maximum);
+  __syncthreads();
+  float total = 0;
+  for (uint32_t part = 0; part < parts; ++part) total = fmaf(shares[part], scales[part].y, total);
+  for (uint32_t column = threadIdx.x; column < round.latent_width; column += blockDim.x) {
+    float sum = 0;
+#pragma unroll 8
+    for (uint32_t part = 0; part < parts; ++part)
+      sum = fmaf(shares[part], round.sums[slot_of(part) * round.latent_width + column], sum);
+    round.latents[(size_t{blockIdx.y} * round.heads + blockIdx.x) * round.latent_width + column] = sum / total;
+  }
+}
+
+// As many of the first rows as one round has room for.
+struct RoundLists {
+  std::vector<Context> contexts;
+  std::vector<const float*> pages;
+  uint32_t parts = 0;
+  uint32_t most_parts = 0;
+
+  RoundLists(std::span<const AttentionContext> rows, size_t slot_floats) {
+    uint32_t first_page = 0;
+    for (size_t row = 0; row < std::min(rows.size(), kMaxRoundRows); ++row) {
+      // Neighbouring rows of one sequence share its list of pages.
+      if (row > 0 && rows[row].pages.data() != rows[row - 1].pages.data()) first_page = pages.size();
+      const Context context{first_page, static_cast<uint32_t>(rows[row].positions), parts};
+      const bool fits = (row + 1 + parts + context.parts()) * slot_floats <= kRoundScratchFloats &&
+                        (first_page + context.pages()) * sizeof(float*) <= Queue::kMaxListBytes;
+      if (row > 0 && !fits) break;
+      while (pages.size() < first_page + context.pages()) pages.push_back(rows[row].pages[pages.size() - first_page]);
+      contexts.push_back(context);
+      parts += context.parts();
+      most_parts = std::max(most_parts, context.parts());
+    }
+  }
+};
+
+template <uint32_t kWarpHeads>
+void launch_parts(Queue& queue, const Round& round, const RoundLists& lists) {
+  using Tile = PlainTile<kWarpHeads>;
+  queue.launch(attend_parts<kWarpHeads>,
+               {divide_up(round.heads, Tile::kRows), lists.most_parts, lists.contexts.size(), Tile::kThreads,
+                sizeof(PartShared<kWarpHeads>)},
+               round);
+}
+
+void attend_round(Queue& queue, const AttentionWeights& weights, Rows queries, const RoundLists& lists, Rows output) {
+  const size_t heads = weights.heads;
+  const size_t latent_width = weights.latent_width();
+  const size_t query_width = weights.key_width + weights.shared_key_width;
+  const size_t expanded_width = weights.key_width + weights.value_width;
+  Round round{.queries = queries,
+              .heads = static_cast<uint32_t>(heads),
+              .key_width = static_cast<uint32_t>(weights.key_width),
+              .latent_width = static_cast<uint32_t>(latent_width),
+              .entry_width = static_cast<uint32_t>(weights.entry_width()),
+              .score_scale = 1 / std::sqrt(static_cast<float>(query_width))};
+  float* scratch = queue.scratch((queries.count + lists.parts) * heads * (latent_width + 2));
+  round.scales = reinterpret_cast<float2*>(scratch);
+  round.sums = scratch + lists.parts * heads * 2;
+  round.latents = round.sums + lists.parts * heads * latent_width;
+  const Rows latents{round.latents, queries.count, latent_width, heads * latent_width};
+
+  multiply_plainly(queue, {weights.expansion.row_range(0, weights.key_width), queries.columns(0, weights.key_width),
+                           latents, true, heads, expanded_width, query_width, latent_width});
+  queue.fill(round.contexts, lists.contexts);
+  queue.fill(round.pages, lists.pages);
+  // Few heads to a block fill the GPU when there is little to do. Many share each page.
+  if (lists.parts * heads < size_t{24} * queue.gpu().multiProcessorCount) {
+    launch_parts<1>(queue, round, lists);
+  } else {
+    launch_parts<6>(queue, round, lists);
+  }
+  queue.launch(join_parts,
+               {.x = heads, .y = queries.count, .threads = kMaxParts, .shared_bytes = 3 * kMaxParts * sizeof(float)},
+               round);
+  multiply_plainly(
+      queue, {weights.expansion.row_range(weights.key_width, weights.value_width), latents,
+              output.columns(0, weights.value_width), false, heads, expanded_width, latent_width, weights.value_width});
+}
+
+}  // namespace
+
+void attend(Queue& queue, const AttentionWeights& weights, Rows queries, std::span<const AttentionContext> contexts,
+            Rows output) {
+  for (size_t first = 0; first < queries.count;) {
+    const RoundLists lists(contexts.subspan(first), weights.heads * (weights.latent_width() + 2));
+    const size_t count = lists.contexts.size();
+    attend_round(queue, weights, queries.rows(first, count), lists, output.rows(first, count));
+    first += count;
+  }
+}
+
+}  // namespace millrace::cuda

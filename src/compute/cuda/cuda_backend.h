@@ -1,0 +1,61 @@
+#pragma once
+
+#include "compute/cuda/cuda_link.h"
+#include "compute/cuda/kernels.h"
+
+namespace millrace::cuda {
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(int ordinal, const Cancellation& cancellation)
+      : ordinal_(ordinal), queue_(ordinal, cancellation), link_(queue_), clearing_(make_stream()) {}
+
+  std::string description() const override;
+  Link* link() override { return &link_; }
+  Queue& queue() { return queue_; }
+
+  std::unique_ptr<Buffer> allocate(size_t size_bytes) override;
+  void upload(std::span<const std::byte> host, void* destination) override;
+  void download(const void* source, std::span<std::byte> host) override;
+  void finish() override { queue_.finish(); }
+
+  void copy(Rows from, Rows to) override { cuda::copy(queue_, from, to); }
+  void add(Rows from, Rows to) override { cuda::add(queue_, from, to); }
+  void multiply(const Matrix& weights, Rows input, Rows output) override;
+  void rms_norm(Rows input, const float* weight, float epsilon, Rows output) override {
+    cuda::rms_norm(queue_, input, weight, epsilon, output);
+  }
+  void mix_residuals(std::span<const Rows> sources, const float* query, float epsilon, Rows output) override {
+    cuda::mix_residuals(queue_, sources, query, epsilon, output);
+  }
+  void activate_glu(Rows gate, Rows up, GluCaps caps) override { cuda::activate_glu(queue_, gate, up, caps); }
+  void apply_sigmoid_gate(Rows logits, Rows values) override { cuda::apply_sigmoid_gate(queue_, logits, values); }
+  void rotate(Rows turns, Rows values, size_t head_width) override { cuda::rotate(queue_, turns, values, head_width); }
+  void run_kda(const KdaWeights& weights, Rows input, std::span<const KdaSequence> sequences, Rows output) override {
+    cuda::run_kda(queue_, weights, input, sequences, output);
+  }
+  void attend(const AttentionWeights& weights, Rows queries, std::span<const AttentionContext> contexts,
+              Rows output) override {
+    cuda::attend(queue_, weights, queries, contexts, output);
+  }
+  std::vector<Route> route(const RouterWeights& weights, Rows logits) override {
+    return route_beside(weights, logits, [] {});
+  }
+  std::vector<Route> route_beside(const RouterWeights& weights, Rows logits,
+                                  const std::function<void()>& meanwhile) override;
+  void run_experts(std::span<const ExpertWork> experts, Rows input, GluCaps caps) override;
+  void sum_rows(Rows input, std::span<const WeightedRow> terms, Rows output) override {
+    cuda::sum_rows(queue_, input, terms, output);
+  }
+
+ private:
+  void copy_and_wait(const void* from, void* to, size_t size_bytes);
+  void run_expert_round(std::span<const ExpertWork> experts, Rows input, GluCaps caps);
+
+  int ordinal_;
+  Queue queue_;
+  CudaLink link_;
+  Stream clearing_;
+};
+
+}  // namespace millrace::cuda

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cmath>
+
+#include "compute/cuda/kernels.h"
+#include "compute/cuda/ptx.cuh"
+
+// What the kernels share. Every sum has one order, whatever the grid.
+namespace millrace::cuda {
+
+inline constexpr uint32_t kWarpLanes = 32;
+inline constexpr uint32_t kAllLanes = 0xffffffff;
+
+__device__ inline uint32_t lane_index() { return threadIdx.x % kWarpLanes; }
+__device__ inline uint32_t warp_index() { return threadIdx.x / kWarpLanes; }
+__device__ inline float* row_of(const Rows& rows, size_t row) { return rows.data + row * rows.stride; }
+
+// By a whole block, before begin_kernel(). A short kernel would otherwise wait for memory once for each thing it reads.
+__device__ inline void prefetch_floats(const float* values, size_t count) {
+  constexpr uint32_t kLineFloats = 32;
+  for (size_t first = threadIdx.x * kLineFloats; first < count; first += blockDim.x * kLineFloats)
+    prefetch_line(values + first);
+}
+
+// How a kernel starts, unless it has weights to copy early.
+__device__ inline void begin_kernel() {
+  release_next_kernel();
+  await_earlier_kernels();
+}
+
+// Over each run of `kLanes` lanes, all of which get the result.
+template <uint32_t kLanes = kWarpLanes>
+__device__ inline float sum_of_lanes(float value) {
+#pragma unroll
+  for (uint32_t distance = kLanes / 2; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
+// Passes over NaN.
+__device__ inline float maximum_of_lanes(float value) {
+#pragma unroll
+  for (uint32_t distance = kWarpLanes / 2; distance > 0; distance /= 2)
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
+  return value;
+}
+
+__device__ inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+}  // namespace millrace::cuda

@@ -1,0 +1,14 @@
+#include "base/error.h"
+#include "compute/cuda/gpu.h"
+
+namespace millrace {
+
+GpuSearch find_gpu(std::optional<int> /*wanted*/) {
+  return {std::nullopt, "this build has no CUDA backend", "build again with CUDA 12 or later installed"};
+}
+
+std::unique_ptr<Backend> make_cuda_backend(int /*ordinal*/, const Cancellation& /*cancellation*/) {
+  fail("{}; use --device cpu", find_gpu().reason);
+}
+
+}  // namespace millrace

@@ -1,0 +1,289 @@
+// The operations that work on one row at a time.
+#include "compute/cuda/device_math.cuh"
+
+namespace millrace::cuda {
+namespace {
+
+constexpr size_t kThreads = 256;
+constexpr size_t kMaxRowThreads = 1024;
+constexpr size_t kMaxColumnBlocks = 1024;
+constexpr uint32_t kBatch = 7;
+
+// Block x has a row, and the blocks in y share its columns.
+Grid cell_grid(Rows rows) {
+  return {.x = rows.count,
+          .y = std::min<size_t>(divide_up(rows.width, kThreads * (rows.count > 16 ? 4 : 1)), kMaxColumnBlocks),
+          .threads = kThreads};
+}
+
+template <typename Step>
+__device__ void for_each_column(size_t width, Step step) {
+#pragma unroll 4
+  for (size_t column = blockIdx.y * blockDim.x + threadIdx.x; column < width; column += gridDim.y * blockDim.x)
+    step(column);
+}
+
+// One block for each row. Its size sets the order of a row's sums, so it depends on the width alone.
+Grid row_grid(Rows rows, size_t sums) {
+  return {.x = rows.count,
+          .threads = std::min<size_t>(round_up(divide_up(rows.width, kBatch), kWarpLanes), kMaxRowThreads),
+          .shared_bytes = sums * kWarpLanes * sizeof(float)};
+}
+
+__device__ float* shared_floats() { return reinterpret_cast<float*>(shared_memory()); }
+
+// A block's sum number `index` takes a share from each thread, then a barrier, then block_sum().
+__device__ void share_sum(size_t index, float value) {
+  value = sum_of_lanes(value);
+  if (lane_index() == 0) shared_floats()[index * kWarpLanes + warp_index()] = value;
+}
+
+__device__ float block_sum(size_t index) {
+  return sum_of_lanes(lane_index() < blockDim.x / kWarpLanes ? shared_floats()[index * kWarpLanes + lane_index()] : 0);
+}
+
+// Some of a thread's columns of a row, read together so that their waits overlap. Past the end they are zero.
+struct Batch {
+  float at[kBatch] = {};
+
+  Batch() = default;
+  __device__ Batch(const float* row, uint32_t first, uint32_t width) {
+#pragma unroll
+    for (uint32_t index = 0; index < kBatch; ++index) {
+      if (first + index * blockDim.x < width) at[index] = row[first + index * blockDim.x];
+    }
+  }
+
+  __device__ void store(float* row, uint32_t first, uint32_t width) const {
+#pragma unroll
+    for (uint32_t index = 0; index < kBatch; ++index) {
+      if (first + index * blockDim.x < width) row[first + index * blockDim.x] = at[index];
+    }
+  }
+};
+
+struct Bytes {
+  const std::byte* from;
+  std::byte* to;
+  size_t size_bytes;
+};
+
+template <typename Word>
+__global__ void copy_words(const __grid_constant__ Bytes bytes) {
+  begin_kernel();
+  for_each_column(bytes.size_bytes / sizeof(Word), [&](size_t index) {
+    reinterpret_cast<Word*>(bytes.to)[index] = reinterpret_cast<const Word*>(bytes.from)[index];
+  });
+}
+
+struct Copy {
+  __device__ void operator()(float from, float& to) const { to = from; }
+};
+
+struct Add {
+  __device__ void operator()(float from, float& to) const { to += from; }
+};
+
+struct SigmoidGate {
+  __device__ void operator()(float logit, float& value) const { value *= sigmoid(logit); }
+};
+
+struct Glu {
+  GluCaps caps;
+
+  __device__ void operator()(float up, float& gate) const {
+    gate = caps.gate * tanhf(gate / caps.gate) * sigmoid(gate) * (caps.up * tanhf(up / caps.up));
+  }
+};
+
+template <typename Update>
+struct Cells {
+  Rows from;
+  Rows to;
+  Update update;
+};
+
+template <typename Update>
+__global__ void update_cells(const __grid_constant__ Cells<Update> cells) {
+  begin_kernel();
+  const float* from = row_of(cells.from, blockIdx.x);
+  float* to = row_of(cells.to, blockIdx.x);
+  for_each_column(cells.to.width, [&](size_t column) { cells.update(from[column], to[column]); });
+}
+
+template <typename Update>
+void update(Queue& queue, Rows from, Rows to, Update rule) {
+  require(from.count == to.count && from.width == to.width, "an operation's rows have one shape");
+  queue.launch(update_cells<Update>, cell_grid(to), {from, to, rule});
+}
+
+struct Rotation {
+  Rows turns;
+  Rows values;
+  size_t head_width;
+};
+
+__global__ void rotate_pairs(const __grid_constant__ Rotation rotation) {
+  begin_kernel();
+  const size_t head_pairs = rotation.turns.width / 2;
+  for_each_column(rotation.values.width / rotation.head_width * head_pairs, [&](size_t index) {
+    const size_t at = index % head_pairs * 2;
+    const size_t head_end = (index / head_pairs + 1) * rotation.head_width;
+    const float* turn = row_of(rotation.turns, blockIdx.x) + at;
+    float* pair = row_of(rotation.values, blockIdx.x) + (head_end - rotation.turns.width + at);
+    const float first = pair[0];
+    pair[0] = first * turn[0] - pair[1] * turn[1];
+    pair[1] = first * turn[1] + pair[1] * turn[0];
+  });
+}
+
+struct Norm {
+  Rows input;
+  const float* weight;
+  float epsilon;
+  Rows output;
+};
+
+__global__ void __launch_bounds__(kMaxRowThreads) normalize_rows(const __grid_constant__ Norm norm) {
+  prefetch_floats(norm.weight, norm.input.width);
+  begin_kernel();
+  const auto width = static_cast<uint32_t>(norm.input.width);
+  const float* input = row_of(norm.input, blockIdx.x);
+  float squares = 0;
+  for (uint32_t first = threadIdx.x; first < width; first += kBatch * blockDim.x) {
+    const Batch values(input, first, width);
+#pragma unroll
+    for (const float value : values.at) squares = fmaf(value, value, squares);
+  }
+  share_sum(0, squares);
+  __syncthreads();
+  const float factor = 1 / sqrtf(block_sum(0) / static_cast<float>(width) + norm.epsilon);
+  for (uint32_t first = threadIdx.x; first < width; first += kBatch * blockDim.x) {
+    Batch values(input, first, width);
+    const Batch weights(norm.weight, first, width);
+#pragma unroll
+    for (uint32_t index = 0; index < kBatch; ++index)
+      values.at[index] = weights.at[index] * (values.at[index] * factor);
+    values.store(row_of(norm.output, blockIdx.x), first, width);
+  }
+}
+
+struct Mix {
+  List<Rows, 12> sources;
+  uint32_t source_count;
+  const float* query;
+  float epsilon;
+  Rows output;
+};
+
+// Two sums for each source, then the sources' scores and their shares.
+__global__ void __launch_bounds__(kMaxRowThreads) mix_rows(const __grid_constant__ Mix mix) {
+  prefetch_floats(mix.query, mix.output.width);
+  begin_kernel();
+  const auto width = static_cast<uint32_t>(mix.output.width);
+#pragma unroll 3
+  for (uint32_t source = 0; source < mix.source_count; ++source) {
+    float squares = 0;
+    float match = 0;
+    for (uint32_t first = threadIdx.x; first < width; first += kBatch * blockDim.x) {
+      const Batch values(row_of(mix.sources[source], blockIdx.x), first, width);
+      const Batch query(mix.query, first, width);
+#pragma unroll
+      for (uint32_t index = 0; index < kBatch; ++index) {
+        squares = fmaf(values.at[index], values.at[index], squares);
+        match = fmaf(values.at[index], query.at[index], match);
+      }
+    }
+    share_sum(2 * source, squares);
+    share_sum(2 * source + 1, match);
+  }
+  __syncthreads();
+  float* scores = shared_floats() + 2 * mix.source_count * kWarpLanes;
+  // Apart from the scores, whose loads the compiler widens past their end.
+  float* shares = scores + mix.source_count * kWarpLanes / 2;
+  for (size_t source = warp_index(); source < mix.source_count; source += blockDim.x / kWarpLanes) {
+    const float size = sqrtf(block_sum(2 * source) / static_cast<float>(width) + mix.epsilon);
+    const float score = block_sum(2 * source + 1) / size;
+    if (lane_index() == 0) scores[source] = score;
+  }
+  __syncthreads();
+  for (size_t source = threadIdx.x; source < mix.source_count; source += blockDim.x) {
+    float largest = scores[0];
+    for (size_t other = 1; other < mix.source_count; ++other) largest = fmaxf(largest, scores[other]);
+    float total = 0;
+    for (size_t other = 0; other < mix.source_count; ++other) total += expf(scores[other] - largest);
+    shares[source] = expf(scores[source] - largest) / total;
+  }
+  __syncthreads();
+  for (uint32_t first = threadIdx.x; first < width; first += kBatch * blockDim.x) {
+    Batch sums;
+#pragma unroll 3
+    for (uint32_t source = 0; source < mix.source_count; ++source) {
+      const Batch values(row_of(mix.sources[source], blockIdx.x), first, width);
+#pragma unroll
+      for (uint32_t index = 0; index < kBatch; ++index)
+        sums.at[index] = fmaf(shares[source], values.at[index], sums.at[index]);
+    }
+    sums.store(row_of(mix.output, blockIdx.x), first, width);
+  }
+}
+
+struct Sum {
+  Rows input;
+  List<WeightedRow, 128> terms;
+  size_t row_terms;
+  Rows output;
+};
+
+__global__ void sum_terms(const __grid_constant__ Sum sum) {
+  begin_kernel();
+  for_each_column(sum.output.width, [&](size_t column) {
+    float total = 0;
+#pragma unroll 8
+    for (size_t index = 0; index < sum.row_terms; ++index) {
+      const WeightedRow term = sum.terms[blockIdx.x * sum.row_terms + index];
+      total = fmaf(term.weight, row_of(sum.input, term.row)[column], total);
+    }
+    row_of(sum.output, blockIdx.x)[column] = total;
+  });
+}
+
+}  // namespace
+
+void copy_bytes(Queue& queue, const std::byte* from, std::byte* to, size_t size_bytes) {
+  const bool in_words = (reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(to) | size_bytes) % 4 == 0;
+  queue.launch(in_words ? copy_words<uint32_t> : copy_words<uint8_t>, cell_grid({nullptr, 1, divide_up(size_bytes, 4)}),
+               {from, to, size_bytes});
+}
+
+void copy(Queue& queue, Rows from, Rows to) { update(queue, from, to, Copy()); }
+void add(Queue& queue, Rows from, Rows to) { update(queue, from, to, Add()); }
+void activate_glu(Queue& queue, Rows gate, Rows up, GluCaps caps) { update(queue, up, gate, Glu{caps}); }
+void apply_sigmoid_gate(Queue& queue, Rows logits, Rows values) { update(queue, logits, values, SigmoidGate()); }
+
+void rotate(Queue& queue, Rows turns, Rows values, size_t head_width) {
+  queue.launch(rotate_pairs, cell_grid(values), {turns, values, head_width});
+}
+
+void rms_norm(Queue& queue, Rows input, const float* weight, float epsilon, Rows output) {
+  queue.launch(normalize_rows, row_grid(output, 1), {input, weight, epsilon, output});
+}
+
+void mix_residuals(Queue& queue, std::span<const Rows> sources, const float* query, float epsilon, Rows output) {
+  Mix mix{{}, static_cast<uint32_t>(sources.size()), query, epsilon, output};
+  queue.fill(mix.sources, sources);
+  queue.launch(mix_rows, row_grid(output, 3 * sources.size()), mix);
+}
+
+void sum_rows(Queue& queue, Rows input, std::span<const WeightedRow> terms, Rows output) {
+  if (output.count == 0) return;
+  const size_t row_terms = terms.size() / output.count;
+  const size_t round_rows = Queue::kMaxListBytes / sizeof(WeightedRow) / std::max<size_t>(row_terms, 1);
+  for (size_t first = 0; first < output.count; first += round_rows) {
+    Sum sum{input, {}, row_terms, output.rows(first, std::min(round_rows, output.count - first))};
+    queue.fill(sum.terms, terms.subspan(first * row_terms, sum.output.count * row_terms));
+    queue.launch(sum_terms, cell_grid(sum.output), sum);
+  }
+}
+
+}  // namespace millrace::cuda

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "compute/backend.h"
+
+namespace millrace {
+
+// Runs small BF16, packed and MXFP4 products whose results are known. A failure or a wrong result is an Error.
+void run_kernel_trial(Backend& backend);
+
+}  // namespace millrace

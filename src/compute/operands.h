@@ -1,0 +1,111 @@
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+#include "compute/views.h"
+
+// The operands of the backend's larger operations.
+namespace millrace {
+
+// The activation is gate_cap tanh(g / gate_cap) sigmoid(g) * up_cap tanh(u / up_cap).
+struct GluCaps {
+  float gate = 0;
+  float up = 0;
+};
+
+struct KdaWeights {
+  size_t heads = 0;
+  size_t head_width = 0;
+  size_t conv_taps = 0;
+  float gate_lower_bound = 0;
+  const float* conv = nullptr;        // [conv_taps][q, k, v]; the last tap weighs the newest row.
+  const float* decay_bias = nullptr;  // [width]
+  const float* decay_rate = nullptr;  // [heads]: exp(A_log)
+
+  size_t width() const { return heads * head_width; }
+  // An input row is q, k, v and the decay's logits (width() each), then one update logit for each head.
+  size_t input_width() const { return 4 * width() + heads; }
+  // A sequence's state: each head's matrix and its last inputs, in an order that the backend chooses. All zero at
+  // first.
+  size_t state_floats() const { return width() * (head_width + 3 * (conv_taps - 1)); }
+};
+
+// One sequence's consecutive rows. Its state takes in the first `committed_rows`; the others leave no trace in it.
+struct KdaSequence {
+  size_t first_row = 0;
+  size_t row_count = 0;
+  size_t committed_rows = 0;
+  float* state = nullptr;
+};
+
+// The latent cache is a list of pages, so that it grows without copying. A page is also attention's block of keys.
+inline constexpr size_t kPagePositions = 128;
+
+struct AttentionWeights {
+  size_t heads = 0;
+  size_t key_width = 0;
+  size_t shared_key_width = 0;
+  size_t value_width = 0;
+  Matrix expansion;  // From a latent to each head's [key | value].
+
+  size_t latent_width() const { return expansion.columns; }
+  // A cached position is [latent | shared key].
+  size_t entry_width() const { return latent_width() + shared_key_width; }
+};
+
+// What one row attends to: the first `positions` entries of these pages.
+struct AttentionContext {
+  std::span<float* const> pages;
+  size_t positions = 0;
+};
+
+struct RouterWeights {
+  const float* choice_bias = nullptr;
+  size_t experts_per_row = 0;
+  float scaling_factor = 1;
+};
+
+struct Route {
+  uint32_t expert = 0;
+  float share = 0;
+  float score = 0;  // With the bias: what the choice went by.
+};
+
+// One routed expert and the rows that chose it.
+struct ExpertWork {
+  Matrix gate;
+  Matrix up;
+  Matrix down;
+  std::span<const uint32_t> input_rows;
+  Rows output;  // One row for each input row.
+};
+
+// Calls run(round) with the experts' rows, at most `most_rows` at a time.
+template <typename Run>
+void for_each_round(std::span<const ExpertWork> experts, size_t most_rows, Run run) {
+  std::vector<ExpertWork> round;
+  size_t round_rows = 0;
+  for (const ExpertWork& expert : experts) {
+    for (size_t first = 0; first < expert.output.count; first += most_rows) {
+      const size_t count = std::min(most_rows, expert.output.count - first);
+      if (round_rows + count > most_rows) {
+        run(round);
+        round.clear();
+        round_rows = 0;
+      }
+      round.push_back({expert.gate, expert.up, expert.down, expert.input_rows.subspan(first, count),
+                       expert.output.rows(first, count)});
+      round_rows += count;
+    }
+  }
+  if (!round.empty()) run(round);
+}
+
+struct WeightedRow {
+  uint32_t row = 0;
+  float weight = 0;
+};
+
+}  // namespace millrace

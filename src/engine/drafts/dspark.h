@@ -1,0 +1,64 @@
+#pragma once
+
+#include "engine/drafts/dense_layers.h"
+#include "engine/drafts/drafter.h"
+#include "engine/drafts/dspark_config.h"
+#include "model/model.h"
+
+namespace millrace {
+
+// Drafts a block of tokens from K3's hidden states, with K3's embedding and head. Its cache is further layers of each
+// Sequence, so whatever rewinds or saves a sequence does the same to it.
+class Dspark final : public Drafter {
+ public:
+  // Before the model has made any sequence.
+  Dspark(DsparkConfig config, Model& model, Backend& backend, const TensorReader& read, const LoadedBytes& on_loaded);
+
+  // What it takes of the backend's memory, beside its cache and a row of K3's width for each row of a pass.
+  static uint64_t fixed_bytes(const DsparkConfig& config);
+
+  std::string name() const override { return "dspark"; }
+  size_t reach(const DraftQuery& query) const override { return std::min(query.most_tokens, kDsparkRows); }
+  Proposal propose(const DraftQuery& query) override;
+  void follow(std::span<const PassShare> shares, const LayerReport& report) override;
+
+ private:
+  struct DraftLayer {
+    const float* input_norm = nullptr;
+    Matrix query_down;
+    const float* query_norm = nullptr;
+    Matrix query_up;
+    Matrix entry;
+    const float* latent_norm = nullptr;
+    AttentionWeights attention;
+    Matrix output;
+    SiluBranch feed_forward;
+  };
+
+  DraftLayer load_layer(const std::string& prefix);
+  Workspace workspace() const { return {workspace_->address(), workspace_->size_bytes() / sizeof(float)}; }
+  void cache_context(Sequence& sequence, size_t first_position, Rows context);
+  void cache_entries(size_t layer, Sequence& sequence, size_t first_position, Rows input, Rows turns,
+                     Workspace workspace);
+  void attend(size_t layer, Sequence& sequence, Rows block, Rows turns, Workspace workspace);
+  Proposal read_heads(const DraftQuery& query, Rows block, Workspace workspace);
+
+  DsparkConfig config_;
+  Model& model_;
+  Backend& backend_;
+  DraftWeights weights_;
+  std::vector<double> frequencies_;
+  std::vector<Matrix> context_parts_;  // One for each tap.
+  const float* context_norm_;
+  std::vector<DraftLayer> layers_;
+  const float* final_norm_;
+  Matrix markov_up_;
+  std::vector<float> confidence_weights_;
+  float confidence_bias_;
+
+  std::unique_ptr<Buffer> workspace_;
+  std::unique_ptr<Buffer> context_;  // The sum over the taps so far, for each row of the pass.
+  size_t first_cache_layer_ = 0;
+};
+
+}  // namespace millrace

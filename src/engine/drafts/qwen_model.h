@@ -1,0 +1,57 @@
+#pragma once
+
+#include "base/token.h"
+#include "engine/drafts/dense_layers.h"
+#include "engine/drafts/qwen_config.h"
+
+namespace millrace {
+
+// Qwen3, with a cache for one text.
+class QwenModel {
+ public:
+  static constexpr size_t kMaxTokens = 1024;
+
+  QwenModel(const QwenConfig& config, Backend& backend, const TensorReader& read, const LoadedBytes& on_loaded);
+
+  // All that it takes of the backend's memory.
+  static uint64_t memory_bytes(const QwenConfig& config);
+
+  // For the token after these. Only what differs from the last call's tokens is computed.
+  std::vector<float> next_logits(std::span<const TokenId> tokens);
+
+ private:
+  struct QwenLayer {
+    const float* input_norm = nullptr;
+    Matrix query;
+    const float* query_norm = nullptr;
+    Matrix key;
+    const float* key_norm = nullptr;
+    Matrix value;
+    Matrix output;
+    SiluBranch feed_forward;
+  };
+
+  QwenLayer load_layer(const std::string& prefix);
+  AttentionWeights make_group_attention();
+  std::span<float* const> pages_of(size_t layer, size_t key_head) const;
+  // Leaves the last layer's output in `hidden`.
+  void take_in(std::span<const TokenId> tokens, Rows hidden, Workspace workspace);
+  Rows rotated_heads(const Matrix& weights, const float* norm, Rows input, Rows turns, Workspace& workspace);
+  void attend(size_t layer, Rows hidden, Rows turns, Workspace workspace);
+
+  QwenConfig config_;
+  Backend& backend_;
+  DraftWeights weights_;
+  std::vector<double> frequencies_;
+  Matrix embedding_;  // Also the head.
+  const float* final_norm_;
+  std::vector<QwenLayer> layers_;
+  AttentionWeights group_attention_;  // For the query heads that share a key.
+
+  std::unique_ptr<Buffer> workspace_;
+  std::unique_ptr<Buffer> cache_;
+  std::vector<float*> pages_;
+  std::vector<TokenId> cached_tokens_;
+};
+
+}  // namespace millrace

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <array>
+#include <filesystem>
+#include <optional>
+#include <span>
+
+#include "compute/backend.h"
+#include "storage/reading/stored_model.h"
+
+namespace millrace {
+
+// SHA-256, since clients choose what is hashed, and a collision would give one of them another's state.
+using BlobKey = std::array<uint8_t, 32>;
+
+BlobKey extend_key(const BlobKey& key, std::span<const std::byte> bytes);
+
+// All that a sequence's state depends on besides its tokens. Weights count by their recorded checksums, or else by
+// their files' sizes and times. `drafter_folder` is that of a drafter whose cache is part of the state.
+BlobKey identify_arithmetic(const StoredModel& model, const Backend& backend,
+                            const std::optional<std::filesystem::path>& drafter_folder);
+
+}  // namespace millrace

@@ -1,0 +1,134 @@
+#include "engine/prefixes/saved_prefixes.h"
+
+#include <cstring>
+
+namespace millrace {
+namespace {
+
+size_t state_bytes(const Sequence& sequence, size_t length) {
+  return sequence.kda_bytes() + length % kPagePositions * sequence.bytes_per_position();
+}
+
+}  // namespace
+
+// The keys of everything that can be saved of one run of tokens.
+class SavedPrefixes::Keys {
+ public:
+  Keys(const BlobKey& identity, std::span<const TokenId> tokens) : tokens_(tokens), chain_{identity} {
+    for (size_t first = 0; first + kPagePositions <= tokens.size(); first += kPagePositions)
+      chain_.push_back(extend_key(chain_.back(), std::as_bytes(tokens.subspan(first, kPagePositions))));
+  }
+
+  size_t length() const { return tokens_.size(); }
+  const BlobKey& page(size_t index) const { return chain_[index + 1]; }
+  // Less than a page of tokens, so it is no page's key.
+  BlobKey state(size_t length) const {
+    const size_t whole_pages = length / kPagePositions;
+    return extend_key(chain_[whole_pages], std::as_bytes(tokens_.first(length).subspan(whole_pages * kPagePositions)));
+  }
+  BlobKey logits() const { return extend_key(state(length()), bytes_of("logits")); }
+
+ private:
+  std::span<const TokenId> tokens_;
+  std::vector<BlobKey> chain_;
+};
+
+size_t SavedPrefixes::longest(const Keys& keys, size_t length) const {
+  size_t pages = 0;
+  while (pages < length / kPagePositions && blobs_.has(keys.page(pages))) ++pages;
+  length = std::min(length, (pages + 1) * kPagePositions - 1);
+  if (length > 0 && length == keys.length() && !blobs_.has(keys.logits())) --length;
+  while (length > 0 && !blobs_.has(keys.state(length))) --length;
+  return length;
+}
+
+size_t SavedPrefixes::longest(std::span<const TokenId> tokens) const {
+  return longest(Keys(identity_, tokens), tokens.size());
+}
+
+// Pages are used after their states, and the first last, so none is evicted before what needs it.
+void SavedPrefixes::touch_pages(const Keys& keys, size_t length) {
+  for (size_t page = length / kPagePositions; page-- > 0;) blobs_.touch(keys.page(page));
+}
+
+bool SavedPrefixes::load(const Keys& keys, size_t length, Sequence& sequence) {
+  sequence.begin_loading(length);
+  for (size_t page = 0; page < length / kPagePositions; ++page) {
+    const auto load_page = [&](const Blob& blob) { sequence.load_entries(page * kPagePositions, blob); };
+    if (!blobs_.get(keys.page(page), kPagePositions * sequence.bytes_per_position(), load_page)) return false;
+  }
+  return blobs_.get(keys.state(length), state_bytes(sequence, length), [&](const Blob& blob) {
+    sequence.load_entries(round_down(length, kPagePositions), std::span(blob).subspan(sequence.kda_bytes()));
+    sequence.finish_loading(length, std::span(blob).first(sequence.kda_bytes()));
+  });
+}
+
+void SavedPrefixes::restore(std::span<const TokenId> tokens, Sequence& sequence, size_t vocab_size,
+                            std::vector<float>& logits) {
+  const Keys keys(identity_, tokens);
+  const auto load_logits = [&](const Blob& blob) {
+    logits.resize(vocab_size);
+    std::memcpy(logits.data(), blob.data(), blob.size());
+    blobs_.touch(keys.logits());
+  };
+  for (size_t length = longest(keys, tokens.size()); length > sequence.length(); length = longest(keys, length - 1)) {
+    if (length == tokens.size() && !blobs_.get(keys.logits(), vocab_size * sizeof(float), load_logits)) continue;
+    if (load(keys, length, sequence)) {
+      blobs_.touch(keys.state(length));
+      return touch_pages(keys, length);
+    }
+    sequence.restore({});
+  }
+}
+
+std::optional<StateCapture> SavedPrefixes::new_capture(const Sequence& sequence, size_t length) {
+  const size_t size_bytes = state_bytes(sequence, length);
+  if (capture_bytes_ + size_bytes > memory_bytes_) return std::nullopt;
+  blobs_.set_aside(capture_bytes_ += size_bytes);
+  StateCapture capture{length};
+  capture.kda_states.reserve(size_bytes);
+  return capture;
+}
+
+void SavedPrefixes::release_captures() { blobs_.set_aside(capture_bytes_ = 0); }
+
+void SavedPrefixes::save_state(const Keys& keys, const Sequence& sequence, std::span<const float> logits,
+                               const std::function<Blob()>& kda_states) {
+  const size_t whole_pages = keys.length() / kPagePositions;
+  const std::span<const std::byte> logit_bytes = std::as_bytes(logits);
+  const auto make_logits = [&] { return Blob(logit_bytes.begin(), logit_bytes.end()); };
+  const auto make_state = [&] {
+    Blob blob = kda_states();
+    sequence.append_entries(whole_pages * kPagePositions, keys.length() % kPagePositions, blob);
+    return blob;
+  };
+  std::vector<BlobPart> parts;
+  if (!logits.empty()) parts.push_back({keys.logits(), logit_bytes.size(), make_logits});
+  parts.push_back({keys.state(keys.length()), state_bytes(sequence, keys.length()), make_state});
+  for (size_t page = whole_pages; page-- > 0;) {
+    const auto make_page = [&sequence, page] {
+      Blob blob;
+      sequence.append_entries(page * kPagePositions, kPagePositions, blob);
+      return blob;
+    };
+    parts.push_back({keys.page(page), kPagePositions * sequence.bytes_per_position(), make_page});
+  }
+  blobs_.put(parts);
+}
+
+void SavedPrefixes::save(std::span<const TokenId> tokens, const Sequence& sequence, StateCapture capture) {
+  blobs_.set_aside(capture_bytes_ -= state_bytes(sequence, capture.length));
+  save_state(Keys(identity_, tokens.first(capture.length)), sequence, {},
+             [&] { return std::move(capture.kda_states); });
+}
+
+void SavedPrefixes::save(std::span<const TokenId> tokens, const Sequence& sequence, std::span<const float> logits) {
+  save_state(Keys(identity_, tokens), sequence, logits, [&] {
+    Blob blob;
+    blob.reserve(state_bytes(sequence, tokens.size()));
+    for (size_t layer = 0; layer < sequence.layers(); ++layer) sequence.append_kda_state(layer, blob);
+    return blob;
+  });
+}
+
+}  // namespace millrace

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "engine/prefixes/blob_store.h"
+#include "model/pass.h"
+
+namespace millrace {
+
+// Sequence states by their tokens. A state is one blob with KDA's state and the latent cache's last, partial page, and
+// one for each whole page, which all longer states share. The engine's thread uses it.
+class SavedPrefixes {
+ public:
+  SavedPrefixes(const BlobKey& identity, uint64_t memory_bytes, std::optional<BlobFolder> folder)
+      : identity_(identity), memory_bytes_(memory_bytes), blobs_(memory_bytes, std::move(folder)) {}
+
+  // The length of the longest saved prefix of `tokens`. All of them count only if their logits were saved too.
+  size_t longest(std::span<const TokenId> tokens) const;
+  // Loads that prefix, if it is longer than the sequence. Damage can leave the sequence with a shorter one, or empty.
+  // `logits` gets `vocab_size` values if it then holds all the tokens.
+  void restore(std::span<const TokenId> tokens, Sequence& sequence, size_t vocab_size, std::vector<float>& logits);
+
+  // For a state from within a pass. Gives nothing if memory is short. It is good until release_captures().
+  std::optional<StateCapture> new_capture(const Sequence& sequence, size_t length);
+  void release_captures();
+  // The sequence holds `tokens` or more.
+  void save(std::span<const TokenId> tokens, const Sequence& sequence, StateCapture capture);
+  // The sequence holds exactly `tokens`. `logits` may be empty.
+  void save(std::span<const TokenId> tokens, const Sequence& sequence, std::span<const float> logits);
+
+ private:
+  class Keys;
+
+  size_t longest(const Keys& keys, size_t length) const;
+  bool load(const Keys& keys, size_t length, Sequence& sequence);
+  void save_state(const Keys& keys, const Sequence& sequence, std::span<const float> logits,
+                  const std::function<Blob()>& kda_states);
+  void touch_pages(const Keys& keys, size_t length);
+
+  BlobKey identity_;
+  uint64_t memory_bytes_;
+  BlobStore blobs_;
+  uint64_t capture_bytes_ = 0;
+};
+
+}  // namespace millrace

@@ -1,0 +1,377 @@
+#include "engine/text/chat_format.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <set>
+#include <span>
+
+#include "base/error.h"
+#include "engine/text/json.h"
+
+namespace millrace {
+namespace {
+
+constexpr std::string_view kOpen = "<|open|>";
+constexpr std::string_view kClose = "<|close|>";
+constexpr std::string_view kSeparator = "<|sep|>";
+constexpr std::string_view kEndOfMessage = "<|end_of_msg|>";
+constexpr std::string_view kImagePlaceholder = "<|kimi_image_placeholder|>";
+
+// The model was trained on these exact words.
+constexpr std::string_view kToolsNote = "# Tools\nHere are the available tools, described in JSONSchema.\n\n";
+constexpr std::string_view kMoreToolsNote =
+    "## New Tools Available\nThe system dynamically extends the toolset via lazy-loading.\n"
+    "You have access to all existing and extended tools.\nHere are the specs for the extended tools.\n\n";
+constexpr std::string_view kEffortNote =
+    "`thinking_effort` guides on how much to think in your thinking channel (not including the response channel), "
+    "supported values include `low`, `medium`, `high`, and `max`.\n"
+    "Now the system is invoked with `thinking_effort={}`.";
+constexpr std::string_view kToolsRequiredNote =
+    "The system is invoked with `tool_choice=required`.\nYou MUST call tools in the next message.";
+constexpr std::string_view kToolsForbiddenNote =
+    "The system is invoked with `tool_choice=none`.\nYou MUST NOT call any tools in the next message.";
+constexpr std::string_view kFormatNote =
+    "The system is invoked with `response_format={}`.\n"
+    "Your response must be raw JSON data without markdown code blocks (```json) or any additional formatting.";
+constexpr std::string_view kSchemaNote = "\nThe JSON data must match the following schema:\n";
+
+std::string with_json_block(std::string_view introduction, std::string_view json) {
+  return fmt::format("{}```json\n{}\n```", introduction, json);
+}
+
+std::string escape_attribute(std::string_view value) {
+  std::string escaped;
+  for (const char character : value) {
+    if (character == '&' || character == '"') {
+      escaped += character == '&' ? "&amp;" : "&quot;";
+    } else {
+      escaped += character;
+    }
+  }
+  return escaped;
+}
+
+class Renderer {
+ public:
+  // Takes each segment as it is made, so that a prompt that is too long never exists whole. Returns the prompt's length
+  // so far, in the unit that marks() are to have.
+  using Sink = std::function<size_t(std::string_view text, bool allow_special)>;
+
+  Renderer(const ChatRequest& request, size_t context_tokens, Sink sink)
+      : request_(request), context_tokens_(context_tokens), sink_(std::move(sink)) {}
+
+  void render() {
+    add_leading_notes();
+    add_messages();
+    marks_.back() = length_;
+    add_trailing_notes();
+    if (request_.add_generation_prompt) {
+      open("message", {{"role", "assistant"}});
+      open(request_.thinking ? "think" : "response");
+    }
+    if (request_.image_prompts && images_ != request_.image_prompts->size()) {
+      fail("the messages hold {} images but there are {} image prompts; give one for each", images_,
+           request_.image_prompts->size());
+    }
+  }
+
+  // As ChatPrompt::marks, but some may be equal or 0.
+  const std::array<size_t, 3>& marks() const { return marks_; }
+
+ private:
+  struct Attribute {
+    std::string_view key;
+    std::string_view value;
+  };
+
+  struct ToolResult {
+    const ChatMessage* message;
+    // The position of the call with its id.
+    size_t call = 0;
+  };
+
+  void add_segment(std::string_view text, bool allow_special) {
+    if (text.empty()) return;
+    if (segments_++ == kMaxSegments) fail("the chat needs more than {} tokens; shorten it", kMaxSegments);
+    // Every result repeats its tool's name, so a prompt can be far larger than its request.
+    prompt_bytes_ += text.size();
+    if (prompt_bytes_ > kMaxPromptBytes) fail("the chat is larger than {}; shorten it", format_bytes(kMaxPromptBytes));
+    length_ = sink_(text, allow_special);
+  }
+  void add_plain(std::string_view text) { add_segment(text, false); }
+  void add_marker(std::string_view text) { add_segment(text, true); }
+
+  void open(std::string_view tag, std::initializer_list<Attribute> attributes = {}) {
+    add_marker(kOpen);
+    add_plain(tag);
+    for (const Attribute& attribute : attributes) {
+      add_plain(fmt::format(" {}", attribute.key));
+      add_plain("=\"");
+      add_plain(escape_attribute(attribute.value));
+      add_plain("\"");
+    }
+    add_marker(kSeparator);
+  }
+
+  void close(std::string_view tag) {
+    add_marker(kClose);
+    add_plain(tag);
+    add_marker(kSeparator);
+  }
+
+  void close_message() {
+    close("message");
+    add_marker(kEndOfMessage);
+  }
+
+  void add_image() {
+    if (!request_.image_prompts) {
+      add_marker(kImagePlaceholder);
+    } else if (images_ < request_.image_prompts->size()) {
+      add_marker((*request_.image_prompts)[images_]);
+    }
+    ++images_;
+  }
+
+  void add_body(std::string_view text) {
+    while (request_.image_prompts) {
+      const size_t placeholder = text.find(kImagePlaceholder);
+      if (placeholder == std::string_view::npos) break;
+      add_plain(text.substr(0, placeholder));
+      add_image();
+      text.remove_prefix(placeholder + kImagePlaceholder.size());
+    }
+    add_plain(text);
+  }
+
+  void add_content(const ChatMessage& message) {
+    add_body(message.content);
+    for (const ContentPart& part : message.parts) {
+      if (part.is_image) {
+        add_image();
+      } else {
+        add_body(part.text);
+      }
+    }
+  }
+
+  void add_note(std::string_view type, std::string_view text) {
+    open("message", {{"role", "system"}, {"type", type}});
+    add_plain(text);
+    close_message();
+  }
+
+  void add_leading_notes() {
+    if (!request_.tools.empty()) add_note("tool-declare", with_json_block(kToolsNote, request_.tools));
+    if (request_.thinking && request_.thinking_effort) {
+      add_note("thinking-effort", fmt::format(kEffortNote, name_of(*request_.thinking_effort)));
+    }
+  }
+
+  void add_trailing_notes() {
+    if (request_.tool_choice == ToolChoice::kRequired) add_note("tool-choice", kToolsRequiredNote);
+    if (request_.tool_choice == ToolChoice::kNone) add_note("tool-choice", kToolsForbiddenNote);
+    if (request_.response_format == ResponseFormat::kJsonObject) {
+      add_note("response-format", fmt::format(kFormatNote, "json_object"));
+    }
+    if (request_.response_format == ResponseFormat::kJsonSchema) {
+      add_note("response-format",
+               fmt::format(kFormatNote, "json_schema") + with_json_block(kSchemaNote, request_.response_schema));
+    }
+  }
+
+  void add_messages() {
+    std::vector<ToolResult> results;
+    bool is_preamble = true;
+    for (const ChatMessage& message : request_.messages) {
+      if (is_preamble) marks_[0] = length_;
+      is_preamble = is_preamble && message.role == Role::kSystem;
+      if (message.role == Role::kTool) {
+        results.push_back({&message});
+      } else {
+        add_results(results);
+        results.clear();
+        marks_[1] = length_;
+        add_message(message);
+      }
+    }
+    if (!results.empty()) marks_[1] = length_;
+    add_results(results);
+  }
+
+  void add_message(const ChatMessage& message) {
+    if (message.role == Role::kSystem && !message.tools.empty()) {
+      add_note("tool-declare", with_json_block(kMoreToolsNote, message.tools));
+      return;
+    }
+    if (message.name.empty()) {
+      open("message", {{"role", name_of(message.role)}});
+    } else {
+      open("message", {{"role", name_of(message.role)}, {"name", message.name}});
+    }
+    if (message.role == Role::kAssistant) {
+      add_channels(message);
+    } else {
+      add_content(message);
+    }
+    close_message();
+  }
+
+  void add_channels(const ChatMessage& message) {
+    if (request_.thinking) {
+      open("think");
+      add_body(message.reasoning);
+      close("think");
+    }
+    open("response");
+    add_content(message);
+    close("response");
+
+    calls_ = message.tool_calls;
+    call_positions_.clear();
+    results_ = 0;
+    if (calls_.empty()) return;
+    open("tools");
+    for (size_t position = 0; position < calls_.size(); ++position) {
+      const ToolCall& call = calls_[position];
+      if (!call.id.empty()) call_positions_.emplace(call.id, position);
+      open("call", {{"tool", call.name}, {"index", std::to_string(position + 1)}});
+      add_arguments(call);
+      close("call");
+    }
+    close("tools");
+  }
+
+  void add_arguments(const ToolCall& call) {
+    if (call.arguments.empty()) return;
+    // Each argument takes more than ten segments, so the sink refuses the prompt before this many are rendered.
+    const size_t most_members = (context_tokens_ + Tokenizer::kCountedBeyondContext) / 10;
+    const auto members = split_json_object(call.arguments, fmt::format("a call of {}", quote(call.name)), most_members);
+    if (!members) {
+      open("json", {{"type", "object"}});
+      add_body(call.arguments);
+      close("json");
+      return;
+    }
+    for (const JsonMember& member : *members) {
+      open("argument", {{"key", member.key}, {"type", name_of(member.type)}});
+      add_body(member.text);
+      close("argument");
+    }
+  }
+
+  // Puts the results in the order of their calls, unless one of them has no call.
+  bool sort_by_call(std::vector<ToolResult>& results) const {
+    for (ToolResult& result : results) {
+      const auto found = call_positions_.find(result.message->tool_call_id);
+      if (found == call_positions_.end()) return false;
+      result.call = found->second;
+    }
+    std::stable_sort(results.begin(), results.end(), [](const auto& a, const auto& b) { return a.call < b.call; });
+    return true;
+  }
+
+  std::string_view name_of_unmatched(const ChatMessage& result) const {
+    if (!result.name.empty()) return result.name;
+    if (results_ < calls_.size()) return calls_[results_].name;
+    fail("the result with the id {} is of an unknown tool; give it the id of a call in the assistant's turn before it",
+         quote(result.tool_call_id));
+  }
+
+  // Takes consecutive tool messages.
+  void add_results(std::vector<ToolResult>& results) {
+    const bool matched = sort_by_call(results);
+    for (const ToolResult& result : results) {
+      const std::string_view name = matched ? calls_[result.call].name : name_of_unmatched(*result.message);
+      open("message", {{"role", "tool"}, {"tool", name}, {"index", std::to_string(++results_)}});
+      add_content(*result.message);
+      close_message();
+    }
+  }
+
+  const ChatRequest& request_;
+  size_t context_tokens_;
+  Sink sink_;
+  size_t segments_ = 0;
+  size_t length_ = 0;
+  std::array<size_t, 3> marks_{};
+  uint64_t prompt_bytes_ = 0;
+  size_t images_ = 0;
+
+  // The latest assistant message's calls, and how many results have followed it.
+  std::span<const ToolCall> calls_;
+  std::map<std::string_view, size_t> call_positions_;
+  size_t results_ = 0;
+};
+
+}  // namespace
+
+std::string_view name_of(Role role) {
+  constexpr std::array kNames = {"system", "user", "assistant", "tool"};
+  return kNames[static_cast<size_t>(role)];
+}
+
+std::string_view name_of(ThinkingEffort effort) {
+  constexpr std::array kNames = {"low", "high", "max"};
+  return kNames[static_cast<size_t>(effort)];
+}
+
+void set_reasoning_effort(ChatRequest& request, std::string_view effort) {
+  if (effort == "none") {
+    request.thinking = false;
+    return;
+  }
+  for (const ThinkingEffort known : {ThinkingEffort::kLow, ThinkingEffort::kHigh, ThinkingEffort::kMax}) {
+    if (effort != name_of(known)) continue;
+    request.thinking = true;
+    request.thinking_effort = known;
+    return;
+  }
+  fail("the model has no reasoning effort {}; use none, low, high or max", quote(effort));
+}
+
+std::vector<Segment> render_chat(const ChatRequest& request) {
+  std::vector<Segment> segments;
+  Renderer(request, kAnyContext, [&](std::string_view text, bool allow_special) {
+    segments.push_back({std::string(text), allow_special});
+    return segments.size();
+  }).render();
+  return segments;
+}
+
+ChatPrompt encode_marked_chat(const Tokenizer& tokenizer, const ChatRequest& request, size_t context_tokens) {
+  // A missing marker would otherwise be encoded as text.
+  ChatMarkers::of(tokenizer);
+  ChatPrompt prompt;
+  Renderer renderer(request, context_tokens, [&](std::string_view text, bool allow_special) {
+    tokenizer.append_ids(text, allow_special, context_tokens, prompt.ids);
+    return prompt.ids.size();
+  });
+  renderer.render();
+  std::set<size_t> marks(renderer.marks().begin(), renderer.marks().end());
+  marks.erase(0);
+  prompt.marks.assign(marks.begin(), marks.end());
+  return prompt;
+}
+
+std::vector<TokenId> encode_chat(const Tokenizer& tokenizer, const ChatRequest& request) {
+  return encode_marked_chat(tokenizer, request).ids;
+}
+
+ChatMarkers ChatMarkers::of(const Tokenizer& tokenizer) {
+  const auto id_of = [&](std::string_view spelling) {
+    if (const auto id = tokenizer.special_id(spelling)) return *id;
+    fail("tokenizer_config.json lacks the token {}, which a chat needs; use Kimi K3's own file", spelling);
+  };
+  return {id_of(kOpen), id_of(kClose), id_of(kSeparator), id_of(kEndOfMessage), id_of("[EOS]")};
+}
+
+std::vector<TokenId> stop_tokens_of(const Tokenizer& tokenizer, bool is_chat) {
+  std::vector<TokenId> tokens;
+  if (const auto end_of_sequence = tokenizer.special_id("[EOS]")) tokens.push_back(*end_of_sequence);
+  if (is_chat) tokens.push_back(ChatMarkers::of(tokenizer).end_of_message);
+  return tokens;
+}
+
+}  // namespace millrace

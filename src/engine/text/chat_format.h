@@ -1,0 +1,116 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/token.h"
+#include "base/units.h"
+#include "engine/text/tokenizer.h"
+
+namespace millrace {
+
+enum class Role { kSystem, kUser, kAssistant, kTool };
+enum class ThinkingEffort { kLow, kHigh, kMax };
+enum class ToolChoice { kAuto, kRequired, kNone };
+enum class ResponseFormat { kText, kJsonObject, kJsonSchema };
+
+std::string_view name_of(Role role);
+std::string_view name_of(ThinkingEffort effort);
+
+struct ContentPart {
+  std::string text;
+  // Stands for the next of ChatRequest::image_prompts.
+  bool is_image = false;
+};
+
+struct ToolCall {
+  // Pairs the call with its result, and never reaches the prompt.
+  std::string id;
+  std::string name;
+  // The text of a JSON object. Anything else is shown to the model as it is.
+  std::string arguments;
+};
+
+struct ChatMessage {
+  Role role = Role::kUser;
+  std::string content;
+  // These follow `content`. Each is tokenized by itself, so joining two can change the ids.
+  std::vector<ContentPart> parts;
+  // The speaker's name; in a tool's result, that tool's. May be empty.
+  std::string name;
+
+  // For the assistant.
+  std::string reasoning;
+  std::vector<ToolCall> tool_calls;
+  // For a tool's result.
+  std::string tool_call_id;
+  // For the system: declares further tools at this point, in place of any content. As ChatRequest::tools.
+  std::string tools;
+};
+
+struct ChatRequest {
+  std::vector<ChatMessage> messages;
+  // The array of declarations as sorted_compact_json() spells it, or empty.
+  std::string tools;
+  ToolChoice tool_choice = ToolChoice::kAuto;
+  ResponseFormat response_format = ResponseFormat::kText;
+  // For kJsonSchema, as sorted_compact_json() spells it.
+  std::string response_schema = "null";
+  bool thinking = true;
+  // Without one, the prompt has no note on effort.
+  std::optional<ThinkingEffort> thinking_effort = ThinkingEffort::kMax;
+  bool add_generation_prompt = true;
+  // Trusted text, one for each image part and each <|kimi_image_placeholder|>. Without them that literal is text.
+  std::optional<std::vector<std::string>> image_prompts;
+};
+
+// Takes "low", "high" or "max", or "none" to turn thinking off. Anything else is an Error.
+void set_reasoning_effort(ChatRequest& request, std::string_view effort);
+
+// A stretch of the prompt that is tokenized by itself.
+struct Segment {
+  std::string text;
+  // Only for the format's own markers and for image prompts, so that no message can forge structure.
+  bool allow_special = false;
+
+  bool operator==(const Segment&) const = default;
+};
+
+// No prompt that fits the model's context passes these: a segment takes a token or more, and a token at most 256 bytes.
+inline constexpr size_t kMaxSegments = 2'000'000;
+inline constexpr uint64_t kMaxPromptBytes = 256 * kMiB;
+
+std::vector<Segment> render_chat(const ChatRequest& request);
+std::vector<TokenId> encode_chat(const Tokenizer& tokenizer, const ChatRequest& request);
+
+struct ChatPrompt {
+  std::vector<TokenId> ids;
+  // Ascending lengths that a later prompt is likely to share: the tools and the system's messages, all messages but the
+  // last, and all of them.
+  std::vector<size_t> marks;
+};
+
+// `context_tokens` is as in Tokenizer::encode().
+ChatPrompt encode_marked_chat(const Tokenizer& tokenizer, const ChatRequest& request,
+                              size_t context_tokens = kAnyContext);
+
+// The special tokens that give a chat its structure.
+struct ChatMarkers {
+  // A tokenizer that lacks one is an Error.
+  static ChatMarkers of(const Tokenizer& tokenizer);
+
+  TokenId open;
+  TokenId close;
+  TokenId separator;
+  TokenId end_of_message;
+  TokenId end_of_sequence;
+
+  bool ends_turn(TokenId id) const { return id == end_of_message || id == end_of_sequence; }
+};
+
+// What ends a reply, besides the checkpoint's own stop tokens.
+std::vector<TokenId> stop_tokens_of(const Tokenizer& tokenizer, bool is_chat);
+
+}  // namespace millrace

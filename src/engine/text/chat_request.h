@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "base/units.h"
+#include "engine/text/chat_format.h"
+#include "engine/text/json_field.h"
+
+namespace millrace {
+
+inline constexpr uint64_t kMaxChatRequestBytes = 64 * kMiB;
+
+// Reads the fields of an OpenAI chat request that shape the prompt, and ignores the others. An Error names the field.
+ChatRequest parse_chat_request(std::string_view body);
+
+// Clients also send the role "developer", and efforts that the model does not have.
+enum class Spellings : uint8_t { kOfMoonshot, kOfAnyClient };
+
+// For a caller that reads other fields of the same body.
+ChatRequest chat_request_from(const Json& body, Spellings spellings = Spellings::kOfMoonshot);
+
+// Its parts, which other APIs share.
+std::string_view nearest_effort(std::string_view effort);
+Role read_role(const Field& field, Spellings spellings);
+ContentPart read_part(const Field& part);
+void read_content(const Field& content, ChatMessage& message);
+std::string read_arguments(const Field& arguments);
+ToolChoice read_tool_choice(const Field& choice);
+void read_response_format(const Field& format, ChatRequest& request);
+
+}  // namespace millrace

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "install/doctor/doctor.h"
+#include "storage/checkpoint/origin.h"
+
+// Comparing plain files with the sizes and digests that set-up recorded.
+namespace millrace {
+
+struct FileFault {
+  std::string name;
+  std::string cause;
+};
+
+// Of the recorded files for which `is_audited`. Weights are read only if the request is deep.
+std::vector<FileFault> audit_files(const DoctorRequest& request, const std::filesystem::path& folder,
+                                   const Origin& origin, const std::function<bool(const OriginFile&)>& is_audited);
+
+// Has the next set-up verify these files, and replace them if need be.
+void distrust_files(const std::filesystem::path& folder, Origin origin, std::span<const FileFault> faults,
+                    DiskAccess& disk);
+
+// Gives the plain shards the Hub's headers, and returns the names of those that had another. A damaged header hides
+// where a shard's extents lie, so it must be mended before they can be.
+std::vector<std::string> mend_headers(const DoctorRequest& request, const Origin& origin, DiskAccess& disk,
+                                      const Cancellation& cancellation);
+
+}  // namespace millrace

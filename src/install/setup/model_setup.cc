@@ -1,0 +1,276 @@
+#include "install/setup/model_setup.h"
+
+#include <algorithm>
+
+#include "base/checksum.h"
+#include "base/error.h"
+#include "install/placement/drive_choice.h"
+#include "install/setup/deltafin_target.h"
+#include "storage/formats/drive_folder.h"
+#include "storage/formats/locks.h"
+#include "storage/inventory/difference.h"
+#include "storage/inventory/recovery.h"
+
+namespace millrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+// By its checksums, or where they are not known, by having no zeros that a power cut may have left.
+bool seems_sound(const File& shard, const ShardRange& part, const Manifest& manifest) {
+  const HostMemory buffer = make_extent_buffer();
+  const uint64_t end = part.offset + part.size_bytes;
+  for (uint64_t offset = part.offset; offset < end;) {
+    const size_t extent = manifest.grid.extents_of({part.shard, offset, 1}).first;
+    const ShardRange range = manifest.grid.range_of(extent);
+    const uint64_t size_bytes = std::min(range.size_bytes, end - range.offset);
+    const std::span<const std::byte> bytes = read_extent(shard, range.offset, size_bytes, buffer);
+    const uint64_t known = size_bytes == range.size_bytes ? manifest.checksums.extents[extent] : kUnknownChecksum;
+    if (known != kUnknownChecksum ? checksum_of(bytes) != known : has_hole(bytes)) return false;
+    offset = range.offset + size_bytes;
+  }
+  return true;
+}
+
+}  // namespace
+
+ModelSetup::ModelSetup(PlaceRequest placing, const RepositoryChoice& choice, const SetupContext& context)
+    : FolderSetup(placing.model_root, choice, context),
+      placing_(std::move(placing)),
+      layout_(read_remote_layout(folder_, origin_, repository_, context_)),
+      grid_(layout_.catalogue),
+      kept_(folder_, layout_.catalogue, origin_, std::nullopt, context.disk) {
+  for (OriginFile& file : origin_.files) {
+    // What was there is missing, or no JSON.
+    if (file.name == "config.json" && layout_.fetched.contains(file.name)) file.state = OriginFile::State::kStarted;
+  }
+  placing_.notice = context.notice;
+  placing_.progress = context.progress;
+  if (is_deltafin_root(folder_)) inventory_ = read_deltafin_inventory(folder_);
+  if (!placing_.drives.empty()) checked_paths(placing_);
+  if (is_absent(folder_ / kManifestName)) {
+    checksums_ = load_checksum_table(folder_, catalogue(), grid_).checksums;
+    return;
+  }
+  intake_ = std::make_unique<Intake>(placing_, layout_.config, context.disk);
+  if (placing_.drives.empty()) placing_.drives = drives_as_placed(intake_->files, placing_.replaced_drives);
+}
+
+std::optional<uint32_t> ModelSetup::shard_named(const std::string& name) const {
+  const std::vector<Shard>& shards = catalogue().shards;
+  const auto found =
+      std::find_if(shards.begin(), shards.end(), [&](const Shard& shard) { return shard.file_name == name; });
+  return found == shards.end() ? std::nullopt : std::optional<uint32_t>(found - shards.begin());
+}
+
+// A shard holds its trunk tensors before its experts, so a streamed installation is the shards' beginnings.
+uint64_t ModelSetup::wanted_end(uint32_t shard) const {
+  const Shard& listed = catalogue().shards[shard];
+  if (mode_ == SetupMode::kFull) return listed.size_bytes;
+  const auto header = layout_.fetched.find(listed.file_name);
+  uint64_t end = header == layout_.fetched.end() ? 0 : header->second.size();
+  const IndexRange extents = grid_.extents_of_shard(shard);
+  for (size_t extent = extents.first; extent < extents.end;) {
+    const ShardSegment& segment = grid_.segment_of(extent);
+    if (segment.kind == ShardSegment::Kind::kTrunk || extent == extents.first)
+      end = segment.range.offset + segment.range.size_bytes;
+    extent = segment.extents.end;
+  }
+  return end;
+}
+
+Transfer ModelSetup::make_transfer(const OriginFile& file) {
+  const std::optional<uint32_t> shard = shard_named(file.name);
+  const auto listed = inventory_.find(file.name);
+  const bool has_weights = shard && grid_.extents_of_shard(*shard).size() > 0;
+  const bool is_placed = has_weights && intake_;
+  const uint64_t end = shard ? wanted_end(*shard) : file.size_bytes;
+
+  Transfer transfer{.file = remote_file(file), .may_overwrite = file.state != OriginFile::State::kFound};
+  if (is_placed) {
+    transfer.target = std::make_unique<PlacedTarget>(*intake_, *shard, transfer.may_overwrite);
+    transfer.was_placed =
+        intake_->files.manifest.checksums.extents[grid_.extents_of_shard(*shard).first] != kUnknownChecksum;
+  } else if (listed != inventory_.end() && is_absent(folder_ / file.name)) {
+    transfer.target = std::make_unique<DeltafinTarget>(listed->second, context_.disk);
+    // Deltafin installs the release, so only that one's digests show that its files are damaged.
+    transfer.may_overwrite = origin_.repository == kReleaseRepository;
+  } else {
+    transfer = file_transfer(file, is_shard_name(file.name) ? folder_ : metadata_folder(folder_));
+  }
+  if (listed != inventory_.end()) {
+    if (listed->second.size_bytes != file.size_bytes) {
+      fail("the Deltafin inventory in {} lists another {} than the Hub; check --repo and --revision",
+           quote_path(folder_), quote(file.name));
+    }
+    transfer.remade_header = listed->second.header;
+  }
+  if (has_weights && !is_placed && file.state != OriginFile::State::kVerified && inventory_.empty() &&
+      is_absent(folder_ / file.name) && is_absent(download_path(folder_ / file.name))) {
+    const IndexRange extents = grid_.extents_of_shard(*shard);
+    transfer.recorded_checksums.assign(&checksums_.extents[extents.first],
+                                       &checksums_.extents[extents.first] + extents.size());
+  }
+  transfer.grid = has_weights ? &grid_ : nullptr;
+  transfer.shard = shard.value_or(0);
+  // What is there whole is verified whole, in either mode.
+  transfer.end = file.size_bytes;
+  if (end < file.size_bytes && transfer.sizes().write_bytes > 0) transfer.end = end;
+  add_spares(transfer, is_placed);
+  return transfer;
+}
+
+void ModelSetup::add_spares(Transfer& transfer, bool is_placed) {
+  if (const auto fetched = layout_.fetched.find(transfer.file.path); fetched != layout_.fetched.end()) {
+    transfer.spares.push_back(spare_in_memory(fetched->second));
+  }
+  if (transfer.grid == nullptr) return;
+  if (is_placed && intake_->files.sources[transfer.shard].file) {
+    const ShardFolder& shards = intake_->files.shards;
+    const auto file = std::make_shared<const File>(shards.open(transfer.file.path));
+    const auto loose = shards.loose(transfer.file.path);
+    transfer.spares.push_back(spare_in_file(file, 0, loose ? loose->head().size() : transfer.file.size_bytes));
+    for (size_t index = 0; loose && index < loose->pieces().size(); ++index) {
+      Spare spare = spare_in_file(file, loose->pieces()[index].offset, loose->pieces()[index].end());
+      // A shard's beginning has no digest, so its bytes are taken only if nothing speaks against them.
+      if (!transfer.is_whole() && inventory_.empty()) {
+        spare.replay = [this, file, shard = transfer.shard, replay = spare.replay](uint64_t offset, uint64_t end,
+                                                                                   const ByteSink& sink) {
+          return seems_sound(*file, {shard, offset, end - offset}, intake_->files.manifest) &&
+                 replay(offset, end, sink);
+        };
+      }
+      transfer.spares.push_back(std::move(spare));
+    }
+  }
+  for (const ExpertId id : kept_.list()) {
+    const ShardRange range = catalogue().experts[id.layer][id.expert];
+    if (range.shard != transfer.shard) continue;
+    const auto replay = [this, id, range](uint64_t offset, uint64_t end, const ByteSink& sink) {
+      std::vector<std::byte> bytes(range.size_bytes);
+      if (!kept_.read(id, bytes)) return false;
+      sink(std::span(bytes).subspan(offset - range.offset, end - offset));
+      return true;
+    };
+    transfer.spares.push_back({range.offset, range.offset + range.size_bytes, replay, true});
+  }
+}
+
+bool ModelSetup::must_be_scanned(const Transfer& transfer) const {
+  if (FolderSetup::must_be_scanned(transfer)) return true;
+  if (transfer.grid == nullptr) return false;
+  if (intake_) return transfer.target->is_unfinished();
+  const size_t last = grid_.extents_of({transfer.shard, transfer.end - 1, 1}).first;
+  return !checksums_.knows({grid_.extents_of_shard(transfer.shard).first, last + 1});
+}
+
+void ModelSetup::record(const Transfer& transfer, const Scan& scan) {
+  if (transfer.grid != nullptr && !intake_) {
+    checksums_.headers[transfer.shard] = scan.header_checksum();
+    std::copy(scan.extent_checksums().begin(), scan.extent_checksums().end(),
+              checksums_.extents.data() + grid_.extents_of_shard(transfer.shard).first);
+    context_.disk.replace(folder_ / kChecksumTableName, encode_checksum_table(catalogue(), grid_, checksums_));
+  }
+  FolderSetup::record(transfer, scan);
+  if (transfer.grid != nullptr) drop_spares(transfer.shard, transfer.end);
+}
+
+// A running model may still read them. The next set-up then drops them.
+void ModelSetup::drop_spares(uint32_t shard, uint64_t end) {
+  if (has_readers(folder_)) return;
+  for (const ExpertId id : kept_.list()) {
+    const ShardRange& range = catalogue().experts[id.layer][id.expert];
+    if (range.shard == shard && range.offset < end) kept_.remove(id);
+  }
+  const fs::path beginning = download_path(folder_ / catalogue().shards[shard].file_name);
+  std::error_code error;
+  if (intake_ && fs::file_size(beginning, error) <= end && !error) context_.disk.remove(beginning);
+}
+
+// A placement starts from the config and the shards' headers.
+void ModelSetup::begin_placement() {
+  std::vector<Transfer> transfers;
+  for (Transfer& transfer : open_transfers()) {
+    if (is_shard_name(transfer.file.path)) {
+      const auto header = layout_.fetched.find(transfer.file.path);
+      if (header == layout_.fetched.end()) continue;
+      transfer.end = header->second.size();
+      transfer.grid = nullptr;
+    }
+    transfers.push_back(std::move(transfer));
+  }
+  run(std::move(transfers));
+  intake_ = std::make_unique<Intake>(placing_, layout_.config, context_.disk);
+}
+
+// Fetching what a drive's file has lost drops its pages from the manifest. If the Hub turns out to have other weights,
+// that list is all that a backup of the file could be read by.
+void ModelSetup::keep_manifest_while_in_doubt() {
+  const auto is_found = [](const OriginFile& file) {
+    return is_shard_name(file.name) && file.state == OriginFile::State::kFound;
+  };
+  const auto is_only_copy = [&](const auto& lost) { return !intake_->files.has_copy(lost.first); };
+  if (std::ranges::none_of(intake_->files.cut_off, is_only_copy) || std::ranges::none_of(origin_.files, is_found) ||
+      !is_absent(folder_ / kKeptManifestName))
+    return;
+  const PlacementFiles& files = intake_->files;
+  for (size_t drive = 0; drive < files.drives.size(); ++drive) {
+    const Inventory::Drive& found = files.drives[drive];
+    if (found.lost_bytes > 0 && !found.is_shared())
+      short_files_[files.folder_of(drive) / kDataName] = found.data ? found.data->size_bytes() : 0;
+  }
+  copy_small_file(folder_ / kManifestName, folder_ / kKeptManifestName, context_.disk);
+}
+
+void ModelSetup::put_kept_manifest_back() {
+  if (!intake_ || is_absent(folder_ / kKeptManifestName)) return;
+  Manifest kept = read_manifest(folder_ / kKeptManifestName);
+  kept.generation = intake_->files.manifest.generation + 1;
+  intake_.reset();
+  remove_reservations(folder_, context_.disk);
+  context_.disk.replace(folder_ / kManifestName, encode_manifest(kept));
+  for (const auto& [path, size_bytes] : short_files_) {
+    if (!is_absent(path) && fs::file_size(path) > size_bytes)
+      context_.disk.resize(context_.disk.open_for_writing(path), size_bytes);
+  }
+  context_.disk.remove(folder_ / kKeptManifestName);
+  PlacementFiles(folder_, {.compares_shards = false, .config = &layout_.config}, context_.disk, {}).refresh_records();
+}
+
+void ModelSetup::download() {
+  std::vector<uint64_t> ends(catalogue().shards.size());
+  for (uint32_t shard = 0; shard < ends.size(); ++shard) ends[shard] = wanted_end(shard);
+  {
+    const File lock = lock_for_writing(folder_);
+    if (!drives().empty()) {
+      // Another command may have changed the placement before the lock was taken.
+      if (intake_)
+        intake_ = std::make_unique<Intake>(placing_, layout_.config, context_.disk);
+      else
+        begin_placement();
+      keep_manifest_while_in_doubt();
+      if (!open_transfers().empty()) intake_->prepare(placing_, ends);
+    }
+    try {
+      FolderSetup::download();
+    } catch (const OtherWeights&) {
+      put_kept_manifest_back();
+      throw;
+    }
+    for (uint32_t shard = 0; shard < ends.size(); ++shard) {
+      if (grid_.extents_of_shard(shard).size() > 0) drop_spares(shard, ends[shard]);
+    }
+    if (mode_ == SetupMode::kFull) kept_.remove_folder_if_empty();
+    // Only experts of a streamed installation are still lost now, and runs fetch those.
+    if (intake_ && intake_->files.has_lost_extents()) {
+      if (intake_->spaces.empty()) intake_->prepare(placing_, ends);
+      intake_->files.forget_what_is_lost(origin_);
+      intake_->files.commit();
+    }
+    intake_.reset();
+    if (!is_absent(folder_ / kKeptManifestName)) context_.disk.remove(folder_ / kKeptManifestName);
+  }
+  if (!drives().empty()) place_model(placing_, context_.disk);
+}
+
+}  // namespace millrace

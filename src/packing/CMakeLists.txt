@@ -1,3 +1,0 @@
-millrace_layer(packing
-  SOURCES matrix_converter.cc pack_trunk.cc pack_writer.cc part_targets.cc
-  USES backend storage)

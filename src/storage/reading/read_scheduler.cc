@@ -1,0 +1,117 @@
+#include "storage/reading/read_scheduler.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/system.h"
+#include "storage/reading/read_dispatcher.h"
+
+namespace millrace {
+namespace {
+
+// How often a waiting pass looks for stragglers and for a cancellation.
+constexpr std::chrono::milliseconds kWatchInterval(5);
+
+// A desktop's core checks about as fast as the fastest drive reads, and a busy server's a third as fast.
+size_t checker_count(size_t drives) { return std::clamp<size_t>(usable_cores() * 3 / 4, 1, 3 * drives); }
+
+}  // namespace
+
+ReadScheduler::ReadScheduler(const WeightMap& map, std::vector<std::unique_ptr<Drive>> drives,
+                             const Cancellation& cancellation, const SchedulerOptions& options)
+    : map_(map),
+      cancellation_(cancellation),
+      options_(options),
+      checkers_(checker_count(drives.size()), WorkQueue::Kind::kBriefJobs),
+      drives_(std::move(drives)),
+      dispatcher_(std::make_shared<ReadDispatcher>(map.drives(), drives_, checkers_, options)) {}
+
+ReadScheduler::~ReadScheduler() {
+  const std::lock_guard lock(dispatcher_->mutex);
+  dispatcher_->close();
+}
+
+std::shared_ptr<Fetch> ReadScheduler::start(const ShardRange& range, std::string name, const BufferPool& buffers,
+                                            Priority priority) {
+  auto fetch =
+      std::make_shared<Fetch>(range, std::move(name), map_.extents_of(range), buffers, priority, map_.loan_of(range));
+  const std::lock_guard lock(dispatcher_->mutex);
+  dispatcher_->add(fetch);
+  return fetch;
+}
+
+void ReadScheduler::promote(std::span<const std::shared_ptr<Fetch>> fetches) {
+  const std::lock_guard lock(dispatcher_->mutex);
+  for (const auto& fetch : fetches) fetch->priority = Priority::kDemand;
+  dispatcher_->plan_anew();
+}
+
+ReadScheduler::Status ReadScheduler::status_of(const Fetch& fetch) const {
+  const std::lock_guard lock(dispatcher_->mutex);
+  return {fetch.ended(), fetch.bytes_begun, fetch.last_drive, fetch.last_seconds, fetch.bytes_landed};
+}
+
+void ReadScheduler::wait_for_any(std::span<const std::shared_ptr<Fetch>> fetches,
+                                 const std::function<bool()>& meanwhile) {
+  const auto any_ended = [&] {
+    return std::any_of(fetches.begin(), fetches.end(), [](const auto& fetch) { return fetch->ended(); });
+  };
+  std::unique_lock lock(dispatcher_->mutex);
+  dispatcher_->watch_overdue_reads();
+  if (!any_ended()) {
+    const double start_seconds = now_seconds();
+    if (meanwhile) {
+      lock.unlock();
+      while (std::none_of(fetches.begin(), fetches.end(), std::mem_fn(&Fetch::has_landed)) && meanwhile()) {
+      }
+      lock.lock();
+    }
+    while (!dispatcher_->fetch_ended.wait_for(lock, kWatchInterval, any_ended) && !cancellation_.requested()) {
+      dispatcher_->watch_overdue_reads();
+      // A wait for the Hub can take minutes, so its reason is told at once.
+      lock.unlock();
+      tell(map_.take_notices());
+      lock.lock();
+    }
+    const double end_seconds = now_seconds();
+    wait_seconds_ += end_seconds - start_seconds;
+    if (options_.timeline) options_.timeline->add_span("read wait", "waiting", start_seconds, end_seconds);
+  }
+  const std::vector<std::string> notices = dispatcher_->take_notices();
+  const bool ended = any_ended();
+  lock.unlock();
+  tell(notices);
+  tell(map_.take_notices());
+  if (!ended) throw Cancelled();
+}
+
+void ReadScheduler::tell(const std::vector<std::string>& notices) const {
+  if (options_.notice) std::for_each(notices.begin(), notices.end(), options_.notice);
+}
+
+Landed ReadScheduler::finish(const std::shared_ptr<Fetch>& fetch) {
+  wait_for_any({&fetch, 1});
+  const std::lock_guard lock(dispatcher_->mutex);
+  if (!fetch->failure.empty()) map_.fail_read(fetch->range, fetch->failure);
+  return fetch->assemble();
+}
+
+double ReadScheduler::bytes_per_second() const {
+  const std::lock_guard lock(dispatcher_->mutex);
+  return dispatcher_->bytes_per_second();
+}
+
+std::vector<DriveCounters> ReadScheduler::drive_counters() const {
+  const std::lock_guard lock(dispatcher_->mutex);
+  return dispatcher_->counters();
+}
+
+std::vector<std::unique_ptr<Drive>> make_drives(const WeightMap& map) {
+  std::vector<std::unique_ptr<Drive>> drives;
+  for (const DriveInfo& info : map.drives()) {
+    drives.push_back(info.kind == DriveKind::kPlain ? make_drive(info.bypasses_cache) : make_pread_drive());
+  }
+  return drives;
+}
+
+}  // namespace millrace

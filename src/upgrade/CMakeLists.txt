@@ -1,1 +1,0 @@
-millrace_layer(upgrade SOURCES checkout.cc process.cc upgrade.cc USES base)
