@@ -69,7 +69,7 @@ struct RouterWeights {
 
 struct Route {
   uint32_t expert = 0;
-  float share = 0;
+  float weight = 0;
   float score = 0;  // With the bias: what the choice went by.
 };
 

@@ -14,42 +14,43 @@ constexpr size_t kLeastMarkRows = 4;
 // Shows each continuation its own rows.
 class Continuation::SharedPass final : public PassObserver {
  public:
-  SharedPass(std::span<const Turn> turns, const std::function<void()>& after_layer)
-      : turns_(turns), after_layer_(after_layer) {}
+  SharedPass(std::span<const PassMember> members, const std::function<void()>& after_layer)
+      : members_(members), after_layer_(after_layer) {}
 
   void on_layer(const LayerReport& report) override {
     const size_t routes_per_row = report.routes.size() / report.running_sum.count;
     size_t first_row = 0;
-    for (const Turn& turn : turns_) {
-      const PassInfo& pass = turn.continuation->pass_;
+    for (const PassMember& member : members_) {
+      const PassInfo& pass = member.continuation->pass_;
       LayerReport own = report;
       own.running_sum = report.running_sum.rows(first_row, pass.rows);
       own.routes = report.routes.subspan(first_row * routes_per_row, pass.rows * routes_per_row);
-      turn.continuation->observer_.on_layer(pass, own);
+      member.continuation->observer_.on_layer(pass, own);
       first_row += pass.rows;
     }
     if (after_layer_) after_layer_();
   }
 
-  void on_logits(size_t share, size_t position, std::span<const float> logits) override {
-    turns_[share].continuation->take_logits(position, logits);
+  void on_logits(size_t part, size_t position, std::span<const float> logits) override {
+    members_[part].continuation->take_logits(position, logits);
   }
 
  private:
-  std::span<const Turn> turns_;
+  std::span<const PassMember> members_;
   const std::function<void()>& after_layer_;
 };
 
-PhaseStats take_turns(Engine& engine, std::span<const Turn> turns, size_t all_positions,
-                      const std::function<void()>& after_layer) {
+PhaseStats run_shared_pass(Engine& engine, std::span<const PassMember> members, size_t all_positions,
+                           const std::function<void()>& after_layer) {
   if (SavedPrefixes* saved = engine.saved_prefixes()) saved->release_captures();
-  std::vector<PassShare> shares;
-  shares.reserve(turns.size());
-  for (const Turn& turn : turns) shares.push_back(turn.continuation->begin_pass(turn.most_rows, turns.size() == 1));
-  Continuation::SharedPass observer(turns, after_layer);
-  PhaseStats stats = engine.timed_pass(shares, observer, all_positions);
-  if (turns.size() == 1) return turns.front().continuation->end_pass(stats, true);
-  for (const Turn& turn : turns) turn.continuation->end_pass(stats, false);
+  std::vector<SequenceRows> parts;
+  parts.reserve(members.size());
+  for (const PassMember& member : members)
+    parts.push_back(member.continuation->begin_pass(member.most_rows, members.size() == 1));
+  Continuation::SharedPass observer(members, after_layer);
+  PhaseStats stats = engine.timed_pass(parts, observer, all_positions);
+  if (members.size() == 1) return members.front().continuation->end_pass(stats, true);
+  for (const PassMember& member : members) member.continuation->end_pass(stats, false);
   return stats;
 }
 
@@ -121,7 +122,7 @@ std::vector<TokenId> Continuation::choose_drafts(size_t most_tokens) {
       query, request_.draft_width, [this](TokenId token) { return is_stop(token); }, guesses_);
 }
 
-PassShare Continuation::begin_catching_up(size_t most_rows) {
+SequenceRows Continuation::begin_catching_up(size_t most_rows) {
   pass_.rows = std::min(most_rows, rows_to_catch_up());
   const size_t end = length() + pass_.rows;
   SavedPrefixes* saved = engine_.saved_prefixes();
@@ -137,7 +138,7 @@ PassShare Continuation::begin_catching_up(size_t most_rows) {
           request_.logits_for_prompt && result_.ids.empty() ? pass_.rows : last_rows, 0, captures_};
 }
 
-PassShare Continuation::begin_pass(size_t most_rows, bool is_alone) {
+SequenceRows Continuation::begin_pass(size_t most_rows, bool is_alone) {
   pass_ = {length(), 0, request_.prompt.size()};
   is_row_real_ = true;
   is_catching_up_ = rows_to_catch_up() > 0;

@@ -12,15 +12,15 @@ struct Context {
 
 class Continuation;
 
-struct Turn {
+struct PassMember {
   Continuation* continuation = nullptr;
   size_t most_rows = 1;
 };
 
 // One pass for all of these. Only a continuation that has the pass to itself checks drafts, since beside others a
 // draft's row buys less than theirs. `all_positions` is as in Engine::timed_pass().
-PhaseStats take_turns(Engine& engine, std::span<const Turn> turns, size_t all_positions = 0,
-                      const std::function<void()>& after_layer = {});
+PhaseStats run_shared_pass(Engine& engine, std::span<const PassMember> members, size_t all_positions = 0,
+                           const std::function<void()>& after_layer = {});
 
 // One generation, as steps that can share their passes with others. Everything that it is given must outlive it.
 //
@@ -49,8 +49,8 @@ class Continuation {
   Generation abandon();
 
  private:
-  friend PhaseStats take_turns(Engine& engine, std::span<const Turn> turns, size_t all_positions,
-                               const std::function<void()>& after_layer);
+  friend PhaseStats run_shared_pass(Engine& engine, std::span<const PassMember> members, size_t all_positions,
+                                    const std::function<void()>& after_layer);
   class SharedPass;
 
   size_t length() const { return context_.tokens.size(); }
@@ -58,8 +58,8 @@ class Continuation {
   bool has_room_after(size_t generated_tokens) const;
   std::vector<TokenId> choose_drafts(size_t most_tokens);
   void reuse_saved_prefix();
-  PassShare begin_catching_up(size_t most_rows);
-  PassShare begin_pass(size_t most_rows, bool is_alone);
+  SequenceRows begin_catching_up(size_t most_rows);
+  SequenceRows begin_pass(size_t most_rows, bool is_alone);
   void take_logits(size_t position, std::span<const float> logits);
   TokenId draw(std::span<const float> logits, size_t position) const;
   PhaseStats end_pass(PhaseStats stats, bool is_alone);

@@ -16,20 +16,20 @@ namespace {
 
 class DraftingObserver final : public PassObserver {
  public:
-  DraftingObserver(Speculator& speculator, std::span<const PassShare> shares, PassObserver& next)
-      : speculator_(speculator), shares_(shares), next_(next) {}
+  DraftingObserver(Speculator& speculator, std::span<const SequenceRows> parts, PassObserver& next)
+      : speculator_(speculator), parts_(parts), next_(next) {}
 
   void on_layer(const LayerReport& report) override {
-    speculator_.follow(shares_, report);
+    speculator_.follow(parts_, report);
     next_.on_layer(report);
   }
-  void on_logits(size_t share, size_t position, std::span<const float> logits) override {
-    next_.on_logits(share, position, logits);
+  void on_logits(size_t part, size_t position, std::span<const float> logits) override {
+    next_.on_logits(part, position, logits);
   }
 
  private:
   Speculator& speculator_;
-  std::span<const PassShare> shares_;
+  std::span<const SequenceRows> parts_;
   PassObserver& next_;
 };
 
@@ -66,7 +66,7 @@ Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
       backend_(make_backend(options, threads(), cancellation)),
       stored_(stored
                   ? std::move(*stored)
-                  : open_stored_model(options.model_root, {options.mirrors, options.notice, options.spine,
+                  : open_stored_model(options.model_root, {options.mirrors, options.notice, options.trunk_matrices,
                                                            OpenFor::kRun, &cancellation, progress, options.downloads})),
       plan_(plan_for(options, stored_, *backend_)),
       draft_plan_(add_drafts_to(plan_, stored_, options.model_root, options.drafts, options.notice)),
@@ -160,18 +160,18 @@ void Engine::save_usage() {
   }
 }
 
-PhaseStats Engine::timed_pass(std::span<const PassShare> shares, PassObserver& observer, size_t all_positions) {
+PhaseStats Engine::timed_pass(std::span<const SequenceRows> parts, PassObserver& observer, size_t all_positions) {
   size_t rows = 0;
   size_t positions = 0;
-  for (const PassShare& share : shares) {
-    rows += share.tokens.size();
-    positions += round_up(share.sequence->length() + share.tokens.size(), kPagePositions);
+  for (const SequenceRows& part : parts) {
+    rows += part.tokens.size();
+    positions += round_up(part.sequence->length() + part.tokens.size(), kPagePositions);
   }
   const ReadCounters before = read_counters();
   const Stopwatch time;
-  make_room(plan_.beside(std::max(positions, all_positions), rows), rows);
-  DraftingObserver followed(speculator_, shares, observer);
-  model_.forward(shares, followed);
+  make_room(plan_.division_for(std::max(positions, all_positions), rows), rows);
+  DraftingObserver followed(speculator_, parts, observer);
+  model_.forward(parts, followed);
   return {1, rows, time.seconds(), read_counters() - before};
 }
 

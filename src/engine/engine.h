@@ -34,7 +34,7 @@ struct EngineOptions {
   std::optional<uint64_t> gpu_memory_bytes;  // Only for a backend with a Link.
   std::vector<std::filesystem::path> mirrors;
   DownloadOptions downloads;
-  MatrixForm spine = MatrixForm::kPacked;  // Packed where there are packs. Only int8 changes the output.
+  MatrixForm trunk_matrices = MatrixForm::kPacked;  // Packed where there are packs. Only int8 changes the output.
   StreamingOptions streaming;
   DraftOptions drafts;
   size_t sequences = 1;  // The most that exist at once. 0 is as many as cost little.
@@ -98,9 +98,9 @@ class Engine {
 
   // Model::forward(), with room made for it and the drafters following it, and measured. `all_positions` counts the
   // sequences that are not in the pass as well.
-  PhaseStats timed_pass(std::span<const PassShare> shares, PassObserver& observer, size_t all_positions = 0);
+  PhaseStats timed_pass(std::span<const SequenceRows> parts, PassObserver& observer, size_t all_positions = 0);
   // Before sequences grow to this many positions without a pass.
-  void make_room_for(size_t all_positions) { make_room(plan_.beside(all_positions, 1), 1); }
+  void make_room_for(size_t all_positions) { make_room(plan_.division_for(all_positions, 1), 1); }
 
   // The most rows of a pass while the context holds `positions`. Throws an Error if memory allows none.
   size_t rows_per_pass(size_t positions) const;

@@ -189,7 +189,7 @@ size_t MemoryPlan::rows_per_pass(size_t positions) const {
                           std::min<size_t>(rows_in(room_bytes), kRowsWorthTheTrunk));
 }
 
-MemoryDivision MemoryPlan::beside(size_t positions, size_t rows) const {
+MemoryDivision MemoryPlan::division_for(size_t positions, size_t rows) const {
   MemoryDivision division;
   const uint64_t taken_bytes = std::max(flexible_bytes, context_bytes(positions, rows));
   if (taken_bytes + terms.wide_bytes > terms.backend_room_bytes) division.trunk = layout_beside(*this, taken_bytes);
@@ -266,7 +266,7 @@ MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, co
   // A trunk that only just fits is kept whole for as long as it does.
   if (terms.backend_room_bytes >= terms.wide_bytes + plan.context_bytes(1, 1))
     plan.flexible_bytes = std::min(plan.flexible_bytes, terms.backend_room_bytes - terms.wide_bytes);
-  static_cast<MemoryDivision&>(plan) = plan.beside(1, 1);
+  static_cast<MemoryDivision&>(plan) = plan.division_for(1, 1);
   return plan;
 }
 

@@ -62,7 +62,7 @@ struct MemoryPlan : MemoryDivision {
   uint64_t bytes_per_position = 0;
   uint64_t bytes_per_row = 0;
 
-  // What beside() works from.
+  // The sizes that do not depend on the context, from which division_for() computes those that do.
   struct Terms {
     std::vector<StoredMatrix> wide;
     uint64_t wide_bytes = 0;
@@ -83,9 +83,11 @@ struct MemoryPlan : MemoryDivision {
   // The most rows of a pass while the context holds `positions`. Throws an Error if that is none.
   size_t rows_per_pass(size_t positions) const;
   // The division during such a pass.
-  MemoryDivision beside(size_t positions, size_t rows) const;
-  size_t cache_slots_beside(size_t positions, size_t rows) const { return beside(positions, rows).cache_slots; }
-  size_t gpu_cache_slots_beside(size_t positions, size_t rows) const { return beside(positions, rows).gpu_cache_slots; }
+  MemoryDivision division_for(size_t positions, size_t rows) const;
+  size_t cache_slots_for(size_t positions, size_t rows) const { return division_for(positions, rows).cache_slots; }
+  size_t gpu_cache_slots_for(size_t positions, size_t rows) const {
+    return division_for(positions, rows).gpu_cache_slots;
+  }
   // What the latent cache and the rows take.
   uint64_t context_bytes(size_t positions, size_t rows) const;
 };

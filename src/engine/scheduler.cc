@@ -178,11 +178,11 @@ std::vector<Scheduler::Running*> Scheduler::choose_members(size_t most_rows) {
 }
 
 void Scheduler::pass(const std::vector<Running*>& members) {
-  std::vector<Turn> turns;
+  std::vector<PassMember> pass_members;
   size_t prompts = 0;
   size_t prompt_rows = 0;
   for (Running* running : members) {
-    turns.push_back({&running->continuation, running->pass_rows});
+    pass_members.push_back({&running->continuation, running->pass_rows});
     if (running->continuation.rows_to_catch_up() == 0) continue;
     ++prompts;
     prompt_rows += std::min(running->pass_rows, running->continuation.rows_to_catch_up());
@@ -190,7 +190,7 @@ void Scheduler::pass(const std::vector<Running*>& members) {
   const Stopwatch time;
   size_t layers_done = 0;
   try {
-    const PhaseStats stats = take_turns(engine_, turns, positions(), [&] {
+    const PhaseStats stats = run_shared_pass(engine_, pass_members, positions(), [&] {
       if (settings_.after_layer) settings_.after_layer(prompt_rows, ++layers_done, time.seconds());
     });
     if (settings_.after_pass) settings_.after_pass(stats);

@@ -39,7 +39,9 @@ class InjectedDrafter final : public Drafter {
 
   std::string name() const override { return "injected"; }
   size_t reach(const DraftQuery& query) const override { return std::min(query.most_tokens, survival_.size()); }
-  void follow(std::span<const PassShare> shares, const LayerReport& report) override { timed_.follow(shares, report); }
+  void follow(std::span<const SequenceRows> shares, const LayerReport& report) override {
+    timed_.follow(shares, report);
+  }
 
   Proposal propose(const DraftQuery& query) override {
     timed_.propose(query);

@@ -123,8 +123,8 @@ size_t FullDepthBenchmark::count_resident_experts(const FullDepthCase& settings)
   const MemoryPlan& plan = engine_->plan();
   const size_t positions = settings.prompt_tokens + settings.warm_up_tokens + settings.decode_tokens;
   const size_t rows = std::min(settings.prompt_tokens, engine_->rows_per_pass(positions));
-  const size_t slots = engine_->backend().link() != nullptr ? plan.gpu_cache_slots_beside(positions, rows)
-                                                            : plan.cache_slots_beside(positions, rows);
+  const size_t slots = engine_->backend().link() != nullptr ? plan.gpu_cache_slots_for(positions, rows)
+                                                            : plan.cache_slots_for(positions, rows);
   const size_t layers = config.routed_layers();
   if (slots / layers < config.moe.experts_per_token) {
     fail(

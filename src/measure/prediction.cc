@@ -58,9 +58,9 @@ class Predictor {
     const size_t passes = divide_up(positions, plan_.rows_per_pass(positions));
     // The middle pass stands for all.
     const size_t rows = divide_up(positions, passes);
-    result.prompt = phase(passes, (positions - rows) / 2, rows, plan_.beside(positions, rows).trunk, 0, 0);
+    result.prompt = phase(passes, (positions - rows) / 2, rows, plan_.division_for(positions, rows).trunk, 0, 0);
 
-    const MemoryDivision division = plan_.beside(positions, 1);
+    const MemoryDivision division = plan_.division_for(positions, 1);
     result.hit_rate = replayed_hit_rate(config_, generator_, division.cache_slots + division.gpu_cache_slots);
     result.gpu_hit_rate = replayed_hit_rate(config_, generator_, division.gpu_cache_slots,
                                             gpu_eviction_cost_hits(division.gpu_cache_slots, division.cache_slots));

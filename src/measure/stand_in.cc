@@ -53,10 +53,10 @@ class FoldedMap final : public WeightMap {
   }
 
   // Experts only. Tensors of one shape share their bytes, which a cache could then hold.
-  std::optional<Loan> loan_of(const ShardRange& range) const override {
+  std::optional<InPlaceMemory> in_place_memory_of(const ShardRange& range) const override {
     const auto weight = sources_by_offset_.find(range.offset);
     if (weight == sources_by_offset_.end() || weight->second >= pool_experts_) return std::nullopt;
-    return Loan{content_, sources_[weight->second].offset};
+    return InPlaceMemory{content_, sources_[weight->second].offset};
   }
 
  private:

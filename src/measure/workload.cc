@@ -46,7 +46,7 @@ RouteInjection delayed(const RouteInjection& injection, size_t positions) {
     if (!source) return {};
     return [source, positions](size_t layer, size_t position) { return source(layer, position - positions); };
   };
-  return {delay(injection.routes), delay(injection.predictions), injection.share_positions};
+  return {delay(injection.routes), delay(injection.predictions), injection.sequence_stride};
 }
 
 }  // namespace

@@ -22,22 +22,22 @@ void recur(const LayerContext& context, const KdaBranch& weights, Rows input, Ro
 
   std::vector<KdaSequence> sequences;
   size_t first_row = 0;
-  for (const PassShare& share : context.shares) {
-    float* state = share.sequence->kda_state(context.layer);
+  for (const SequenceRows& part : context.parts) {
+    float* state = part.sequence->kda_state(context.layer);
     size_t done = 0;
-    for (StateCapture& capture : share.captures) {
-      const size_t count = capture.length - share.sequence->length() - done;
+    for (StateCapture& capture : part.captures) {
+      const size_t count = capture.length - part.sequence->length() - done;
       const KdaSequence stretch{first_row + done, count, count, state};
       backend.run_kda(weights.recurrence, operands, {&stretch, 1}, heads);
-      share.sequence->append_kda_state(context.layer, capture.kda_states);
+      part.sequence->append_kda_state(context.layer, capture.kda_states);
       done += count;
     }
-    sequences.push_back({first_row + done, share.tokens.size() - done, share.committed_rows() - done, state});
-    if (share.provisional_rows > 0) {
-      backend.copy(operands.rows(first_row + share.committed_rows(), share.provisional_rows),
-                   share.sequence->provisional_inputs(context.layer));
+    sequences.push_back({first_row + done, part.tokens.size() - done, part.committed_rows() - done, state});
+    if (part.provisional_rows > 0) {
+      backend.copy(operands.rows(first_row + part.committed_rows(), part.provisional_rows),
+                   part.sequence->provisional_inputs(context.layer));
     }
-    first_row += share.tokens.size();
+    first_row += part.tokens.size();
   }
   backend.run_kda(weights.recurrence, operands, sequences, heads);
 }
@@ -45,11 +45,11 @@ void recur(const LayerContext& context, const KdaBranch& weights, Rows input, Ro
 // Appends each row's entry to its sequence's cache, and returns what each row may then see.
 std::vector<AttentionContext> cache_entries(const LayerContext& context, Rows entries) {
   std::vector<AttentionContext> visible;
-  for (const PassShare& share : context.shares) {
-    const std::span<float* const> pages = share.sequence->latent_pages(context.layer);
-    const size_t length = share.sequence->length();
-    store_entries(context.backend, entries.rows(visible.size(), share.tokens.size()), pages, length);
-    for (size_t row = 0; row < share.tokens.size(); ++row) visible.push_back({pages, length + row + 1});
+  for (const SequenceRows& part : context.parts) {
+    const std::span<float* const> pages = part.sequence->latent_pages(context.layer);
+    const size_t length = part.sequence->length();
+    store_entries(context.backend, entries.rows(visible.size(), part.tokens.size()), pages, length);
+    for (size_t row = 0; row < part.tokens.size(); ++row) visible.push_back({pages, length + row + 1});
   }
   return visible;
 }

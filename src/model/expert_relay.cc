@@ -149,12 +149,12 @@ void ExpertRelay::send_one_ahead(std::span<const uint32_t> chosen) {
   }
 }
 
-std::vector<ExpertRelay::Transfer>::iterator ExpertRelay::find_begun(uint32_t expert) {
-  return std::find_if(begun_.begin(), begun_.end(), [&](const Transfer& other) { return other.expert == expert; });
+std::vector<ExpertRelay::Upload>::iterator ExpertRelay::find_begun(uint32_t expert) {
+  return std::find_if(begun_.begin(), begun_.end(), [&](const Upload& other) { return other.expert == expert; });
 }
 
 void ExpertRelay::settle_early_transfers(std::span<const uint32_t> chosen) {
-  for (Transfer& transfer : early_) {
+  for (Upload& transfer : early_) {
     if (early_layer_ == layer_ && std::find(chosen.begin(), chosen.end(), transfer.expert) != chosen.end()) {
       counters_.bytes_uploaded_early += transfer.bytes_sent;
       begun_.push_back(std::move(transfer));
@@ -178,7 +178,7 @@ void ExpertRelay::read_ahead(size_t layer, std::span<const uint32_t> predicted) 
   tend_link();
 }
 
-ExpertRelay::Transfer ExpertRelay::begin_transfer(const LandedExpert& landed) {
+ExpertRelay::Upload ExpertRelay::begin_transfer(const LandedExpert& landed) {
   // Only what was handed down a moment ago can still be on its way.
   for (const Copy& download : downloads_) {
     if (download.buffer == landed.data.buffer) link_.wait_for(download.fence);
@@ -188,7 +188,7 @@ ExpertRelay::Transfer ExpertRelay::begin_transfer(const LandedExpert& landed) {
   return {landed.expert, slot, std::move(last_use), landed.data};
 }
 
-void ExpertRelay::upload(Transfer& transfer, size_t most_bytes) {
+void ExpertRelay::upload(Upload& transfer, size_t most_bytes) {
   const size_t offset = transfer.bytes_sent;
   const auto piece = transfer.source.bytes.subspan(offset, std::min(most_bytes, expert_bytes_ - offset));
   transfer.fence =
@@ -208,7 +208,7 @@ void ExpertRelay::send_what_is_at_hand() {
 
 void ExpertRelay::send(const LandedExpert& landed) {
   const auto early = find_begun(landed.expert);
-  Transfer transfer = early != begun_.end() ? std::move(*early) : begin_transfer(landed);
+  Upload transfer = early != begun_.end() ? std::move(*early) : begin_transfer(landed);
   if (early != begun_.end()) begun_.erase(early);
   if (transfer.bytes_sent < expert_bytes_) {
     upload(transfer, expert_bytes_);
@@ -296,7 +296,7 @@ std::vector<ReadyExpert> ExpertRelay::take_ready() {
   std::vector<ReadyExpert> ready;
   batch_buffers_.emplace();
   for (; !sent_.empty() && ready.size() < batch_experts_; sent_.pop_front()) {
-    const Transfer& transfer = sent_.front();
+    const Upload& transfer = sent_.front();
     link_.hold_operations(transfer.fence);
     ready.push_back({transfer.expert, cache_.address(transfer.slot)});
     if (!transfer.is_kept) batch_buffers_->push_back(transfer.slot);

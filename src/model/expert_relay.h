@@ -31,7 +31,7 @@ class ExpertRelay final : public ExpertSupply {
 
  private:
   // An expert on its way into a slot.
-  struct Transfer {
+  struct Upload {
     uint32_t expert = 0;
     uint32_t slot = 0;
     Fence fence;  // The slot's last use, and then the last upload to it.
@@ -49,10 +49,10 @@ class ExpertRelay final : public ExpertSupply {
 
   void start_layer(std::span<const uint32_t> chosen);
   void send_one_ahead(std::span<const uint32_t> chosen);
-  std::vector<Transfer>::iterator find_begun(uint32_t expert);
+  std::vector<Upload>::iterator find_begun(uint32_t expert);
   void settle_early_transfers(std::span<const uint32_t> chosen);
-  Transfer begin_transfer(const LandedExpert& landed);
-  void upload(Transfer& transfer, size_t most_bytes);
+  Upload begin_transfer(const LandedExpert& landed);
+  void upload(Upload& transfer, size_t most_bytes);
   void send_what_is_at_hand();
   void send(const LandedExpert& landed);
   void send_guesses();
@@ -77,14 +77,14 @@ class ExpertRelay final : public ExpertSupply {
   size_t layers_without_upload_ = 0;
   std::vector<uint32_t> unobserved_;  // A request that the caches have yet to see.
   std::vector<ReadyExpert> resident_;
-  std::vector<Transfer> begun_;  // Early ones that the layer needs, and that the stream has yet to hand over.
-  std::deque<Transfer> sent_;
+  std::vector<Upload> begun_;  // Early ones that the layer needs, and that the stream has yet to hand over.
+  std::deque<Upload> sent_;
   std::optional<std::vector<uint32_t>> batch_buffers_;  // The slots that are free once the last batch has run.
   Fence last_batch_;
   Fence earlier_layers_;
 
   uint32_t early_layer_ = 0;
-  std::vector<Transfer> early_;  // Only the last may be partly sent.
+  std::vector<Upload> early_;  // Only the last may be partly sent.
 
   std::deque<Copy> uploads_;
   std::deque<Copy> downloads_;

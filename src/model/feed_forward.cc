@@ -21,7 +21,7 @@ struct Dispatch {
     for (const Route& route : routes) {
       const uint32_t slot = next_slots[route.expert]++;
       slot_rows[slot] = static_cast<uint32_t>(terms.size() / moe.experts_per_token);
-      terms.push_back({slot, route.share});
+      terms.push_back({slot, route.weight});
     }
   }
 

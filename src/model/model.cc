@@ -30,18 +30,18 @@ uint64_t workspace_bytes(const ModelConfig& config, size_t rows) {
 }
 
 struct LogitRow {
-  size_t share;
+  size_t part;
   size_t position;
   size_t row;
 };
 
-std::vector<LogitRow> list_logit_rows(std::span<const PassShare> shares) {
+std::vector<LogitRow> list_logit_rows(std::span<const SequenceRows> parts) {
   std::vector<LogitRow> rows;
   size_t first_row = 0;
-  for (size_t index = 0; index < shares.size(); ++index) {
-    const size_t count = shares[index].tokens.size();
-    for (size_t row = count - shares[index].logit_rows; row < count; ++row) {
-      rows.push_back({index, shares[index].sequence->length() + row, first_row + row});
+  for (size_t index = 0; index < parts.size(); ++index) {
+    const size_t count = parts[index].tokens.size();
+    for (size_t row = count - parts[index].logit_rows; row < count; ++row) {
+      rows.push_back({index, parts[index].sequence->length() + row, first_row + row});
     }
     first_row += count;
   }
@@ -117,36 +117,36 @@ Workspace Model::prepare_workspace(size_t rows) {
   return {workspace_->address(), size_bytes / sizeof(float)};
 }
 
-void Model::forward(std::span<const PassShare> shares, PassObserver& observer) {
+void Model::forward(std::span<const SequenceRows> parts, PassObserver& observer) {
   size_t rows = 0;
-  for (const PassShare& share : shares) {
-    require(std::max(share.logit_rows, share.provisional_rows) <= share.tokens.size(),
+  for (const SequenceRows& part : parts) {
+    require(std::max(part.logit_rows, part.provisional_rows) <= part.tokens.size(),
             "a share has the rows that it names");
-    check_tokens(config_, share.tokens, share.sequence->length());
-    rows += share.tokens.size();
+    check_tokens(config_, part.tokens, part.sequence->length());
+    rows += part.tokens.size();
   }
   require(rows > 0, "a pass has rows");
   const Workspace workspace = prepare_workspace(rows);
-  for (const PassShare& share : shares) share.sequence->begin_pass(share.tokens.size(), share.provisional_rows);
+  for (const SequenceRows& part : parts) part.sequence->begin_pass(part.tokens.size(), part.provisional_rows);
   try {
     experts_->begin_pass();
-    run_pass(shares, rows, workspace, observer);
+    run_pass(parts, rows, workspace, observer);
     experts_->end_pass();
   } catch (...) {
     experts_->abandon_pass();
     throw;
   }
-  for (const PassShare& share : shares) share.sequence->end_pass(share.committed_rows());
+  for (const SequenceRows& part : parts) part.sequence->end_pass(part.committed_rows());
 }
 
-void Model::run_pass(std::span<const PassShare> shares, size_t rows, Workspace workspace, PassObserver& observer) {
+void Model::run_pass(std::span<const SequenceRows> parts, size_t rows, Workspace workspace, PassObserver& observer) {
   std::vector<Rows> residuals = {workspace.take(rows, config_.hidden_width)};
   std::vector<TokenId> tokens;
-  for (const PassShare& share : shares) tokens.insert(tokens.end(), share.tokens.begin(), share.tokens.end());
+  for (const SequenceRows& part : parts) tokens.insert(tokens.end(), part.tokens.begin(), part.tokens.end());
   embed(tokens, residuals.back());
   for (size_t layer = 0; layer < config_.layers(); ++layer)
-    run_layer({config_, backend_, injection_, shares, layer}, residuals, workspace, observer);
-  report_logits(shares, residuals, workspace, observer);
+    run_layer({config_, backend_, injection_, parts, layer}, residuals, workspace, observer);
+  report_logits(parts, residuals, workspace, observer);
   backend_.finish();
 }
 
@@ -257,12 +257,12 @@ void Model::read_next_layer_ahead(LayerContext context, std::span<const Rows> re
   }
 }
 
-void Model::report_logits(std::span<const PassShare> shares, std::span<const Rows> residuals, Workspace workspace,
+void Model::report_logits(std::span<const SequenceRows> parts, std::span<const Rows> residuals, Workspace workspace,
                           PassObserver& observer) {
-  const std::vector<LogitRow> wanted = list_logit_rows(shares);
+  const std::vector<LogitRow> wanted = list_logit_rows(parts);
   const Rows inputs = workspace.take(wanted.size(), config_.hidden_width);
-  for (size_t first = 0; first < wanted.size(); first += shares[wanted[first].share].logit_rows) {
-    const size_t count = shares[wanted[first].share].logit_rows;
+  for (size_t first = 0; first < wanted.size(); first += parts[wanted[first].part].logit_rows) {
+    const size_t count = parts[wanted[first].part].logit_rows;
     std::vector<Rows> sources;
     for (const Rows& residual : residuals) sources.push_back(residual.rows(wanted[first].row, count));
     make_input(trunk_.head_input, sources, inputs.rows(first, count));
@@ -282,7 +282,7 @@ void Model::report_logits(std::span<const PassShare> shares, std::span<const Row
           "or copy the last shards again",
           wanted[index].position);
     }
-    observer.on_logits(wanted[index].share, wanted[index].position, logit_row_);
+    observer.on_logits(wanted[index].part, wanted[index].position, logit_row_);
   }
 }
 

@@ -36,7 +36,7 @@ class Model {
   // One pass over rows of any number of sequences: layer by layer, reading each needed expert once. A prompt, a decode
   // step, a check of drafts and a batch are all this call, and a position's logits are the same bits in each.
   // Bad tokens are refused before anything changes; after any other failure the sequences are not intact().
-  void forward(std::span<const PassShare> shares, PassObserver& observer);
+  void forward(std::span<const SequenceRows> parts, PassObserver& observer);
 
   // What a pass needs for each of its rows, and the most that it holds beside that.
   static uint64_t workspace_bytes_per_row(const ModelConfig& config);
@@ -44,7 +44,7 @@ class Model {
 
  private:
   Workspace prepare_workspace(size_t rows);
-  void run_pass(std::span<const PassShare> shares, size_t rows, Workspace workspace, PassObserver& observer);
+  void run_pass(std::span<const SequenceRows> parts, size_t rows, Workspace workspace, PassObserver& observer);
   // `residuals` is the finished blocks, then the running sum.
   void run_layer(const LayerContext& context, std::vector<Rows>& residuals, Workspace& workspace,
                  PassObserver& observer);
@@ -52,7 +52,7 @@ class Model {
                                       Rows output, Workspace workspace);
   void read_next_layer_ahead(LayerContext context, std::span<const Rows> residuals, Rows scratch, Workspace workspace);
   void make_input(const BranchInput& weights, std::span<const Rows> residuals, Rows input);
-  void report_logits(std::span<const PassShare> shares, std::span<const Rows> residuals, Workspace workspace,
+  void report_logits(std::span<const SequenceRows> parts, std::span<const Rows> residuals, Workspace workspace,
                      PassObserver& observer);
 
   const ModelConfig& config_;

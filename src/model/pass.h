@@ -16,7 +16,7 @@ struct StateCapture {
 };
 
 // One sequence's share of a pass. The pass's rows are the shares' tokens, one share after another.
-struct PassShare {
+struct SequenceRows {
   Sequence* sequence = nullptr;
   std::span<const TokenId> tokens;
   size_t logit_rows = 1;             // Logits are made for this many of the last rows.
@@ -43,7 +43,7 @@ class PassObserver {
   virtual ~PassObserver() = default;
   virtual void on_layer(const LayerReport& /*report*/) {}
   // In the order of the rows. The logits are finite, and predict the token after `position`.
-  virtual void on_logits(size_t share, size_t position, std::span<const float> logits) = 0;
+  virtual void on_logits(size_t part, size_t position, std::span<const float> logits) = 0;
 };
 
 // For benchmarks, since random weights route without locality: the routers still run, but these name the experts.
@@ -52,7 +52,7 @@ struct RouteInjection {
 
   Source routes;               // Ascending.
   Source predictions;          // The surest first.
-  size_t share_positions = 0;  // Each further share of a pass asks for positions this much further on.
+  size_t sequence_stride = 0;  // Each further share of a pass asks for positions this much further on.
 };
 
 // What the branches of one layer work with.
@@ -60,7 +60,7 @@ struct LayerContext {
   const ModelConfig& config;
   Backend& backend;
   const RouteInjection& injection;
-  std::span<const PassShare> shares;
+  std::span<const SequenceRows> parts;
   size_t layer = 0;
 };
 

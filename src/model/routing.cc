@@ -13,20 +13,20 @@ std::vector<Route> run_router(
 }
 
 bool has_nan(std::span<const Route> routes) {
-  return std::any_of(routes.begin(), routes.end(), [](const Route& route) { return std::isnan(route.share); });
+  return std::any_of(routes.begin(), routes.end(), [](const Route& route) { return std::isnan(route.weight); });
 }
 
 void inject(const LayerContext& context, const RouteInjection::Source& source, std::span<Route> routes) {
   if (!source) return;
   auto route = routes.begin();
   size_t offset = 0;
-  for (const PassShare& share : context.shares) {
-    for (size_t row = 0; row < share.tokens.size(); ++row) {
-      const std::vector<uint32_t> experts = source(context.layer, offset + share.sequence->length() + row);
+  for (const SequenceRows& part : context.parts) {
+    for (size_t row = 0; row < part.tokens.size(); ++row) {
+      const std::vector<uint32_t> experts = source(context.layer, offset + part.sequence->length() + row);
       require(experts.size() == context.config.moe.experts_per_token, "a whole route is injected");
       for (const uint32_t expert : experts) (route++)->expert = expert;
     }
-    offset += context.injection.share_positions;
+    offset += context.injection.sequence_stride;
   }
 }
 

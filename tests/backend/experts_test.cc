@@ -76,7 +76,7 @@ TEST_P(Experts, Route) {
           stage.backend().route({stage.floats(bias), experts_per_row, 2.5F}, stage.rows(slice(logits, first, count)));
       Table pairs(count);
       for (size_t index = 0; index < routes.size(); ++index) {
-        append(pairs.at(index / experts_per_row), {static_cast<float>(routes[index].expert), routes[index].share});
+        append(pairs.at(index / experts_per_row), {static_cast<float>(routes[index].expert), routes[index].weight});
       }
       return pairs;
     });
@@ -117,12 +117,12 @@ TEST_P(Experts, TheBiasChoosesButDoesNotWeigh) {
   ASSERT_EQ(routes.size(), 2U);
   EXPECT_EQ(routes[0].expert, 0U);
   EXPECT_EQ(routes[1].expert, 2U);
-  EXPECT_EQ(routes[0].share, 0.5F);
-  EXPECT_EQ(routes[1].share, 0.5F);
+  EXPECT_EQ(routes[0].weight, 0.5F);
+  EXPECT_EQ(routes[1].weight, 0.5F);
 }
 
 TEST_P(Experts, VanishingScoresGiveVanishingShares) {
-  for (const Route& choice : route({Floats(20, -1000)}, Floats(20), 2)) EXPECT_NEAR(choice.share, 0, 1e-15);
+  for (const Route& choice : route({Floats(20, -1000)}, Floats(20), 2)) EXPECT_NEAR(choice.weight, 0, 1e-15);
 }
 
 TEST_P(Experts, ANanLogitGivesItsRowNanSharesOfRealExperts) {
@@ -132,7 +132,7 @@ TEST_P(Experts, ANanLogitGivesItsRowNanSharesOfRealExperts) {
     const std::vector<Route> routes = route(logits, Floats(43), 4);
     ASSERT_EQ(routes.size(), 12U);
     for (size_t index = 0; index < routes.size(); ++index) {
-      EXPECT_EQ(std::isnan(routes[index].share), index / 4 == 1);
+      EXPECT_EQ(std::isnan(routes[index].weight), index / 4 == 1);
       EXPECT_LT(routes[index].expert, 43U);
     }
   }

@@ -35,7 +35,7 @@ TEST_P(DraftModels, DsparkMatchesPyTorch) {
   Table logits;
   Table confidences;
   for (const uint32_t anchor : golden_integers("demo", "anchors")) {
-    const std::vector<PassShare> shares = {{&sequence, std::span(ids).first(anchor).subspan(sequence.length())}};
+    const std::vector<SequenceRows> shares = {{&sequence, std::span(ids).first(anchor).subspan(sequence.length())}};
     k3.pass(shares, [&](const LayerReport& report) { dspark.follow(shares, report); });
     const auto draw = [&](std::span<const float> row, size_t position) {
       EXPECT_EQ(position, anchor + 1 + logits.size() % kDsparkRows);

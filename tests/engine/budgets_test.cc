@@ -66,7 +66,7 @@ class Budgets : public testing::Test {
       const size_t rows = sequence.length() >= prompt_tokens
                               ? 1
                               : std::min(prompt_tokens - sequence.length(), engine.rows_per_pass(prompt_tokens));
-      const PassShare share{&sequence, std::span(tokens).subspan(sequence.length(), rows), rows};
+      const SequenceRows share{&sequence, std::span(tokens).subspan(sequence.length(), rows), rows};
       engine.timed_pass({&share, 1}, recorder);
     }
     return recorder.logits;
@@ -79,7 +79,7 @@ class Budgets : public testing::Test {
   PhaseStats one_token(Engine& engine, size_t logit_rows = 1) const {
     Sequence sequence = engine.model().new_sequence();
     LogitRecorder recorder;
-    const PassShare share{&sequence, std::span(tokens_).first(1), logit_rows};
+    const SequenceRows share{&sequence, std::span(tokens_).first(1), logit_rows};
     return engine.timed_pass({&share, 1}, recorder);
   }
 
@@ -177,7 +177,7 @@ TEST_F(Budgets, SpareGpuMemoryIsAnExpertCacheThatGivesWayToAWidePass) {
   const Tokens tokens = random_tokens(random, stored_.config, 142);
   const auto engine = open(budgets_for(4000, 200));
   const MemoryPlan& made = engine->plan();
-  ASSERT_LT(made.gpu_cache_slots_beside(140, 140), made.gpu_cache_slots);
+  ASSERT_LT(made.gpu_cache_slots_for(140, 140), made.gpu_cache_slots);
   EXPECT_THAT(engine->description(), testing::EndsWith(" on the GPU"));
   one_token(*engine);
   EXPECT_TRUE(same_bits(logits_of(*engine, tokens, 140), logits_of(*open({kAmple}), tokens, 140)));

@@ -23,7 +23,7 @@ class Plan : public testing::Test {
 
   // Adds up what the division holds, and leaves out the overheads.
   static void expect_within_budgets(const MemoryPlan& made, size_t positions, size_t rows) {
-    const MemoryDivision division = made.beside(positions, rows);
+    const MemoryDivision division = made.division_for(positions, rows);
     const TrunkLayout& trunk = division.trunk;
     const uint64_t host_bytes = 256 * kMiB + trunk.host_buffer_bytes + trunk.read_ring_bytes() +
                                 (division.expert_buffers + division.cache_slots) * made.bytes_per_slot;
@@ -133,15 +133,15 @@ TEST_F(Plan, EveryLayerStreamsAboutItsShare) {
 
 TEST_F(Plan, AContextTakesFromTheCacheAndThenFromTheTrunk) {
   const MemoryPlan made = plan(128 * kGB);
-  EXPECT_EQ(made.cache_slots_beside(4096, 1), made.cache_slots);
-  EXPECT_LT(made.cache_slots_beside(100'000, 1), made.cache_slots - 250);
-  EXPECT_EQ(made.beside(100'000, 1).trunk, TrunkLayout());
+  EXPECT_EQ(made.cache_slots_for(4096, 1), made.cache_slots);
+  EXPECT_LT(made.cache_slots_for(100'000, 1), made.cache_slots - 250);
+  EXPECT_EQ(made.division_for(100'000, 1).trunk, TrunkLayout());
   EXPECT_GT(made.rows_per_pass(4096), 15'000U);
   EXPECT_LT(made.rows_per_pass(100'000), made.rows_per_pass(4096));
-  EXPECT_EQ(made.cache_slots_beside(4096, made.rows_per_pass(4096)), 0U);
+  EXPECT_EQ(made.cache_slots_for(4096, made.rows_per_pass(4096)), 0U);
 
   EXPECT_EQ(made.rows_per_pass(config_.max_positions), 8192U);
-  EXPECT_GT(made.beside(config_.max_positions, 1).trunk.disk_bytes, 40 * kGB);
+  EXPECT_GT(made.division_for(config_.max_positions, 1).trunk.disk_bytes, 40 * kGB);
   EXPECT_THAT(error_of([&] { plan(32 * kGB).rows_per_pass(config_.max_positions); }),
               HasSubstr("a context of 1048576 tokens needs 58.0 GB"));
 }
@@ -151,7 +151,7 @@ TEST_F(Plan, AGrowingContextSeldomMovesTheTrunk) {
   size_t moves = 0;
   TrunkLayout layout = made.trunk;
   for (size_t positions = 1; positions < 100'000; positions += 500) {
-    const TrunkLayout next = made.beside(positions, 1).trunk;
+    const TrunkLayout next = made.division_for(positions, 1).trunk;
     moves += std::exchange(layout, next) == next ? 0 : 1;
   }
   EXPECT_EQ(moves, 5U);
@@ -159,7 +159,7 @@ TEST_F(Plan, AGrowingContextSeldomMovesTheTrunk) {
 
 TEST_F(Plan, AChosenCacheNeverGivesWay) {
   const MemoryPlan chosen = plan(134 * kGB, 16 * kGB);
-  EXPECT_EQ(chosen.cache_slots_beside(4096, chosen.rows_per_pass(4096)), 911U);
+  EXPECT_EQ(chosen.cache_slots_for(4096, chosen.rows_per_pass(4096)), 911U);
   EXPECT_GT(plan(134 * kGB, 32 * kGB).trunk.disk_bytes, 10 * kGB);
   EXPECT_THAT(error_of([&] { plan(32 * kGB, 24 * kGB).rows_per_pass(100'000); }), HasSubstr("lower --cache"));
   EXPECT_THAT(error_of([&] { plan(32 * kGB, 32 * kGB); }), HasSubstr("an expert cache of 32.0 GB does not fit"));
@@ -171,7 +171,7 @@ TEST_F(Plan, WithTheTrunkOnAGpuTheHostIsNearlyAllCache) {
   EXPECT_GT(ratio(made.cache_slots * made.bytes_per_slot, 70 * kGiB), 0.97);
   EXPECT_GT(made.gpu_cache_slots * made.bytes_per_slot, 8 * kGB);
   // A prompt borrows a layer's buffers from one cache, and its rows from the other.
-  const MemoryDivision prompt = made.beside(8192, 8192);
+  const MemoryDivision prompt = made.division_for(8192, 8192);
   EXPECT_GE(prompt.expert_buffers, config_.moe.experts);
   EXPECT_EQ(prompt.expert_buffers + prompt.cache_slots, made.expert_buffers + made.cache_slots);
   EXPECT_LT(prompt.gpu_cache_slots, made.gpu_cache_slots - 250);
@@ -179,9 +179,9 @@ TEST_F(Plan, WithTheTrunkOnAGpuTheHostIsNearlyAllCache) {
 
 TEST_F(Plan, NoCacheMeansNoneOnEitherSide) {
   const MemoryPlan made = gpu_plan(70 * kGiB, 139 * kGiB, 0);
-  EXPECT_EQ(made.cache_slots + made.gpu_cache_slots + made.gpu_cache_slots_beside(512, 512), 0U);
+  EXPECT_EQ(made.cache_slots + made.gpu_cache_slots + made.gpu_cache_slots_for(512, 512), 0U);
   EXPECT_GE(made.rows_per_pass(8192), 8192U);
-  EXPECT_EQ(made.beside(8192, 8192).trunk, TrunkLayout());
+  EXPECT_EQ(made.division_for(8192, 8192).trunk, TrunkLayout());
 }
 
 TEST_F(Plan, ASmallGpuLeansOnTheHostAndThenOnTheDrives) {

@@ -68,15 +68,15 @@ TEST_P(Prefixes, SharedPassesAndAFailedOneChangeNoBit) {
     members.back().steps.start(0);
   }
   for (size_t pass = 0;; ++pass) {
-    std::vector<Turn> turns;
+    std::vector<PassMember> in_pass;
     for (Member& member : members) {
-      if (!member.steps.is_finished()) turns.push_back({&member.steps, 16});
+      if (!member.steps.is_finished()) in_pass.push_back({&member.steps, 16});
     }
-    if (turns.empty()) break;
+    if (in_pass.empty()) break;
     const std::string error =
-        error_of([&] { take_turns(engine, turns, 0, [&] { pass == 3 ? fail("a fault") : void(); }); });
+        error_of([&] { run_shared_pass(engine, in_pass, 0, [&] { pass == 3 ? fail("a fault") : void(); }); });
     ASSERT_EQ(error, pass == 3 ? "a fault" : "no error");
-    for (const Turn& turn : turns) pass == 3 ? turn.continuation->recover() : turn.continuation->deliver();
+    for (const PassMember& turn : in_pass) pass == 3 ? turn.continuation->recover() : turn.continuation->deliver();
   }
   Engine cold = open(std::nullopt);
   for (Member& member : members) {
@@ -96,9 +96,9 @@ TEST_P(Prefixes, TheLogitsOfAFailedPassAreNotSavedUnderAnEarlierMark) {
   Context context{engine.model().new_sequence()};
   Continuation steps(engine, context, request, observer);
   steps.start(0);
-  ASSERT_EQ(error_of([&] { take_turns(engine, std::array{Turn{&steps, 20}}); }), "a fault");
+  ASSERT_EQ(error_of([&] { run_shared_pass(engine, std::array{PassMember{&steps, 20}}); }), "a fault");
   steps.recover();
-  take_turns(engine, std::array{Turn{&steps, kMark}});
+  run_shared_pass(engine, std::array{PassMember{&steps, kMark}});
 
   const GenerationRequest up_to_the_mark{.prompt = slice(text_, 0, kMark), .max_new_tokens = 1};
   Engine cold = open(std::nullopt);

@@ -100,7 +100,7 @@ class Generating : public testing::Test {
   static constexpr size_t kPassRows = 4;
   static constexpr size_t kReplyTokens = 6;
 
-  static GenerationRequest turn(Tokens prompt) {
+  static GenerationRequest member(Tokens prompt) {
     return {.prompt = std::move(prompt),
             .max_new_tokens = kReplyTokens,
             .sampling = {.temperature = 1.5, .seed = 3},
@@ -142,9 +142,9 @@ class Generating : public testing::Test {
 };
 
 TEST_F(Generating, CountsItsWork) {
-  generate(generator_, turn(more_));
+  generate(generator_, member(more_));
   const uint64_t bytes_before = engine_.read_counters().expert_bytes_read;
-  const Transcript run = generate(generator_, turn(prompt_));
+  const Transcript run = generate(generator_, member(prompt_));
   EXPECT_EQ(run.result.finish_reason, FinishReason::kLength);
   EXPECT_EQ(run.streamed, run.result.ids);
   EXPECT_EQ(run.logits.size(), kReplyTokens);
@@ -155,7 +155,7 @@ TEST_F(Generating, CountsItsWork) {
 }
 
 TEST_F(Generating, EachTokenIsDrawnForItsOwnPosition) {
-  const GenerationRequest request = turn(prompt_);
+  const GenerationRequest request = member(prompt_);
   const Transcript run = generate(generator_, request);
   ASSERT_EQ(run.result.ids.size(), kReplyTokens);
   for (size_t index = 0; index < kReplyTokens; ++index) {
@@ -167,7 +167,7 @@ TEST_F(Generating, AFollowUpComputesOnlyWhatIsNew) {
   Tokens history = prompt_;
   size_t reusable = 0;
   for (const bool expect_follow_up : {true, false, true}) {
-    GenerationRequest request = turn(history);
+    GenerationRequest request = member(history);
     request.expect_follow_up = expect_follow_up;
     append(history, expect_as_if_cold(request, reusable));
     reusable = history.size() - 1;
@@ -176,51 +176,51 @@ TEST_F(Generating, AFollowUpComputesOnlyWhatIsNew) {
 }
 
 TEST_F(Generating, AChangedReplyGoesBackToThePromptsEnd) {
-  Tokens reply = expect_as_if_cold(turn(prompt_), 0);
+  Tokens reply = expect_as_if_cold(member(prompt_), 0);
   reply[2] ^= 1;
-  GenerationRequest request = turn(joined(prompt_, reply));
+  GenerationRequest request = member(joined(prompt_, reply));
   request.expect_follow_up = false;
   expect_as_if_cold(request, prompt_.size());
-  expect_as_if_cold(turn(joined(prompt_, more_)), prompt_.size());
+  expect_as_if_cold(member(joined(prompt_, more_)), prompt_.size());
 }
 
 TEST_F(Generating, APromptThatEndsInsideTheLastReplyIsContinued) {
-  const Tokens reply = expect_as_if_cold(turn(prompt_), 0);
+  const Tokens reply = expect_as_if_cold(member(prompt_), 0);
   // Exactly the tokens that the sequence holds: it has no logits for the last.
-  expect_as_if_cold(turn(joined(prompt_, slice(reply, 0, kReplyTokens - 1))), prompt_.size());
+  expect_as_if_cold(member(joined(prompt_, slice(reply, 0, kReplyTokens - 1))), prompt_.size());
 }
 
 TEST_F(Generating, AChangedOrShorterPromptStartsOver) {
-  expect_as_if_cold(turn(prompt_), 0);
+  expect_as_if_cold(member(prompt_), 0);
   Tokens changed = joined(prompt_, more_);
   changed[prompt_.size() - 1] ^= 1;
-  GenerationRequest request = turn(changed);
+  GenerationRequest request = member(changed);
   request.expect_follow_up = false;
   expect_as_if_cold(request, 0);
   // The first prompt's snapshot must be gone, though this prompt shares that many tokens with the last.
-  expect_as_if_cold(turn(joined(slice(changed, 0, 10), {1, 2})), 0);
-  expect_as_if_cold(turn({prompt_[0]}), 0);
+  expect_as_if_cold(member(joined(slice(changed, 0, 10), {1, 2})), 0);
+  expect_as_if_cold(member({prompt_[0]}), 0);
 }
 
 TEST_F(Generating, LogitsForThePromptCoverEveryPositionEvenAfterAnEarlierTurn) {
-  const Tokens reply = generate(generator_, turn(prompt_)).result.ids;
-  GenerationRequest request = turn(joined(joined(prompt_, reply), more_));
+  const Tokens reply = generate(generator_, member(prompt_)).result.ids;
+  GenerationRequest request = member(joined(joined(prompt_, reply), more_));
   request.logits_for_prompt = true;
   expect_as_if_cold(request, 0);
 }
 
 TEST_F(Generating, GoesOnAfterAnInterruptedPrefill) {
-  EXPECT_THAT(interrupt_at(kPassRows, turn(prompt_)), testing::IsEmpty());
-  const Tokens reply = expect_as_if_cold(turn(prompt_), 0);
-  const GenerationRequest follow_up = turn(joined(joined(prompt_, reply), more_));
+  EXPECT_THAT(interrupt_at(kPassRows, member(prompt_)), testing::IsEmpty());
+  const Tokens reply = expect_as_if_cold(member(prompt_), 0);
+  const GenerationRequest follow_up = member(joined(joined(prompt_, reply), more_));
   EXPECT_THAT(interrupt_at(follow_up.prompt.size() - 1, follow_up), testing::IsEmpty());
   expect_as_if_cold(follow_up, prompt_.size());
 }
 
 TEST_F(Generating, GoesOnAfterAnInterruptedDecode) {
-  const Tokens part = interrupt_at(prompt_.size() + 2, turn(prompt_));
-  EXPECT_EQ(part, slice(generate_cold(engine_, turn(prompt_)).result.ids, 0, 3));
-  expect_as_if_cold(turn(joined(joined(prompt_, part), more_)), prompt_.size());
+  const Tokens part = interrupt_at(prompt_.size() + 2, member(prompt_));
+  EXPECT_EQ(part, slice(generate_cold(engine_, member(prompt_)).result.ids, 0, 3));
+  expect_as_if_cold(member(joined(joined(prompt_, part), more_)), prompt_.size());
 }
 
 TEST_F(Generating, GoesOnAfterAnInterruptionBetweenPasses) {
@@ -229,20 +229,20 @@ TEST_F(Generating, GoesOnAfterAnInterruptionBetweenPasses) {
   plan.after_token = [&] {
     if (++tokens == 3) cancellation_.request();
   };
-  const Tokens part = finish_interrupted(generate(generator_, turn(prompt_), plan));
+  const Tokens part = finish_interrupted(generate(generator_, member(prompt_), plan));
   ASSERT_EQ(part.size(), 3U);
-  expect_as_if_cold(turn(joined(joined(prompt_, part), more_)), prompt_.size());
+  expect_as_if_cold(member(joined(joined(prompt_, part), more_)), prompt_.size());
 }
 
 TEST_F(Generating, GoesOnAfterAnInterruptedRewind) {
-  generate(generator_, turn(prompt_));
+  generate(generator_, member(prompt_));
   cancellation_.request();
-  EXPECT_THAT(finish_interrupted(generate(generator_, turn(joined(prompt_, more_)))), testing::IsEmpty());
-  expect_as_if_cold(turn(joined(prompt_, more_)), prompt_.size());
+  EXPECT_THAT(finish_interrupted(generate(generator_, member(joined(prompt_, more_)))), testing::IsEmpty());
+  expect_as_if_cold(member(joined(prompt_, more_)), prompt_.size());
 }
 
 TEST_F(Generating, AStopTokenEndsItAndIsNotStreamed) {
-  GenerationRequest request = turn(prompt_);
+  GenerationRequest request = member(prompt_);
   const Tokens reply = generate(generator_, request).result.ids;
   for (const size_t index : {size_t{0}, size_t{3}, kReplyTokens - 1}) {
     ASSERT_EQ(std::count(reply.begin(), reply.end(), reply[index]), 1);
@@ -270,14 +270,14 @@ TEST_F(Generating, NoNewTokensStillTakesInThePrompt) {
   EXPECT_THAT(run.result.ids, testing::IsEmpty());
   EXPECT_EQ(run.result.finish_reason, FinishReason::kLength);
   EXPECT_THAT(run.pass_rows, ElementsAre(kPassRows, kPassRows));
-  expect_as_if_cold(turn(joined(prompt_, more_)), prompt_.size());
+  expect_as_if_cold(member(joined(prompt_, more_)), prompt_.size());
 }
 
 TEST_F(Generating, ABadPromptIsRefusedAndLosesNoState) {
-  const Tokens reply = generate(generator_, turn(prompt_)).result.ids;
-  EXPECT_EQ(error_of([&] { generate(generator_, turn({})); }), "the prompt is empty; give at least one token");
-  EXPECT_THAT(error_of([&] { generate(generator_, turn({1, 2, 3, 4, 5, 512})); }), HasSubstr("512 is out of range"));
-  expect_as_if_cold(turn(joined(prompt_, reply)), prompt_.size() + kReplyTokens - 1);
+  const Tokens reply = generate(generator_, member(prompt_)).result.ids;
+  EXPECT_EQ(error_of([&] { generate(generator_, member({})); }), "the prompt is empty; give at least one token");
+  EXPECT_THAT(error_of([&] { generate(generator_, member({1, 2, 3, 4, 5, 512})); }), HasSubstr("512 is out of range"));
+  expect_as_if_cold(member(joined(prompt_, reply)), prompt_.size() + kReplyTokens - 1);
 }
 
 }  // namespace

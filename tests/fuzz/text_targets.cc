@@ -46,15 +46,16 @@ struct Recording final : HttpExchange {
 };
 
 // Answers the request with this reply, whole and streamed.
-void answer(Protocol& protocol, Ask ask, std::string_view reply, Recording& exchange, RequestMemory& memory) {
-  if (ask.prompts.empty() ||
-      std::any_of(ask.prompts.begin(), ask.prompts.end(), [](const auto& each) { return each.ids.empty(); }))
+void answer(Protocol& protocol, ApiRequest api_request, std::string_view reply, Recording& exchange,
+            RequestMemory& memory) {
+  if (api_request.prompts.empty() || std::any_of(api_request.prompts.begin(), api_request.prompts.end(),
+                                                 [](const auto& each) { return each.ids.empty(); }))
     return;
-  Job job(std::move(ask), memory, 0);
+  Job job(std::move(api_request), memory, 0);
   const std::vector<float> logits(byte_tokenizer().vocab_size());
-  for (size_t choice = 0; choice < job.ask().choices(); ++choice) {
+  for (size_t choice = 0; choice < job.api_request().choices(); ++choice) {
     ReplyWriter writer(job, choice, byte_tokenizer(), 1);
-    size_t position = job.ask().prompt_of(choice).ids.size();
+    size_t position = job.api_request().prompt_of(choice).ids.size();
     for (const uint8_t byte : choice < 2 ? reply : "") {
       const TokenId token = byte < 6 ? 256 + byte : byte;
       if (position % 16 == 0) writer.on_prediction(position, token, logits);
@@ -63,8 +64,8 @@ void answer(Protocol& protocol, Ask ask, std::string_view reply, Recording& exch
     }
     job.finish(choice, writer.finish({}));
   }
-  AnswerWriter out(exchange, job.ask().streams ? AnswerWriter::Form::kEvents : AnswerWriter::Form::kJson);
-  if (!job.ask().streams) {
+  AnswerWriter out(exchange, job.api_request().streams ? AnswerWriter::Form::kEvents : AnswerWriter::Form::kJson);
+  if (!job.api_request().streams) {
     protocol.whole(job, out);
     out.flush();
     return require(Object::accept(exchange.answer), "an answer is JSON");

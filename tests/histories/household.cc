@@ -52,7 +52,7 @@ bool needs_only_its_own(const Inventory& inventory) {
   return true;
 }
 
-StoredModel open_shipped(const Path& root) { return open_stored_model(root, {.spine = MatrixForm::kShipped}); }
+StoredModel open_shipped(const Path& root) { return open_stored_model(root, {.trunk_matrices = MatrixForm::kShipped}); }
 
 }  // namespace
 

@@ -56,7 +56,7 @@ class Comparison {
     members.push_back({model_.new_sequence(), other, &other_logits});
     members.push_back({model_.new_sequence(), slice(tokens_, 0, tokens_.size() / 3), &logits_});
     while (!members.empty()) {
-      std::vector<PassShare> shares;
+      std::vector<SequenceRows> shares;
       for (Member& member : members) {
         const auto rest = std::span(member.tokens).subspan(member.sequence.length());
         const size_t rows = std::min<size_t>(rest.size(), 1 + random_.below(member.tokens.size() / 2));
@@ -64,7 +64,7 @@ class Comparison {
       }
       const std::vector<Table> logits = model_.pass(shares);
       for (size_t index = 0; index < members.size(); ++index) {
-        const PassShare& share = shares[index];
+        const SequenceRows& share = shares[index];
         const size_t first = share.sequence->length() + share.provisional_rows - share.logit_rows;
         EXPECT_TRUE(same_bits(logits[index], slice(*members[index].logits, first, share.logit_rows)));
         share.sequence->keep_provisional(random_.below(share.provisional_rows + 1));

@@ -79,7 +79,7 @@ class RelayRig : public testing::Test {
     recorder.after_layer = after_layer_;
     for (; sequence.length() < tokens_.size(); rows = 1) {
       if (before_pass_) before_pass_();
-      const PassShare share{&sequence, std::span(tokens_).subspan(sequence.length(), rows), rows};
+      const SequenceRows share{&sequence, std::span(tokens_).subspan(sequence.length(), rows), rows};
       model_->forward({&share, 1}, recorder);
     }
     return recorder.logits;
@@ -298,7 +298,7 @@ TEST_F(FakeRelay, TheCacheTakesNoMoreMemoryThanItsLimitOrThanIsFree) {
 
   Sequence sequence = model_->new_sequence();
   Recorder recorder;
-  const PassShare share{&sequence, std::span(tokens_).first(1)};
+  const SequenceRows share{&sequence, std::span(tokens_).first(1)};
   model_->forward({&share, 1}, recorder);
   link().memory_bytes = link().allocated_bytes + 5 * slot_bytes;
   model_->experts().limit_gpu_cache(40);

@@ -62,7 +62,7 @@ class Streaming : public ::testing::Test {
     Sequence sequence = model_->new_sequence();
     LogitRecorder recorder;
     for (size_t rows = 4; sequence.length() < tokens_.size(); rows = 1) {
-      const PassShare share{&sequence, std::span(tokens_).subspan(sequence.length(), rows), rows};
+      const SequenceRows share{&sequence, std::span(tokens_).subspan(sequence.length(), rows), rows};
       model_->forward({&share, 1}, recorder);
     }
     return recorder.logits;

@@ -296,7 +296,7 @@ TEST_F(Packs, AreNotMadeFromDamagedOriginalsNorDeletedWithoutAny) {
 }
 
 TEST_F(Packs, Int8IsUsedOnlyOnRequestAndOnlyWhole) {
-  const auto open_int8 = [&] { return open_stored_model(root, {.spine = MatrixForm::kInt8}); };
+  const auto open_int8 = [&] { return open_stored_model(root, {.trunk_matrices = MatrixForm::kInt8}); };
   pack();
   EXPECT_THAT(error_of(open_int8), HasSubstr("; run millrace convert-spine-int8"));
   pack(MatrixForm::kInt8);
@@ -373,7 +373,7 @@ TEST(StoredPacks, VersionOneOpens) {
   const StoredModel model = open_stored_model(copy.path());
   EXPECT_EQ(trunk_form(model.catalogue), MatrixForm::kPacked);
   EXPECT_EQ(first_wrong_matrix(model, original), "");
-  const StoredModel int8 = open_stored_model(copy.path(), {.spine = MatrixForm::kInt8});
+  const StoredModel int8 = open_stored_model(copy.path(), {.trunk_matrices = MatrixForm::kInt8});
   const TrunkTensor& head = int8.catalogue.trunk.at(kHead);
   EXPECT_EQ(read_range(*int8.map, head.range).size(), head.shape[0] * (head.shape[1] + sizeof(float)));
 }

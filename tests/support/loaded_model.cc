@@ -48,7 +48,7 @@ uint64_t LoadedModel::expert_bytes_read() const { return parts_->store.experts.c
 
 Sequence LoadedModel::new_sequence() { return parts_->model.new_sequence(); }
 
-std::vector<Table> LoadedModel::pass(const std::vector<PassShare>& shares, const LayerHook& on_layer) {
+std::vector<Table> LoadedModel::pass(const std::vector<SequenceRows>& shares, const LayerHook& on_layer) {
   std::vector<std::pair<size_t, size_t>> places;
   for (size_t share = 0; share < shares.size(); ++share) {
     const size_t end = shares[share].sequence->length() + shares[share].tokens.size();

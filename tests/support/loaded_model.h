@@ -26,7 +26,7 @@ class LoadedModel {
 
   Sequence new_sequence();
   // Each share's logits. Their order and positions are checked on the way.
-  std::vector<Table> pass(const std::vector<PassShare>& shares, const LayerHook& on_layer = {});
+  std::vector<Table> pass(const std::vector<SequenceRows>& shares, const LayerHook& on_layer = {});
   // A pass of one sequence, with logits for every row.
   Table feed(Sequence& sequence, const Tokens& tokens, const LayerHook& on_layer = {});
   // The same for a new sequence.

@@ -63,7 +63,7 @@ class BenchmarkCommand final : public Command {
     for (const auto& [name, given] : {std::pair("--arm", !arm_texts_.empty()),
                                       {"--reps", repetitions_.has_value()},
                                       {"--emulate-scale", benchmark_.scale != 1.0},
-                                      {"--spine int8", engine_.spine == MatrixForm::kInt8},
+                                      {"--spine int8", engine_.trunk_matrices == MatrixForm::kInt8},
                                       {"--mirror", !engine_.mirrors.empty()},
                                       {"--model-root", engine_.model_root != default_model_root_}}) {
       if (given && full_depth_.is_chosen()) fail("{} does not go with --full-depth", name);

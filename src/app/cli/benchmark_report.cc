@@ -99,7 +99,7 @@ std::string BenchmarkReport::json() const {
                                    {"link_bytes_per_second", result.ceilings.link_bytes_per_second},
                                    {"ids", result.ids},
                                    {"arms", arms}};
-  if (spine != MatrixForm::kShipped) report.update(spine_json(spine));
+  if (trunk_matrices != MatrixForm::kShipped) report.update(trunk_form_json(trunk_matrices));
   return json_line(report);
 }
 

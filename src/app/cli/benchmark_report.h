@@ -19,7 +19,7 @@ struct BenchmarkReport {
   std::string model;       // The engine's description.
   bool synthetic = false;  // Its weights are random.
   bool checked = false;    // Reads were checked against checksums.
-  MatrixForm spine = MatrixForm::kShipped;
+  MatrixForm trunk_matrices = MatrixForm::kShipped;
   const BenchmarkOptions& options;
   const BenchmarkResult& result;
 

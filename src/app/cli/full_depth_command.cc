@@ -83,7 +83,7 @@ FullDepthCase FullDepthCommand::adjusted(FullDepthCase settings, const Shared& s
 
 void FullDepthCommand::run(const Shared& shared, bool json) const {
   StandInOptions stand_in{.config = config_root_ ? read_config(*config_root_) : released_config(),
-                          .form = shared.engine.spine,
+                          .form = shared.engine.trunk_matrices,
                           .pool_bytes = pool_bytes_.value_or(kDefaultPoolBytes),
                           .seed = shared.seed};
   std::vector<FullDepthCase> cases = cases_.empty() ? full_depth_cases() : cases_;

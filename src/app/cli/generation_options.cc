@@ -48,13 +48,16 @@ void declare_model_root(Options& options, std::filesystem::path& model_root) {
                "The model's folder (default: MILLRACE_ROOT, DELTAFIN_ROOT, then your data folder)");
 }
 
-void declare_spine(Options& options, MatrixForm& spine) {
-  options.option(
-      "--spine", "FORM", "The trunk: auto (the default; packs where there are any), bf16, or the inexact int8",
-      [&spine](const std::string& form) {
-        if (form != "auto" && form != "bf16" && form != "int8") fail("{} is not auto, bf16 or int8", quote(form));
-        spine = form == "auto" ? MatrixForm::kPacked : form == "bf16" ? MatrixForm::kShipped : MatrixForm::kInt8;
-      });
+void declare_trunk_form(Options& options, MatrixForm& trunk_matrices) {
+  options.option("--spine", "FORM",
+                 "The trunk: auto (the default; packs where there are any), bf16, or the inexact int8",
+                 [&trunk_matrices](const std::string& form) {
+                   if (form != "auto" && form != "bf16" && form != "int8")
+                     fail("{} is not auto, bf16 or int8", quote(form));
+                   trunk_matrices = form == "auto"   ? MatrixForm::kPacked
+                                    : form == "bf16" ? MatrixForm::kShipped
+                                                     : MatrixForm::kInt8;
+                 });
 }
 
 std::optional<size_t> parse_read_ahead(std::string_view depth) {
@@ -118,7 +121,7 @@ void declare_engine_options(Options& options, EngineOptions& engine) {
   options.whole("--pass-rows", engine.pass_rows, 0, kMaxCount, "The most rows of a pass (default: as memory allows)");
   declare_mirrors(options, engine.mirrors);
   declare_disk_cache(options, engine.downloads.disk_cache_bytes);
-  declare_spine(options, engine.spine);
+  declare_trunk_form(options, engine.trunk_matrices);
   declare_memory_budgets(options, engine);
   declare_cache(options, engine);
   options.option("--read-ahead", "DEPTH", "Experts to read ahead for a layer: auto (the default), off or a number",
@@ -218,13 +221,13 @@ std::unique_ptr<Engine> open_engine(const EngineOptions& options) {
   try {
     engine = std::make_unique<Engine>(with_progress, interruption(), byte_progress("loading the trunk"));
   } catch (const DamagedPack& damage) {
-    if (options.spine != MatrixForm::kPacked) throw;
+    if (options.trunk_matrices != MatrixForm::kPacked) throw;
     console().note(fmt::format("{}, and until then the shipped BF16 is used", damage.what()));
     EngineOptions unpacked = options;
-    unpacked.spine = MatrixForm::kShipped;
+    unpacked.trunk_matrices = MatrixForm::kShipped;
     return open_engine(unpacked);
   }
-  if (options.spine == MatrixForm::kInt8)
+  if (options.trunk_matrices == MatrixForm::kInt8)
     console().note("the trunk is int8, so the output is inexact; without --spine int8 it is exact");
   console().clear_status();
   return engine;

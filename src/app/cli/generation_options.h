@@ -12,7 +12,7 @@ namespace millrace {
 
 // Sets the default too: MILLRACE_ROOT, DELTAFIN_ROOT, then the user's data folder.
 void declare_model_root(Options& options, std::filesystem::path& model_root);
-void declare_spine(Options& options, MatrixForm& spine);
+void declare_trunk_form(Options& options, MatrixForm& trunk_matrices);
 
 // "auto", "off" or a number, as StreamingOptions holds it.
 std::optional<size_t> parse_read_ahead(std::string_view depth);

@@ -48,7 +48,7 @@ class PackCommand final : public Command {
   nlohmann::ordered_json convert_trunk() {
     const TrunkPacking packing = pack_trunk(request_, disk_, interruption());
     console().note(describe(packing, request_.form));
-    nlohmann::ordered_json result = spine_json(request_.form);
+    nlohmann::ordered_json result = trunk_form_json(request_.form);
     result.update({{"shipped_bytes", packing.shipped_bytes},
                    {"stored_bytes", packing.stored_bytes},
                    {"matrices", packing.matrices},

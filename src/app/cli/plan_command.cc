@@ -26,7 +26,7 @@ class PlanCommand final : public Command {
     default_model_root_ = engine_.model_root;
     declare_memory_budgets(options, engine_);
     declare_cache(options, engine_);
-    declare_spine(options, engine_.spine);
+    declare_trunk_form(options, engine_.trunk_matrices);
     declare_drafts(options, engine_.drafts);
     options.flag("--packed", assumes_packs_, "Plan for the trunk as millrace pack would leave it");
     options.whole("--context", positions_, 1, kMaxPositions, "Tokens in the context (default: 4096)");
@@ -44,7 +44,7 @@ class PlanCommand final : public Command {
   }
 
   void check() const override {
-    if (assumes_packs_ && engine_.spine != MatrixForm::kPacked) fail("--packed does not go with that --spine");
+    if (assumes_packs_ && engine_.trunk_matrices != MatrixForm::kPacked) fail("--packed does not go with that --spine");
   }
 
   int run() override {
@@ -83,14 +83,15 @@ class PlanCommand final : public Command {
     try {
       if (!is_released)
         model_ = open_stored_model(
-            root, {{}, note_on_console, engine_.spine, OpenFor::kLook, &interruption(), byte_progress("checking")});
+            root,
+            {{}, note_on_console, engine_.trunk_matrices, OpenFor::kLook, &interruption(), byte_progress("checking")});
     } catch (const Error& error) {
       note_on_console(fmt::format("planning from config.json alone: {}", error.what()));
     }
     if (!model_.map || assumes_packs_) {
-      const bool is_as_shipped = engine_.spine == MatrixForm::kPacked && !assumes_packs_;
+      const bool is_as_shipped = engine_.trunk_matrices == MatrixForm::kPacked && !assumes_packs_;
       model_.catalogue.trunk =
-          implied_catalogue(model_.config, is_as_shipped ? MatrixForm::kShipped : engine_.spine).trunk;
+          implied_catalogue(model_.config, is_as_shipped ? MatrixForm::kShipped : engine_.trunk_matrices).trunk;
       if (is_as_shipped && !json_)
         note_on_console("this is the trunk as shipped; --packed plans for it a quarter smaller");
     }

@@ -73,7 +73,7 @@ nlohmann::ordered_json phase_json(const PredictedPhase& phase, size_t tokens) {
 
 std::string PlanReport::text() const {
   const bool has_gpu = plan.budgets.gpu_bytes.has_value();
-  const MemoryDivision division = plan.beside(positions, 1);
+  const MemoryDivision division = plan.division_for(positions, 1);
   std::string text = fmt::format("Model: {}\nTrunk: {}, {}{}; {} of it streams from the drives\n\n",
                                  model_root ? quote_path(*model_root) : kReleasedModelName,
                                  format_bytes(plan.trunk_bytes), trunk_form, is_exact ? "" : " (inexact)",
@@ -103,7 +103,7 @@ std::string PlanReport::text() const {
 }
 
 std::string PlanReport::json() const {
-  const MemoryDivision division = plan.beside(positions, 1);
+  const MemoryDivision division = plan.division_for(positions, 1);
   nlohmann::ordered_json host;
   nlohmann::ordered_json gpu;
   for (const Part& part : parts_of(plan, division, positions)) {

@@ -166,7 +166,7 @@ class RunCommand final : public Command {
     if (!failure.empty()) result["error"] = failure;
     if (request.sampling.temperature > 0) result["seed"] = request.sampling.seed;
     if (const MatrixForm form = trunk_form(engine.stored().catalogue); form != MatrixForm::kShipped)
-      result.update(spine_json(form));
+      result.update(trunk_form_json(form));
     result["stats"] = stats;
     console().print(json_line(result));
   }

@@ -136,7 +136,7 @@ nlohmann::ordered_json stats_json(const GenerationStats& stats, std::span<const 
   return totals;
 }
 
-nlohmann::ordered_json spine_json(MatrixForm form) {
+nlohmann::ordered_json trunk_form_json(MatrixForm form) {
   return {{"spine", name_of(form)}, {"exact", form != MatrixForm::kInt8}};
 }
 

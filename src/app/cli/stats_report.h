@@ -18,7 +18,7 @@ nlohmann::ordered_json phase_json(const PhaseStats& phase, std::span<const Drive
 nlohmann::ordered_json stats_json(const GenerationStats& stats, std::span<const DriveInfo> drives);
 
 // The fields "spine" and "exact".
-nlohmann::ordered_json spine_json(MatrixForm form);
+nlohmann::ordered_json trunk_form_json(MatrixForm form);
 
 // In ASCII, with a newline. Bytes of a path that are not UTF-8 become U+FFFD.
 std::string json_line(const nlohmann::ordered_json& value);

@@ -27,7 +27,7 @@ class WarmCommand final : public Command {
     const InterruptScope interrupts;
     const Notice note = note_on_console;
     const StoredModel model = open_stored_model(
-        model_root_, {.spine = MatrixForm::kShipped, .purpose = OpenFor::kLook, .downloads = downloads_});
+        model_root_, {.trunk_matrices = MatrixForm::kShipped, .purpose = OpenFor::kLook, .downloads = downloads_});
     UsageCounts counts(model.config);
     if (traces_.empty())
       counts = load_usage_counts(default_usage_path(model.config, model.catalogue), model.config, note);

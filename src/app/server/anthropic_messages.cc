@@ -50,7 +50,7 @@ class AnthropicMessages final : public Protocol {
  public:
   explicit AnthropicMessages(const ServedModel& model) : model_(model) {}
 
-  Ask read(const Field& body) override {
+  ApiRequest read(const Field& body) override {
     message_ = {{"id", random_id("msg_")},    {"type", "message"},
                 {"role", "assistant"},        {"model", read_model_name(body, model_)},
                 {"content", Object::array()}, {"stop_reason", nullptr},
@@ -73,7 +73,7 @@ class AnthropicMessages final : public Protocol {
   }
 
   void begin(const Job& job, AnswerWriter& out) override {
-    message_["usage"] = anthropic_usage({job.ask().prompts.front().ids.size()});
+    message_["usage"] = anthropic_usage({job.api_request().prompts.front().ids.size()});
     out.named_event({{"type", "message_start"}, {"message", message_}});
   }
 

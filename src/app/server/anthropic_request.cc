@@ -72,11 +72,11 @@ std::string take_reply_start(ChatRequest& chat) {
 
 }  // namespace
 
-Ask read_anthropic_request(const Field& body, const ServedModel& model) {
-  Ask ask = read_sampling(body, model);
-  ask.max_tokens = body["max_tokens"].count(0);
-  ask.stop_texts = read_stop_texts(body["stop_sequences"]);
-  ask.ends_after_one_call = body["tool_choice"]["disable_parallel_tool_use"].flag_or(false);
+ApiRequest read_anthropic_request(const Field& body, const ServedModel& model) {
+  ApiRequest api_request = read_sampling(body, model);
+  api_request.max_tokens = body["max_tokens"].count(0);
+  api_request.stop_texts = read_stop_texts(body["stop_sequences"]);
+  api_request.ends_after_one_call = body["tool_choice"]["disable_parallel_tool_use"].flag_or(false);
 
   ChatRequest chat;
   ChatMessage system{.role = Role::kSystem};
@@ -93,10 +93,10 @@ Ask read_anthropic_request(const Field& body, const ServedModel& model) {
   }
 
   const std::vector<TokenId> reply_start = model.tokenizer.encode(take_reply_start(chat), false, model.context_tokens);
-  set_chat(chat, model, ask);
-  std::vector<TokenId>& ids = ask.prompts.front().ids;
+  set_chat(chat, model, api_request);
+  std::vector<TokenId>& ids = api_request.prompts.front().ids;
   ids.insert(ids.end(), reply_start.begin(), reply_start.end());
-  return ask;
+  return api_request;
 }
 
 }  // namespace millrace

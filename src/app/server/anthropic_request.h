@@ -5,6 +5,6 @@
 namespace millrace {
 
 // The body of POST /v1/messages, and of /v1/messages/count_tokens.
-Ask read_anthropic_request(const Field& body, const ServedModel& model);
+ApiRequest read_anthropic_request(const Field& body, const ServedModel& model);
 
 }  // namespace millrace

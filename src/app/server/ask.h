@@ -15,7 +15,7 @@ inline constexpr size_t kMaxStopTexts = 32;
 inline constexpr size_t kMaxStopTextBytes = 1024;
 inline constexpr size_t kMaxTopLogprobs = 20;
 
-struct Ask {
+struct ApiRequest {
   std::vector<ChatPrompt> prompts;
   bool is_chat = false;
   bool thinks = false;

@@ -9,10 +9,11 @@
 
 namespace millrace {
 
-// An Ask under way. The engine's thread posts what comes of it, and never waits for the client's thread to take that.
+// An ApiRequest under way. The engine's thread posts what comes of it, and never waits for the client's thread to take
+// that.
 class Job {
  public:
-  struct News {
+  struct Update {
     std::vector<Delta> deltas;
     std::optional<PromptProgress> progress;
     std::optional<HttpError> failure;
@@ -21,9 +22,9 @@ class Job {
 
   // Throws an HttpError if `memory` cannot hold what is known to come. `running_positions` are the most that its
   // choices have in the engine at once.
-  Job(Ask ask, RequestMemory& memory, size_t running_positions);
+  Job(ApiRequest api_request, RequestMemory& memory, size_t running_positions);
 
-  const Ask& ask() const { return ask_; }
+  const ApiRequest& api_request() const { return request_; }
 
   // Pays for a token of a reply until it is sent. If that fails, the reply should end with this token.
   bool pay_for_token(size_t text_bytes);
@@ -39,7 +40,7 @@ class Job {
   bool is_finished() const { return unfinished_ == 0; }
 
   // All that is new, waiting at most this long for text or the end.
-  News wait(double seconds);
+  Update wait(double seconds);
   void abandon() { is_dropped_ = true; }
   // Once it is over without a failure.
   const std::vector<Choice>& choices() const { return choices_; }
@@ -47,12 +48,12 @@ class Job {
 
  private:
   RequestMemory::Lease memory_;
-  const Ask ask_;
+  const ApiRequest request_;
   bool has_begun_ = false;
   std::atomic<bool> is_dropped_ = false;
   std::mutex mutex_;
   std::condition_variable changed_;
-  News news_;
+  Update update_;
   std::vector<Choice> choices_;
   std::atomic<size_t> unfinished_;
 };

@@ -22,19 +22,19 @@ class OpenAiChat final : public ChoicesProtocol {
  public:
   explicit OpenAiChat(const ServedModel& model) : ChoicesProtocol(model, "chatcmpl-", "chat.completion.chunk") {}
 
-  Ask read(const Field& body) override {
+  ApiRequest read(const Field& body) override {
     refuse_what_cannot_be_done(body);
-    Ask ask = read_shared(body);
+    ApiRequest api_request = read_shared(body);
     const std::optional<size_t> alternatives = body["top_logprobs"].count(0, kMaxTopLogprobs);
-    if (body["logprobs"].flag_or(alternatives > 0U)) ask.top_logprobs = alternatives.value_or(0);
-    ask.ends_after_one_call = !body["parallel_tool_calls"].flag_or(true);
+    if (body["logprobs"].flag_or(alternatives > 0U)) api_request.top_logprobs = alternatives.value_or(0);
+    api_request.ends_after_one_call = !body["parallel_tool_calls"].flag_or(true);
 
     ChatRequest chat = chat_request_from(body.value(), Spellings::kOfAnyClient);
     const Field choice = body["tool_choice"];
     const Field name = choice.is(Json::Type::kObject) ? choice["function"]["name"].required() : Field::absent();
     declare_tools(body["tools"].value().items, name, chat);
-    set_chat(chat, model_, ask);
-    return ask;
+    set_chat(chat, model_, api_request);
+    return api_request;
   }
 
   void whole(const Job& job, AnswerWriter& out) override {
@@ -43,7 +43,7 @@ class OpenAiChat final : public ChoicesProtocol {
       const ChatMessage& reply = choice.message;
       const bool only_calls = reply.content.empty() && !reply.tool_calls.empty();
       Object message = {{"role", "assistant"}, {"content", only_calls ? Object() : Object(reply.content)}};
-      if (job.ask().thinks) message["reasoning_content"] = reply.reasoning;
+      if (job.api_request().thinks) message["reasoning_content"] = reply.reasoning;
       for (const ToolCall& call : reply.tool_calls)
         message["tool_calls"].push_back(call_object(call.id, call.name, call.arguments));
       out.value({{"index", index},
@@ -55,7 +55,7 @@ class OpenAiChat final : public ChoicesProtocol {
   }
 
   void begin(const Job& job, AnswerWriter& out) override {
-    for (size_t index = 0; index < job.ask().choices(); ++index)
+    for (size_t index = 0; index < job.api_request().choices(); ++index)
       chunk(out, [&] { out.value(streamed_choice(index, {{"role", "assistant"}, {"content", ""}})); });
   }
 
@@ -83,7 +83,7 @@ class OpenAiChat final : public ChoicesProtocol {
   }
 
   static Object logprobs_gap(const Job& job) {
-    return job.ask().top_logprobs ? Object{{"content", AnswerWriter::gap()}} : Object();
+    return job.api_request().top_logprobs ? Object{{"content", AnswerWriter::gap()}} : Object();
   }
 
   Object empty_choice(size_t index) const override { return streamed_choice(index, Object::object()); }

@@ -52,15 +52,16 @@ void write_logprobs(const Tokenizer& tokenizer, std::span<const ScoredToken> sco
   });
 }
 
-Ask ChoicesProtocol::read_shared(const Field& body) {
-  Ask ask = read_sampling(body, model_);
-  ask.choices_per_prompt = body["n"].count(1, kMaxChoices).value_or(1);
-  ask.max_tokens = body[body["max_completion_tokens"].is_null() ? "max_tokens" : "max_completion_tokens"].count(0);
-  ask.stop_texts = read_stop_texts(body["stop"]);
+ApiRequest ChoicesProtocol::read_shared(const Field& body) {
+  ApiRequest api_request = read_sampling(body, model_);
+  api_request.choices_per_prompt = body["n"].count(1, kMaxChoices).value_or(1);
+  api_request.max_tokens =
+      body[body["max_completion_tokens"].is_null() ? "max_tokens" : "max_completion_tokens"].count(0);
+  api_request.stop_texts = read_stop_texts(body["stop"]);
   model_name_ = read_model_name(body, model_);
   streams_usage_ = body["stream_options"]["include_usage"].flag_or(false);
   shows_progress_ = body["return_progress"].flag_or(false);
-  return ask;
+  return api_request;
 }
 
 const char* ChoicesProtocol::finish_reason(Ending ending) {

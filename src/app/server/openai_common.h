@@ -24,7 +24,7 @@ class ChoicesProtocol : public Protocol {
       : model_(model), id_(random_id(id_start)), chunk_kind_(chunk_kind) {}
 
   // The fields that both have.
-  Ask read_shared(const Field& body);
+  ApiRequest read_shared(const Field& body);
   // A streamed choice that adds no text.
   virtual Object empty_choice(size_t index) const = 0;
   // The last streamed one, which may still owe some.

@@ -14,25 +14,26 @@ class OpenAiCompletions final : public ChoicesProtocol {
  public:
   explicit OpenAiCompletions(const ServedModel& model) : ChoicesProtocol(model, "cmpl-", "text_completion") {}
 
-  Ask read(const Field& body) override {
-    Ask ask = read_shared(body);
+  ApiRequest read(const Field& body) override {
+    ApiRequest api_request = read_shared(body);
     if (!body["suffix"].text().empty()) millrace::fail("suffix is not supported; leave it out");
-    if (body["best_of"].count(1) > ask.choices_per_prompt) millrace::fail("best_of is not supported; use n");
-    ask.max_tokens = ask.max_tokens.value_or(kDefaultTokens);
+    if (body["best_of"].count(1) > api_request.choices_per_prompt) millrace::fail("best_of is not supported; use n");
+    api_request.max_tokens = api_request.max_tokens.value_or(kDefaultTokens);
     const Field logprobs = body["logprobs"];
-    if (!logprobs.is(Json::Type::kBoolean)) ask.top_logprobs = logprobs.count(0, kMaxTopLogprobs);
-    if (logprobs.is(Json::Type::kBoolean) && logprobs.flag_or(false)) ask.top_logprobs = 0;
+    if (!logprobs.is(Json::Type::kBoolean)) api_request.top_logprobs = logprobs.count(0, kMaxTopLogprobs);
+    if (logprobs.is(Json::Type::kBoolean) && logprobs.flag_or(false)) api_request.top_logprobs = 0;
     echoes_ = body["echo"].flag_or(false);
-    ask.scores_prompt = echoes_ && ask.top_logprobs;
+    api_request.scores_prompt = echoes_ && api_request.top_logprobs;
 
     const Field prompt = body["prompt"].required();
     const std::vector<Json>& items = prompt.value().items;
     const bool is_list = !items.empty() && items.front().type != Json::Type::kNumber;
-    if (is_list && items.size() * ask.choices_per_prompt > kMaxChoices)
+    if (is_list && items.size() * api_request.choices_per_prompt > kMaxChoices)
       millrace::fail("the prompts times n are more than {} choices; send fewer at once", kMaxChoices);
-    for (const Field& each : is_list ? prompt.items() : std::vector{prompt}) ask.prompts.push_back({read_prompt(each)});
-    offsets_.resize(ask.choices());
-    return ask;
+    for (const Field& each : is_list ? prompt.items() : std::vector{prompt})
+      api_request.prompts.push_back({read_prompt(each)});
+    offsets_.resize(api_request.choices());
+    return api_request;
   }
 
   void whole(const Job& job, AnswerWriter& out) override {
@@ -90,7 +91,7 @@ class OpenAiCompletions final : public ChoicesProtocol {
   void write_piece(const Job& job, size_t index, std::string_view text, std::span<const ScoredToken> scores,
                    const Object& reason, AnswerWriter& out) {
     std::span<const TokenId> echo;
-    if (echoes_ && !offsets_[index]) echo = job.ask().prompt_of(index).ids;
+    if (echoes_ && !offsets_[index]) echo = job.api_request().prompt_of(index).ids;
     size_t offset = offsets_[index].value_or(0);
     const Object logprobs = {{"tokens", AnswerWriter::gap(kTokens)},
                              {"token_logprobs", AnswerWriter::gap(kValues)},
@@ -106,7 +107,7 @@ class OpenAiCompletions final : public ChoicesProtocol {
     };
     out.value({{"index", index},
                {"text", AnswerWriter::gap(kText)},
-               {"logprobs", job.ask().top_logprobs ? logprobs : Object()},
+               {"logprobs", job.api_request().top_logprobs ? logprobs : Object()},
                {"finish_reason", reason}},
               fill);
     offsets_[index] = offset;

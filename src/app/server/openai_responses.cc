@@ -36,8 +36,8 @@ class OpenAiResponses final : public Protocol {
  public:
   explicit OpenAiResponses(const ServedModel& model) : model_(model) {}
 
-  Ask read(const Field& body) override {
-    Ask ask = read_responses_request(body, model_);
+  ApiRequest read(const Field& body) override {
+    ApiRequest api_request = read_responses_request(body, model_);
     repeated_[kToolChoice] = copied_or(body["tool_choice"], "auto");
     repeated_[kTools] = copied_or(body["tools"], Object::array());
     repeated_[kMetadata] = copied_or(body["metadata"], Object::object());
@@ -49,15 +49,15 @@ class OpenAiResponses final : public Protocol {
                  {"incomplete_details", nullptr},
                  {"model", read_model_name(body, model_)},
                  {"output", Object::array()},
-                 {"parallel_tool_calls", !ask.ends_after_one_call},
-                 {"temperature", ask.sampling.temperature},
-                 {"top_p", ask.sampling.top_p},
+                 {"parallel_tool_calls", !api_request.ends_after_one_call},
+                 {"temperature", api_request.sampling.temperature},
+                 {"top_p", api_request.sampling.top_p},
                  {"tool_choice", AnswerWriter::gap(kToolChoice)},
                  {"tools", AnswerWriter::gap(kTools)},
                  {"metadata", AnswerWriter::gap(kMetadata)},
                  {"store", false},
                  {"usage", nullptr}};
-    return ask;
+    return api_request;
   }
 
   void whole(const Job& job, AnswerWriter& out) override {

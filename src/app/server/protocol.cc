@@ -60,7 +60,7 @@ std::string read_model_name(const Field& body, const ServedModel& model) {
   return name.empty() || name.size() > kMaxModelNameBytes ? model.name : name;
 }
 
-Ask read_sampling(const Field& body, const ServedModel& model) {
+ApiRequest read_sampling(const Field& body, const ServedModel& model) {
   return {.sampling = {body["temperature"].number_or(0, 0, 100),
                        // Some clients send -1 for none.
                        body["top_k"].value().text == "-1" ? 0 : body["top_k"].count(0).value_or(0),
@@ -106,10 +106,10 @@ void declare_tools(std::vector<Json> tools, const Field& chosen_name, ChatReques
   chat.tools = tools.empty() ? "" : sorted_compact_json({.type = Json::Type::kArray, .items = std::move(tools)});
 }
 
-void set_chat(const ChatRequest& chat, const ServedModel& model, Ask& ask) {
-  ask.prompts.push_back(encode_marked_chat(model.tokenizer, chat, model.context_tokens));
-  ask.is_chat = true;
-  ask.thinks = chat.thinking;
+void set_chat(const ChatRequest& chat, const ServedModel& model, ApiRequest& api_request) {
+  api_request.prompts.push_back(encode_marked_chat(model.tokenizer, chat, model.context_tokens));
+  api_request.is_chat = true;
+  api_request.thinks = chat.thinking;
 }
 
 std::vector<Delta> deltas_of(const Choice& choice) {

@@ -22,7 +22,7 @@ class Protocol {
   virtual ~Protocol() = default;
 
   // Throws an Error that names the field.
-  virtual Ask read(const Field& body) = 0;
+  virtual ApiRequest read(const Field& body) = 0;
   // The answer, if it is not streamed.
   virtual void whole(const Job& job, AnswerWriter& out) = 0;
 
@@ -54,14 +54,14 @@ int64_t unix_seconds();
 // The name that the request gave, since some clients compare it with the answer's.
 std::string read_model_name(const Field& body, const ServedModel& model);
 // Sampling, penalties, bias and `stream`, by the names that all APIs share.
-Ask read_sampling(const Field& body, const ServedModel& model);
+ApiRequest read_sampling(const Field& body, const ServedModel& model);
 std::vector<TokenId> read_token_ids(const Field& list, size_t vocab_size);
 std::vector<std::string> read_stop_texts(const Field& stop);
 // A declaration as the chat format has it, which is OpenAI's. Null parts are left out.
 Json declare_tool(const Field& name, const Field& description, const Field& parameters);
 // The format cannot name one tool, so a call is required and only that tool is declared.
 void declare_tools(std::vector<Json> tools, const Field& chosen_name, ChatRequest& chat);
-void set_chat(const ChatRequest& chat, const ServedModel& model, Ask& ask);
+void set_chat(const ChatRequest& chat, const ServedModel& model, ApiRequest& api_request);
 
 // What a stream would have brought, in fewer pieces.
 std::vector<Delta> deltas_of(const Choice& choice);

@@ -43,8 +43,8 @@ ReplyWriter::ReplyWriter(Job& job, size_t choice, const Tokenizer& tokenizer, si
       choice_(choice),
       tokenizer_(tokenizer),
       layers_(layers),
-      position_(job.ask().prompt_of(choice).ids.size()) {
-  if (job.ask().is_chat) parser_.emplace(tokenizer, job.ask().thinks);
+      position_(job.api_request().prompt_of(choice).ids.size()) {
+  if (job.api_request().is_chat) parser_.emplace(tokenizer, job.api_request().thinks);
 }
 
 void ReplyWriter::on_pass(const PassInfo& pass) {
@@ -65,11 +65,12 @@ void ReplyWriter::on_layer(const PassInfo& pass, const LayerReport& report) {
 }
 
 void ReplyWriter::on_prediction(size_t position, TokenId token, std::span<const float> logits) {
-  if (const auto alternatives = job_.ask().top_logprobs) predictions_[position] = score(token, logits, *alternatives);
+  if (const auto alternatives = job_.api_request().top_logprobs)
+    predictions_[position] = score(token, logits, *alternatives);
 }
 
 void ReplyWriter::add_prompt_scores() {
-  const size_t prompt_tokens = job_.ask().prompt_of(choice_).ids.size();
+  const size_t prompt_tokens = job_.api_request().prompt_of(choice_).ids.size();
   for (; !predictions_.empty() && predictions_.begin()->first < prompt_tokens; predictions_.erase(predictions_.begin()))
     result_.scores.push_back(std::move(predictions_.begin()->second));
 }
@@ -84,7 +85,7 @@ void ReplyWriter::on_token(TokenId token) {
   if (!parser_) return add_content(raw_text_.push(tokenizer_.bytes_of(token)));
   if (tokenizer_.is_special(token)) unplaced_scores_.clear();
   take(parser_->push(token));
-  if (job_.ask().thinks && !has_answer_) ++result_.reasoning_tokens;
+  if (job_.api_request().thinks && !has_answer_) ++result_.reasoning_tokens;
 }
 
 void ReplyWriter::take(std::vector<ReplyEvent> events) {
@@ -97,7 +98,7 @@ void ReplyWriter::take(std::vector<ReplyEvent> events) {
     }
     release_content(result_.message.content.size());
     unplaced_scores_.clear();
-    has_ended_ = event.kind == Kind::kToolCallEnd && job_.ask().ends_after_one_call;
+    has_ended_ = event.kind == Kind::kToolCallEnd && job_.api_request().ends_after_one_call;
     job_.post({choice_, std::move(event)});
   }
 }
@@ -110,7 +111,7 @@ void ReplyWriter::add_content(std::string_view text) {
   content += text;
   size_t held_bytes = 0;
   size_t first_stop = std::string::npos;
-  for (const std::string& stop : job_.ask().stop_texts) {
+  for (const std::string& stop : job_.api_request().stop_texts) {
     held_bytes = std::max(held_bytes, overlap(std::string_view(content).substr(released_bytes_), stop));
     if (const size_t found = content.find(stop, released_bytes_); found < first_stop) {
       first_stop = found;

@@ -28,19 +28,19 @@ class RequestQueue::ChoiceReply final : public Reply {
       : queue_(queue), job_(std::move(job)), choice_(choice) {}
 
   std::shared_ptr<const GenerationRequest> request() override {
-    const Ask& ask = job_->ask();
+    const ApiRequest& api_request = job_->api_request();
     constexpr size_t kNoLimit = std::numeric_limits<size_t>::max();
-    GenerationRequest request{
-        .prompt = ask.prompt_of(choice_).ids,
-        .max_new_tokens = std::min(ask.max_tokens.value_or(kNoLimit), queue_.limits_.max_tokens.value_or(kNoLimit)),
-        .sampling = ask.sampling,
-        .stop_tokens = stop_tokens_of(queue_.tokenizer_, ask.is_chat),
-        .logits_for_prompt = ask.scores_prompt,
-        .is_raw_text = !ask.is_chat,
-        .draft_width = queue_.limits_.draft_width,
-        .adjustments = ask.adjustments,
-        .prefix_marks = ask.prompt_of(choice_).marks};
-    request.sampling.seed += choice_ % ask.choices_per_prompt;
+    GenerationRequest request{.prompt = api_request.prompt_of(choice_).ids,
+                              .max_new_tokens = std::min(api_request.max_tokens.value_or(kNoLimit),
+                                                         queue_.limits_.max_tokens.value_or(kNoLimit)),
+                              .sampling = api_request.sampling,
+                              .stop_tokens = stop_tokens_of(queue_.tokenizer_, api_request.is_chat),
+                              .logits_for_prompt = api_request.scores_prompt,
+                              .is_raw_text = !api_request.is_chat,
+                              .draft_width = queue_.limits_.draft_width,
+                              .adjustments = api_request.adjustments,
+                              .prefix_marks = api_request.prompt_of(choice_).marks};
+    request.sampling.seed += choice_ % api_request.choices_per_prompt;
     return std::make_shared<GenerationRequest>(std::move(request));
   }
 
@@ -71,8 +71,8 @@ class RequestQueue::ChoiceReply final : public Reply {
   void on_end(Generation generation) override {
     const auto& [reused_tokens, prefill, decode] = generation.stats;
     queue_.log_(fmt::format("prompt of {} tokens ({} reused) in {}; {} tokens in {}{}",
-                            job_->ask().prompt_of(choice_).ids.size(), reused_tokens, format_duration(prefill.seconds),
-                            generation.ids.size(), format_duration(decode.seconds),
+                            job_->api_request().prompt_of(choice_).ids.size(), reused_tokens,
+                            format_duration(prefill.seconds), generation.ids.size(), format_duration(decode.seconds),
                             job_->is_dropped() ? "; not finished" : ""));
     if (!job_->is_dropped()) job_->finish(choice_, writer_->finish(generation));
   }
@@ -97,9 +97,9 @@ RequestQueue::RequestQueue(Engine& engine, const Tokenizer& tokenizer, const Que
                  {kMostPromptRows, kMostPromptRowsBesideDecoding, std::bind_front(&RequestQueue::after_layer, this),
                   std::bind_front(&RequestQueue::after_pass, this), log_}) {}
 
-std::shared_ptr<Job> RequestQueue::submit(Ask ask) {
+std::shared_ptr<Job> RequestQueue::submit(ApiRequest api_request) {
   size_t longest = 0;
-  for (const ChatPrompt& prompt : ask.prompts) {
+  for (const ChatPrompt& prompt : api_request.prompts) {
     try {
       check_tokens(engine_.config(), {}, prompt.ids.size());
       engine_.rows_per_pass(prompt.ids.size());
@@ -110,8 +110,8 @@ std::shared_ptr<Job> RequestQueue::submit(Ask ask) {
     longest = std::max(longest, prompt.ids.size());
   }
   const size_t running_positions =
-      std::min(longest * std::min(ask.choices(), engine_.sequences()), engine_.plan().most_positions());
-  auto submitted = std::make_shared<Job>(std::move(ask), memory_, running_positions);
+      std::min(longest * std::min(api_request.choices(), engine_.sequences()), engine_.plan().most_positions());
+  auto submitted = std::make_shared<Job>(std::move(api_request), memory_, running_positions);
   const std::lock_guard lock(mutex_);
   if (is_closed_) throw shutting_down();
   std::erase_if(unanswered_, [](const std::weak_ptr<Job>& known) {
@@ -150,7 +150,7 @@ bool RequestQueue::schedule_submitted(bool waits) {
   std::unique_lock lock(mutex_);
   if (waits && submitted_.empty()) submitted_changed_.wait_for(lock, kIdleWait);
   for (const std::shared_ptr<Job>& job : submitted_) {
-    for (size_t choice = 0; choice < job->ask().choices(); ++choice)
+    for (size_t choice = 0; choice < job->api_request().choices(); ++choice)
       scheduler_.submit(std::make_shared<ChoiceReply>(*this, job, choice));
   }
   return !std::exchange(submitted_, {}).empty();

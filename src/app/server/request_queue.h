@@ -25,7 +25,7 @@ class RequestQueue {
                Metrics& metrics, Notice log, Notice status);
 
   // From any thread. Throws an HttpError for a prompt that cannot fit, or if the queue or the memory is full.
-  std::shared_ptr<Job> submit(Ask ask);
+  std::shared_ptr<Job> submit(ApiRequest api_request);
 
   // On the engine's thread. Once `stop` is requested it ends its pass, saves every sequence and fails every job.
   // It keeps a result of `mark_work` for as long as it is busy.

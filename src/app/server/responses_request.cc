@@ -69,22 +69,23 @@ ChatRequest read_chat(const Field& body) {
 
 }  // namespace
 
-Ask read_responses_request(const Field& body, const ServedModel& model) {
+ApiRequest read_responses_request(const Field& body, const ServedModel& model) {
   for (const char* key : {"previous_response_id", "conversation", "prompt"}) {
     if (!body[key].is_null()) fail("{} is not supported, since no response is stored; send the whole input", key);
   }
   if (body["background"].flag_or(false)) fail("background is not supported; stream the response instead");
-  Ask ask = read_sampling(body, model);
-  ask.max_tokens = body["max_output_tokens"].count(0);
-  ask.stop_texts = read_stop_texts(body["stop"]);
-  ask.ends_after_one_call = !body["parallel_tool_calls"].flag_or(true);
+  ApiRequest api_request = read_sampling(body, model);
+  api_request.max_tokens = body["max_output_tokens"].count(0);
+  api_request.stop_texts = read_stop_texts(body["stop"]);
+  api_request.ends_after_one_call = !body["parallel_tool_calls"].flag_or(true);
   if (const auto alternatives = body["top_logprobs"].count(0, kMaxTopLogprobs); alternatives > 0U)
-    ask.top_logprobs = alternatives;
+    api_request.top_logprobs = alternatives;
   for (const Field& wanted : body["include"].items()) {
-    if (wanted.text() == "message.output_text.logprobs") ask.top_logprobs = ask.top_logprobs.value_or(0);
+    if (wanted.text() == "message.output_text.logprobs")
+      api_request.top_logprobs = api_request.top_logprobs.value_or(0);
   }
-  set_chat(read_chat(body), model, ask);
-  return ask;
+  set_chat(read_chat(body), model, api_request);
+  return api_request;
 }
 
 }  // namespace millrace

@@ -5,6 +5,6 @@
 namespace millrace {
 
 // The body of POST /v1/responses.
-Ask read_responses_request(const Field& body, const ServedModel& model);
+ApiRequest read_responses_request(const Field& body, const ServedModel& model);
 
 }  // namespace millrace

@@ -142,10 +142,10 @@ int Routes::generate(HttpExchange& exchange, ProtocolMaker make_protocol) {
   const std::unique_ptr<Protocol> protocol = make_protocol(model_);
   const std::shared_ptr<Job> job = submit(exchange, *protocol, memory);
   const std::unique_ptr<Job, Abandon> watch(job.get());
-  if (job->ask().streams) return stream(exchange, *protocol, *job);
-  for (Job::News news; !news.is_over; exchange.check_connection()) {
-    news = job->wait(kConnectionCheckSeconds);
-    if (news.failure) throw HttpError(*news.failure);
+  if (job->api_request().streams) return stream(exchange, *protocol, *job);
+  for (Job::Update update; !update.is_over; exchange.check_connection()) {
+    update = job->wait(kConnectionCheckSeconds);
+    if (update.failure) throw HttpError(*update.failure);
   }
   AnswerWriter out(exchange, AnswerWriter::Form::kJson);
   protocol->whole(*job, out);
@@ -159,16 +159,16 @@ int Routes::stream(HttpExchange& exchange, Protocol& protocol, Job& job) const {
   out.flush();
   std::optional<PromptProgress> progress;  // Until it is sent.
   for (Stopwatch silence;; exchange.check_connection()) {
-    const Job::News news = job.wait(std::min(kConnectionCheckSeconds, keep_alive_seconds_));
+    const Job::Update update = job.wait(std::min(kConnectionCheckSeconds, keep_alive_seconds_));
     const uint64_t earlier_bytes = out.written_bytes();
     const auto is_silent = [&] { return out.written_bytes() == earlier_bytes; };
-    for (const Delta& delta : news.deltas) protocol.add(job, delta, out);
-    if (news.is_over) {
-      news.failure ? protocol.fail(*news.failure, out) : protocol.end(job, out);
+    for (const Delta& delta : update.deltas) protocol.add(job, delta, out);
+    if (update.is_over) {
+      update.failure ? protocol.fail(*update.failure, out) : protocol.end(job, out);
       out.flush();
-      return news.failure ? news.failure->status() : 200;
+      return update.failure ? update.failure->status() : 200;
     }
-    if (news.progress) progress = news.progress;
+    if (update.progress) progress = update.progress;
     const bool has_progress = progress && protocol.shows_progress() && silence.seconds() >= kProgressSeconds;
     if (is_silent() && (has_progress || silence.seconds() >= keep_alive_seconds_)) protocol.keep_alive(progress, out);
     if (is_silent()) continue;

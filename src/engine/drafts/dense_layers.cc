@@ -31,16 +31,16 @@ void SiluBranch::add_to(Backend& backend, Rows residual, float epsilon, Workspac
 
 Rows upload_turns(Backend& backend, std::span<const double> frequencies, size_t first_position, size_t positions,
                   Workspace& workspace) {
-  std::vector<float> turns;
-  turns.reserve(2 * positions * frequencies.size());
+  std::vector<float> members;
+  members.reserve(2 * positions * frequencies.size());
   for (size_t position = first_position; position < first_position + positions; ++position) {
     for (const double frequency : frequencies) {
-      turns.push_back(static_cast<float>(std::cos(static_cast<double>(position) * frequency)));
-      turns.push_back(static_cast<float>(std::sin(static_cast<double>(position) * frequency)));
+      members.push_back(static_cast<float>(std::cos(static_cast<double>(position) * frequency)));
+      members.push_back(static_cast<float>(std::sin(static_cast<double>(position) * frequency)));
     }
   }
   const Rows rows = workspace.take(positions, 2 * frequencies.size());
-  backend.upload(std::as_bytes(std::span(turns)), rows.data);
+  backend.upload(std::as_bytes(std::span(members)), rows.data);
   return rows;
 }
 

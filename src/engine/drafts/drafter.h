@@ -41,7 +41,7 @@ class Drafter {
   virtual Proposal propose(const DraftQuery& query) = 0;
 
   // Sees each layer of every pass.
-  virtual void follow(std::span<const PassShare> /*shares*/, const LayerReport& /*report*/) {}
+  virtual void follow(std::span<const SequenceRows> /*parts*/, const LayerReport& /*report*/) {}
 };
 
 }  // namespace millrace

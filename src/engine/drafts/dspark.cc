@@ -73,7 +73,7 @@ Dspark::DraftLayer Dspark::load_layer(const std::string& prefix) {
           SiluBranch::load(weights_, prefix, hidden, config_.inner_width)};
 }
 
-void Dspark::follow(std::span<const PassShare> shares, const LayerReport& report) {
+void Dspark::follow(std::span<const SequenceRows> parts, const LayerReport& report) {
   const std::vector<size_t>& taps = config_.tapped_layers;
   const auto tap = static_cast<size_t>(std::find(taps.begin(), taps.end(), report.layer) - taps.begin());
   if (tap == taps.size()) return;
@@ -95,42 +95,42 @@ void Dspark::follow(std::span<const PassShare> shares, const LayerReport& report
 
   backend_.rms_norm(context, context_norm_, config_.norm_epsilon, context);
   size_t first_row = 0;
-  for (const PassShare& share : shares) {
-    for (size_t done = 0; done < share.tokens.size(); done += kContextRows) {
-      cache_context(*share.sequence, share.sequence->length() + done,
-                    context.rows(first_row + done, std::min(kContextRows, share.tokens.size() - done)));
+  for (const SequenceRows& part : parts) {
+    for (size_t done = 0; done < part.tokens.size(); done += kContextRows) {
+      cache_context(*part.sequence, part.sequence->length() + done,
+                    context.rows(first_row + done, std::min(kContextRows, part.tokens.size() - done)));
     }
-    first_row += share.tokens.size();
+    first_row += part.tokens.size();
   }
 }
 
 void Dspark::cache_context(Sequence& sequence, size_t first_position, Rows context) {
   Workspace scratch = workspace();
-  const Rows turns = upload_turns(backend_, frequencies_, first_position, context.count, scratch);
+  const Rows members = upload_turns(backend_, frequencies_, first_position, context.count, scratch);
   for (size_t layer = 0; layer < layers_.size(); ++layer)
-    cache_entries(layer, sequence, first_position, context, turns, scratch);
+    cache_entries(layer, sequence, first_position, context, members, scratch);
 }
 
-void Dspark::cache_entries(size_t layer, Sequence& sequence, size_t first_position, Rows input, Rows turns,
+void Dspark::cache_entries(size_t layer, Sequence& sequence, size_t first_position, Rows input, Rows members,
                            Workspace workspace) {
   const Rows entries = project(backend_, layers_[layer].entry, input, workspace);
   const Rows latents = entries.columns(0, config_.mla.latent_width);
   backend_.rms_norm(latents, layers_[layer].latent_norm, config_.norm_epsilon, latents);
-  backend_.rotate(turns, entries, entries.width);
+  backend_.rotate(members, entries, entries.width);
   store_entries(backend_, entries, sequence.latent_pages(first_cache_layer_ + layer), first_position);
 }
 
 // The block's entries lie past the sequence's end, where the next pass overwrites them.
-void Dspark::attend(size_t layer, Sequence& sequence, Rows block, Rows turns, Workspace workspace) {
+void Dspark::attend(size_t layer, Sequence& sequence, Rows block, Rows members, Workspace workspace) {
   const DraftLayer& weights = layers_[layer];
   const Rows input = workspace.take(block.count, block.width);
   backend_.rms_norm(block, weights.input_norm, config_.norm_epsilon, input);
-  cache_entries(layer, sequence, sequence.length(), input, turns, workspace);
+  cache_entries(layer, sequence, sequence.length(), input, members, workspace);
 
   const Rows query_latent = project(backend_, weights.query_down, input, workspace);
   backend_.rms_norm(query_latent, weights.query_norm, config_.norm_epsilon, query_latent);
   const Rows queries = project(backend_, weights.query_up, query_latent, workspace);
-  backend_.rotate(turns, queries, config_.mla.key_width + config_.mla.shared_key_width);
+  backend_.rotate(members, queries, config_.mla.key_width + config_.mla.shared_key_width);
 
   // Every row sees the whole block.
   const std::vector<AttentionContext> visible(
@@ -148,9 +148,9 @@ Proposal Dspark::propose(const DraftQuery& query) {
   std::vector<TokenId> tokens(kDsparkRows, config_.mask_token);
   tokens[0] = query.history.back();
   model_.embed(tokens, block);
-  const Rows turns = upload_turns(backend_, frequencies_, sequence.length(), kDsparkRows, scratch);
+  const Rows members = upload_turns(backend_, frequencies_, sequence.length(), kDsparkRows, scratch);
   for (size_t layer = 0; layer < layers_.size(); ++layer) {
-    attend(layer, sequence, block, turns, scratch);
+    attend(layer, sequence, block, members, scratch);
     layers_[layer].feed_forward.add_to(backend_, block, config_.norm_epsilon, scratch);
   }
   backend_.rms_norm(block, final_norm_, config_.norm_epsilon, block);

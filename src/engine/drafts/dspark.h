@@ -20,7 +20,7 @@ class Dspark final : public Drafter {
   std::string name() const override { return "dspark"; }
   size_t reach(const DraftQuery& query) const override { return std::min(query.most_tokens, kDsparkRows); }
   Proposal propose(const DraftQuery& query) override;
-  void follow(std::span<const PassShare> shares, const LayerReport& report) override;
+  void follow(std::span<const SequenceRows> parts, const LayerReport& report) override;
 
  private:
   struct DraftLayer {
@@ -38,9 +38,9 @@ class Dspark final : public Drafter {
   DraftLayer load_layer(const std::string& prefix);
   Workspace workspace() const { return {workspace_->address(), workspace_->size_bytes() / sizeof(float)}; }
   void cache_context(Sequence& sequence, size_t first_position, Rows context);
-  void cache_entries(size_t layer, Sequence& sequence, size_t first_position, Rows input, Rows turns,
+  void cache_entries(size_t layer, Sequence& sequence, size_t first_position, Rows input, Rows members,
                      Workspace workspace);
-  void attend(size_t layer, Sequence& sequence, Rows block, Rows turns, Workspace workspace);
+  void attend(size_t layer, Sequence& sequence, Rows block, Rows members, Workspace workspace);
   Proposal read_heads(const DraftQuery& query, Rows block, Workspace workspace);
 
   DsparkConfig config_;

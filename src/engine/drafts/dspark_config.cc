@@ -41,9 +41,9 @@ MlaConfig read_attention(ConfigSection& root) {
 }  // namespace
 
 std::vector<double> YarnConfig::frequencies(size_t width) const {
-  const auto pair_that_makes = [&](double turns) {
+  const auto pair_that_makes = [&](double members) {
     return static_cast<double>(width) *
-           std::log(static_cast<double>(original_positions) / (2 * std::numbers::pi * turns)) / (2 * std::log(theta));
+           std::log(static_cast<double>(original_positions) / (2 * std::numbers::pi * members)) / (2 * std::log(theta));
   };
   const double low = std::max(std::floor(pair_that_makes(fast_turns)), 0.0);
   const double high = std::min(std::ceil(pair_that_makes(slow_turns)), static_cast<double>(width - 1));

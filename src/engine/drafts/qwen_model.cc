@@ -89,22 +89,23 @@ std::span<float* const> QwenModel::pages_of(size_t layer, size_t key_head) const
   return std::span(pages_).subspan((layer * config_.key_heads + key_head) * kPagesPerHead, kPagesPerHead);
 }
 
-Rows QwenModel::rotated_heads(const Matrix& weights, const float* norm, Rows input, Rows turns, Workspace& workspace) {
+Rows QwenModel::rotated_heads(const Matrix& weights, const float* norm, Rows input, Rows members,
+                              Workspace& workspace) {
   const Rows heads = project(backend_, weights, input, workspace);
   const Rows each_head = Rows::dense(heads.data, heads.count * heads.width / config_.head_width, config_.head_width);
   backend_.rms_norm(each_head, norm, config_.norm_epsilon, each_head);
-  backend_.rotate(turns, heads, config_.head_width);
+  backend_.rotate(members, heads, config_.head_width);
   return heads;
 }
 
-void QwenModel::attend(size_t layer, Rows hidden, Rows turns, Workspace workspace) {
+void QwenModel::attend(size_t layer, Rows hidden, Rows members, Workspace workspace) {
   const QwenLayer& weights = layers_[layer];
   const size_t width = config_.head_width;
   const size_t group_width = group_attention_.heads * width;
   const Rows input = workspace.take(hidden.count, hidden.width);
   backend_.rms_norm(hidden, weights.input_norm, config_.norm_epsilon, input);
-  const Rows queries = rotated_heads(weights.query, weights.query_norm, input, turns, workspace);
-  const Rows keys = rotated_heads(weights.key, weights.key_norm, input, turns, workspace);
+  const Rows queries = rotated_heads(weights.query, weights.query_norm, input, members, workspace);
+  const Rows keys = rotated_heads(weights.key, weights.key_norm, input, members, workspace);
   const Rows values = project(backend_, weights.value, input, workspace);
   const Rows entries = workspace.take(hidden.count, 2 * width);
   const Rows heads = workspace.take(hidden.count, queries.width);
@@ -128,9 +129,9 @@ void QwenModel::take_in(std::span<const TokenId> tokens, Rows hidden, Workspace 
                                                     tokens[row] * hidden.width, hidden.width);
     backend_.upload(std::as_bytes(std::span(embedded)), hidden.row(row));
   }
-  const Rows turns = upload_turns(backend_, frequencies_, cached_tokens_.size(), tokens.size(), workspace);
+  const Rows members = upload_turns(backend_, frequencies_, cached_tokens_.size(), tokens.size(), workspace);
   for (size_t layer = 0; layer < layers_.size(); ++layer) {
-    attend(layer, hidden, turns, workspace);
+    attend(layer, hidden, members, workspace);
     layers_[layer].feed_forward.add_to(backend_, hidden, config_.norm_epsilon, workspace);
   }
   cached_tokens_.insert(cached_tokens_.end(), tokens.begin(), tokens.end());

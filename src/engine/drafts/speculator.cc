@@ -64,8 +64,8 @@ std::vector<std::string> Speculator::names() const {
 }
 
 // Even a failed one, so that the sequences that are saved meanwhile are whole.
-void Speculator::follow(std::span<const PassShare> shares, const LayerReport& report) {
-  for (const Candidate& candidate : candidates_) candidate.drafter->follow(shares, report);
+void Speculator::follow(std::span<const SequenceRows> parts, const LayerReport& report) {
+  for (const Candidate& candidate : candidates_) candidate.drafter->follow(parts, report);
 }
 
 bool Speculator::is_worth_asking(const Candidate& candidate) const {

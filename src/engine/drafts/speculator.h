@@ -38,7 +38,7 @@ class Speculator {
                               const std::function<bool(TokenId)>& ends_text, OpenGuesses& guesses);
   // For each token that K3 adds to the text.
   void score(TokenId token, OpenGuesses& guesses);
-  void follow(std::span<const PassShare> shares, const LayerReport& report);
+  void follow(std::span<const SequenceRows> parts, const LayerReport& report);
 
  private:
   struct Candidate {

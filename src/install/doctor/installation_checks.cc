@@ -97,7 +97,8 @@ class Examination {
 
   // Whether it opens with all that it was set up with, be it from a drive's spare copy.
   bool is_complete() const try {
-    const StoredModel model = open_stored_model(root_, {.spine = MatrixForm::kShipped, .purpose = OpenFor::kLook});
+    const StoredModel model =
+        open_stored_model(root_, {.trunk_matrices = MatrixForm::kShipped, .purpose = OpenFor::kLook});
     const Inventory& inventory = *model.inventory;
     const bool has_table = inventory.table_fault.empty() && !is_absent(root_ / kChecksumTableName);
     return !was_full_ || (!model.downloads && (inventory.is_placed || has_table || !inventory.origin));

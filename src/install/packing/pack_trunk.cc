@@ -165,7 +165,7 @@ uint64_t remove_packs(const PackRequest& request, DiskAccess& disk) {
   const File lock = lock_for_writing(request.model_root);
   // Advice on how the model would be read is beside the point here.
   const StoredModel model =
-      open_stored_model(request.model_root, {.spine = MatrixForm::kShipped, .purpose = OpenFor::kLook});
+      open_stored_model(request.model_root, {.trunk_matrices = MatrixForm::kShipped, .purpose = OpenFor::kLook});
   model.inventory->check_drives_are_own();
   uint64_t freed_bytes = 0;
   for (const PackFolder& folder : model.pack_folders)

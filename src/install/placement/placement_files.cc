@@ -51,15 +51,15 @@ void PlacementFiles::add_drive(PlacedDrive placed) {
          kMaxRecordedDrives);
   }
   placed.pages.assign(manifest.grid.size(), kNoPage);
-  drives.push_back({DriveSighting{placed.path}, placed.path, false});
+  drives.push_back({FoundDrive{placed.path}, placed.path, false});
   manifest.drives.push_back(std::move(placed));
 }
 
 void PlacementFiles::claim_drive(size_t drive) {
-  std::optional<DriveSighting>& sighting = drives[drive].sighting;
-  if (!sighting) return;
-  if (sighting->tenure == Tenure::kShared) throw Error(sighting->why_shared);
-  sighting->tenure = Tenure::kOwn;
+  std::optional<FoundDrive>& found_at = drives[drive].found_at;
+  if (!found_at) return;
+  if (found_at->ownership == Ownership::kShared) throw Error(found_at->why_shared);
+  found_at->ownership = Ownership::kOwn;
 }
 
 void PlacementFiles::forget_drive(size_t drive) {
@@ -244,11 +244,11 @@ void PlacementFiles::erase_drive(size_t drive) {
   // Another drive may lie at a missing one's path. What a kill left of a folder has neither label nor data.
   const bool is_litter = !is_absent(folder) && is_absent(folder / kLabelName) && is_absent(folder / kDataName);
   if (!found.is_own() && !is_litter) {
-    if (!found.sighting || !found.sighting->other_root.empty()) return;
+    if (!found.found_at || !found.found_at->other_root.empty()) return;
     return notice(fmt::format("{} is left, since another copy of {} may use it; if there is none, delete it",
                               quote_path(folder), quote_path(root)));
   }
-  found.sighting.reset();
+  found.found_at.reset();
   std::vector<std::string_view> names(kSpareModelFiles.begin(), kSpareModelFiles.end());
   // These go last, so that a run after a kill knows the rest for its own.
   names.insert(names.end(), {kManifestName, kDataName, kLabelName, kOwnerName});

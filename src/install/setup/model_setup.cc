@@ -52,8 +52,8 @@ ModelSetup::ModelSetup(PlaceRequest placing, const RepositoryChoice& choice, con
     checksums_ = load_checksum_table(folder_, catalogue(), grid_).checksums;
     return;
   }
-  intake_ = std::make_unique<Intake>(placing_, layout_.config, context.disk);
-  if (placing_.drives.empty()) placing_.drives = drives_as_placed(intake_->files, placing_.replaced_drives);
+  placement_ = std::make_unique<OpenPlacement>(placing_, layout_.config, context.disk);
+  if (placing_.drives.empty()) placing_.drives = drives_as_placed(placement_->files, placing_.replaced_drives);
 }
 
 std::optional<uint32_t> ModelSetup::shard_named(const std::string& name) const {
@@ -83,14 +83,14 @@ Transfer ModelSetup::make_transfer(const OriginFile& file) {
   const std::optional<uint32_t> shard = shard_named(file.name);
   const auto listed = inventory_.find(file.name);
   const bool has_weights = shard && grid_.extents_of_shard(*shard).size() > 0;
-  const bool is_placed = has_weights && intake_;
+  const bool is_placed = has_weights && placement_;
   const uint64_t end = shard ? wanted_end(*shard) : file.size_bytes;
 
   Transfer transfer{.file = remote_file(file), .may_overwrite = file.state != OriginFile::State::kFound};
   if (is_placed) {
-    transfer.target = std::make_unique<PlacedTarget>(*intake_, *shard, transfer.may_overwrite);
+    transfer.target = std::make_unique<PlacedTarget>(*placement_, *shard, transfer.may_overwrite);
     transfer.was_placed =
-        intake_->files.manifest.checksums.extents[grid_.extents_of_shard(*shard).first] != kUnknownChecksum;
+        placement_->files.manifest.checksums.extents[grid_.extents_of_shard(*shard).first] != kUnknownChecksum;
   } else if (listed != inventory_.end() && is_absent(folder_ / file.name)) {
     transfer.target = std::make_unique<DeltafinTarget>(listed->second, context_.disk);
     // Deltafin installs the release, so only that one's digests show that its files are damaged.
@@ -116,31 +116,32 @@ Transfer ModelSetup::make_transfer(const OriginFile& file) {
   // What is there whole is verified whole, in either mode.
   transfer.end = file.size_bytes;
   if (end < file.size_bytes && transfer.sizes().write_bytes > 0) transfer.end = end;
-  add_spares(transfer, is_placed);
+  add_local_bytes(transfer, is_placed);
   return transfer;
 }
 
-void ModelSetup::add_spares(Transfer& transfer, bool is_placed) {
+void ModelSetup::add_local_bytes(Transfer& transfer, bool is_placed) {
   if (const auto fetched = layout_.fetched.find(transfer.file.path); fetched != layout_.fetched.end()) {
-    transfer.spares.push_back(spare_in_memory(fetched->second));
+    transfer.local_bytes.push_back(local_bytes_in_memory(fetched->second));
   }
   if (transfer.grid == nullptr) return;
-  if (is_placed && intake_->files.sources[transfer.shard].file) {
-    const ShardFolder& shards = intake_->files.shards;
+  if (is_placed && placement_->files.sources[transfer.shard].file) {
+    const ShardFolder& shards = placement_->files.shards;
     const auto file = std::make_shared<const File>(shards.open(transfer.file.path));
     const auto loose = shards.loose(transfer.file.path);
-    transfer.spares.push_back(spare_in_file(file, 0, loose ? loose->head().size() : transfer.file.size_bytes));
+    transfer.local_bytes.push_back(
+        local_bytes_in_file(file, 0, loose ? loose->head().size() : transfer.file.size_bytes));
     for (size_t index = 0; loose && index < loose->pieces().size(); ++index) {
-      Spare spare = spare_in_file(file, loose->pieces()[index].offset, loose->pieces()[index].end());
+      LocalBytes local = local_bytes_in_file(file, loose->pieces()[index].offset, loose->pieces()[index].end());
       // A shard's beginning has no digest, so its bytes are taken only if nothing speaks against them.
       if (!transfer.is_whole() && inventory_.empty()) {
-        spare.replay = [this, file, shard = transfer.shard, replay = spare.replay](uint64_t offset, uint64_t end,
+        local.replay = [this, file, shard = transfer.shard, replay = local.replay](uint64_t offset, uint64_t end,
                                                                                    const ByteSink& sink) {
-          return seems_sound(*file, {shard, offset, end - offset}, intake_->files.manifest) &&
+          return seems_sound(*file, {shard, offset, end - offset}, placement_->files.manifest) &&
                  replay(offset, end, sink);
         };
       }
-      transfer.spares.push_back(std::move(spare));
+      transfer.local_bytes.push_back(std::move(local));
     }
   }
   for (const ExpertId id : kept_.list()) {
@@ -152,31 +153,31 @@ void ModelSetup::add_spares(Transfer& transfer, bool is_placed) {
       sink(std::span(bytes).subspan(offset - range.offset, end - offset));
       return true;
     };
-    transfer.spares.push_back({range.offset, range.offset + range.size_bytes, replay, true});
+    transfer.local_bytes.push_back({range.offset, range.offset + range.size_bytes, replay, true});
   }
 }
 
 bool ModelSetup::must_be_scanned(const Transfer& transfer) const {
   if (FolderSetup::must_be_scanned(transfer)) return true;
   if (transfer.grid == nullptr) return false;
-  if (intake_) return transfer.target->is_unfinished();
+  if (placement_) return transfer.target->is_unfinished();
   const size_t last = grid_.extents_of({transfer.shard, transfer.end - 1, 1}).first;
   return !checksums_.knows({grid_.extents_of_shard(transfer.shard).first, last + 1});
 }
 
 void ModelSetup::record(const Transfer& transfer, const Scan& scan) {
-  if (transfer.grid != nullptr && !intake_) {
+  if (transfer.grid != nullptr && !placement_) {
     checksums_.headers[transfer.shard] = scan.header_checksum();
     std::copy(scan.extent_checksums().begin(), scan.extent_checksums().end(),
               checksums_.extents.data() + grid_.extents_of_shard(transfer.shard).first);
     context_.disk.replace(folder_ / kChecksumTableName, encode_checksum_table(catalogue(), grid_, checksums_));
   }
   FolderSetup::record(transfer, scan);
-  if (transfer.grid != nullptr) drop_spares(transfer.shard, transfer.end);
+  if (transfer.grid != nullptr) drop_local_bytes(transfer.shard, transfer.end);
 }
 
 // A running model may still read them. The next set-up then drops them.
-void ModelSetup::drop_spares(uint32_t shard, uint64_t end) {
+void ModelSetup::drop_local_bytes(uint32_t shard, uint64_t end) {
   if (has_readers(folder_)) return;
   for (const ExpertId id : kept_.list()) {
     const ShardRange& range = catalogue().experts[id.layer][id.expert];
@@ -184,7 +185,7 @@ void ModelSetup::drop_spares(uint32_t shard, uint64_t end) {
   }
   const fs::path beginning = download_path(folder_ / catalogue().shards[shard].file_name);
   std::error_code error;
-  if (intake_ && fs::file_size(beginning, error) <= end && !error) context_.disk.remove(beginning);
+  if (placement_ && fs::file_size(beginning, error) <= end && !error) context_.disk.remove(beginning);
 }
 
 // A placement starts from the config and the shards' headers.
@@ -200,7 +201,7 @@ void ModelSetup::begin_placement() {
     transfers.push_back(std::move(transfer));
   }
   run(std::move(transfers));
-  intake_ = std::make_unique<Intake>(placing_, layout_.config, context_.disk);
+  placement_ = std::make_unique<OpenPlacement>(placing_, layout_.config, context_.disk);
 }
 
 // Fetching what a drive's file has lost drops its pages from the manifest. If the Hub turns out to have other weights,
@@ -209,11 +210,11 @@ void ModelSetup::keep_manifest_while_in_doubt() {
   const auto is_found = [](const OriginFile& file) {
     return is_shard_name(file.name) && file.state == OriginFile::State::kFound;
   };
-  const auto is_only_copy = [&](const auto& lost) { return !intake_->files.has_copy(lost.first); };
-  if (std::ranges::none_of(intake_->files.cut_off, is_only_copy) || std::ranges::none_of(origin_.files, is_found) ||
+  const auto is_only_copy = [&](const auto& lost) { return !placement_->files.has_copy(lost.first); };
+  if (std::ranges::none_of(placement_->files.cut_off, is_only_copy) || std::ranges::none_of(origin_.files, is_found) ||
       !is_absent(folder_ / kKeptManifestName))
     return;
-  const PlacementFiles& files = intake_->files;
+  const PlacementFiles& files = placement_->files;
   for (size_t drive = 0; drive < files.drives.size(); ++drive) {
     const Inventory::Drive& found = files.drives[drive];
     if (found.lost_bytes > 0 && !found.is_shared())
@@ -223,10 +224,10 @@ void ModelSetup::keep_manifest_while_in_doubt() {
 }
 
 void ModelSetup::put_kept_manifest_back() {
-  if (!intake_ || is_absent(folder_ / kKeptManifestName)) return;
+  if (!placement_ || is_absent(folder_ / kKeptManifestName)) return;
   Manifest kept = read_manifest(folder_ / kKeptManifestName);
-  kept.generation = intake_->files.manifest.generation + 1;
-  intake_.reset();
+  kept.generation = placement_->files.manifest.generation + 1;
+  placement_.reset();
   remove_reservations(folder_, context_.disk);
   context_.disk.replace(folder_ / kManifestName, encode_manifest(kept));
   for (const auto& [path, size_bytes] : short_files_) {
@@ -244,12 +245,12 @@ void ModelSetup::download() {
     const File lock = lock_for_writing(folder_);
     if (!drives().empty()) {
       // Another command may have changed the placement before the lock was taken.
-      if (intake_)
-        intake_ = std::make_unique<Intake>(placing_, layout_.config, context_.disk);
+      if (placement_)
+        placement_ = std::make_unique<OpenPlacement>(placing_, layout_.config, context_.disk);
       else
         begin_placement();
       keep_manifest_while_in_doubt();
-      if (!open_transfers().empty()) intake_->prepare(placing_, ends);
+      if (!open_transfers().empty()) placement_->prepare(placing_, ends);
     }
     try {
       FolderSetup::download();
@@ -258,16 +259,16 @@ void ModelSetup::download() {
       throw;
     }
     for (uint32_t shard = 0; shard < ends.size(); ++shard) {
-      if (grid_.extents_of_shard(shard).size() > 0) drop_spares(shard, ends[shard]);
+      if (grid_.extents_of_shard(shard).size() > 0) drop_local_bytes(shard, ends[shard]);
     }
     if (mode_ == SetupMode::kFull) kept_.remove_folder_if_empty();
     // Only experts of a streamed installation are still lost now, and runs fetch those.
-    if (intake_ && intake_->files.has_lost_extents()) {
-      if (intake_->spaces.empty()) intake_->prepare(placing_, ends);
-      intake_->files.forget_what_is_lost(origin_);
-      intake_->files.commit();
+    if (placement_ && placement_->files.has_lost_extents()) {
+      if (placement_->spaces.empty()) placement_->prepare(placing_, ends);
+      placement_->files.forget_what_is_lost(origin_);
+      placement_->files.commit();
     }
-    intake_.reset();
+    placement_.reset();
     if (!is_absent(folder_ / kKeptManifestName)) context_.disk.remove(folder_ / kKeptManifestName);
   }
   if (!drives().empty()) place_model(placing_, context_.disk);

@@ -31,8 +31,8 @@ class ModelSetup final : public FolderSetup {
 
   std::optional<uint32_t> shard_named(const std::string& name) const;
   uint64_t wanted_end(uint32_t shard) const;
-  void add_spares(Transfer& transfer, bool is_placed);
-  void drop_spares(uint32_t shard, uint64_t end);
+  void add_local_bytes(Transfer& transfer, bool is_placed);
+  void drop_local_bytes(uint32_t shard, uint64_t end);
   void begin_placement();
   void keep_manifest_while_in_doubt();
   void put_kept_manifest_back();
@@ -44,7 +44,7 @@ class ModelSetup final : public FolderSetup {
   std::map<std::string, DeltafinShard> inventory_;  // Empty unless it is a Deltafin installation.
   KeptExperts kept_;
   std::map<std::filesystem::path, uint64_t> short_files_;  // Data files and their sizes, when the manifest was kept.
-  std::unique_ptr<Intake> intake_;                         // Once there is a placement.
+  std::unique_ptr<OpenPlacement> placement_;               // Once there is a placement.
   Checksums checksums_;                                    // Until then.
 };
 

@@ -15,14 +15,14 @@ std::vector<std::filesystem::path> given_paths(const PlaceRequest& request) {
 
 }  // namespace
 
-Intake::Intake(const PlaceRequest& request, const ModelConfig& config, DiskAccess& disk)
+OpenPlacement::OpenPlacement(const PlaceRequest& request, const ModelConfig& config, DiskAccess& disk)
     : files(request.model_root,
             {.given_drives = given_paths(request),
              .progress = request.progress("checking the shards"),
              .config = &config},
             disk, request.notice) {}
 
-void Intake::prepare(const PlaceRequest& request, std::span<const uint64_t> shard_ends) {
+void OpenPlacement::prepare(const PlaceRequest& request, std::span<const uint64_t> shard_ends) {
   Manifest& manifest = files.manifest;
   forget_unlabelled_drives(files, false);
   std::vector<PlanDrive> drives = rate_drives(files, request, checked_paths(request));
@@ -54,18 +54,18 @@ void Intake::prepare(const PlaceRequest& request, std::span<const uint64_t> shar
   }
 }
 
-PlacedTarget::PlacedTarget(Intake& intake, uint32_t shard, bool may_overwrite)
-    : intake_(intake),
-      manifest_(intake.files.manifest),
+PlacedTarget::PlacedTarget(OpenPlacement& placement, uint32_t shard, bool may_overwrite)
+    : placement_(placement),
+      manifest_(placement.files.manifest),
       grid_(manifest_.grid),
       shard_(shard),
       may_overwrite_(may_overwrite),
-      reservation_(intake.files, shard),
+      reservation_(placement.files, shard),
       gatherer_(grid_, shard) {}
 
 bool PlacedTarget::is_held(size_t extent) const {
   return reservation_.extents().contains(extent) ||
-         (!replaces_all_ && !damaged_.contains(extent) && intake_.files.readable_homes(extent) != 0);
+         (!replaces_all_ && !damaged_.contains(extent) && placement_.files.readable_homes(extent) != 0);
 }
 
 DownloadTarget::Stretch PlacedTarget::stretch_at(uint64_t offset) const {
@@ -81,13 +81,13 @@ std::span<const std::byte> PlacedTarget::read_held(size_t extent, const HostMemo
   const auto reserved = reservation_.extents().find(extent);
   if (reserved == reservation_.extents().end()) {
     // The sizes of packed extents are one list for all shards.
-    const std::lock_guard lock(intake_.mutex);
-    return intake_.files.read_from_homes(extent, buffer);
+    const std::lock_guard lock(placement_.mutex);
+    return placement_.files.read_from_homes(extent, buffer);
   }
   const ShardRange range = grid_.range_of(extent);
   const uint64_t known = reserved->second.checksum;
   for (const CopyJob::Write& home : reserved->second.homes) {
-    const std::optional<File>& data = intake_.files.drives[home.drive].data;
+    const std::optional<File>& data = placement_.files.drives[home.drive].data;
     const auto found =
         data ? try_checksum(*data, home_offset(home.page, range), range.size_bytes, buffer) : std::nullopt;
     if (!found || (known != kUnknownChecksum && found != known)) return {};
@@ -111,12 +111,12 @@ void PlacedTarget::replay(uint64_t offset, uint64_t end, const ByteSink& sink) {
 void PlacedTarget::write(uint64_t offset, std::span<const std::byte> bytes) {
   gatherer_.add(offset, bytes, [&](size_t extent, const ShardRange& range, const HostMemory& buffer) {
     Reservation::Written written{{}, checksum_of(buffer.bytes().subspan(range.offset % kPageBytes, range.size_bytes))};
-    require(intake_.plan.homes[extent] != 0, "what is downloaded has a home in the plan");
-    for_each_drive(intake_.plan.homes[extent], [&](size_t drive) {
-      const std::lock_guard lock(intake_.writing[drive]);
-      DriveSpace& space = *intake_.spaces[drive];
+    require(placement_.plan.homes[extent] != 0, "what is downloaded has a home in the plan");
+    for_each_drive(placement_.plan.homes[extent], [&](size_t drive) {
+      const std::lock_guard lock(placement_.writing[drive]);
+      DriveSpace& space = *placement_.spaces[drive];
       const PageNumber page = written.homes.emplace_back(CopyJob::Write{drive, space.take(pages_of(range))}).page;
-      intake_.files.disk.write(space.file(), page * kPageBytes, buffer.bytes().first(paged_bytes(range)));
+      placement_.files.disk.write(space.file(), page * kPageBytes, buffer.bytes().first(paged_bytes(range)));
     });
     reservation_.record(extent, std::move(written));
   });
@@ -129,16 +129,16 @@ void PlacedTarget::start_over() {
     for (const CopyJob::Write& home : written.homes) {
       // After a kill, the record can outlast the commit of its pages.
       if (manifest_.drives[home.drive].pages[extent] == home.page) continue;
-      const std::lock_guard lock(intake_.writing[home.drive]);
-      intake_.spaces[home.drive]->put_back({home.page, pages_of(grid_.range_of(extent))});
+      const std::lock_guard lock(placement_.writing[home.drive]);
+      placement_.spaces[home.drive]->put_back({home.page, pages_of(grid_.range_of(extent))});
     }
   }
   replaces_all_ = true;
 }
 
 void PlacedTarget::read_back(const Scan& scan) {
-  for (const auto& space : intake_.spaces) {
-    if (space) intake_.files.disk.sync(space->file());
+  for (const auto& space : placement_.spaces) {
+    if (space) placement_.files.disk.sync(space->file());
   }
   const HostMemory buffer = make_extent_buffer();
   const std::string name = quote(manifest_.catalogue.shards[shard_].file_name);
@@ -153,7 +153,7 @@ void PlacedTarget::read_back(const Scan& scan) {
           name));
     }
     for (const CopyJob::Write& home : written.homes) {
-      const File& file = intake_.spaces[home.drive]->file();
+      const File& file = placement_.spaces[home.drive]->file();
       if (try_checksum(file, home_offset(home.page, range), range.size_bytes, buffer) == checksum) continue;
       fail("{} reads back wrong from the drive {}; check the drive and its cable, or set up without it", name,
            quote_path(manifest_.drives[home.drive].path));
@@ -169,7 +169,7 @@ void PlacedTarget::finish(const Scan& scan) {
   }
   if (!is_unfinished()) return;
   read_back(scan);
-  const std::lock_guard lock(intake_.mutex);
+  const std::lock_guard lock(placement_.mutex);
   manifest_.checksums.headers[shard_] = scan.header_checksum();
   for (const auto& [extent, written] : reservation_.extents()) {
     manifest_.checksums.extents[extent] = scan.extent_checksums()[extent - first];
@@ -177,7 +177,7 @@ void PlacedTarget::finish(const Scan& scan) {
     for (PlacedDrive& drive : manifest_.drives) drive.pages[extent] = kNoPage;
     for (const CopyJob::Write& home : written.homes) manifest_.drives[home.drive].pages[extent] = home.page;
   }
-  intake_.files.commit();
+  placement_.files.commit();
   reservation_.remove();
 }
 

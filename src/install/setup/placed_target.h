@@ -11,9 +11,9 @@
 namespace millrace {
 
 // A placement that shards are downloaded into, several at a time.
-struct Intake {
+struct OpenPlacement {
   // Changes nothing on disk.
-  Intake(const PlaceRequest& request, const ModelConfig& config, DiskAccess& disk);
+  OpenPlacement(const PlaceRequest& request, const ModelConfig& config, DiskAccess& disk);
 
   // Plans homes for each shard's bytes up to its end, and readies the drives.
   void prepare(const PlaceRequest& request, std::span<const uint64_t> shard_ends);
@@ -31,7 +31,7 @@ struct Intake {
 class PlacedTarget final : public DownloadTarget {
  public:
   // Unless `may_overwrite`, it takes no bytes that contradict the manifest's checksums.
-  PlacedTarget(Intake& intake, uint32_t shard, bool may_overwrite);
+  PlacedTarget(OpenPlacement& placement, uint32_t shard, bool may_overwrite);
 
   Stretch stretch_at(uint64_t offset) const override;
   void replay(uint64_t offset, uint64_t end, const ByteSink& sink) override;
@@ -48,7 +48,7 @@ class PlacedTarget final : public DownloadTarget {
   std::span<const std::byte> read_held(size_t extent, const HostMemory& buffer) const;
   void read_back(const Scan& scan);
 
-  Intake& intake_;
+  OpenPlacement& placement_;
   Manifest& manifest_;
   const ExtentGrid& grid_;
   uint32_t shard_;

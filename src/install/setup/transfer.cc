@@ -28,7 +28,7 @@ void check_same_tensors(const RemoteFile& shard, const std::string& hub_header, 
 
 }  // namespace
 
-Spare spare_in_memory(std::string first_bytes) {
+LocalBytes local_bytes_in_memory(std::string first_bytes) {
   const uint64_t size_bytes = first_bytes.size();
   return {0, size_bytes, [bytes = std::move(first_bytes)](uint64_t offset, uint64_t end, const ByteSink& sink) {
             sink(bytes_of(bytes).subspan(offset, end - offset));
@@ -36,7 +36,7 @@ Spare spare_in_memory(std::string first_bytes) {
           }};
 }
 
-Spare spare_in_file(std::shared_ptr<const File> file, uint64_t offset, uint64_t end) {
+LocalBytes local_bytes_in_file(std::shared_ptr<const File> file, uint64_t offset, uint64_t end) {
   return {offset, end, [file = std::move(file)](uint64_t from, uint64_t to, const ByteSink& sink) {
             replay_file(*file, from, to, sink);
             return true;
@@ -69,9 +69,9 @@ Transfer::Step Transfer::step_at(uint64_t offset) const {
   const DownloadTarget::Stretch stretch = target->stretch_at(offset);
   Step step{std::min(stretch.end, end), stretch.is_held};
   if (step.is_held) return step;
-  for (const Spare& spare : spares) {
-    if (spare.offset <= offset && offset < spare.end) return {std::min({stretch.end, end, spare.end}), false, &spare};
-    if (spare.offset > offset) step.end = std::min(step.end, spare.offset);
+  for (const LocalBytes& local : local_bytes) {
+    if (local.offset <= offset && offset < local.end) return {std::min({stretch.end, end, local.end}), false, &local};
+    if (local.offset > offset) step.end = std::min(step.end, local.offset);
   }
   return step;
 }
@@ -83,9 +83,9 @@ TransferSizes Transfer::sizes() const {
     const uint64_t bytes = step.end - std::exchange(offset, step.end);
     if (step.is_held) continue;
     sizes.write_bytes += bytes;
-    if (step.spare == nullptr) {
+    if (step.local == nullptr) {
       sizes.fetch_bytes += bytes;
-    } else if (step.spare->is_freed_afterwards) {
+    } else if (step.local->is_freed_afterwards) {
       sizes.freed_bytes += bytes;
     }
   }
@@ -117,7 +117,7 @@ std::optional<Scan> Transfer::scan(bool may_write, Repository& repository, Trans
       if (found.offset() < step.end && !may_write) return std::nullopt;
       continue;
     }
-    if (step.spare == nullptr || !step.spare->replay(offset, step.end, sink(true, counts.reread_bytes))) {
+    if (step.local == nullptr || !step.local->replay(offset, step.end, sink(true, counts.reread_bytes))) {
       repository.read(file, offset, step.end - offset, sink(true, counts.fetched_bytes), cancellation);
     }
     require(found.offset() == step.end, "a step gives all of its bytes");
@@ -154,8 +154,8 @@ Scan Transfer::run(Repository& repository, TransferCounts& counts, const Notice&
                       quote(file.path), quote(kOriginName)));
     }
     target->start_over();
-    spares.clear();
-    if (!remade_header.empty()) spares.push_back(spare_in_memory(std::string(remade_header)));
+    local_bytes.clear();
+    if (!remade_header.empty()) local_bytes.push_back(local_bytes_in_memory(std::string(remade_header)));
     if (tries == kMostTries) {
       fail("{} failed the Hub's checksum {} times; check HF_ENDPOINT, any proxy and the drive", quote(file.path),
            tries);

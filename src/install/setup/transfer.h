@@ -10,7 +10,7 @@
 namespace millrace {
 
 // Bytes of a file that are at hand outside its target, and so need no download.
-struct Spare {
+struct LocalBytes {
   uint64_t offset = 0;
   uint64_t end = 0;
   // Gives the sink a part of them. False, with nothing given, if they turn out to be unusable.
@@ -18,8 +18,8 @@ struct Spare {
   bool is_freed_afterwards = false;
 };
 
-Spare spare_in_memory(std::string first_bytes);
-Spare spare_in_file(std::shared_ptr<const File> file, uint64_t offset, uint64_t end);
+LocalBytes local_bytes_in_memory(std::string first_bytes);
+LocalBytes local_bytes_in_file(std::shared_ptr<const File> file, uint64_t offset, uint64_t end);
 
 // What was there before set-up is not the Hub's.
 class OtherWeights : public Error {
@@ -45,7 +45,7 @@ struct Transfer {
   RemoteFile file;
   uint64_t end = 0;
   std::unique_ptr<DownloadTarget> target;
-  std::vector<Spare> spares;
+  std::vector<LocalBytes> local_bytes;
   bool may_overwrite = false;                // What fails its digest.
   bool was_placed = false;                   // Its weights were placed from shards that set-up never saw.
   std::vector<uint64_t> recorded_checksums;  // For a shard that is gone, those of the folder's table.
@@ -64,7 +64,7 @@ struct Transfer {
   struct Step {
     uint64_t end = 0;
     bool is_held = false;
-    const Spare* spare = nullptr;
+    const LocalBytes* local = nullptr;
   };
 
   Step step_at(uint64_t offset) const;

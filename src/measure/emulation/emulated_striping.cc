@@ -48,7 +48,9 @@ class EmulatedStriping final : public WeightMap {
     return extents;
   }
 
-  std::optional<Loan> loan_of(const ShardRange& range) const override { return real_->loan_of(range); }
+  std::optional<InPlaceMemory> in_place_memory_of(const ShardRange& range) const override {
+    return real_->in_place_memory_of(range);
+  }
   void fail_read(const ShardRange& range, const std::string& failure) const override {
     real_->fail_read(range, failure);
   }

@@ -60,7 +60,7 @@ struct DriveInfo {
 };
 
 // Memory that holds a range's first page at `offset`, and the rest after it.
-struct Loan {
+struct InPlaceMemory {
   std::shared_ptr<HostMemory> memory;
   uint64_t offset = 0;
 };
@@ -81,7 +81,7 @@ class WeightMap {
   virtual std::vector<Extent> extents_of(const ShardRange& range) const = 0;
   // Where emulated drives keep a range in memory, a read of it lands right there, and so takes no core's time, as a
   // real one takes none. It is still paced and checked.
-  virtual std::optional<Loan> loan_of(const ShardRange& /*range*/) const { return std::nullopt; }
+  virtual std::optional<InPlaceMemory> in_place_memory_of(const ShardRange& /*range*/) const { return std::nullopt; }
   // Throws the Error for a range that none of its homes delivered.
   virtual void fail_read(const ShardRange& /*range*/, const std::string& failure) const { throw Error(failure); }
   // What the threads that read have had to tell the user since the last call.

@@ -47,12 +47,12 @@ FileLocations::Location FileLocations::find(const Url& url, const std::string& s
   while (entry.being_resolved) {
     cancellation.throw_if_requested();
     resolved_.wait_for(lock, kCancellationInterval);
-    if (entry.setback) throw Setback(*entry.setback);
+    if (entry.retryable) throw RetryableError(*entry.retryable);
   }
   if (now_seconds() < entry.renew_at_seconds) return entry.location;
 
   entry.being_resolved = true;
-  entry.setback.reset();
+  entry.retryable.reset();
   const uint64_t generation = entry.location.generation + 1;
   lock.unlock();
   const auto publish = [&](Entry outcome) {
@@ -63,8 +63,8 @@ FileLocations::Location FileLocations::find(const Url& url, const std::string& s
   };
   try {
     publish(resolve(url, subject, cancellation));
-  } catch (const Setback& setback) {
-    publish({.setback = setback});
+  } catch (const RetryableError& retryable) {
+    publish({.retryable = retryable});
     throw;
   } catch (...) {
     publish({});

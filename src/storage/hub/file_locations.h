@@ -22,7 +22,7 @@ class FileLocations {
 
   explicit FileLocations(HubClient& client) : client_(client) {}
 
-  // `url` is the file's `resolve` URL. May throw a Setback.
+  // `url` is the file's `resolve` URL. May throw a RetryableError.
   Location find(const Url& url, const std::string& subject, const Cancellation& cancellation);
   // Does nothing if another thread has renewed the location since.
   void forget(const Url& url, const Location& refused);
@@ -32,7 +32,7 @@ class FileLocations {
     Location location;
     double renew_at_seconds = 0;
     bool being_resolved = false;
-    std::optional<Setback> setback;  // Of the last attempt, for the threads that waited on it.
+    std::optional<RetryableError> retryable;  // Of the last attempt, for the threads that waited on it.
   };
   Entry resolve(const Url& url, const std::string& subject, const Cancellation& cancellation);
 

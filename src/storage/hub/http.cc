@@ -20,7 +20,7 @@ constexpr size_t kMaxHeaderBytes = 256 * kKiB;
 constexpr size_t kMaxDiscardedBytes = 64 * kKiB;
 
 // What libcurl's callbacks share.
-struct Transfer {
+struct CurlCall {
   CURL* easy;
   BodyReader* reader;
   const Cancellation& cancellation;
@@ -59,16 +59,16 @@ struct Transfer {
 };
 
 // An exception must not cross libcurl's frames.
-template <bool (Transfer::*kTake)(std::string_view)>
+template <bool (CurlCall::*kTake)(std::string_view)>
 size_t deliver(char* data, size_t /*one*/, size_t size_bytes, void* context) {
-  Transfer& transfer = *static_cast<Transfer*>(context);
-  transfer.heard = true;
+  CurlCall& call = *static_cast<CurlCall*>(context);
+  call.heard = true;
   try {
-    transfer.cancellation.throw_if_requested();
-    if ((transfer.*kTake)({data, size_bytes})) return size_bytes;
-    transfer.hung_up = true;
+    call.cancellation.throw_if_requested();
+    if ((call.*kTake)({data, size_bytes})) return size_bytes;
+    call.hung_up = true;
   } catch (...) {
-    transfer.exception = std::current_exception();
+    call.exception = std::current_exception();
   }
   return size_bytes + 1;
 }
@@ -110,13 +110,13 @@ HeaderList headers_for(const HubSettings& settings, const HttpRequest& request) 
 }
 
 // Time spent in the reader does not count as a stall.
-CURLcode drive(CURLM* multi, Transfer& transfer, double stall_seconds) {
+CURLcode drive(CURLM* multi, CurlCall& call, double stall_seconds) {
   Stopwatch silence;
-  while (!transfer.cancellation.requested()) {
+  while (!call.cancellation.requested()) {
     int count = 0;
     if (curl_multi_perform(multi, &count) != CURLM_OK) return CURLE_FAILED_INIT;
     if (const CURLMsg* done = curl_multi_info_read(multi, &count)) return done->data.result;
-    if (std::exchange(transfer.heard, false)) silence = {};
+    if (std::exchange(call.heard, false)) silence = {};
     if (silence.seconds() > stall_seconds) return CURLE_OPERATION_TIMEDOUT;
     if (curl_multi_poll(multi, nullptr, 0, kPollMilliseconds, nullptr) != CURLM_OK) return CURLE_FAILED_INIT;
   }
@@ -124,8 +124,8 @@ CURLcode drive(CURLM* multi, Transfer& transfer, double stall_seconds) {
 }
 
 // libcurl's detailed messages can repeat a URL or a proxy's password, so only its fixed ones are used.
-[[noreturn]] void throw_failure(CURLcode code, const Transfer& transfer) {
-  const std::string& server = transfer.response.url.server;
+[[noreturn]] void throw_failure(CURLcode code, const CurlCall& call) {
+  const std::string& server = call.response.url.server;
   if (code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE) {
     throw HubUnreachable(fmt::format(
         "cannot verify the certificate of {}; check the clock, or name a readable file of trusted certificates in "
@@ -134,8 +134,8 @@ CURLcode drive(CURLM* multi, Transfer& transfer, double stall_seconds) {
   }
   long proxy_status = 0;
   long sent_bytes = 0;
-  curl_easy_getinfo(transfer.easy, CURLINFO_HTTP_CONNECTCODE, &proxy_status);
-  curl_easy_getinfo(transfer.easy, CURLINFO_REQUEST_SIZE, &sent_bytes);
+  curl_easy_getinfo(call.easy, CURLINFO_HTTP_CONNECTCODE, &proxy_status);
+  curl_easy_getinfo(call.easy, CURLINFO_REQUEST_SIZE, &sent_bytes);
   const bool proxy_refused = proxy_status >= 300;
   const std::string reason =
       proxy_refused ? fmt::format("the proxy answered {}", proxy_status) : curl_easy_strerror(code);
@@ -143,9 +143,10 @@ CURLcode drive(CURLM* multi, Transfer& transfer, double stall_seconds) {
   const bool unconnected = code == CURLE_COULDNT_RESOLVE_HOST || code == CURLE_COULDNT_RESOLVE_PROXY ||
                            code == CURLE_COULDNT_CONNECT || code == CURLE_SSL_CONNECT_ERROR;
   if (proxy_refused || unconnected || sent_bytes == 0) {
-    throw Setback(Setback::Kind::kUnreachable, fmt::format("cannot connect to {} ({})", server, reason));
+    throw RetryableError(RetryableError::Kind::kUnreachable, fmt::format("cannot connect to {} ({})", server, reason));
   }
-  throw Setback(Setback::Kind::kTransient, fmt::format("the connection to {} failed ({})", server, reason));
+  throw RetryableError(RetryableError::Kind::kTransient,
+                       fmt::format("the connection to {} failed ({})", server, reason));
 }
 
 }  // namespace
@@ -195,23 +196,23 @@ HttpResponse HttpClient::exchange(const HttpRequest& request, BodyReader* reader
     idle_.emplace_back(used);
   };
   const HeaderList headers = headers_for(settings_, request);
-  Transfer transfer{.reader = reader, .cancellation = cancellation, .response = {.url = request.url}};
+  CurlCall call{.reader = reader, .cancellation = cancellation, .response = {.url = request.url}};
   const std::unique_ptr<Channel, decltype(give_back)> channel(take_channel().release(), give_back);
-  CURL* easy = transfer.easy = channel->easy.get();
+  CURL* easy = call.easy = channel->easy.get();
   configure(easy, settings_, request);
   curl_easy_setopt(easy, CURLOPT_HTTPHEADER, headers.get());
-  curl_easy_setopt(easy, CURLOPT_HEADERFUNCTION, &deliver<&Transfer::take_header>);
-  curl_easy_setopt(easy, CURLOPT_HEADERDATA, &transfer);
-  curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, &deliver<&Transfer::take_body>);
-  curl_easy_setopt(easy, CURLOPT_WRITEDATA, &transfer);
+  curl_easy_setopt(easy, CURLOPT_HEADERFUNCTION, &deliver<&CurlCall::take_header>);
+  curl_easy_setopt(easy, CURLOPT_HEADERDATA, &call);
+  curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, &deliver<&CurlCall::take_body>);
+  curl_easy_setopt(easy, CURLOPT_WRITEDATA, &call);
   if (curl_multi_add_handle(channel->multi.get(), easy) != CURLM_OK) throw std::bad_alloc();
 
-  const CURLcode code = drive(channel->multi.get(), transfer, settings_.stall_seconds);
-  if (transfer.exception) std::rethrow_exception(transfer.exception);
+  const CURLcode code = drive(channel->multi.get(), call, settings_.stall_seconds);
+  if (call.exception) std::rethrow_exception(call.exception);
   cancellation.throw_if_requested();
-  if (code != CURLE_OK && !transfer.hung_up) throw_failure(code, transfer);
-  if (!transfer.has_headers) throw_failure(CURLE_GOT_NOTHING, transfer);
-  return transfer.response;
+  if (code != CURLE_OK && !call.hung_up) throw_failure(code, call);
+  if (!call.has_headers) throw_failure(CURLE_GOT_NOTHING, call);
+  return call.response;
 }
 
 }  // namespace millrace

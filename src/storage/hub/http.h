@@ -50,7 +50,7 @@ class HttpClient {
 
   const HubSettings& settings() const { return settings_; }
 
-  // Follows no redirect. A network failure is a Setback, or HubUnreachable if trying again is of no use.
+  // Follows no redirect. A network failure is a RetryableError, or HubUnreachable if trying again is of no use.
   HttpResponse exchange(const HttpRequest& request, BodyReader* reader, const Cancellation& cancellation);
 
  private:

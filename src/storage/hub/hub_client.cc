@@ -59,8 +59,9 @@ HttpResponse HubClient::send(HttpRequest request, BodyReader* reader, const Canc
     HttpResponse response = exchange_with_a_good_token(request, reader, cancellation);
     hold_back(response);
     if (may_pass(response.status)) {
-      throw Setback(Setback::Kind::kTransient, fmt::format("{} answered {}", request.url.server, response.status),
-                    retry_after_seconds(response));
+      throw RetryableError(RetryableError::Kind::kTransient,
+                           fmt::format("{} answered {}", request.url.server, response.status),
+                           retry_after_seconds(response));
     }
     std::optional<Url> target = redirect_target(response);
     if (!target || (follows && !follows(response, *target))) return response;
@@ -111,7 +112,7 @@ void HubClient::hold_back(const HttpResponse& response) {
     tell(fmt::format("{}; waiting {}{}", cause, format_duration(wait_seconds),
                      token_helps ? " (a token in HF_TOKEN raises the limit)" : ""));
   }
-  throw Setback(Setback::Kind::kRateLimited, cause);
+  throw RetryableError(RetryableError::Kind::kRateLimited, cause);
 }
 
 void HubClient::wait_for_turn(const Url& url, const Cancellation& cancellation) {

@@ -26,7 +26,7 @@ class HubClient {
   Url url_of(const std::string& path) const;
   bool has_been_answered() const { return answered_; }
 
-  // Follows each redirect that `follows` accepts, or all if it is empty. A status that may pass is a Setback.
+  // Follows each redirect that `follows` accepts, or all if it is empty. A status that may pass is a RetryableError.
   HttpResponse send(HttpRequest request, BodyReader* reader, const Cancellation& cancellation,
                     const RedirectFilter& follows = {});
 

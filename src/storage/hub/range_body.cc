@@ -26,7 +26,8 @@ void RangeBody::begin(const HttpResponse& response) {
   } else if (response.status == 200) {
     begin_whole(response);
   } else {
-    throw Setback(Setback::Kind::kTransient, fmt::format("{} answered {}", response.url.server, response.status));
+    throw RetryableError(RetryableError::Kind::kTransient,
+                         fmt::format("{} answered {}", response.url.server, response.status));
   }
 }
 
@@ -37,7 +38,7 @@ void RangeBody::begin_part(const HttpResponse& response) {
   const std::optional<uint64_t> length = parse_whole(response.header("content-length"));
   // A server may send less than was asked for, if it says so.
   if (!total || !last || first != next_ || *last < next_ || *last >= end_ || (length && *length != *last + 1 - next_)) {
-    throw Setback(Setback::Kind::kTransient, fmt::format("{} sent the wrong range", response.url.server));
+    throw RetryableError(RetryableError::Kind::kTransient, fmt::format("{} sent the wrong range", response.url.server));
   }
   body_next_ = next_;
   body_end_ = *last + 1;
@@ -49,7 +50,7 @@ void RangeBody::begin_whole(const HttpResponse& response) {
   if (length && *length != file_.size_bytes) fail_for_size(response, std::to_string(*length));
   if (next_ > 0) {
     const std::string cause = fmt::format("{} ignores ranges", response.url.server);
-    if (ignored_ranges_++ < kIgnoredRangeRetries) throw Setback(Setback::Kind::kIgnoredRange, cause);
+    if (ignored_ranges_++ < kIgnoredRangeRetries) throw RetryableError(RetryableError::Kind::kIgnoredRange, cause);
     client_.tell(cause + "; reading from the start of the file, which is slow");
   }
   body_next_ = 0;

@@ -33,11 +33,12 @@ void fetch_missing(Access& access, const Url& url, const std::string& subject, R
       access.client.send({.url = location.url, .range = body.missing_range()}, &body, cancellation);
   if (body.complete()) return;
   const std::string& server = response.url.server;
-  if (response.succeeded()) throw Setback(Setback::Kind::kTransient, fmt::format("{} sent too few bytes", server));
+  if (response.succeeded())
+    throw RetryableError(RetryableError::Kind::kTransient, fmt::format("{} sent too few bytes", server));
   if (response.status == 416) body.fail_for_size(response, "fewer");
   if (!may_mean_expired(response.status) || response.url.text == url.text) access.client.fail_for(response, subject);
   access.locations.forget(url, location);
-  throw Setback(Setback::Kind::kStaleUrl, fmt::format("{} answered {}", server, response.status));
+  throw RetryableError(RetryableError::Kind::kStaleUrl, fmt::format("{} answered {}", server, response.status));
 }
 
 }  // namespace

@@ -22,29 +22,29 @@ struct Counts {
 };
 
 // Throws if there have been too many of its kind.
-double seconds_to_wait(const Setback& setback, Counts& counts, HubClient& client, const std::string& subject) {
-  const std::string failure = fmt::format("cannot fetch {}: {}", subject, setback.cause);
+double seconds_to_wait(const RetryableError& retryable, Counts& counts, HubClient& client, const std::string& subject) {
+  const std::string failure = fmt::format("cannot fetch {}: {}", subject, retryable.cause);
   const size_t retries = client.options().retries;
-  switch (setback.kind) {
-    case Setback::Kind::kIgnoredRange:  // RangeBody soon makes do.
+  switch (retryable.kind) {
+    case RetryableError::Kind::kIgnoredRange:  // RangeBody soon makes do.
       return 0;
-    case Setback::Kind::kRateLimited:  // The client holds every thread back.
+    case RetryableError::Kind::kRateLimited:  // The client holds every thread back.
       if (counts.rate_limits++ < kMaxRateLimits) return 0;
       fail("{}; try again later, with a token in HF_TOKEN", failure);
-    case Setback::Kind::kStaleUrl:
+    case RetryableError::Kind::kStaleUrl:
       if (counts.renewals++ < kMaxRenewals) return 0;
       fail("{}, also for new links; check that no proxy or firewall blocks it, or try again later", failure);
-    case Setback::Kind::kUnreachable:
+    case RetryableError::Kind::kUnreachable:
       // An outage in mid-download may pass, but a machine that is offline should hear so soon.
       if (counts.failures < (client.has_been_answered() ? retries : std::min<size_t>(retries, 1))) break;
-      throw HubUnreachable(setback.cause + "; check the network, HF_ENDPOINT and the proxy variables");
-    case Setback::Kind::kTransient:
+      throw HubUnreachable(retryable.cause + "; check the network, HF_ENDPOINT and the proxy variables");
+    case RetryableError::Kind::kTransient:
       if (counts.failures < retries) break;
       fail("{}; try again later", failure);
   }
-  const double seconds = setback.wait_seconds.value_or(back_off_seconds(counts.failures, kMaxBackOffSeconds));
+  const double seconds = retryable.wait_seconds.value_or(back_off_seconds(counts.failures, kMaxBackOffSeconds));
   ++counts.failures;
-  client.tell(fmt::format("{}; trying again in {}", setback.cause, format_duration(seconds)));
+  client.tell(fmt::format("{}; trying again in {}", retryable.cause, format_duration(seconds)));
   return seconds;
 }
 
@@ -59,11 +59,11 @@ void with_retries(HubClient& client, const std::string& subject, const Cancellat
     try {
       attempt();
       return;
-    } catch (const Setback& setback) {
+    } catch (const RetryableError& retryable) {
       if (progress && progress() > before) {
         counts = {};
       } else {
-        const double wait_seconds = seconds_to_wait(setback, counts, client, subject);
+        const double wait_seconds = seconds_to_wait(retryable, counts, client, subject);
         sleep_until(now_seconds() + wait_seconds, cancellation);
       }
     }

@@ -8,10 +8,10 @@
 namespace millrace {
 
 // A failed attempt that another may mend. with_retries() catches it, so it never leaves this layer.
-struct Setback : std::exception {
+struct RetryableError : std::exception {
   enum class Kind { kUnreachable, kTransient, kRateLimited, kStaleUrl, kIgnoredRange };
 
-  Setback(Kind its_kind, std::string its_cause, std::optional<double> asked_seconds = std::nullopt)
+  RetryableError(Kind its_kind, std::string its_cause, std::optional<double> asked_seconds = std::nullopt)
       : kind(its_kind), cause(std::move(its_cause)), wait_seconds(asked_seconds) {}
   const char* what() const noexcept override { return cause.c_str(); }
 

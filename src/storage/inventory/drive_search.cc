@@ -31,8 +31,8 @@ class DriveSearch {
   DriveSearch(const Manifest& manifest, const fs::path& root)
       : manifest_(manifest), root_(real_path(root)), found_(manifest.drives.size()) {}
 
-  std::vector<std::optional<DriveSighting>> run(std::span<const fs::path> given,
-                                                const std::function<std::vector<fs::path>()>& list_mounts) {
+  std::vector<std::optional<FoundDrive>> run(std::span<const fs::path> given,
+                                             const std::function<std::vector<fs::path>()>& list_mounts) {
     for (const fs::path& path : given) look_at(path, Lead::kGiven);
     look_for_twins();
     for (const PlacedDrive& drive : manifest_.drives) look_at(drive.path, Lead::kRecorded);
@@ -45,9 +45,9 @@ class DriveSearch {
       const fs::path& path = manifest_.drives[drive].path;
       if (found_[drive] || !has_lost_its_label(path) || is_taken(path)) continue;
       // A copy may have begun a drive of its own there.
-      DriveSighting sighting = judge(drive, path, Lead::kRecorded);
-      if (sighting.tenure != Tenure::kShared || !manifest_.drives[drive].is_empty())
-        found_[drive] = std::move(sighting);
+      FoundDrive found_at = judge(drive, path, Lead::kRecorded);
+      if (found_at.ownership != Ownership::kShared || !manifest_.drives[drive].is_empty())
+        found_[drive] = std::move(found_at);
     }
     check_up_to_date(given);
     return std::move(found_);
@@ -115,11 +115,11 @@ class DriveSearch {
       const bool is_recorded = path == real_path(recorded);
       const bool is_guess = lead == Lead::kTwin || lead == Lead::kLikeTwin;
       if (is_guess && is_old_copy(path, recorded)) continue;
-      DriveSighting sighting = judge(drive, path, is_recorded && lead != Lead::kGiven ? Lead::kRecorded : lead);
+      FoundDrive found_at = judge(drive, path, is_recorded && lead != Lead::kGiven ? Lead::kRecorded : lead);
       // A copy's drive has the same label, and may have gone its own way since.
-      const bool is_foreign = sighting.tenure == Tenure::kShared && !is_recorded && lead != Lead::kGiven;
+      const bool is_foreign = found_at.ownership == Ownership::kShared && !is_recorded && lead != Lead::kGiven;
       if (is_foreign && !is_same_manifest(folder_at(path) / kManifestName, root_ / kManifestName)) continue;
-      found_[drive] = std::move(sighting);
+      found_[drive] = std::move(found_at);
     }
   }
 
@@ -138,10 +138,10 @@ class DriveSearch {
     return same != other->drives.end() && real_folder_at(*same) != folder;
   }
 
-  DriveSighting judge(size_t drive, const fs::path& path, Lead lead) const {
+  FoundDrive judge(size_t drive, const fs::path& path, Lead lead) const {
     const fs::path folder = real_folder_at(path);
     const auto shared = [&](std::string why, fs::path its_root = {}) {
-      return DriveSighting{path, Tenure::kShared, std::move(its_root), std::move(why)};
+      return FoundDrive{path, Ownership::kShared, std::move(its_root), std::move(why)};
     };
     std::error_code error;
     if (fs::hard_link_count(folder / kDataName, error) > 1 && !error) {
@@ -157,7 +157,7 @@ class DriveSearch {
     if (!other_root.empty() && other_root != root_) {
       if ((is_inside && !is_within(folder, other_root)) || (lead == Lead::kTwin && is_copied)) return {path};
       if (lead != Lead::kSearched && has_its_own(other_root, drive, folder)) {
-        return {path, lead == Lead::kTwin || is_inside ? Tenure::kOwn : Tenure::kUnclaimed};
+        return {path, lead == Lead::kTwin || is_inside ? Ownership::kOwn : Ownership::kUnclaimed};
       }
       return shared(fmt::format("the drive {} belongs to {}, of which {} is a copy; give that folder as --model-root, "
                                 "or run millrace place with other drives",
@@ -167,7 +167,7 @@ class DriveSearch {
     if (is_inside || lead == Lead::kTwin) return {path};
     if (!owner) {
       const bool is_own = lead == Lead::kLikeTwin || (lead != Lead::kSearched && was_written_with(path));
-      return {path, is_own ? Tenure::kOwn : Tenure::kUnclaimed};
+      return {path, is_own ? Ownership::kOwn : Ownership::kUnclaimed};
     }
     if (lead == Lead::kSearched && is_copied) {
       return shared(
@@ -175,7 +175,7 @@ class DriveSearch {
                       "millrace place this path",
                       quote_path(path), quote_path(manifest_.drives[drive].path)));
     }
-    return {path, other_root == root_ ? Tenure::kOwn : Tenure::kUnclaimed};
+    return {path, other_root == root_ ? Ownership::kOwn : Ownership::kUnclaimed};
   }
 
   bool is_ahead(const fs::path& path) const try {
@@ -196,12 +196,12 @@ class DriveSearch {
       const fs::path other_root = owner ? find_owner(*owner, root_) : fs::path();
       return other_root.empty() || other_root == root_;
     });
-    for (std::optional<DriveSighting>& drive : found_) {
+    for (std::optional<FoundDrive>& drive : found_) {
       if (!drive) continue;
-      if (drive->tenure == Tenure::kOwn) {
+      if (drive->ownership == Ownership::kOwn) {
         paths.push_back(drive->path);
       } else if (is_ahead(drive->path)) {
-        drive->tenure = Tenure::kOutdated;
+        drive->ownership = Ownership::kOutdated;
       }
     }
     for (const fs::path& path : paths) {
@@ -211,7 +211,7 @@ class DriveSearch {
 
   const Manifest& manifest_;
   fs::path root_;
-  std::vector<std::optional<DriveSighting>> found_;
+  std::vector<std::optional<FoundDrive>> found_;
 };
 
 }  // namespace
@@ -223,9 +223,9 @@ void fail_out_of_date(const fs::path& root, const fs::path& drive_folder) {
 
 std::vector<fs::path> mount_points() { return platform::local_mount_points(); }
 
-std::vector<std::optional<DriveSighting>> find_drives(const Manifest& manifest, const fs::path& root,
-                                                      std::span<const fs::path> given,
-                                                      const std::function<std::vector<fs::path>()>& list_mounts) {
+std::vector<std::optional<FoundDrive>> find_drives(const Manifest& manifest, const fs::path& root,
+                                                   std::span<const fs::path> given,
+                                                   const std::function<std::vector<fs::path>()>& list_mounts) {
   return DriveSearch(manifest, root).run(given, list_mounts);
 }
 

@@ -9,7 +9,7 @@
 
 namespace millrace {
 
-enum class Tenure : uint8_t {
+enum class Ownership : uint8_t {
   kOwn,
   kUnclaimed,  // No other folder that is there now owns it, but one that is unplugged or renamed may. It is never
                // erased.
@@ -17,9 +17,9 @@ enum class Tenure : uint8_t {
   kShared,     // Another copy's. It is only read.
 };
 
-struct DriveSighting {
+struct FoundDrive {
   std::filesystem::path path;
-  Tenure tenure = Tenure::kOwn;
+  Ownership ownership = Ownership::kOwn;
   std::filesystem::path other_root;  // Of the copy that owns it, if that is known.
   std::string why_shared;            // As an Error's message.
 };
@@ -35,7 +35,7 @@ std::vector<std::filesystem::path> mount_points();
 //
 // Fails if a drive that is given or its own was rearranged through another copy of `root`, so that its pages may
 // hold other bytes.
-std::vector<std::optional<DriveSighting>> find_drives(
+std::vector<std::optional<FoundDrive>> find_drives(
     const Manifest& manifest, const std::filesystem::path& root, std::span<const std::filesystem::path> given = {},
     const std::function<std::vector<std::filesystem::path>()>& list_mounts = mount_points);
 

@@ -68,18 +68,19 @@ void open_data_file(Inventory& inventory, size_t drive) {
 }
 
 void open_drives(Inventory& inventory, std::span<const fs::path> given) {
-  auto sightings = find_drives(inventory.manifest, inventory.root, given);
-  for (size_t drive = 0; drive < sightings.size(); ++drive) {
+  auto found_drives = find_drives(inventory.manifest, inventory.root, given);
+  for (size_t drive = 0; drive < found_drives.size(); ++drive) {
     PlacedDrive& placed = inventory.manifest.drives[drive];
-    const bool was_labelled = sightings[drive] || placed.capacity_bytes > 0 || !placed.is_empty();
-    if (std::optional<DriveSighting>& sighting = sightings[drive]; sighting && sighting->tenure == Tenure::kOutdated) {
-      inventory.outdated_folder = drive_folder(sighting->path, inventory.manifest.id);
-      sighting.reset();
+    const bool was_labelled = found_drives[drive] || placed.capacity_bytes > 0 || !placed.is_empty();
+    if (std::optional<FoundDrive>& found_at = found_drives[drive];
+        found_at && found_at->ownership == Ownership::kOutdated) {
+      inventory.outdated_folder = drive_folder(found_at->path, inventory.manifest.id);
+      found_at.reset();
     }
     const Inventory::Drive& found =
-        inventory.drives.emplace_back(Inventory::Drive{std::move(sightings[drive]), placed.path, was_labelled});
-    if (!found.sighting) continue;
-    placed.path = found.sighting->path;
+        inventory.drives.emplace_back(Inventory::Drive{std::move(found_drives[drive]), placed.path, was_labelled});
+    if (!found.found_at) continue;
+    placed.path = found.found_at->path;
     open_data_file(inventory, drive);
   }
 }
@@ -259,8 +260,9 @@ void Inventory::fail_lost(size_t extent) const {
 std::string Inventory::stale_remedy() const {
   std::string paths;
   const Manifest stale = read_manifest(root / kManifestName);
-  for (const std::optional<DriveSighting>& drive : find_drives(stale, root)) {
-    if (drive && drive->tenure == Tenure::kOwn) paths += " " + shell_word(drive_folder(drive->path, stale.id).native());
+  for (const std::optional<FoundDrive>& drive : find_drives(stale, root)) {
+    if (drive && drive->ownership == Ownership::kOwn)
+      paths += " " + shell_word(drive_folder(drive->path, stale.id).native());
   }
   for (const std::string_view name : {kChecksumTableName, kOwnerName, kManifestName}) {
     if (!is_absent(root / name)) paths += " " + shell_word((real_path(root) / name).native());
@@ -288,7 +290,7 @@ void Inventory::check_drives_are_own() const {
 
 void Inventory::check_no_drive_is_shared() const {
   for (const Drive& drive : drives) {
-    if (drive.sighting && drive.is_shared()) throw Error(drive.sighting->why_shared);
+    if (drive.found_at && drive.is_shared()) throw Error(drive.found_at->why_shared);
   }
 }
 

@@ -23,15 +23,15 @@ struct InventoryOptions {
 
 struct Inventory {
   struct Drive {
-    std::optional<DriveSighting> sighting;  // Nothing if it is missing. The manifest has this path too.
-    std::filesystem::path recorded_path;    // As the manifest had it.
-    bool was_labelled = true;               // If not, it never had any data.
-    std::optional<File> data;               // For reading.
-    uint64_t lost_bytes = 0;                // Past the end of its data file. The manifest no longer lists them.
+    std::optional<FoundDrive> found_at;   // Nothing if it is missing. The manifest has this path too.
+    std::filesystem::path recorded_path;  // As the manifest had it.
+    bool was_labelled = true;             // If not, it never had any data.
+    std::optional<File> data;             // For reading.
+    uint64_t lost_bytes = 0;              // Past the end of its data file. The manifest no longer lists them.
 
-    bool is_present() const { return sighting.has_value(); }
-    bool is_own() const { return sighting && sighting->tenure == Tenure::kOwn; }
-    bool is_shared() const { return sighting && sighting->tenure == Tenure::kShared; }
+    bool is_present() const { return found_at.has_value(); }
+    bool is_own() const { return found_at && found_at->ownership == Ownership::kOwn; }
+    bool is_shared() const { return found_at && found_at->ownership == Ownership::kShared; }
   };
 
   struct Source {

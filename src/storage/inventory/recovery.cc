@@ -209,8 +209,8 @@ std::vector<LostFile> find_lost_files(const fs::path& root, std::span<const fs::
   std::vector<LostFile> lost;
   std::vector<fs::path> folders;
   if (const std::optional<Manifest> manifest = sound_manifest(root / kManifestName)) {
-    for (const std::optional<DriveSighting>& drive : find_drives(*manifest, root, given_drives)) {
-      if (drive && drive->tenure != Tenure::kOutdated) folders.push_back(drive_folder(drive->path, manifest->id));
+    for (const std::optional<FoundDrive>& drive : find_drives(*manifest, root, given_drives)) {
+      if (drive && drive->ownership != Ownership::kOutdated) folders.push_back(drive_folder(drive->path, manifest->id));
     }
   } else {
     // Deleting the manifest is how a user gives a placement up.

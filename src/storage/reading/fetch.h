@@ -52,7 +52,7 @@ struct Fetch {
   };
 
   Fetch(const ShardRange& wanted_range, std::string weight_name, std::vector<Extent> extents, BufferPool pool,
-        Priority first_priority, const std::optional<Loan>& loan = std::nullopt);
+        Priority first_priority, const std::optional<InPlaceMemory>& in_place = std::nullopt);
 
   // Needs no lock, so a caller can poll it without holding up the drives.
   bool has_landed() const { return missing == 0; }
@@ -67,7 +67,7 @@ struct Fetch {
   Priority priority;
   BufferPool buffers;
   std::shared_ptr<HostMemory> buffer;
-  std::optional<uint64_t> loan_offset;  // If the buffer is a loan.
+  std::optional<uint64_t> in_place_offset;  // If the buffer is a loan.
   std::vector<Piece> pieces;
   std::atomic<size_t> missing;
   std::string failure;

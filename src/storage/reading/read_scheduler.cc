@@ -33,8 +33,8 @@ ReadScheduler::~ReadScheduler() {
 
 std::shared_ptr<Fetch> ReadScheduler::start(const ShardRange& range, std::string name, const BufferPool& buffers,
                                             Priority priority) {
-  auto fetch =
-      std::make_shared<Fetch>(range, std::move(name), map_.extents_of(range), buffers, priority, map_.loan_of(range));
+  auto fetch = std::make_shared<Fetch>(range, std::move(name), map_.extents_of(range), buffers, priority,
+                                       map_.in_place_memory_of(range));
   const std::lock_guard lock(dispatcher_->mutex);
   dispatcher_->add(fetch);
   return fetch;

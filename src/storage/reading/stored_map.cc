@@ -38,9 +38,9 @@ StoredMap::StoredMap(std::unique_ptr<ReaderLock> lock, Inventory inventory, std:
   locks_.push_back(std::move(lock));
   for (size_t drive = 0; drive < data_files_.size(); ++drive) {
     const Inventory::Drive& found = inventory_->drives[drive];
-    if (!found.sighting || !found.data || manifest_.drives[drive].is_empty()) continue;
+    if (!found.found_at || !found.data || manifest_.drives[drive].is_empty()) continue;
     // So that its owner frees nothing under this run.
-    if (!found.sighting->other_root.empty()) locks_.push_back(std::make_unique<ReaderLock>(found.sighting->other_root));
+    if (!found.found_at->other_root.empty()) locks_.push_back(std::make_unique<ReaderLock>(found.found_at->other_root));
     if (found.is_shared()) shared_drives_ |= only_drive(drive);
     add_data_file(drive, *found.data);
   }

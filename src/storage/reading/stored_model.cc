@@ -85,8 +85,8 @@ StoredModel open_stored_model(const std::filesystem::path& model_root, const Ope
                        model.downloads->fetcher().repository_name()));
     }
   }
-  if (options.spine != MatrixForm::kShipped) {
-    model = with_packs(std::move(model), options.spine, keep, *options.cancellation, options.progress);
+  if (options.trunk_matrices != MatrixForm::kShipped) {
+    model = with_packs(std::move(model), options.trunk_matrices, keep, *options.cancellation, options.progress);
   }
   if (options.notice) std::ranges::for_each(lines, options.notice);
   return model;

@@ -46,7 +46,7 @@ enum class OpenFor : uint8_t {
 struct OpenOptions {
   std::span<const std::filesystem::path> mirrors;  // Folders with plain copies of shards or Deltafin's expert files.
   Notice notice;
-  MatrixForm spine = MatrixForm::kPacked;  // Sound packs of this form stand in for their matrices.
+  MatrixForm trunk_matrices = MatrixForm::kPacked;  // Sound packs of this form stand in for their matrices.
   OpenFor purpose = OpenFor::kRun;
   const Cancellation* cancellation = &Cancellation::never();
   ByteProgress progress;  // Checking packs or shards can take a read of them.
