@@ -3,7 +3,7 @@
 #include <array>
 #include <cmath>
 
-#include "base/bf16.h"
+#include "base/floats.h"
 
 namespace millrace {
 namespace {

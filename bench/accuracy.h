@@ -1,6 +1,6 @@
 #pragma once
 
-#include "compute/views.h"
+#include "compute/operands.h"
 
 namespace millrace {
 

@@ -8,7 +8,6 @@
 #include "engine/text/chat_request.h"
 #include "measure/benchmark.h"
 #include "measure/emulation/emulated_drive.h"
-#include "measure/emulation/emulated_striping.h"
 #include "targets.h"
 
 namespace millrace {

@@ -3,7 +3,7 @@
 #include <memory>
 #include <span>
 
-#include "compute/views.h"
+#include "compute/operands.h"
 
 namespace millrace {
 

@@ -1,7 +1,7 @@
 #include "gpu_bench.h"
 
-#include "base/bf16.h"
 #include "base/error.h"
+#include "base/floats.h"
 #include "base/stopwatch.h"
 #include "compute/cuda/gpu.h"
 

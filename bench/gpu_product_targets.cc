@@ -5,8 +5,8 @@
 
 #include "accuracy.h"
 
-#include "base/bf16.h"
 #include "base/error.h"
+#include "base/floats.h"
 #include "compute/packed_bf16.h"
 #include "gpu_bench.h"
 #include "targets.h"

@@ -8,7 +8,7 @@
 #include "base/stopwatch.h"
 #include "compute/cpu/cpu_backend.h"
 #include "ggml_baseline.h"
-#include "measure/ceilings.h"
+#include "measure/floor.h"
 #include "targets.h"
 
 namespace millrace {

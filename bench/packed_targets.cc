@@ -3,8 +3,8 @@
 #include <cstring>
 #include <numbers>
 
-#include "base/bf16.h"
 #include "base/error.h"
+#include "base/floats.h"
 #include "base/random.h"
 #include "base/stopwatch.h"
 #include "compute/cpu/cpu_backend.h"

@@ -10,7 +10,7 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "base/stopwatch.h"
-#include "storage/formats/extent_grid.h"
+#include "storage/formats/extents.h"
 #include "storage/formats/scale_codec.h"
 #include "targets.h"
 

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "base/units.h"
-#include "install/packing/matrix_converter.h"
+#include "install/packing/pack_trunk.h"
 #include "storage/checkpoint/safetensors.h"
 #include "targets.h"
 

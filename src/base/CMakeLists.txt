@@ -1,7 +1,5 @@
 millrace_layer(base
-  SOURCES
-    control_groups.cc error.cc file.cc file_lock.cc host_memory.cc system.cc thread_pool.cc timeline.cc units.cc
-    work_queue.cc
+  SOURCES control_groups.cc error.cc file.cc host_memory.cc system.cc threads.cc timeline.cc units.cc
   LIBRARIES fmt::fmt Threads::Threads)
 
 if(APPLE)

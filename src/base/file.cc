@@ -1,17 +1,19 @@
 #include "base/file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
+#include <thread>
 #include <utility>
 
 #include "base/error.h"
 #include "base/host_memory.h"
-#include "base/parsing.h"
 #include "base/platform.h"
+#include "base/stopwatch.h"
 #include "base/units.h"
 #include "base/utf8_encoding.h"
 
@@ -250,6 +252,17 @@ void create_folder(const std::filesystem::path& path) {
   std::error_code error;
   std::filesystem::create_directories(path, error);
   if (error) fail_with_errno("create the folder", path, error.value());
+}
+
+LockResult try_lock(int descriptor, LockKind kind, double patience_seconds) {
+  const Stopwatch waited;
+  while (::flock(descriptor, (kind == LockKind::kShared ? LOCK_SH : LOCK_EX) | LOCK_NB) != 0) {
+    if (errno == EINTR) continue;
+    if (errno != EWOULDBLOCK) return {.error_code = errno};
+    if (waited.seconds() >= patience_seconds) return {.is_refused = true};
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+  return {};
 }
 
 }  // namespace millrace

@@ -1,17 +1,34 @@
+// Opening, reading, writing and locking files.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "base/byte_source.h"
-
 namespace millrace {
+
+struct FilePlace {
+  std::filesystem::path path;
+  uint64_t offset = 0;
+};
+
+// The content of a file that is not on disk in one piece, and may have gaps. Thread-safe.
+class ByteSource {
+ public:
+  virtual ~ByteSource() = default;
+  virtual uint64_t size_bytes() const = 0;
+  virtual bool holds(uint64_t offset, uint64_t size_bytes) const = 0;
+  // Any offset and size will do. A gap or a failure is an Error.
+  virtual void read(uint64_t offset, std::span<std::byte> destination) const = 0;
+  // The file on disk in which this byte lies, if there is one.
+  virtual std::optional<FilePlace> place_of(uint64_t /*offset*/) const { return std::nullopt; }
+};
 
 // An open file. Every failure throws an Error that names the path. Positioned reads and writes are thread-safe.
 class File {
@@ -83,5 +100,15 @@ std::vector<std::string> list_folder(const std::filesystem::path& folder);
 
 // Creates a folder and its parents, if they are missing.
 void create_folder(const std::filesystem::path& path);
+
+enum class LockKind : uint8_t { kShared, kExclusive };
+
+struct LockResult {
+  bool is_refused = false;  // Another holder kept it.
+  int error_code = 0;       // The errno of a file system that has no locks.
+};
+
+// Locks an open file or folder until the descriptor closes, waiting this long for other holders.
+[[nodiscard]] LockResult try_lock(int descriptor, LockKind kind, double patience_seconds = 0);
 
 }  // namespace millrace

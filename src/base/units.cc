@@ -1,13 +1,11 @@
 #include "base/units.h"
 
 #include <fmt/format.h>
-
 #include <array>
 #include <cctype>
 #include <cmath>
 
 #include "base/error.h"
-#include "base/parsing.h"
 
 namespace millrace {
 

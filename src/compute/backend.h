@@ -8,7 +8,6 @@
 
 #include "compute/link.h"
 #include "compute/operands.h"
-#include "compute/views.h"
 
 namespace millrace {
 

@@ -5,8 +5,8 @@
 #include <limits>
 #include <vector>
 
-#include "base/bf16.h"
 #include "base/error.h"
+#include "base/floats.h"
 
 namespace millrace {
 namespace {

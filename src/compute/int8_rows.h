@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "compute/views.h"
+#include "compute/operands.h"
 
 namespace millrace {
 

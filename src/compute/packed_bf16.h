@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "compute/views.h"
+#include "compute/operands.h"
 
 // BF16 in 12 bits a weight, without loss. A weight's high byte is its sign and a 7-bit magnitude. Nearly all of a row's
 // magnitudes lie in a window of eight, so the high byte becomes a code of 4 bits: sign << 3 | (magnitude - base). The

@@ -1,4 +1,3 @@
 millrace_layer(engine
-  SOURCES
-    continuation.cc device.cc draft_plan.cc engine.cc implied_catalogue.cc memory_plan.cc sampler.cc scheduler.cc
+  SOURCES continuation.cc draft_plan.cc engine.cc generation.cc memory_plan.cc scheduler.cc
   USES drafts prefixes)

@@ -4,7 +4,7 @@
 #include <array>
 #include <cmath>
 
-#include "engine/drafts/copy_drafter.h"
+#include "engine/drafts/drafter.h"
 #include "engine/drafts/dspark.h"
 #include "engine/drafts/pass_cost.h"
 #include "engine/drafts/qwen_drafter.h"

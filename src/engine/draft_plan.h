@@ -2,13 +2,13 @@
 
 #include <optional>
 
-#include "engine/drafts/draft_weights.h"
+#include "engine/drafts/dense_layers.h"
 #include "engine/drafts/drafter.h"
-#include "engine/drafts/dspark_config.h"
-#include "engine/drafts/qwen_config.h"
+#include "engine/drafts/dspark.h"
+#include "engine/drafts/qwen_model.h"
 #include "engine/memory_plan.h"
 #include "model/model.h"
-#include "storage/checkpoint/draft_folders.h"
+#include "storage/checkpoint/model_folder.h"
 
 // Which drafters an engine loads.
 namespace millrace {

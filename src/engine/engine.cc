@@ -1,17 +1,64 @@
 #include "engine/engine.h"
 
 #include <fmt/ranges.h>
-
 #include <algorithm>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string_view>
 #include <utility>
+#include <vector>
 
 #include "base/error.h"
+#include "base/units.h"
 #include "compute/cpu/cpu_backend.h"
 #include "compute/cuda/gpu.h"
-#include "engine/device.h"
 #include "storage/reading/packed_model.h"
 
 namespace millrace {
+
+struct DeviceChoice {
+  std::optional<int> gpu;  // None for the CPU.
+  std::string reason;      // Empty unless the choice was left to Millrace.
+  // One line for each GPU that was passed over because it failed, with the remedy.
+  std::vector<std::string> passed_over;
+};
+
+// `name` is auto, cpu, cuda or cuda:N. Throws an Error for any other, and for a GPU that cannot be used.
+DeviceChoice choose_device(std::string_view name);
+
+namespace {
+
+// None if `name` is not cuda:N.
+std::optional<int> ordinal_in(std::string_view name) {
+  constexpr std::string_view kPrefix = "cuda:";
+  if (!name.starts_with(kPrefix)) return std::nullopt;
+  return parse_whole<uint16_t>(name.substr(kPrefix.size()));
+}
+
+// A second trial could fail for want of the memory that the model has taken.
+GpuSearch find_gpu_once(std::optional<int> wanted) {
+  static std::mutex mutex;
+  static std::map<std::optional<int>, GpuSearch> searches;
+  const std::lock_guard lock(mutex);
+  if (!searches.contains(wanted)) searches.emplace(wanted, find_gpu(wanted));
+  return searches.at(wanted);
+}
+
+}  // namespace
+
+DeviceChoice choose_device(std::string_view name) {
+  if (name == "cpu") return {};
+  const std::optional<int> wanted = ordinal_in(name);
+  if (name != "auto" && name != "cuda" && !wanted)
+    fail("unknown device {}; use auto, cpu, cuda or cuda:N", quote(name));
+  const GpuSearch search = find_gpu_once(wanted);
+  if (name == "auto") return {search.ordinal, search.reason, search.failures};
+  if (!search.ordinal)
+    fail("--device {} cannot be used, since {}; {}, or use --device cpu", quote(name), search.reason, search.remedy);
+  return {search.ordinal, "", search.failures};
+}
+
 namespace {
 
 class DraftingObserver final : public PassObserver {

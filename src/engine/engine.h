@@ -1,3 +1,4 @@
+// An opened model with its device, its drives and its memory plan.
 #pragma once
 
 #include <filesystem>

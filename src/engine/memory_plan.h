@@ -1,3 +1,4 @@
+// Dividing the memory budgets among the trunk, the contexts and the caches.
 #pragma once
 
 #include <cstdint>
@@ -5,8 +6,12 @@
 
 #include "compute/link.h"
 #include "model/trunk_layout.h"
+#include "storage/checkpoint/catalogue.h"
 
 namespace millrace {
+
+// The trunk that `config` implies, in no file: enough to plan with. A packed one has a typical number of patches.
+Catalogue implied_catalogue(const ModelConfig& config, MatrixForm form = MatrixForm::kShipped);
 
 struct MemoryBudgets {
   uint64_t host_bytes = 0;

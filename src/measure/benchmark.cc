@@ -4,10 +4,9 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "measure/ceilings.h"
 #include "measure/emulation/emulated_drive.h"
-#include "measure/emulation/emulated_striping.h"
-#include "measure/model_drives.h"
+#include "measure/floor.h"
+#include "measure/prediction.h"
 #include "measure/workload.h"
 
 namespace millrace {

@@ -7,10 +7,10 @@
 #include <numbers>
 #include <numeric>
 
-#include "base/bf16.h"
+#include "base/floats.h"
 #include "base/random.h"
 #include "engine/scheduler.h"
-#include "measure/route_table.h"
+#include "measure/route_generator.h"
 
 namespace millrace {
 namespace {

@@ -1,15 +1,29 @@
+// Timing reads of a drive, and the rate that a placement gives it.
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <span>
 #include <string_view>
 #include <vector>
 
 #include "base/cancellation.h"
 #include "measure/drive_sample.h"
-#include "measure/read_trial.h"
+#include "storage/drives/drive.h"
 
 namespace millrace {
+
+struct ReadPattern {
+  size_t read_bytes = 0;
+  size_t queue_depth = 0;
+
+  bool operator==(const ReadPattern&) const = default;
+};
+
+// Reads at random places in the files, each of which must hold a whole read, and throws the data away.
+double measure_read_bytes_per_second(Drive& drive, std::span<const std::shared_ptr<const File>> files,
+                                     ReadPattern pattern, double seconds,
+                                     const Cancellation& cancellation = Cancellation::never());
 
 // How the engine reads experts.
 inline constexpr ReadPattern kEnginePattern = {.read_bytes = 512 * kKiB, .queue_depth = 32};

@@ -1,9 +1,100 @@
 #include "measure/floor.h"
 
+#include <atomic>
+#include <cstring>
+
+#include "base/error.h"
+#include "base/stopwatch.h"
+#include "base/system.h"
 #include "base/units.h"
+#include "compute/cpu/kernels.h"
 #include "model/sequence.h"
 
 namespace millrace {
+namespace {
+
+constexpr size_t kTrialMemoryBytes = kGiB;
+constexpr size_t kTaskBytes = 2 * kMiB;
+constexpr size_t kUploadPieceBytes = 16 * kMiB;  // About an expert.
+constexpr size_t kUploadPieces = 16;
+
+// Every piece goes to the same place, so that this needs little of the backend's memory.
+double measure_upload_bytes_per_second(Backend& backend, const HostMemory& memory) {
+  const std::unique_ptr<Buffer> destination = backend.allocate(kUploadPieceBytes);
+  Link& link = *backend.link();
+  link.pin(memory);
+  backend.finish();
+  const Stopwatch time;
+  Fence last;
+  for (size_t offset = 0; offset < memory.size_bytes(); offset += kUploadPieceBytes)
+    last = link.start_upload(memory.bytes().subspan(offset, kUploadPieceBytes), destination->address(), {});
+  link.wait_for(last);
+  return static_cast<double>(memory.size_bytes()) / time.seconds();
+}
+
+}  // namespace
+
+HostMemory make_trial_memory(ThreadPool& pool) {
+  if (available_memory_bytes() < kTrialMemoryBytes)
+    fail("measuring memory bandwidth takes {} more than is available; give a smaller --memory, or close other programs",
+         format_bytes(kTrialMemoryBytes));
+  HostMemory memory(kTrialMemoryBytes);
+  pool.for_each(kTrialMemoryBytes / kTaskBytes,
+                [&](size_t task, size_t) { std::memset(memory.data() + task * kTaskBytes, 1, kTaskBytes); });
+  return memory;
+}
+
+double measure_memory_bytes_per_second(ThreadPool& pool, const HostMemory& memory) {
+  constexpr size_t kTaskFloats = kTaskBytes / sizeof(float);
+  const size_t tasks = memory.size_bytes() / kTaskBytes;
+  double best = 0;
+  for (const size_t streams : {1, 2, 4, 8}) {
+    const Stopwatch time;
+    pool.for_each(tasks, [&](size_t task, size_t) {
+      supported_kernels().front().saturate_memory(memory.as<float>() + task * kTaskFloats, kTaskFloats, streams);
+    });
+    best = std::max(best, static_cast<double>(tasks * kTaskBytes) / time.seconds());
+  }
+  return best;
+}
+
+double measure_operations_per_second(ThreadPool& pool) {
+  constexpr size_t kTaskIterations = 1'000'000;
+  constexpr size_t kTasksPerThread = 20;
+  std::atomic<uint64_t> operations = 0;
+  const Stopwatch time;
+  pool.for_each(kTasksPerThread * pool.size(), [&](size_t, size_t) {
+    operations += static_cast<uint64_t>(supported_kernels().front().saturate_arithmetic(kTaskIterations));
+  });
+  return static_cast<double>(operations) / time.seconds();
+}
+
+void raise_to_trial(Ceilings& best, ThreadPool& pool, const HostMemory& memory) {
+  best.memory_bytes_per_second = std::max(best.memory_bytes_per_second, measure_memory_bytes_per_second(pool, memory));
+  best.operations_per_second = std::max(best.operations_per_second, measure_operations_per_second(pool));
+}
+
+Ceilings measure_ceilings(Backend& backend, size_t threads, const Cancellation& cancellation,
+                          const std::function<void(double share_done)>& progress) {
+  constexpr size_t kTrials = 3;
+  Link* link = backend.link();
+  ThreadPool pool(link != nullptr ? 1 : threads, cancellation);
+  const HostMemory memory = link != nullptr ? HostMemory(kUploadPieces * kUploadPieceBytes) : make_trial_memory(pool);
+  if (link != nullptr) memory.touch();
+  Ceilings best;
+  const auto raise = [](double& ceiling, double trial) { ceiling = std::max(ceiling, trial); };
+  for (size_t trial = 0; trial < kTrials; ++trial) {
+    progress(ratio(trial, kTrials));
+    if (link == nullptr) {
+      raise_to_trial(best, pool, memory);
+    } else {
+      raise(best.memory_bytes_per_second, link->measure_memory_bytes_per_second());
+      raise(best.operations_per_second, link->measure_operations_per_second());
+      raise(best.link_bytes_per_second, measure_upload_bytes_per_second(backend, memory));
+    }
+  }
+  return best;
+}
 
 uint64_t multiplied_trunk_bytes(const Catalogue& catalogue) {
   uint64_t total = 0;

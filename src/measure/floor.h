@@ -1,11 +1,16 @@
+// What the hardware can do at most, and from that the least time that a pass can take.
 #pragma once
 
+#include <algorithm>
+#include <functional>
 #include <numeric>
+#include <optional>
 #include <span>
 
-#include <algorithm>
-#include <optional>
-
+#include "base/cancellation.h"
+#include "base/host_memory.h"
+#include "base/threads.h"
+#include "compute/backend.h"
 #include "storage/checkpoint/catalogue.h"
 
 namespace millrace {
@@ -47,5 +52,23 @@ struct Floor {
 Floor floor_of(const PassWork& work, const Ceilings& ceilings);
 
 inline double sum_of(std::span<const double> rates) { return std::accumulate(rates.begin(), rates.end(), 0.0); }
+
+// What this machine allows. Each call is one short trial; callers interleave them with the work that they judge.
+
+// Memory for trials, larger than any cache and really backed by pages.
+HostMemory make_trial_memory(ThreadPool& pool);
+
+// The best of several access patterns.
+double measure_memory_bytes_per_second(ThreadPool& pool, const HostMemory& memory);
+
+// Float32 multiply-adds count as two.
+double measure_operations_per_second(ThreadPool& pool);
+
+// One trial of each of those two, kept where it beats the best so far.
+void raise_to_trial(Ceilings& best, ThreadPool& pool, const HostMemory& memory);
+
+// The best of a few trials of what a backend computes with: its Link, or else that many threads. No drive is read.
+Ceilings measure_ceilings(Backend& backend, size_t threads, const Cancellation& cancellation,
+                          const std::function<void(double share_done)>& progress);
 
 }  // namespace millrace

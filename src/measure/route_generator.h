@@ -1,3 +1,4 @@
+// Routes with the statistics of K3's published ones, for benchmarks on random weights.
 #pragma once
 
 #include <cstddef>
@@ -7,6 +8,8 @@
 #include <vector>
 
 #include "base/random.h"
+#include "base/threads.h"
+#include "model/pass.h"
 #include "storage/checkpoint/config.h"
 
 namespace millrace {
@@ -44,5 +47,11 @@ class RouteGenerator {
   std::vector<std::vector<uint32_t>> by_popularity_;  // [layer][rank]
   std::map<std::pair<size_t, size_t>, Text> texts_;   // By layer and number.
 };
+
+// A RouteGenerator's routes and predictions for a sequence of `positions`, whose first is the generator's
+// `first_position`. They are made beforehand, since a wide pass would otherwise spend seconds on them. That takes 4
+// bytes for each expert routed to. With several `texts`, each share of a pass has one of its own.
+RouteInjection tabulate_routes(const ModelConfig& config, uint64_t seed, size_t first_position, size_t positions,
+                               ThreadPool& pool, size_t texts = 1);
 
 }  // namespace millrace

@@ -1,3 +1,4 @@
+// A model of the released size whose random weights repeat, so that it fits in memory.
 #pragma once
 
 #include <limits>

@@ -6,7 +6,6 @@
 #include "base/checksum.h"
 #include "base/random.h"
 #include "measure/route_generator.h"
-#include "measure/route_table.h"
 
 namespace millrace {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "base/progress.h"
 #include "compute/backend.h"
-#include "storage/reading/weight_store.h"
+#include "storage/reading/expert_stream.h"
 
 namespace millrace {
 

@@ -4,11 +4,9 @@
 #include <cstring>
 #include <map>
 
-#include "base/bf16.h"
 #include "base/floats.h"
 #include "base/stopwatch.h"
-#include "model/attention.h"
-#include "model/feed_forward.h"
+#include "model/branches.h"
 #include "model/routing.h"
 
 namespace millrace {

@@ -2,8 +2,7 @@
 
 #include "model/expert_supply.h"
 #include "model/pass.h"
-#include "model/workspace.h"
-#include "storage/reading/weight_store.h"
+#include "storage/reading/expert_stream.h"
 
 namespace millrace {
 

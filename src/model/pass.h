@@ -1,11 +1,15 @@
+// What one pass is given, what it reports, and the buffers that it works in.
 #pragma once
 
 #include <functional>
 #include <span>
 
+#include "base/error.h"
 #include "base/token.h"
+#include "base/units.h"
 #include "compute/backend.h"
 #include "model/sequence.h"
+#include "model/wide_matrices.h"
 
 namespace millrace {
 
@@ -63,5 +67,42 @@ struct LayerContext {
   std::span<const SequenceRows> parts;
   size_t layer = 0;
 };
+
+// Hands out a pass's activations from one buffer, like a stack: pass it by value, and whatever the callee takes is free
+// again when it returns.
+class Workspace {
+ public:
+  // The most that take() may skip to keep rows aligned.
+  static constexpr size_t kAlignmentFloats = 64;
+
+  Workspace(void* address, size_t floats) : next_(static_cast<float*>(address)), floats_left_(floats) {}
+
+  Rows take(size_t count, size_t width) {
+    const size_t floats = round_up(count * width, kAlignmentFloats);
+    require(floats <= floats_left_, "the workspace holds a pass");
+    const Rows rows = Rows::dense(next_, count, width);
+    next_ += floats;
+    floats_left_ -= floats;
+    return rows;
+  }
+
+ private:
+  float* next_;
+  size_t floats_left_;
+};
+
+// Multiplies into rows taken from the workspace.
+inline Rows project(Backend& backend, const Matrix& weights, Rows input, Workspace& workspace) {
+  const Rows output = workspace.take(input.count, weights.rows);
+  backend.multiply(weights, input, output);
+  return output;
+}
+
+// The same for a matrix that knows its backend.
+inline Rows project(Backend& /*backend*/, const WideMatrix& weights, Rows input, Workspace& workspace) {
+  const Rows output = workspace.take(input.count, weights.rows);
+  weights.multiply(input, output);
+  return output;
+}
 
 }  // namespace millrace

@@ -3,7 +3,6 @@
 #include <vector>
 
 #include "model/pass.h"
-#include "model/workspace.h"
 
 // Which experts a pass's rows take, or are likely to. Both give experts_per_token experts for each row.
 namespace millrace {

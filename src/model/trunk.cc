@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "base/bf16.h"
+#include "base/floats.h"
 
 namespace millrace {
 namespace {

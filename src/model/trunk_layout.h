@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "compute/views.h"
+#include "compute/operands.h"
 #include "storage/reading/range_reader.h"
 
 // Which bytes of the trunk stay in the backend's memory, and which are brought there in every pass.

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/bf16.h"
+#include "base/floats.h"
 #include "compute/int8_rows.h"
 #include "compute/packed_bf16.h"
 #include "operands.h"

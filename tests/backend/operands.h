@@ -3,7 +3,7 @@
 #include <limits>
 
 #include "base/random.h"
-#include "compute/views.h"
+#include "compute/operands.h"
 #include "support/tables.h"
 
 // Seeded operands in the host's memory.

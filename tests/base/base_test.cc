@@ -2,7 +2,7 @@
 
 #include "base/file.h"
 #include "base/stopwatch.h"
-#include "base/thread_pool.h"
+#include "base/threads.h"
 #include "base/units.h"
 #include "support/files.h"
 

@@ -10,12 +10,11 @@
 #include <set>
 #include <sstream>
 
-#include "base/bf16.h"
 #include "base/cancellation.h"
+#include "base/floats.h"
 #include "base/random.h"
 #include "base/stopwatch.h"
 #include "base/system.h"
-#include "measure/synth/synth_plan.h"
 #include "measure/synth/synth_text.h"
 #include "measure/synth/synth_weights.h"
 #include "storage/checkpoint/catalogue.h"

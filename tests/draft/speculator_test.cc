@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "engine/drafts/copy_drafter.h"
+#include "engine/drafts/drafter.h"
 #include "support/checkpoints.h"
 #include "support/files.h"
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "engine/implied_catalogue.h"
+#include "engine/memory_plan.h"
 #include "engine/text/tokenizer.h"
 #include "measure/synth/synth.h"
 #include "support/backends.h"

@@ -2,7 +2,6 @@
 
 #include "base/random.h"
 #include "base/units.h"
-#include "engine/implied_catalogue.h"
 #include "model/sequence.h"
 #include "support/files.h"
 

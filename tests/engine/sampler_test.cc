@@ -1,4 +1,4 @@
-#include "engine/sampler.h"
+#include "engine/generation.h"
 
 #include <cmath>
 #include <numeric>

@@ -2,10 +2,10 @@
 #include <cstring>
 
 #include "base/checksum.h"
-#include "engine/drafts/dspark_config.h"
-#include "engine/drafts/qwen_config.h"
-#include "engine/drafts/qwen_tokenizer.h"
-#include "engine/prefixes/blob_folder.h"
+#include "engine/drafts/dspark.h"
+#include "engine/drafts/qwen_drafter.h"
+#include "engine/drafts/qwen_model.h"
+#include "engine/prefixes/blob_store.h"
 #include "storage/checkpoint/origin.h"
 #include "storage/checkpoint/safetensors.h"
 #include "storage/formats/manifest.h"

@@ -1,6 +1,6 @@
 // Keeps the fuzzer's targets in working order, and what it has found mended.
 #include "base/random.h"
-#include "engine/prefixes/blob_folder.h"
+#include "engine/prefixes/blob_store.h"
 #include "support/files.h"
 #include "targets.h"
 

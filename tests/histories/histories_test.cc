@@ -6,7 +6,7 @@
 #include "install/doctor/doctor.h"
 #include "install/packing/pack_trunk.h"
 #include "install/setup/setup.h"
-#include "storage/formats/drive_folder.h"
+#include "storage/formats/manifest.h"
 #include "storage/inventory/inventory.h"
 
 namespace millrace {

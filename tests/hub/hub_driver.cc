@@ -16,7 +16,7 @@
 #include <sstream>
 
 #include "base/file.h"
-#include "storage/hub/digest.h"
+#include "storage/hub/names.h"
 #include "storage/hub/repository.h"
 
 namespace millrace {

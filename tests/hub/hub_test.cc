@@ -3,7 +3,6 @@
 #include <gtest/gtest.h>
 
 #include "base/file.h"
-#include "storage/hub/digest.h"
 #include "storage/hub/names.h"
 #include "storage/hub/repository.h"
 #include "storage/hub/url.h"

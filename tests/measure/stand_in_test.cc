@@ -6,7 +6,6 @@
 
 #include "base/checksum.h"
 #include "measure/route_generator.h"
-#include "measure/route_table.h"
 #include "measure/synth/synth_weights.h"
 #include "measure/workload.h"
 #include "support/checkpoints.h"

@@ -4,7 +4,6 @@
 
 #include "compute/cpu/cpu_backend.h"
 #include "measure/emulation/emulated_drive.h"
-#include "measure/emulation/emulated_striping.h"
 #include "measure/synth/synth.h"
 #include "model/model.h"
 #include "support/checkpoints.h"

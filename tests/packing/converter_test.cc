@@ -2,7 +2,7 @@
 
 #include "base/random.h"
 #include "compute/int8_rows.h"
-#include "install/packing/matrix_converter.h"
+#include "install/packing/pack_trunk.h"
 #include "support/files.h"
 
 namespace millrace {

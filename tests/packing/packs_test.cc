@@ -2,7 +2,7 @@
 
 #include "compute/packed_bf16.h"
 #include "install/packing/pack_trunk.h"
-#include "measure/emulation/emulated_striping.h"
+#include "measure/emulation/emulated_drive.h"
 #include "placement/rig.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/formats/pack_file.h"

@@ -3,12 +3,12 @@
 #include "base/checksum.h"
 #include "install/placement/planner.h"
 #include "install/placement/reservation.h"
-#include "measure/emulation/emulated_striping.h"
+#include "measure/emulation/emulated_drive.h"
 #include "placement/rig.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/checkpoint/shard_folder.h"
-#include "storage/formats/drive_folder.h"
-#include "storage/inventory/owner.h"
+#include "storage/formats/manifest.h"
+#include "storage/inventory/drive_search.h"
 
 namespace millrace {
 namespace {

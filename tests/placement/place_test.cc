@@ -1,8 +1,8 @@
 #include "install/placement/planner.h"
 #include "placement/rig.h"
 #include "storage/checkpoint/model_folder.h"
-#include "storage/formats/drive_folder.h"
 #include "storage/formats/locks.h"
+#include "storage/formats/manifest.h"
 
 namespace millrace {
 namespace {

@@ -4,7 +4,7 @@
 #include "measure/synth/synth.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/checkpoint/shard_folder.h"
-#include "storage/formats/drive_folder.h"
+#include "storage/formats/manifest.h"
 
 namespace millrace {
 namespace {

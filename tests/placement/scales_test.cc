@@ -1,10 +1,10 @@
 #include "base/checksum.h"
-#include "install/placement/compaction.h"
-#include "measure/emulation/emulated_striping.h"
+#include "install/placement/drive_space.h"
+#include "measure/emulation/emulated_drive.h"
 #include "placement/rig.h"
 #include "storage/checkpoint/model_folder.h"
-#include "storage/formats/drive_folder.h"
 #include "storage/formats/locks.h"
+#include "storage/formats/manifest.h"
 #include "storage/reading/read_scheduler.h"
 
 namespace millrace {

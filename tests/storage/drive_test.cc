@@ -3,7 +3,7 @@
 #include "base/checksum.h"
 #include "measure/emulation/emulated_drive.h"
 #include "rig.h"
-#include "storage/drives/drive_meter.h"
+#include "storage/drives/drive.h"
 
 namespace millrace {
 namespace {

@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "engine/text/characters.h"
 #include "engine/text/pieces.h"
 #include "engine/text/utf8.h"
 #include "fixtures.h"

@@ -4,12 +4,10 @@ pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 
 millrace_layer(cli
   SOURCES
-    benchmark_command.cc benchmark_prompt.cc benchmark_report.cc chat_command.cc command_line.cc completions.cc
-    completions_command.cc console.cc doctor_command.cc drive_option.cc drives_command.cc full_depth_command.cc
-    full_depth_report.cc generation_options.cc index_command.cc interrupt.cc keyboard.cc line_editor.cc long_work.cc
-    output_files.cc pack_command.cc pass_reporter.cc place_command.cc plan_command.cc plan_report.cc prompt_input.cc
-    reply_printer.cc run_command.cc scales_command.cc serve_command.cc setup_command.cc stats_report.cc synth_command.cc
-    terminal_guard.cc tokenize_command.cc upgrade_command.cc warm_command.cc
+    benchmark_command.cc chat_command.cc command_line.cc completions.cc console.cc full_depth_command.cc
+    generation_options.cc interrupt.cc keyboard.cc line_editor.cc machine_commands.cc output_files.cc pack_commands.cc
+    pass_reporter.cc plan_command.cc prompt_input.cc reply_printer.cc run_command.cc serve_command.cc setup_commands.cc
+    stats_report.cc tool_commands.cc
   USES doctor measure server upgrade
   LIBRARIES CLI11::CLI11 nlohmann_json::nlohmann_json PkgConfig::UTF8PROC ${EDIT_LIBRARY})
 set_source_files_properties(command_line.cc PROPERTIES COMPILE_DEFINITIONS MILLRACE_VERSION="${PROJECT_VERSION}")

@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <utility>
 
-#include "app/cli/commands.h"
+#include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/generation_options.h"
 #include "app/cli/interrupt.h"
@@ -13,7 +13,7 @@
 #include "app/cli/pass_reporter.h"
 #include "app/cli/prompt_input.h"
 #include "app/cli/stats_report.h"
-#include "base/parsing.h"
+#include "base/units.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/inventory/recovery.h"
 

@@ -7,7 +7,7 @@
 #include <sstream>
 
 #include "app/cli/console.h"
-#include "base/parsing.h"
+#include "base/units.h"
 
 namespace millrace {
 namespace {

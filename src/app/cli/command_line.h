@@ -1,3 +1,4 @@
+// Declaring commands and their options, and parsing a command line.
 #pragma once
 
 #include <functional>
@@ -75,5 +76,28 @@ struct CommandEntry {
 
 // Runs the command that the arguments name. A mistake in them is reported here; the command's own errors pass through.
 int run_command_line(int argc, char** argv, std::span<const CommandEntry> commands);
+
+std::unique_ptr<Command> make_run_command();
+std::unique_ptr<Command> make_chat_command();
+std::unique_ptr<Command> make_serve_command();
+std::unique_ptr<Command> make_setup_command();
+std::unique_ptr<Command> make_dspark_setup_command();
+std::unique_ptr<Command> make_qwen_setup_command();
+std::unique_ptr<Command> make_warm_command();
+std::unique_ptr<Command> make_doctor_command();
+std::unique_ptr<Command> make_plan_command();
+std::unique_ptr<Command> make_place_command();
+std::unique_ptr<Command> make_pack_command();
+std::unique_ptr<Command> make_pack_spine_command();
+std::unique_ptr<Command> make_int8_command();
+std::unique_ptr<Command> make_index_command();
+std::unique_ptr<Command> make_scales_command();
+std::unique_ptr<Command> make_tokenize_command();
+std::unique_ptr<Command> make_synth_command();
+std::unique_ptr<Command> make_benchmark_command();
+std::unique_ptr<Command> make_drives_command();
+std::unique_ptr<Command> make_upgrade_command();
+// `commands` is read when this one runs, so it can be one of them.
+std::unique_ptr<Command> make_completions_command(const std::span<const CommandEntry>& commands);
 
 }  // namespace millrace

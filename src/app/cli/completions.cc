@@ -1,8 +1,20 @@
-#include "app/cli/completions.h"
+// Completions for shells, and the command that prints them.
 
 #include <algorithm>
+#include <span>
+#include <string>
+
+#include "app/cli/command_line.h"
+#include "app/cli/console.h"
 
 namespace millrace {
+
+// Scripts that complete the commands and the options that they declare. A value named DIR completes as a folder, FILE
+// or PATH as a file, and "a|b" as those words.
+std::string bash_completions(std::span<const CommandEntry> commands);
+std::string zsh_completions(std::span<const CommandEntry> commands);
+std::string fish_completions(std::span<const CommandEntry> commands);
+
 namespace {
 
 enum class ValueKind : uint8_t { kNone, kText, kFolder, kFile, kChoice };
@@ -191,6 +203,40 @@ complete -c millrace -n __millrace_runs -l version -d 'Print the version'
     }
   }
   return script;
+}
+
+namespace {
+
+class CompletionsCommand final : public Command {
+ public:
+  explicit CompletionsCommand(const std::span<const CommandEntry>& commands) : commands_(commands) {}
+
+  void declare(Options& options) override {
+    options.option(
+        "SHELL", "bash|zsh|fish", "The shell to print a script for",
+        [this](const std::string& shell) {
+          if (shell == "bash") write_ = bash_completions;
+          if (shell == "zsh") write_ = zsh_completions;
+          if (shell == "fish") write_ = fish_completions;
+          if (write_ == nullptr) fail("{} is not bash, zsh or fish", quote(shell));
+        },
+        Options::Count::kRequired);
+  }
+
+  int run() override {
+    console().print(write_(commands_));
+    return 0;
+  }
+
+ private:
+  const std::span<const CommandEntry>& commands_;
+  std::string (*write_)(std::span<const CommandEntry>) = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_completions_command(const std::span<const CommandEntry>& commands) {
+  return std::make_unique<CompletionsCommand>(commands);
 }
 
 }  // namespace millrace

@@ -3,7 +3,6 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 #include <utf8proc.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <limits>
@@ -14,6 +13,22 @@
 #include "base/units.h"
 
 namespace millrace {
+
+LongWork::LongWork(Output output) {
+  if (output == Output::kFromChildren) return;
+  reminder_ = std::thread([ended = ended_.get_future(), time = Stopwatch()] {
+    constexpr std::chrono::milliseconds kTick(200);
+    while (ended.wait_for(kTick) != std::future_status::ready) console().break_silence(time.seconds());
+  });
+}
+
+LongWork::~LongWork() {
+  if (!reminder_.joinable()) return;
+  ended_.set_value();
+  reminder_.join();
+  console().clear_status();
+}
+
 namespace {
 
 constexpr double kTerminalStatusSeconds = 0.1;

@@ -1,3 +1,4 @@
+// millrace benchmark --full-depth.
 #pragma once
 
 #include <filesystem>
@@ -5,7 +6,7 @@
 
 #include "app/cli/command_line.h"
 #include "engine/engine.h"
-#include "measure/full_depth_cases.h"
+#include "measure/full_depth.h"
 
 namespace millrace {
 

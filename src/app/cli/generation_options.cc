@@ -6,9 +6,9 @@
 #include "app/cli/console.h"
 #include "app/cli/interrupt.h"
 #include "app/cli/prompt_input.h"
-#include "base/parsing.h"
 #include "base/platform.h"
 #include "base/system.h"
+#include "base/units.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/reading/packed_model.h"
 

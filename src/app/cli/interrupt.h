@@ -1,6 +1,6 @@
 #pragma once
 
-#include "app/cli/long_work.h"
+#include "app/cli/console.h"
 #include "base/cancellation.h"
 
 namespace millrace {

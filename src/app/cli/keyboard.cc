@@ -1,12 +1,88 @@
 #include "app/cli/keyboard.h"
 
 #include <poll.h>
+#include <termios.h>
 #include <unistd.h>
-
 #include <array>
 #include <cerrno>
+#include <csignal>
+#include <string_view>
+
+#include "base/system.h"
 
 namespace millrace {
+namespace {
+
+constexpr std::array kLeavingSignals = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
+
+// A signal's handler reads these.
+termios usual_modes;
+int marking_descriptor = -1;  // None for a terminal that would show the request as text.
+
+void set_paste_marks(bool are_wanted) {
+  const std::string_view request = are_wanted ? "\x1b[?2004h" : "\x1b[?2004l";
+  if (marking_descriptor < 0) return;
+  [[maybe_unused]] const ssize_t written = ::write(marking_descriptor, request.data(), request.size());
+}
+
+void restore_terminal() {
+  set_paste_marks(false);
+  ::tcsetattr(STDIN_FILENO, TCSANOW, &usual_modes);
+}
+
+void leave_terminal(int signal) {
+  const int earlier_errno = errno;
+  termios own_modes{};
+  ::tcgetattr(STDIN_FILENO, &own_modes);
+  restore_terminal();
+  struct sigaction usual_action {};
+  struct sigaction own_action {};
+  ::sigaction(signal, &usual_action, &own_action);
+  ::raise(signal);
+
+  // It was suspended, and goes on.
+  ::sigaction(signal, &own_action, nullptr);
+  ::tcsetattr(STDIN_FILENO, TCSANOW, &own_modes);
+  set_paste_marks(true);
+  errno = earlier_errno;
+}
+
+// A signal that is ignored, as under nohup, stays so.
+void replace_handlers(void (*from)(int), void (*to)(int)) {
+  for (const int signal : kLeavingSignals) {
+    struct sigaction action {};
+    if (::sigaction(signal, nullptr, &action) != 0 || action.sa_handler != from) continue;
+    action.sa_handler = to;
+    action.sa_flags = SA_NODEFER | SA_RESTART;
+    ::sigaction(signal, &action, nullptr);
+  }
+}
+
+// Standard error may be a log.
+std::FILE* open_screen() {
+  const char* name = ::isatty(STDERR_FILENO) == 1 ? nullptr : ::ttyname(STDIN_FILENO);
+  std::FILE* screen = name != nullptr ? std::fopen(name, "w") : nullptr;
+  return screen != nullptr ? screen : stderr;
+}
+
+}  // namespace
+
+TerminalGuard::TerminalGuard() : screen_(open_screen()) {
+  ::tcgetattr(STDIN_FILENO, &usual_modes);
+  marking_descriptor = environment_variable("TERM") == "dumb" ? -1 : ::fileno(screen_);
+  replace_handlers(SIG_DFL, leave_terminal);
+}
+
+TerminalGuard::~TerminalGuard() {
+  restore_terminal();
+  replace_handlers(leave_terminal, SIG_DFL);
+  if (screen_ != stderr) std::fclose(screen_);
+}
+
+void TerminalGuard::ask_for_marked_pastes() const {
+  std::fflush(screen_);
+  set_paste_marks(true);
+}
 
 Keyboard::~Keyboard() {
   is_stopping_ = true;

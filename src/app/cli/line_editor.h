@@ -5,7 +5,6 @@
 #include <string>
 
 #include "app/cli/keyboard.h"
-#include "app/cli/terminal_guard.h"
 
 struct editline;
 struct history;

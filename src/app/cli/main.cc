@@ -7,7 +7,7 @@
 #include <csignal>
 #include <new>
 
-#include "app/cli/commands.h"
+#include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "base/cancellation.h"
 

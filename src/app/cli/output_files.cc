@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/checkpoint/origin.h"
-#include "storage/formats/drive_folder.h"
+#include "storage/formats/manifest.h"
 #include "storage/formats/pack_file.h"
 
 namespace millrace {

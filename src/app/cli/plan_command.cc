@@ -1,15 +1,169 @@
-#include "app/cli/commands.h"
+// millrace plan.
+
+#include <nlohmann/json.hpp>
+#include <string>
+#include <vector>
+
+#include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/generation_options.h"
 #include "app/cli/interrupt.h"
-#include "app/cli/plan_report.h"
-#include "engine/implied_catalogue.h"
-#include "measure/ceilings.h"
-#include "measure/model_drives.h"
+#include "app/cli/stats_report.h"
+#include "base/error.h"
+#include "engine/memory_plan.h"
+#include "measure/floor.h"
+#include "measure/prediction.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/reading/packed_model.h"
 
 namespace millrace {
+
+// A ceiling, and where its figure is from: "given", "measured" or "assumed".
+struct SourcedCeiling {
+  std::string name;
+  double per_second = 0;
+  std::string source;
+};
+
+struct PlanReport {
+  std::optional<std::filesystem::path> model_root;  // None for the released model, planned without its files.
+  std::string trunk_form;
+  bool is_exact = true;
+  size_t positions = 0;
+  const MemoryPlan& plan;
+  std::vector<SourcedCeiling> ceilings;
+  Prediction prediction;
+
+  std::string text() const;
+  std::string json() const;
+};
+
+namespace {
+
+constexpr const char* kReleasedModelName = "the released Kimi K3";
+
+struct Part {
+  const char* label;
+  const char* key;
+  uint64_t host_bytes = 0;
+  uint64_t gpu_bytes = 0;
+};
+
+// While decoding at the end of the context. The last is the sum of the others.
+std::vector<Part> parts_of(const MemoryPlan& plan, const MemoryDivision& division, size_t positions) {
+  const TrunkLayout& trunk = division.trunk;
+  std::vector<Part> parts = {
+      {"Trunk", "trunk_bytes", trunk.host_buffer_bytes},
+      {"Trunk rings", "trunk_ring_bytes", trunk.read_ring_bytes(), trunk.upload_ring_bytes()},
+      {"Sequence state and rows", "sequence_bytes"},
+      {"Expert buffers", "expert_buffer_bytes", division.expert_buffers * plan.bytes_per_slot,
+       plan.gpu_expert_buffers * plan.bytes_per_slot},
+      {"Expert cache", "expert_cache_bytes", division.cache_slots * plan.bytes_per_slot,
+       division.gpu_cache_slots * plan.bytes_per_slot},
+      {"Program and scratch", "overhead_bytes", plan.overhead.host_bytes, plan.overhead.gpu_bytes.value_or(0)},
+      {"Saved prefixes", "prefix_bytes", plan.extras.prefix_bytes},
+      {"Drafts", "draft_bytes", plan.extras.host_bytes}};
+  uint64_t Part::*const backend = plan.budgets.gpu_bytes ? &Part::gpu_bytes : &Part::host_bytes;
+  parts[0].*backend = plan.trunk_bytes - trunk.streamed_bytes();
+  parts[2].*backend = plan.state_bytes + std::max(plan.flexible_bytes, plan.context_bytes(positions, 1));
+  parts.back().*backend += plan.extras.backend_bytes;
+  Part unused{"Unused", "unused_bytes", plan.budgets.host_bytes, plan.budgets.gpu_bytes.value_or(0)};
+  for (const Part& part : parts) {
+    unused.host_bytes -= part.host_bytes;
+    unused.gpu_bytes -= part.gpu_bytes;
+  }
+  parts.push_back(unused);
+  parts.push_back({"Budget", "budget_bytes", plan.budgets.host_bytes, plan.budgets.gpu_bytes.value_or(0)});
+  return parts;
+}
+
+const char* limit_of(const Floor& floor) {
+  if (floor.seconds() == floor.read_seconds) return "drives";
+  if (floor.seconds() == floor.link_seconds) return "link";
+  return floor.seconds() == floor.memory_seconds ? "memory" : "arithmetic";
+}
+
+std::string floor_text(const PredictedPhase& phase) {
+  return fmt::format("  floor {}, set by the {}; {} read{}\n", format_duration(phase.floor.seconds()),
+                     limit_of(phase.floor), format_bytes(static_cast<uint64_t>(phase.work.read_bytes)),
+                     phase.work.uploaded_bytes > 0
+                         ? fmt::format(", {} uploaded", format_bytes(static_cast<uint64_t>(phase.work.uploaded_bytes)))
+                         : "");
+}
+
+nlohmann::ordered_json phase_json(const PredictedPhase& phase, size_t tokens) {
+  return {{"passes", phase.passes},
+          {"seconds", phase.seconds},
+          {"tokens_per_second", ratio(tokens, phase.seconds)},
+          {"floor_seconds", phase.floor.seconds()},
+          {"limit", limit_of(phase.floor)},
+          {"bytes_read", static_cast<uint64_t>(phase.work.read_bytes)},
+          {"bytes_uploaded", static_cast<uint64_t>(phase.work.uploaded_bytes)}};
+}
+
+}  // namespace
+
+std::string PlanReport::text() const {
+  const bool has_gpu = plan.budgets.gpu_bytes.has_value();
+  const MemoryDivision division = plan.division_for(positions, 1);
+  std::string text = fmt::format("Model: {}\nTrunk: {}, {}{}; {} of it streams from the drives\n\n",
+                                 model_root ? quote_path(*model_root) : kReleasedModelName,
+                                 format_bytes(plan.trunk_bytes), trunk_form, is_exact ? "" : " (inexact)",
+                                 division.trunk.disk_bytes > 0 ? format_bytes(division.trunk.disk_bytes) : "none");
+  const auto add_row = [&](const std::string& label, const std::string& host, const std::string& gpu) {
+    text += fmt::format("{:<32}{:>9}{}\n", label, host, has_gpu ? fmt::format("{:>10}", gpu) : "");
+  };
+  add_row(fmt::format("At a context of {}", positions), "Host", "GPU");
+  for (const Part& part : parts_of(plan, division, positions))
+    add_row(part.label, format_bytes(part.host_bytes), format_bytes(part.gpu_bytes));
+  add_row("Least budget", format_minimum(plan.minimum.host_bytes), format_minimum(plan.minimum.gpu_bytes.value_or(0)));
+
+  text += "\n";
+  for (const SourcedCeiling& ceiling : ceilings) {
+    text += fmt::format("Rate of the {}: {} ({})\n", ceiling.name,
+                        ceiling.name == "arithmetic" ? fmt::format("{:.3g} TFLOP/s", ceiling.per_second / 1e12)
+                                                     : format_rate(ceiling.per_second),
+                        ceiling.source);
+  }
+  text += fmt::format("\nPredicted decode: {:.3g} tokens/s, with {:.0f}% cache hits{} on generated routes\n{}",
+                      1 / prediction.decode.seconds, 100 * prediction.hit_rate,
+                      has_gpu ? fmt::format(" ({:.0f}% on the GPU)", 100 * prediction.gpu_hit_rate) : "",
+                      floor_text(prediction.decode));
+  return text + fmt::format("Predicted prompt of {} tokens: {}, in {} pass{}\n{}", positions,
+                            format_duration(prediction.prompt.seconds), prediction.prompt.passes,
+                            prediction.prompt.passes == 1 ? "" : "es", floor_text(prediction.prompt));
+}
+
+std::string PlanReport::json() const {
+  const MemoryDivision division = plan.division_for(positions, 1);
+  nlohmann::ordered_json host;
+  nlohmann::ordered_json gpu;
+  for (const Part& part : parts_of(plan, division, positions)) {
+    host[part.key] = part.host_bytes;
+    if (plan.budgets.gpu_bytes) gpu[part.key] = part.gpu_bytes;
+  }
+  host["minimum_bytes"] = plan.minimum.host_bytes;
+  if (plan.minimum.gpu_bytes) gpu["minimum_bytes"] = *plan.minimum.gpu_bytes;
+  nlohmann::ordered_json rates;
+  for (const SourcedCeiling& ceiling : ceilings)
+    rates[ceiling.name] = {{"per_second", ceiling.per_second}, {"source", ceiling.source}};
+  return json_line({{"model", model_root ? model_root->native() : kReleasedModelName},
+                    {"exact", is_exact},
+                    {"context", positions},
+                    {"trunk",
+                     {{"form", trunk_form},
+                      {"bytes", plan.trunk_bytes},
+                      {"host_bytes", division.trunk.host_bytes},
+                      {"disk_bytes", division.trunk.disk_bytes}}},
+                    {"host", host},
+                    {"gpu", gpu},
+                    {"rates", rates},
+                    {"hit_rate", prediction.hit_rate},
+                    {"gpu_hit_rate", prediction.gpu_hit_rate},
+                    {"decode", phase_json(prediction.decode, 1)},
+                    {"prompt", phase_json(prediction.prompt, positions)}});
+}
+
 namespace {
 
 constexpr size_t kDefaultPositions = 4096;

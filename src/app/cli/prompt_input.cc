@@ -12,7 +12,7 @@
 #include "app/cli/console.h"
 #include "app/cli/line_editor.h"
 #include "base/file.h"
-#include "base/parsing.h"
+#include "base/units.h"
 #include "engine/text/utf8.h"
 
 namespace millrace {

@@ -2,13 +2,13 @@
 
 #include <csignal>
 
-#include "app/cli/commands.h"
+#include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/generation_options.h"
 #include "app/cli/interrupt.h"
 #include "app/server/request_reader.h"
 #include "app/server/routes.h"
-#include "base/parsing.h"
+#include "base/units.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/inventory/recovery.h"
 

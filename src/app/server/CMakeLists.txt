@@ -2,9 +2,8 @@ find_package(Boost 1.74 REQUIRED CONFIG)
 
 millrace_layer(server
   SOURCES
-    access.cc answer_writer.cc anthropic_messages.cc anthropic_request.cc http_server.cc job.cc metrics.cc
-    openai_chat.cc openai_common.cc openai_completions.cc openai_responses.cc page.cc protocol.cc reply_writer.cc
-    request_memory.cc request_queue.cc request_reader.cc responses_request.cc routes.cc token_routes.cc
+    anthropic.cc http_server.cc job.cc metrics.cc openai.cc openai_responses.cc page.cc protocol.cc reply_writer.cc
+    request_memory.cc request_queue.cc request_reader.cc routes.cc
   USES engine)
 target_link_libraries(millrace_server PRIVATE Boost::headers)
 # Boost 1.74 would otherwise use std::result_of, which libc++ has removed.

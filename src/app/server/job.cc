@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "app/server/answer_writer.h"
+#include "app/server/protocol.h"
 
 namespace millrace {
 namespace {

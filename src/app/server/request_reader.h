@@ -1,7 +1,7 @@
 #pragma once
 
 #include "app/server/http_server.h"
-#include "engine/text/json_field.h"
+#include "engine/text/json.h"
 
 namespace millrace {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/host_memory.h"
-#include "base/thread_pool.h"
+#include "base/threads.h"
 #include "compute/backend.h"
 #include "compute/cpu/kernels.h"
 #include "compute/cpu/multiplier.h"

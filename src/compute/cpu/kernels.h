@@ -5,7 +5,6 @@
 
 #include "base/units.h"
 #include "compute/operands.h"
-#include "compute/views.h"
 
 namespace millrace {
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/host_memory.h"
-#include "base/thread_pool.h"
+#include "base/threads.h"
 #include "compute/cpu/kernels.h"
 
 namespace millrace {

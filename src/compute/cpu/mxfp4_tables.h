@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <limits>
 
-#include "base/bf16.h"
+#include "base/floats.h"
 
 namespace millrace {
 

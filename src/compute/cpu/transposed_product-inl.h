@@ -7,7 +7,7 @@
 #endif
 
 #include "compute/cpu/vector-inl.h"
-#include "compute/views.h"
+#include "compute/operands.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace millrace::HWY_NAMESPACE {

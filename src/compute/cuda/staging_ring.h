@@ -3,7 +3,7 @@
 #include <array>
 #include <span>
 
-#include "base/thread_pool.h"
+#include "base/threads.h"
 #include "base/units.h"
 #include "compute/cuda/runtime.h"
 

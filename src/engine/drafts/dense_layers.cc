@@ -4,8 +4,105 @@
 #include <cmath>
 
 #include "base/floats.h"
+#include "storage/checkpoint/model_folder.h"
+#include "storage/checkpoint/safetensors.h"
 
 namespace millrace {
+namespace {
+
+constexpr size_t kBandBytes = 8 * kMiB;
+constexpr size_t kBf16Bytes = 2;
+
+}  // namespace
+
+TensorReader open_draft_tensors(const std::filesystem::path& folder) {
+  const auto stored = std::make_shared<const SafetensorsFile>(open_model_file(folder / "model.safetensors"));
+  return [stored](const std::string& name, const std::vector<size_t>& shape, uint64_t offset_bytes,
+                  std::span<std::byte> bytes) {
+    const StoredTensor& tensor = stored->tensor(name);
+    if (tensor.dtype != "BF16" || tensor.shape != shape) {
+      fail("{} in {} is {} {}, and its config.json implies BF16 {}; download the drafter again", quote(name),
+           quote_path(stored->file().path()), tensor.dtype, format_shape(tensor.shape), format_shape(shape));
+    }
+    stored->file().read_at(tensor.offset + offset_bytes, bytes);
+    // The page cache would hold a second copy that the memory plan does not count.
+    if (bytes.size() >= kMiB) stored->file().drop_cached(tensor.offset + offset_bytes, bytes.size());
+  };
+}
+
+std::vector<float> read_floats(const TensorReader& read, const std::string& name, const std::vector<size_t>& shape,
+                               size_t first, size_t count) {
+  std::vector<std::byte> stored(count * kBf16Bytes);
+  read(name, shape, first * kBf16Bytes, stored);
+  std::vector<float> values(count);
+  widen_bf16(stored, values.data());
+  return values;
+}
+
+std::byte* DraftWeights::allocate(size_t size_bytes) {
+  return buffers_.emplace_back(backend_.allocate(size_bytes))->address();
+}
+
+void DraftWeights::read_bands(const std::string& name, size_t rows, size_t columns, size_t run_rows,
+                              const std::function<void(size_t, std::span<const std::byte>)>& take) {
+  const size_t row_bytes = columns * kBf16Bytes;
+  const size_t band_rows = round_up(divide_up(kBandBytes, row_bytes), run_rows);
+  std::vector<std::byte> band;
+  for (size_t first = 0; first < rows; first += band_rows) {
+    band.resize(std::min(band_rows, rows - first) * row_bytes);
+    read_(name, {rows, columns}, first * row_bytes, band);
+    take(first, band);
+    if (on_loaded_) on_loaded_(band.size());
+  }
+}
+
+Matrix DraftWeights::matrix(const std::string& name, size_t rows, size_t columns, std::span<const size_t> order) {
+  const size_t row_bytes = columns * kBf16Bytes;
+  std::byte* values = allocate(rows * row_bytes);
+  read_bands(name, rows, columns, std::max<size_t>(order.size(), 1), [&](size_t first, auto band) {
+    std::vector<std::byte> arranged(order.empty() ? 0 : band.size());
+    for (size_t row = 0; row < arranged.size() / row_bytes; ++row) {
+      const size_t stored_row = round_down(row, order.size()) + order[row % order.size()];
+      std::copy_n(&band[stored_row * row_bytes], row_bytes, &arranged[row * row_bytes]);
+    }
+    backend_.upload(order.empty() ? band : arranged, values + first * row_bytes);
+  });
+  return {WeightFormat::kBf16, rows, columns, values};
+}
+
+std::vector<Matrix> DraftWeights::column_parts(const std::string& name, size_t rows, size_t columns, size_t parts) {
+  const size_t row_bytes = columns * kBf16Bytes;
+  const size_t part_bytes = round_up(rows * row_bytes, kPageBytes);
+  std::byte* values = allocate(parts * part_bytes);
+  read_bands(name, rows, parts * columns, 1, [&](size_t first, auto band) {
+    std::vector<std::byte> part_band(band.size() / parts);
+    for (size_t part = 0; part < parts; ++part) {
+      for (size_t row = 0; row < part_band.size() / row_bytes; ++row)
+        std::copy_n(&band[(row * parts + part) * row_bytes], row_bytes, &part_band[row * row_bytes]);
+      backend_.upload(part_band, values + part * part_bytes + first * row_bytes);
+    }
+  });
+  std::vector<Matrix> matrices;
+  matrices.reserve(parts);
+  for (size_t part = 0; part < parts; ++part)
+    matrices.push_back({WeightFormat::kBf16, rows, columns, values + part * part_bytes});
+  return matrices;
+}
+
+const float* DraftWeights::vector(const std::string& name, size_t width) {
+  return keep(read_floats(read_, name, {width}, 0, width));
+}
+
+const std::byte* DraftWeights::keep(std::span<const std::byte> bytes) {
+  std::byte* address = allocate(bytes.size());
+  backend_.upload(bytes, address);
+  return address;
+}
+
+const float* DraftWeights::keep(const std::vector<float>& values) {
+  return reinterpret_cast<const float*>(keep(std::as_bytes(std::span(values))));
+}
+
 namespace {
 
 // Under caps this high, K3's activation is SiLU to the last bit or two.

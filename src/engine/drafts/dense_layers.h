@@ -1,10 +1,56 @@
+// The weights and the layers that the drafters' models have in common.
 #pragma once
 
-#include "engine/drafts/draft_weights.h"
-#include "model/workspace.h"
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "compute/backend.h"
+#include "model/pass.h"
+#include "model/wide_matrices.h"
+
+namespace millrace {
+
+// Fills `bytes` from `offset_bytes` into a BF16 tensor. One that is missing or has another shape is an Error.
+using TensorReader = std::function<void(const std::string& name, const std::vector<size_t>& shape,
+                                        uint64_t offset_bytes, std::span<std::byte> bytes)>;
+
+// Of the folder's model.safetensors.
+TensorReader open_draft_tensors(const std::filesystem::path& folder);
+
+std::vector<float> read_floats(const TensorReader& read, const std::string& name, const std::vector<size_t>& shape,
+                               size_t first, size_t count);
+
+// Loads a drafter's weights into a backend, and owns them there.
+class DraftWeights {
+ public:
+  DraftWeights(Backend& backend, TensorReader read, LoadedBytes on_loaded)
+      : backend_(backend), read_(std::move(read)), on_loaded_(std::move(on_loaded)) {}
+
+  const TensorReader& reader() const { return read_; }
+  // With `order`, each run of that many rows is rearranged: its row i is the stored run's row order[i].
+  Matrix matrix(const std::string& name, size_t rows, size_t columns, std::span<const size_t> order = {});
+  // One stored matrix as `parts` of `columns` each, from left to right.
+  std::vector<Matrix> column_parts(const std::string& name, size_t rows, size_t columns, size_t parts);
+  const float* vector(const std::string& name, size_t width);
+  const std::byte* keep(std::span<const std::byte> bytes);
+  const float* keep(const std::vector<float>& values);
+
+ private:
+  std::byte* allocate(size_t size_bytes);
+  // Reads a matrix in bands whose rows are a multiple of `run_rows`.
+  void read_bands(const std::string& name, size_t rows, size_t columns, size_t run_rows,
+                  const std::function<void(size_t first_row, std::span<const std::byte> band)>& take);
+
+  Backend& backend_;
+  TensorReader read_;
+  LoadedBytes on_loaded_;
+  std::vector<std::unique_ptr<Buffer>> buffers_;
+};
 
 // What DSpark and Qwen3 have in common.
-namespace millrace {
 
 // A normalized, SiLU-gated feed-forward branch.
 struct SiluBranch {

@@ -1,5 +1,8 @@
+// What a drafter is, the one that copies from the context, and how often each one's guesses are accepted.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <functional>
 #include <span>
 #include <string>
@@ -42,6 +45,35 @@ class Drafter {
 
   // Sees each layer of every pass.
   virtual void follow(std::span<const SequenceRows> /*parts*/, const LayerReport& /*report*/) {}
+};
+
+// Finds where the last tokens have stood before, and proposes what followed them there.
+class CopyDrafter final : public Drafter {
+ public:
+  std::string name() const override { return "copy"; }
+  size_t reach(const DraftQuery& query) const override { return query.most_tokens; }
+  bool is_free() const override { return true; }
+  Proposal propose(const DraftQuery& query) override;
+};
+
+// Turns one drafter's confidence into the chance that K3 agrees, by how its recent drafts of like confidence fared.
+class Acceptance {
+ public:
+  double chance(double confidence) const;
+  void record(double confidence, bool was_right);
+  // Called for each proposal, so that the record follows the text.
+  void age();
+
+ private:
+  struct Tally {
+    double trials = 0;
+    double surprise = 0;  // Drafts that were right, less those that their confidence promised.
+  };
+
+  static constexpr std::array kBinEdges = {0.25, 0.45, 0.62, 0.76, 0.87, 0.94, 0.975};
+  static size_t bin_of(double confidence);
+
+  std::array<Tally, kBinEdges.size() + 1> tallies_;
 };
 
 }  // namespace millrace

@@ -5,7 +5,6 @@
 
 #include "base/progress.h"
 #include "base/stopwatch.h"
-#include "engine/drafts/acceptance.h"
 #include "engine/drafts/drafter.h"
 #include "engine/drafts/pass_cost.h"
 

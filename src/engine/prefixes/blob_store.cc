@@ -1,6 +1,184 @@
 #include "engine/prefixes/blob_store.h"
 
+#include <fmt/ranges.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <algorithm>
+#include <bit>
+#include <cerrno>
+#include <utility>
+
+#include "base/checksum.h"
+#include "base/disk_access.h"
+
 namespace millrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kSuffix = ".state";
+constexpr size_t kIdentityBytes = 4;
+constexpr size_t kNameKeyBytes = 16;
+constexpr size_t kStemCharacters = 2 * (kIdentityBytes + kNameKeyBytes) + 1;
+// The folder is listed again after this share of its limit has been written, since other processes write too.
+constexpr uint64_t kListingsPerLimit = 16;
+// The cache never takes the last of a disk.
+constexpr uint64_t kLeastFreeBytes = kGiB;
+
+struct Header {
+  std::array<char, 8> magic = {'M', 'I', 'L', 'L', 'S', 'T', 'A', 'T'};
+  uint32_t version = 1;
+  uint32_t reserved = 0;
+  BlobKey key{};
+  uint64_t size_bytes = 0;
+  uint64_t checksum = 0;
+
+  bool operator==(const Header&) const = default;
+};
+static_assert(sizeof(Header) == 64 && std::endian::native == std::endian::little);
+
+Header header_of(const BlobKey& key, const Blob& blob) {
+  return {.key = key, .size_bytes = blob.size(), .checksum = checksum_of(blob)};
+}
+
+std::string hexadecimal(const BlobKey& key, size_t size_bytes) {
+  return fmt::format("{:02x}", fmt::join(std::span(key).first(size_bytes), ""));
+}
+
+// The user's own files may lie there too. A killed writer leaves a longer name.
+bool is_blob_name(std::string_view name) {
+  return name.find_first_not_of("0123456789abcdef-") == kStemCharacters &&
+         name.substr(kStemCharacters).starts_with(kSuffix);
+}
+
+}  // namespace
+
+void make_private_folder(const fs::path& folder) {
+  if (::access(folder.c_str(), F_OK) != 0) {
+    create_folder(folder);
+    ::chmod(folder.c_str(), S_IRWXU);
+  }
+  struct stat status {};
+  if (::stat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode))
+    fail("{} is not a folder; choose another --state-dir", quote_path(folder));
+  if (status.st_uid != ::geteuid() || (status.st_mode & S_IWOTH) != 0)
+    fail("other users can write to {}; choose a --state-dir of your own", quote_path(folder));
+}
+
+Blob read_blob_file(const fs::path& path, const BlobKey& key, size_t size_bytes) {
+  const File file = File::open(path);
+  Header header;
+  Blob blob(size_bytes);
+  const bool has_size = file.size_bytes() == sizeof header + size_bytes;
+  if (has_size) {
+    file.read_at(0, std::as_writable_bytes(std::span(&header, 1)));
+    file.read_at(sizeof header, blob);
+  }
+  if (!has_size || header != header_of(key, blob)) fail("{} is damaged or of another version", quote_path(path));
+  return blob;
+}
+
+BlobFolder::BlobFolder(fs::path folder, uint64_t limit_bytes, const BlobKey& identity, Notice notice)
+    : folder_(std::move(folder)),
+      limit_bytes_(limit_bytes),
+      name_start_(hexadecimal(identity, kIdentityBytes) + "-"),
+      notice_(notice ? std::move(notice) : [](const std::string&) {}) {
+  make_private_folder(folder_);
+  const std::vector<Listed> files = list();
+  const auto is_ours = [&](const Listed& file) { return file.path.filename().string().starts_with(name_start_); };
+  if (!files.empty() && std::none_of(files.begin(), files.end(), is_ours)) {
+    notice_(
+        fmt::format("the prefixes saved in {} are of another model, drafter, device or version; prompts are recomputed",
+                    quote_path(folder_)));
+  }
+}
+
+fs::path BlobFolder::path_of(const BlobKey& key) const {
+  return folder_ / (name_start_ + hexadecimal(key, kNameKeyBytes) + std::string(kSuffix));
+}
+
+std::vector<BlobFolder::Listed> BlobFolder::list() const {
+  std::vector<Listed> files;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder_, error); !error && entry != fs::directory_iterator();
+       entry.increment(error)) {
+    if (!is_blob_name(entry->path().filename().string())) continue;
+    std::error_code gone;
+    const uint64_t size_bytes = entry->file_size(gone);
+    if (!gone) files.push_back({entry->path(), entry->last_write_time(gone), size_bytes});
+  }
+  return files;
+}
+
+bool BlobFolder::has(const BlobKey& key) const { return ::access(path_of(key).c_str(), F_OK) == 0; }
+
+bool BlobFolder::touch(const BlobKey& key) {
+  last_touch_ = std::max(fs::file_time_type::clock::now(), last_touch_ + std::chrono::microseconds(1));
+  std::error_code error;
+  fs::last_write_time(path_of(key), last_touch_, error);
+  return !error;
+}
+
+std::optional<Blob> BlobFolder::read(const BlobKey& key, size_t size_bytes) {
+  try {
+    return read_blob_file(path_of(key), key, size_bytes);
+  } catch (const Error& error) {
+    std::error_code ignored;
+    if (has(key)) notice_(fmt::format("a saved prefix is ignored and recomputed: {}", error.what()));
+    fs::remove(path_of(key), ignored);
+    return std::nullopt;
+  }
+}
+
+// `kept_bytes` are in the files that were used last.
+void BlobFolder::evict_for(uint64_t new_bytes, uint64_t kept_bytes) {
+  std::vector<Listed> files = list();
+  std::sort(files.begin(), files.end(), [](const Listed& left, const Listed& right) { return left.used < right.used; });
+  uint64_t used_bytes = 0;
+  for (const Listed& file : files) used_bytes += file.size_bytes;
+  std::error_code error;
+  const uint64_t possible_bytes = used_bytes + fs::space(folder_, error).available;
+  const uint64_t most_bytes = std::min(limit_bytes_, possible_bytes - std::min(possible_bytes, kLeastFreeBytes));
+  if (error || new_bytes + kept_bytes > most_bytes) {
+    fail("{} has no room for its {}; {}", quote_path(folder_), format_bytes(new_bytes + kept_bytes),
+         new_bytes + kept_bytes > limit_bytes_ ? "raise --state-limit" : "free some space");
+  }
+
+  room_bytes_ = std::clamp(most_bytes / kListingsPerLimit, new_bytes, most_bytes - kept_bytes);
+  for (auto file = files.begin(); used_bytes + room_bytes_ > most_bytes; used_bytes -= (file++)->size_bytes)
+    fs::remove(file->path, error);
+}
+
+bool BlobFolder::make_room(std::span<const BlobPart> parts) try {
+  make_private_folder(folder_);
+  uint64_t new_bytes = 0;
+  uint64_t kept_bytes = 0;
+  for (const BlobPart& part : parts) (touch(part.key) ? kept_bytes : new_bytes) += sizeof(Header) + part.size_bytes;
+  if (new_bytes > room_bytes_) evict_for(new_bytes, kept_bytes);
+  room_bytes_ -= new_bytes;
+  return true;
+} catch (const Error& error) {
+  note_once(error.what());
+  return false;
+}
+
+void BlobFolder::note_once(const std::string& line) {
+  if (!std::exchange(has_noted_failure_, true)) notice_("a prefix is not saved on disk: " + line);
+}
+
+// Not synced: what a crash leaves half written fails its checksum.
+void BlobFolder::write(const BlobKey& key, const Blob& blob) {
+  try {
+    const Header header = header_of(key, blob);
+    PendingFile pending(system_disk(), path_of(key), unique_partial_path(path_of(key)), PendingFile::Readers::kOwner);
+    pending.write(0, std::as_bytes(std::span(&header, 1)));
+    pending.write(sizeof header, blob);
+    pending.publish_unsynced();
+    touch(key);
+  } catch (const Error& error) {
+    note_once(error.what());
+  }
+}
 
 void BlobStore::evict_for(uint64_t size_bytes) {
   for (; !entries_.empty() && used_bytes_ + aside_bytes_ + size_bytes > memory_bytes_; entries_.pop_front()) {

@@ -1,12 +1,68 @@
+// Blocks of bytes under keys, kept in memory and in a folder, each within its limit.
 #pragma once
 
 #include <functional>
 #include <list>
 #include <map>
+#include <vector>
 
-#include "engine/prefixes/blob_folder.h"
+#include "base/progress.h"
+#include "engine/prefixes/identity.h"
 
 namespace millrace {
+
+using Blob = std::vector<std::byte>;
+
+// One of the blobs that make up a saved state, and that are of use only together.
+struct BlobPart {
+  BlobKey key;
+  size_t size_bytes = 0;
+  std::function<Blob()> make;
+};
+
+// A cache of files that only their owner can read, which several processes may share. The least recently used go first.
+// Once it is open, every fault is only a notice.
+class BlobFolder {
+ public:
+  BlobFolder(std::filesystem::path folder, uint64_t limit_bytes, const BlobKey& identity, Notice notice);
+
+  bool has(const BlobKey& key) const;
+  // Marks it as used. False if it is not there.
+  bool touch(const BlobKey& key);
+  // One that is damaged or of another size is removed.
+  std::optional<Blob> read(const BlobKey& key, size_t size_bytes);
+  // Creates the folder again if it is gone, and evicts others until all these fit. If they never can, it evicts
+  // nothing and returns false.
+  bool make_room(std::span<const BlobPart> parts);
+  // One of the parts that room was last made for.
+  void write(const BlobKey& key, const Blob& blob);
+
+ private:
+  struct Listed {
+    std::filesystem::path path;
+    std::filesystem::file_time_type used;
+    uint64_t size_bytes = 0;
+  };
+
+  std::filesystem::path path_of(const BlobKey& key) const;
+  std::vector<Listed> list() const;
+  void evict_for(uint64_t new_bytes, uint64_t kept_bytes);
+  void note_once(const std::string& line);
+
+  std::filesystem::path folder_;
+  uint64_t limit_bytes_;
+  std::string name_start_;
+  Notice notice_;
+  uint64_t room_bytes_ = 0;  // What may be written before the folder is listed again.
+  bool has_noted_failure_ = false;
+  std::filesystem::file_time_type last_touch_ = std::filesystem::file_time_type::min();
+};
+
+// Creates it if it is missing. An Error if others could put files there.
+void make_private_folder(const std::filesystem::path& folder);
+
+// What a file of the folder holds. Throws an Error unless it is whole, and is the blob of `key`.
+Blob read_blob_file(const std::filesystem::path& path, const BlobKey& key, size_t size_bytes);
 
 // Blobs in memory, and in a folder too if there is one.
 class BlobStore {

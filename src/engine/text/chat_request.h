@@ -5,7 +5,7 @@
 
 #include "base/units.h"
 #include "engine/text/chat_format.h"
-#include "engine/text/json_field.h"
+#include "engine/text/json.h"
 
 namespace millrace {
 

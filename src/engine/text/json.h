@@ -1,7 +1,10 @@
+// JSON as the chat format needs it, and reading a request's fields with errors that name them.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
+#include <limits>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -74,5 +77,37 @@ std::string spaced_json(const Json& value);
 std::string sorted_compact_json(const Json& value);
 // What stands between the quotes of a JSON string.
 std::string escape_json(std::string_view text);
+
+// A value in a request, and its path for messages. A missing value is null, and null has no members or items. A value
+// of the wrong type is an Error.
+class Field {
+ public:
+  Field(const Json& value, std::string path) : value_(&value), path_(std::move(path)) {}
+  static Field absent();
+
+  const Json& value() const { return *value_; }
+  std::string_view path() const { return path_.empty() ? "the request" : std::string_view(path_); }
+  bool is(Json::Type type) const { return value_->type == type; }
+  bool is_null() const { return value_->is_null(); }
+  bool has(std::string_view key) const { return value_->find(key) != nullptr; }
+
+  Field required() const;
+  [[noreturn]] void fail_type(std::string_view wanted) const;
+
+  Field operator[](std::string_view key) const;
+  std::vector<Field> items() const;
+  std::vector<std::pair<std::string, Field>> members() const;
+  // Empty for null.
+  const std::string& text() const;
+  bool flag_or(bool fallback) const;
+  double number_or(double fallback, double least, double most) const;
+  std::optional<size_t> count(size_t least, size_t most = std::numeric_limits<uint32_t>::max()) const;
+
+ private:
+  void expect(Json::Type type, std::string_view wanted) const;
+
+  const Json* value_;
+  std::string path_;
+};
 
 }  // namespace millrace

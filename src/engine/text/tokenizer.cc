@@ -1,15 +1,153 @@
 #include "engine/text/tokenizer.h"
 
 #include <algorithm>
+#include <bit>
+#include <queue>
+#include <tuple>
 
 #include "base/file.h"
-#include "base/parsing.h"
 #include "base/units.h"
 #include "engine/text/json.h"
 #include "engine/text/pieces.h"
 #include "engine/text/utf8.h"
 
 namespace millrace {
+namespace {
+
+constexpr uint64_t kMaxFileBytes = 32 * kMiB;
+constexpr TokenId kNoToken = std::numeric_limits<TokenId>::max();
+
+int base64_value(char digit) {
+  if (digit >= 'A' && digit <= 'Z') return digit - 'A';
+  if (digit >= 'a' && digit <= 'z') return digit - 'a' + 26;
+  if (digit >= '0' && digit <= '9') return digit - '0' + 52;
+  return digit == '+' ? 62 : digit == '/' ? 63 : -1;
+}
+
+bool append_base64(std::string_view digits, std::string& bytes) {
+  if (digits.empty() || digits.size() % 4 != 0) return false;
+  digits.remove_suffix(digits.ends_with("==") ? 2 : digits.ends_with('=') ? 1 : 0);
+  uint32_t bits = 0;
+  int bit_count = 0;
+  for (const char digit : digits) {
+    const int value = base64_value(digit);
+    if (value < 0) return false;
+    bits = bits << 6 | static_cast<uint32_t>(value);
+    bit_count += 6;
+    if (bit_count >= 8) {
+      bit_count -= 8;
+      bytes += static_cast<char>(bits >> bit_count);
+    }
+  }
+  return true;
+}
+
+// A run of a piece's bytes that is one token so far, stored at the offset of its first byte.
+struct Part {
+  size_t previous_start;
+  size_t end;
+  // kNoToken once the part before has absorbed it.
+  TokenId id;
+};
+
+// Two neighbouring parts that together are a token.
+struct Merge {
+  TokenId id;
+  size_t start;
+  size_t end;
+
+  bool operator>(const Merge& other) const { return std::tie(id, start) > std::tie(other.id, other.start); }
+};
+
+}  // namespace
+
+RankTable::RankTable(size_t most_tokens) : slots_(std::bit_ceil(2 * most_tokens), kNoToken) {}
+
+RankTable RankTable::load(const std::filesystem::path& path) {
+  const std::string text = read_text_file(path, kMaxFileBytes);
+  if (text.starts_with("version https://git-lfs")) {
+    fail("{} is only a Git LFS pointer; run git lfs pull, or download the file itself", quote_path(path));
+  }
+  RankTable table(static_cast<size_t>(std::count(text.begin(), text.end(), '\n')) + 1);
+  size_t line_number = 1;
+  for (size_t start = 0; start < text.size(); ++line_number) {
+    const size_t end = std::min(text.find('\n', start), text.size());
+    std::string_view line = std::string_view(text).substr(start, end - start);
+    start = end + 1;
+    if (line.ends_with('\r')) line.remove_suffix(1);
+    if (line.empty()) continue;
+    if (const auto problem = table.add_line(line)) {
+      fail("line {} of {} {}; download the file again", line_number, quote_path(path), *problem);
+    }
+  }
+  for (int byte = 0; byte < 256; ++byte) {
+    if (!table.find(std::string(1, static_cast<char>(byte)))) {
+      fail("{} has no token for the byte 0x{:02x}; download the file again", quote_path(path), byte);
+    }
+  }
+  return table;
+}
+
+std::optional<std::string> RankTable::add_line(std::string_view line) {
+  const size_t space = line.find(' ');
+  if (space == std::string_view::npos || !append_base64(line.substr(0, space), bytes_)) {
+    return "is not a token in base64, a space and a rank";
+  }
+  const auto id = static_cast<TokenId>(size());
+  const std::string_view rank = line.substr(space + 1);
+  if (rank != std::to_string(id)) return fmt::format("has the rank {} where {} is due", quote(rank), id);
+
+  offsets_.push_back(static_cast<uint32_t>(bytes_.size()));
+  TokenId& slot = slots_[slot_of(bytes_of(id))];
+  if (slot != kNoToken) return fmt::format("repeats the token of rank {}", slot);
+  slot = id;
+  return std::nullopt;
+}
+
+size_t RankTable::slot_of(std::string_view bytes) const {
+  const size_t mask = slots_.size() - 1;
+  size_t slot = std::hash<std::string_view>()(bytes) & mask;
+  while (slots_[slot] != kNoToken && bytes_of(slots_[slot]) != bytes) slot = (slot + 1) & mask;
+  return slot;
+}
+
+std::optional<TokenId> RankTable::find(std::string_view bytes) const {
+  const TokenId id = slots_[slot_of(bytes)];
+  return id == kNoToken ? std::nullopt : std::optional(id);
+}
+
+void RankTable::encode_piece(std::string_view piece, std::vector<TokenId>& ids) const {
+  if (const auto id = find(piece)) {
+    ids.push_back(*id);
+    return;
+  }
+  std::vector<Part> parts(piece.size());
+  for (size_t at = 0; at < piece.size(); ++at) parts[at] = {at - 1, at + 1, slots_[slot_of(piece.substr(at, 1))]};
+
+  std::priority_queue<Merge, std::vector<Merge>, std::greater<>> merges;
+  const auto offer_merge_with_next = [&](size_t start) {
+    if (parts[start].end == piece.size()) return;
+    const size_t end = parts[parts[start].end].end;
+    if (const auto id = find(piece.substr(start, end - start))) merges.push({*id, start, end});
+  };
+  for (size_t start = 0; start < piece.size(); ++start) offer_merge_with_next(start);
+
+  while (!merges.empty()) {
+    const Merge merge = merges.top();
+    merges.pop();
+    Part& left = parts[merge.start];
+    // An offer lapses when either of its parts takes part in another merge.
+    if (left.id == kNoToken || left.end == piece.size() || parts[left.end].end != merge.end) continue;
+    parts[left.end].id = kNoToken;
+    left.id = merge.id;
+    left.end = merge.end;
+    if (merge.end < piece.size()) parts[merge.end].previous_start = merge.start;
+    if (merge.start > 0) offer_merge_with_next(left.previous_start);
+    offer_merge_with_next(merge.start);
+  }
+  for (size_t start = 0; start < piece.size(); start = parts[start].end) ids.push_back(parts[start].id);
+}
+
 namespace {
 
 constexpr uint64_t kMaxConfigBytes = kMiB;

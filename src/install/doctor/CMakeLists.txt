@@ -1,3 +1,3 @@
 millrace_layer(doctor
-  SOURCES extent_audit.cc file_audit.cc findings.cc installation_checks.cc refill.cc runtime_checks.cc
+  SOURCES audit.cc doctor.cc installation_checks.cc refill.cc
   USES engine setup)

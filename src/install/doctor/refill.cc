@@ -6,14 +6,14 @@
 #include <set>
 #include "base/checksum.h"
 #include "base/error.h"
-#include "install/setup/background.h"
-#include "install/setup/download_target.h"
+#include "install/setup/folder_setup.h"
+#include "install/setup/transfer.h"
 #include "storage/formats/locks.h"
 #include "storage/formats/scale_codec.h"
 #include "storage/inventory/difference.h"
 #include "storage/inventory/inventory.h"
 #include "storage/inventory/published.h"
-#include "storage/reading/expert_fetcher.h"
+#include "storage/reading/downloading_map.h"
 
 namespace millrace {
 namespace {

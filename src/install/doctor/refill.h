@@ -1,6 +1,6 @@
 #pragma once
 
-#include "install/doctor/extent_audit.h"
+#include "install/doctor/audit.h"
 
 namespace millrace {
 

@@ -1,3 +1,3 @@
 millrace_layer(packing
-  SOURCES matrix_converter.cc pack_trunk.cc pack_writer.cc part_targets.cc
+  SOURCES pack_trunk.cc pack_writer.cc
   USES compute placement reading)

@@ -8,9 +8,9 @@
 
 #include "base/error.h"
 #include "base/file_status.h"
-#include "install/placement/shares.h"
-#include "storage/formats/drive_folder.h"
-#include "storage/inventory/owner.h"
+#include "install/placement/planner.h"
+#include "storage/formats/manifest.h"
+#include "storage/inventory/drive_search.h"
 
 namespace millrace {
 namespace {

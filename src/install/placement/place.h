@@ -1,3 +1,5 @@
+// The commands that change how a model is stored. After a kill or a failure at any moment the model still runs, and the
+// same call goes on from there.
 #pragma once
 
 #include <filesystem>
@@ -7,10 +9,8 @@
 
 #include "base/disk_access.h"
 #include "base/progress.h"
-#include "storage/formats/extent_io.h"
+#include "storage/formats/extents.h"
 
-// The commands that change a model's folder. After a kill or a failure at any moment the model still runs, and the
-// same call goes on from there.
 namespace millrace {
 
 struct DriveRequest {

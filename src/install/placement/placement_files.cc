@@ -7,9 +7,9 @@
 #include "base/error.h"
 #include "base/file_status.h"
 #include "storage/checkpoint/model_folder.h"
-#include "storage/formats/drive_folder.h"
+#include "storage/formats/manifest.h"
 #include "storage/formats/pack_file.h"
-#include "storage/inventory/owner.h"
+#include "storage/inventory/drive_search.h"
 #include "storage/inventory/recovery.h"
 
 namespace millrace {

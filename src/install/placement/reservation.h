@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "install/placement/copier.h"
+#include "install/placement/mover.h"
 
 namespace millrace {
 

@@ -1,5 +1,3 @@
 millrace_layer(setup
-  SOURCES
-    background.cc deltafin_target.cc file_target.cc folder_setup.cc model_setup.cc placed_target.cc remote_layout.cc
-    scan.cc setup.cc transfer.cc warming.cc
+  SOURCES file_targets.cc folder_setup.cc model_setup.cc placed_target.cc setup.cc transfer.cc warming.cc
   USES packing)

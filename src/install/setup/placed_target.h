@@ -6,7 +6,7 @@
 #include <set>
 #include "install/placement/mover.h"
 #include "install/placement/reservation.h"
-#include "install/setup/download_target.h"
+#include "install/setup/transfer.h"
 
 namespace millrace {
 

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "base/file_lock.h"
+#include "base/file.h"
 #include "install/packing/pack_trunk.h"
 #include "storage/formats/locks.h"
 #include "storage/inventory/recovery.h"

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "install/setup/model_setup.h"
-#include "storage/checkpoint/draft_folders.h"
+#include "storage/checkpoint/model_folder.h"
 
 // The set-up commands. After a kill or a failure at any moment, the same call goes on from the last byte written.
 namespace millrace {

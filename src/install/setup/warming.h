@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "install/setup/background.h"
+#include "install/setup/folder_setup.h"
 #include "storage/formats/usage_counts.h"
 #include "storage/reading/downloading_map.h"
 

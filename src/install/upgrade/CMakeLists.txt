@@ -1,3 +1,3 @@
 millrace_layer(upgrade
-  SOURCES checkout.cc process.cc upgrade.cc
+  SOURCES process.cc upgrade.cc
   USES base)

@@ -1,3 +1,4 @@
+// Upgrading a checkout: pull, build beside the old program, and replace it.
 #pragma once
 
 #include <filesystem>

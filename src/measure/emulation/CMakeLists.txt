@@ -1,3 +1,3 @@
 millrace_layer(emulation
-  SOURCES emulated_drive.cc emulated_striping.cc memory_drives.cc
+  SOURCES emulated_drive.cc
   USES placement reading)

@@ -4,14 +4,20 @@
 #include <cerrno>
 #include <cmath>
 #include <condition_variable>
+#include <cstring>
 #include <deque>
 #include <mutex>
 #include <optional>
 #include <utility>
 
+#include "base/checksum.h"
+#include "base/error.h"
 #include "base/random.h"
 #include "base/stopwatch.h"
+#include "base/system.h"
 #include "base/units.h"
+#include "install/placement/planner.h"
+#include "storage/formats/extents.h"
 
 namespace millrace {
 
@@ -160,6 +166,149 @@ std::vector<EmulatedDrive*> emulate_in_place(std::vector<std::unique_ptr<Drive>>
     drive = std::move(wrapper);
   }
   return emulated;
+}
+
+namespace {
+
+// A server's core copies 5 to 10 GB/s, and other cores must be left to check what these deliver.
+constexpr size_t kMaxThreads = 8;
+
+class MemoryDrive final : public Drive {
+ public:
+  MemoryDrive(std::shared_ptr<const HostMemory> content, std::shared_ptr<WorkQueue> threads)
+      : content_(std::move(content)), threads_(std::move(threads)) {}
+
+  std::string_view method() const override { return "copying"; }
+
+  bool is_in_place(const DriveRead& read) const override {
+    return read.destination.data() == content_->data() + read.offset;
+  }
+
+  void submit(DriveRead read) override {
+    threads_->post([content = content_, read = std::move(read)] {
+      const uint64_t offset = std::min<uint64_t>(read.offset, content->size_bytes());
+      const size_t size_bytes = std::min<uint64_t>(read.destination.size(), content->size_bytes() - offset);
+      if (read.destination.data() != content->data() + offset)
+        std::memcpy(read.destination.data(), content->data() + offset, size_bytes);
+      read.done(static_cast<int64_t>(size_bytes));
+    });
+  }
+
+ private:
+  std::shared_ptr<const HostMemory> content_;
+  std::shared_ptr<WorkQueue> threads_;
+};
+
+}  // namespace
+
+std::vector<std::unique_ptr<Drive>> make_memory_drives(const std::shared_ptr<const HostMemory>& content, size_t count) {
+  const auto threads = std::make_shared<WorkQueue>(std::min(usable_cores(), kMaxThreads), WorkQueue::Kind::kBriefJobs);
+  std::vector<std::unique_ptr<Drive>> drives;
+  while (drives.size() < count) drives.push_back(std::make_unique<MemoryDrive>(content, threads));
+  return drives;
+}
+
+namespace {
+
+class EmulatedStriping final : public WeightMap {
+ public:
+  EmulatedStriping(const StoredModel& model, std::span<const double> rates, size_t copies, const ByteProgress& progress)
+      : real_(model.map), grid_(model.catalogue), checksums_(grid_.size()) {
+    const bool bypasses_cache = std::all_of(real_->drives().begin(), real_->drives().end(),
+                                            [](const DriveInfo& drive) { return drive.bypasses_cache; });
+    DriveKind kind = DriveKind::kPlain;
+    for (const DriveInfo& drive : real_->drives()) kind = std::max(kind, drive.kind);
+    if (kind > DriveKind::kLoose) fail("drives are emulated only for a whole model; run millrace setup --full first");
+    std::vector<PlanDrive> plan;
+    for (const double rate : rates) {
+      require(rate > 0, "an emulated drive has a rate");
+      plan.push_back({rate});
+      drives_.push_back({fmt::format("emulated drive {}", plan.size()), bypasses_cache, rate, kind});
+    }
+    homes_ = plan_homes(grid_, plan, static_cast<double>(copies), {}, nullptr, real_packed_sizes());
+    compute_missing_checksums(progress);
+  }
+
+  const std::vector<DriveInfo>& drives() const override { return drives_; }
+
+  std::vector<Extent> extents_of(const ShardRange& range) const override {
+    std::vector<Extent> extents = real_->extents_of(range);
+    const IndexRange indices = grid_.extents_of(range);
+    require(extents.size() == indices.size(), "the model has the usual extents");
+    size_t index = indices.first;
+    for (Extent& extent : extents) {
+      const Home real = std::move(extent.homes.front());
+      extent.homes.clear();
+      for_each_drive(homes_[index], [&](size_t drive) {
+        extent.homes.push_back({static_cast<uint32_t>(drive), real.file, real.offset, real.packed_bytes});
+      });
+      if (!extent.checksum) extent.checksum = checksums_[index];
+      ++index;
+    }
+    return extents;
+  }
+
+  std::optional<InPlaceMemory> in_place_memory_of(const ShardRange& range) const override {
+    return real_->in_place_memory_of(range);
+  }
+  void fail_read(const ShardRange& range, const std::string& failure) const override {
+    real_->fail_read(range, failure);
+  }
+
+ private:
+  PackedSizes real_packed_sizes() const {
+    PackedSizes packed;
+    for (const ShardSegment& segment : grid_.segments()) {
+      if (segment.kind != ShardSegment::Kind::kExpert) continue;
+      size_t index = segment.extents.first;
+      for (const Extent& extent : real_->extents_of(segment.range))
+        packed.set(index++, extent.homes.front().packed_bytes);
+    }
+    return packed;
+  }
+
+  void compute_missing_checksums(const ByteProgress& progress) {
+    std::vector<size_t> missing;
+    uint64_t missing_bytes = 0;
+    for (const ShardSegment& segment : grid_.segments()) {
+      if (segment.kind == ShardSegment::Kind::kFiller) continue;
+      size_t index = segment.extents.first;
+      for (const Extent& extent : real_->extents_of(segment.range)) {
+        if (!extent.checksum) {
+          missing.push_back(index);
+          missing_bytes += extent.size_bytes;
+        }
+        ++index;
+      }
+    }
+    if (missing.empty()) return;
+    BulkWorkers(missing_bytes, progress).for_each({0, missing.size()}, [&](size_t task, const HostMemory& buffer) {
+      const ShardRange range = grid_.range_of(missing[task]);
+      const Home home = real_->extents_of(range).front().homes.front();
+      checksums_[missing[task]] = checksum_of(read_extent(*home.file, home.offset, range.size_bytes, buffer));
+      return range.size_bytes;
+    });
+  }
+
+  std::shared_ptr<const WeightMap> real_;
+  ExtentGrid grid_;
+  std::vector<uint64_t> checksums_;  // Where the real map has none.
+  std::vector<DriveInfo> drives_;
+  std::vector<DriveSet> homes_;
+};
+
+}  // namespace
+
+std::shared_ptr<const WeightMap> emulate_striping(const StoredModel& model, std::span<const double> bytes_per_second,
+                                                  size_t copies, const ByteProgress& progress) {
+  if (bytes_per_second.size() > kMaxDrives) {
+    fail("{} drives are more than the limit of {}; emulate fewer", bytes_per_second.size(), kMaxDrives);
+  }
+  if (copies < 1 || copies > bytes_per_second.size()) {
+    fail("{} copies do not go on {} drives; ask for at least one, and at most one for each drive", copies,
+         bytes_per_second.size());
+  }
+  return std::make_shared<EmulatedStriping>(model, bytes_per_second, copies, progress);
 }
 
 }  // namespace millrace

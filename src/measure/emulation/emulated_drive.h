@@ -1,12 +1,16 @@
+// Drives of chosen rates, emulated over real files or over memory, and a model striped across them.
 #pragma once
 
 #include <cstdint>
 #include <limits>
 #include <memory>
+#include <span>
 #include <vector>
 
-#include "base/io_thread.h"
+#include "base/host_memory.h"
+#include "base/threads.h"
 #include "storage/drives/drive.h"
+#include "storage/reading/stored_model.h"
 
 namespace millrace {
 
@@ -57,5 +61,14 @@ class EmulatedDrive final : public Drive {
 
 // Puts each drive behind an emulated one, with no limit yet, and returns those.
 std::vector<EmulatedDrive*> emulate_in_place(std::vector<std::unique_ptr<Drive>>& drives);
+
+// Drives whose reads are copies out of `content`, at the read's offset whatever its file. They share their threads.
+std::vector<std::unique_ptr<Drive>> make_memory_drives(const std::shared_ptr<const HostMemory>& content, size_t count);
+
+// The model as `place` would lay it over drives of these rates, with no byte copied: each extent has the drives that
+// the planner gives it, and every home leads to where the extent really is. It reads the model once if that has no
+// checksums.
+std::shared_ptr<const WeightMap> emulate_striping(const StoredModel& model, std::span<const double> bytes_per_second,
+                                                  size_t copies, const ByteProgress& progress);
 
 }  // namespace millrace

@@ -1,3 +1,3 @@
 millrace_layer(synth
-  SOURCES synth.cc synth_folder.cc synth_plan.cc synth_text.cc synth_weights.cc
+  SOURCES synth.cc synth_text.cc synth_weights.cc
   USES checkpoint)

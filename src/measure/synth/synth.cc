@@ -1,18 +1,259 @@
 #include "measure/synth/synth.h"
 
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <sys/stat.h>
+#include <unistd.h>
 #include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <iterator>
+#include <map>
+#include <string_view>
+#include <tuple>
 #include <utility>
 
+#include "base/disk_access.h"
 #include "base/error.h"
+#include "base/file.h"
 #include "base/host_memory.h"
+#include "base/platform.h"
 #include "base/system.h"
-#include "base/thread_pool.h"
-#include "measure/synth/synth_folder.h"
-#include "measure/synth/synth_plan.h"
+#include "base/threads.h"
+#include "base/units.h"
 #include "measure/synth/synth_text.h"
 #include "measure/synth/synth_weights.h"
+#include "storage/checkpoint/model_folder.h"
 
 namespace millrace {
+
+// The folder that a synthetic checkpoint goes into. Files are written under temporary names and get their own in
+// commit(). A record of their sizes and times tells them from a real checkpoint that was later copied over them.
+class SynthFolder {
+ public:
+  // Creates and locks the folder, and checks that it holds nothing but earlier output.
+  explicit SynthFolder(std::filesystem::path path, DiskAccess& disk = system_disk());
+
+  // Removes the earlier output, unless even that would leave less than `needed_bytes` free.
+  void make_room(uint64_t needed_bytes);
+
+  // The caller syncs the file.
+  const PendingFile& create(const std::string& name);
+  void write(const std::string& name, std::string_view content);
+
+  void commit();
+
+ private:
+  class Lock {
+   public:
+    explicit Lock(const std::filesystem::path& folder);
+    Lock(const Lock&) = delete;
+    Lock& operator=(const Lock&) = delete;
+    ~Lock();
+
+   private:
+    int descriptor_;
+  };
+
+  DiskAccess& disk_;
+  std::filesystem::path path_;
+  Lock lock_;
+  std::vector<std::string> earlier_;
+  std::map<std::string, PendingFile> created_;
+};
+
+namespace {
+
+// Millrace ignores vision tensors, so they have no config: these are the release's sizes.
+constexpr size_t kVisionBlocks = 27;
+constexpr size_t kVisionWidth = 1024;
+constexpr size_t kVisionAttentionWidth = 1536;
+constexpr size_t kVisionInnerWidth = 4096;
+
+TensorSpec vision_tensor(const std::string& name, std::vector<size_t> shape) {
+  const TensorRole role = shape.size() == 1 ? TensorRole::kNorm : TensorRole::kMatrix;
+  return {name + ".weight", role, TensorType::kBf16, std::move(shape)};
+}
+
+std::vector<TensorSpec> projector_tensors(size_t hidden_width) {
+  return {vision_tensor("mm_projector.proj.0", {kVisionInnerWidth, kVisionInnerWidth}),
+          vision_tensor("mm_projector.proj.2", {hidden_width, kVisionInnerWidth}),
+          vision_tensor("mm_projector.post_norm", {hidden_width})};
+}
+
+std::vector<TensorSpec> tower_tensors() {
+  std::vector<TensorSpec> tensors = {vision_tensor("vision_tower.patch_embed.proj", {kVisionWidth, 3, 14, 14}),
+                                     vision_tensor("vision_tower.patch_embed.pos_emb", {64, 64, kVisionWidth}),
+                                     vision_tensor("vision_tower.encoder.final_layernorm", {kVisionWidth})};
+  for (size_t block = 0; block < kVisionBlocks; ++block) {
+    const auto add = [&](const char* name, std::vector<size_t> shape) {
+      tensors.push_back(vision_tensor(fmt::format("vision_tower.encoder.blocks.{}.{}", block, name), std::move(shape)));
+    };
+    add("norm0", {kVisionWidth});
+    add("norm1", {kVisionWidth});
+    add("wqkv", {3 * kVisionAttentionWidth, kVisionWidth});
+    add("wo", {kVisionWidth, kVisionAttentionWidth});
+    add("mlp.fc0", {kVisionInnerWidth, kVisionWidth});
+    add("mlp.fc1", {kVisionWidth, kVisionInnerWidth});
+  }
+  return tensors;
+}
+
+std::vector<TensorSpec> shard_tensors(const ModelConfig& config, size_t shard) {
+  if (shard == config.layers()) return outer_tensors(config);
+  if (shard == config.layers() + 1) return projector_tensors(config.hidden_width);
+  if (shard == config.layers() + 2) return tower_tensors();
+  std::vector<TensorSpec> tensors = layer_tensors(config, shard);
+  if (shard < config.dense_layers) return tensors;
+  const auto parts = expert_tensors(config.moe);
+  for (size_t expert = 0; expert < config.moe.experts; ++expert) {
+    for (const TensorSpec& part : parts) {
+      tensors.push_back({expert_tensor_name(shard, expert, part.name), part.role, part.type, part.shape});
+    }
+  }
+  return tensors;
+}
+
+}  // namespace
+
+size_t planned_shard_count(const ModelConfig& config) {
+  return config.layers() + (config == released_config() ? 3 : 1);
+}
+
+ShardPlan plan_shard(const ModelConfig& config, size_t shard) {
+  ShardPlan plan{.file_name = shard_file_name(shard + 1, planned_shard_count(config)),
+                 .tensors = shard_tensors(config, shard)};
+  // F32, then BF16, then U8, each by name.
+  std::sort(plan.tensors.begin(), plan.tensors.end(), [](const TensorSpec& left, const TensorSpec& right) {
+    return std::tie(left.type, left.name) < std::tie(right.type, right.name);
+  });
+
+  plan.header = std::string(sizeof(uint64_t), '\0') + '{';
+  for (const TensorSpec& tensor : plan.tensors) {
+    const uint64_t begin = plan.data_bytes;
+    plan.data_bytes += tensor.size_bytes();
+    fmt::format_to(std::back_inserter(plan.header), R"("{}":{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}},)",
+                   tensor.name, dtype_name(tensor.type), fmt::join(tensor.shape, ","), begin, plan.data_bytes);
+  }
+  plan.header.back() = '}';
+  plan.header.resize(round_up(plan.header.size(), sizeof(uint64_t)), ' ');
+  const uint64_t json_bytes = plan.header.size() - sizeof(uint64_t);
+  std::memcpy(plan.header.data(), &json_bytes, sizeof json_bytes);
+  return plan;
+}
+
+namespace {
+
+constexpr const char* kConfigName = "config.json";
+constexpr const char* kRecordName = ".millrace-synth";
+constexpr const char* kRecordHeading = "millrace-synth 1\n";
+constexpr const char* kPartialSuffix = ".synth-partial";
+
+// What a system puts into folders by itself.
+bool is_system_clutter(std::string_view name) { return name == "lost+found" || name == ".DS_Store"; }
+
+struct stat status_of(const std::filesystem::path& path) {
+  struct stat status {};
+  if (::lstat(path.c_str(), &status) != 0) {
+    const int code = errno;
+    fail("cannot inspect {}: {}; check its permissions", quote_path(path), describe_errno(code));
+  }
+  return status;
+}
+
+std::string record_line(const std::string& name, const struct stat& status) {
+  const timespec modified = platform::modified_time(status);
+  return fmt::format("{} {} {}.{:09}\n", name, status.st_size, modified.tv_sec, modified.tv_nsec);
+}
+
+std::string read_record(const std::filesystem::path& path) {
+  return !is_absent(path) && S_ISREG(status_of(path).st_mode) ? read_text_file(path, kMiB) : "";
+}
+
+bool is_own_output(const std::string& name, const struct stat& status, const std::string& record) {
+  if (!S_ISREG(status.st_mode)) return false;
+  if (name.ends_with(kPartialSuffix)) return true;
+  if (!record.starts_with(kRecordHeading)) return false;
+  return name == kRecordName || record.find("\n" + record_line(name, status)) != std::string::npos;
+}
+
+int open_folder(const std::filesystem::path& path) {
+  create_folder(path);
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (const int code = errno; descriptor < 0) {
+    fail("cannot open {}: {}; check its permissions", quote_path(path), describe_errno(code));
+  }
+  return descriptor;
+}
+
+}  // namespace
+
+bool is_synthetic(const std::filesystem::path& folder) { return !is_absent(folder / kRecordName); }
+
+SynthFolder::Lock::Lock(const std::filesystem::path& folder) : descriptor_(open_folder(folder)) {
+  // A file system without locks is no reason to stop.
+  if (try_lock(descriptor_, LockKind::kExclusive).is_refused) {
+    ::close(descriptor_);
+    fail("another process is writing to {}; wait for it or choose another folder", quote_path(folder));
+  }
+}
+
+SynthFolder::Lock::~Lock() { ::close(descriptor_); }
+
+SynthFolder::SynthFolder(std::filesystem::path path, DiskAccess& disk)
+    : disk_(disk), path_(std::move(path)), lock_(path_) {
+  const std::string record = read_record(path_ / kRecordName);
+  for (const std::string& name : list_folder(path_)) {
+    if (is_system_clutter(name)) continue;
+    if (!is_own_output(name, status_of(path_ / name), record)) {
+      fail("{} holds {}, which synth did not write or which has changed since; choose a new or empty folder",
+           quote_path(path_), quote(name));
+    }
+    earlier_.push_back(name);
+  }
+}
+
+void SynthFolder::make_room(uint64_t needed_bytes) {
+  constexpr uint64_t kStatBlockBytes = 512;
+  std::error_code error;
+  uint64_t free_bytes = std::filesystem::space(path_, error).available;
+  for (const std::string& name : earlier_) free_bytes += status_of(path_ / name).st_blocks * kStatBlockBytes;
+  if (!error && free_bytes < needed_bytes) {
+    fail("the checkpoint needs {}, but {} has only {} free; free some space, make it smaller or use --sparse",
+         format_bytes(needed_bytes), quote_path(path_), format_bytes(free_bytes));
+  }
+  // In this order, what a kill leaves does not open and is still known as earlier output.
+  disk_.remove(path_ / kConfigName);
+  for (const std::string& name : earlier_) {
+    if (name != kRecordName) disk_.remove(path_ / name);
+  }
+  disk_.remove(path_ / kRecordName);
+  earlier_.clear();
+}
+
+const PendingFile& SynthFolder::create(const std::string& name) {
+  return created_.try_emplace(name, disk_, path_ / name, path_ / (name + kPartialSuffix)).first->second;
+}
+
+void SynthFolder::write(const std::string& name, std::string_view content) {
+  const PendingFile& file = create(name);
+  file.write(0, bytes_of(content));
+  file.sync();
+}
+
+void SynthFolder::commit() {
+  std::string record = kRecordHeading;
+  for (const auto& [name, pending] : created_) record += record_line(name, status_of(pending.file().path()));
+  write(kRecordName, record);
+  created_.at(kRecordName).publish();
+  for (auto& [name, pending] : created_) {
+    if (name != kRecordName && name != kConfigName) pending.publish();
+  }
+  created_.at(kConfigName).publish();
+  created_.clear();
+}
+
 namespace {
 
 // About twice this much is in the page cache at any time.

@@ -1,6 +1,4 @@
 millrace_layer(checkpoint
-  SOURCES
-    catalogue.cc config.cc config_section.cc deltafin.cc layout.cc loose_shard.cc model_folder.cc origin.cc
-    safetensors.cc shard_folder.cc
+  SOURCES catalogue.cc config.cc deltafin.cc layout.cc model_folder.cc origin.cc safetensors.cc shard_folder.cc
   USES base
   LIBRARIES nlohmann_json::nlohmann_json)

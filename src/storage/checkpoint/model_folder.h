@@ -1,14 +1,18 @@
+// Finding the files of a model folder, and its drafters' folders.
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <string>
 #include <vector>
 
 #include "base/file.h"
 
-// Finding the files of a model folder.
 namespace millrace {
+
+// Finding the files of a model folder.
 
 // Fails unless `root` is a folder with a config.json.
 void check_model_root(const std::filesystem::path& root);
@@ -33,5 +37,13 @@ ShardFiles find_shard_files(const std::filesystem::path& root, const std::vector
 bool is_shard_name(std::string_view name);
 // Whether it names something in a folder, and nothing outside it.
 bool is_plain_name(std::string_view name);
+
+enum class DraftModel : uint8_t { kDspark, kSmallQwen, kLargeQwen };
+
+// Deltafin keeps DSpark in the same folder.
+inline std::filesystem::path drafter_folder(const std::filesystem::path& model_root, DraftModel drafter) {
+  constexpr std::array kFolders = {"k3-draft-dspark", "k3-draft-qwen3-0.6b", "k3-draft-qwen3-1.7b"};
+  return model_root / kFolders.at(static_cast<size_t>(drafter));
+}
 
 }  // namespace millrace

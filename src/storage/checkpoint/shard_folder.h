@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "storage/checkpoint/catalogue.h"
-#include "storage/checkpoint/loose_shard.h"
+#include "storage/checkpoint/deltafin.h"
 #include "storage/checkpoint/model_folder.h"
 
 namespace millrace {

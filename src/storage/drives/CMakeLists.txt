@@ -1,5 +1,5 @@
 millrace_layer(drives
-  SOURCES drive.cc drive_meter.cc pread_drive.cc
+  SOURCES drive.cc
   USES base)
 
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")

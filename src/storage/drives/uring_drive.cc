@@ -7,7 +7,7 @@
 #include <mutex>
 #include <utility>
 
-#include "base/io_thread.h"
+#include "base/threads.h"
 #include "storage/drives/drive.h"
 
 namespace millrace {

@@ -7,7 +7,7 @@
 #include "base/record.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/checkpoint/safetensors.h"
-#include "storage/formats/extent_io.h"
+#include "storage/formats/extents.h"
 
 namespace millrace {
 namespace {

@@ -7,7 +7,7 @@
 #include "base/file.h"
 #include "base/progress.h"
 #include "storage/checkpoint/shard_folder.h"
-#include "storage/formats/extent_grid.h"
+#include "storage/formats/extents.h"
 
 // The checksums of a checkpoint, and the sidecar table that keeps them for shards in place.
 namespace millrace {

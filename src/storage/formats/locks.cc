@@ -8,7 +8,7 @@
 
 #include "base/disk_access.h"
 #include "base/error.h"
-#include "base/file_lock.h"
+#include "base/file.h"
 #include "base/file_status.h"
 #include "storage/checkpoint/model_folder.h"
 

@@ -1,15 +1,75 @@
+// What a placement stores: its manifest, which lists every extent's homes, and its folder on each drive.
 #pragma once
 
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <limits>
 #include <optional>
+#include <span>
 #include <vector>
 
+#include "base/disk_access.h"
+#include "storage/checkpoint/origin.h"
 #include "storage/formats/checksum_table.h"
-#include "storage/formats/drive_set.h"
-#include "storage/formats/packed_sizes.h"
+#include "storage/formats/extents.h"
 
 namespace millrace {
+
+// A bit for each drive. It has room for a full set of drives and for as many that they replace.
+using DriveSet = uint32_t;
+
+inline constexpr size_t kMaxDrives = 16;
+inline constexpr size_t kMaxRecordedDrives = 2 * kMaxDrives;
+
+constexpr DriveSet only_drive(size_t drive) { return DriveSet{1} << drive; }
+constexpr size_t count_drives(DriveSet set) { return static_cast<size_t>(std::popcount(set)); }
+
+// In ascending order.
+template <typename Visit>
+void for_each_drive(DriveSet set, Visit visit) {
+  for (; set != 0; set &= set - 1) visit(static_cast<size_t>(std::countr_zero(set)));
+}
+
+// For each extent, its size after pack_scales(), or 0 for one that is stored as in its shard.
+class PackedSizes {
+ public:
+  uint32_t operator[](size_t extent) const { return extent < bytes_.size() ? bytes_[extent] : 0; }
+
+  void set(size_t extent, uint32_t packed_bytes) {
+    if (packed_bytes == (*this)[extent]) return;
+    if (extent >= bytes_.size()) bytes_.resize(extent + 1);
+    bytes_[extent] = packed_bytes;
+    while (!bytes_.empty() && bytes_.back() == 0) bytes_.pop_back();
+  }
+
+  // The extent's range, cut to the size that it has on a drive.
+  ShardRange stored(size_t extent, ShardRange range) const {
+    if ((*this)[extent] > 0) range.size_bytes = bytes_[extent];
+    return range;
+  }
+
+  // The room that one copy takes on drives.
+  uint64_t room_for(const ExtentGrid& grid, const ShardSegment& segment) const {
+    uint64_t bytes = 0;
+    for (size_t extent = segment.extents.first; extent < segment.extents.end; ++extent) {
+      bytes += paged_bytes(stored(extent, grid.range_of(segment, extent)));
+    }
+    return bytes;
+  }
+  uint64_t room_for(const ExtentGrid& grid) const {
+    uint64_t bytes = 0;
+    for (const ShardSegment& segment : grid.segments()) bytes += room_for(grid, segment);
+    return bytes;
+  }
+
+  bool operator==(const PackedSizes&) const = default;
+
+ private:
+  std::vector<uint32_t> bytes_;  // It never ends in 0, so it takes no memory where nothing is packed.
+};
 
 inline constexpr std::string_view kManifestName = "millrace.placement";
 // Set-up's copy of it, for as long as it may have to take its changes back.
@@ -70,5 +130,23 @@ std::optional<uint64_t> peek_placement_id(const std::filesystem::path& path);
 
 // By the checksums at their ends.
 bool is_same_manifest(const std::filesystem::path& first, const std::filesystem::path& second);
+
+// A placement's folder on a drive. A drive's path is the folder that the user named.
+
+inline constexpr std::string_view kLabelName = "label";
+inline constexpr std::string_view kDataName = "extents";
+
+// The small files that each drive has a spare of, so that its folder can stand in for the model's.
+inline constexpr std::array<std::string_view, 5> kSpareModelFiles = {
+    "config.json", "generation_config.json", "tiktoken.model", "tokenizer_config.json", kOriginName};
+
+// Named after the placement, so that models can share a drive.
+std::filesystem::path drive_folder(const std::filesystem::path& drive_path, uint64_t placement_id);
+
+bool is_drive_folder(const std::filesystem::path& folder);
+
+std::string encode_label(uint64_t placement_id, uint64_t drive_id);
+// The id of the drive at this path. Nothing if it has no sound label of this placement.
+std::optional<uint64_t> read_drive_id(const std::filesystem::path& drive_path, uint64_t placement_id);
 
 }  // namespace millrace

@@ -6,7 +6,7 @@
 #include "base/host_memory.h"
 #include "base/record.h"
 #include "storage/checkpoint/model_folder.h"
-#include "storage/formats/drive_set.h"
+#include "storage/formats/manifest.h"
 #include "storage/formats/weight_map.h"
 
 namespace millrace {

@@ -8,7 +8,6 @@
 #include "base/checksum.h"
 #include "base/error.h"
 #include "base/file.h"
-#include "base/file_lock.h"
 #include "base/system.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/formats/pack_file.h"

@@ -4,11 +4,10 @@
 
 #include <utility>
 
-#include "base/parsing.h"
 #include "base/stopwatch.h"
 #include "base/units.h"
+#include "storage/hub/hub_client.h"
 #include "storage/hub/repository.h"
-#include "storage/hub/setback.h"
 
 namespace millrace {
 namespace {

@@ -1,16 +1,33 @@
+// Requests to the Hub: who gets the token, which failures are tried again, and when.
 #pragma once
 
 #include <atomic>
+#include <exception>
 #include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
+#include <utility>
 
 #include "storage/hub/http.h"
 #include "storage/hub/repository.h"
-#include "storage/hub/tokens.h"
+#include "storage/hub/settings.h"
 
 namespace millrace {
+
+// A failed attempt that another may mend. with_retries() catches it, so it never leaves this layer.
+struct RetryableError : std::exception {
+  enum class Kind { kUnreachable, kTransient, kRateLimited, kStaleUrl, kIgnoredRange };
+
+  RetryableError(Kind its_kind, std::string its_cause, std::optional<double> asked_seconds = std::nullopt)
+      : kind(its_kind), cause(std::move(its_cause)), wait_seconds(asked_seconds) {}
+  const char* what() const noexcept override { return cause.c_str(); }
+
+  Kind kind;
+  std::string cause;
+  std::optional<double> wait_seconds;  // If the server has said how long to wait.
+};
 
 using RedirectFilter = std::function<bool(const HttpResponse& redirect, const Url& target)>;
 
@@ -65,5 +82,10 @@ void sleep_until(double deadline_seconds, const Cancellation& cancellation);
 
 // 1 s after the first failure, doubling up to `limit_seconds`.
 double back_off_seconds(size_t earlier_failures, double limit_seconds);
+
+// Repeats `attempt` until it ends without a RetryableError, and throws an Error about `subject` when it gives up.
+// `progress` is any count that grows with useful work: an attempt that raised it is followed at once, and forgiven.
+void with_retries(HubClient& client, const std::string& subject, const Cancellation& cancellation,
+                  const std::function<void()>& attempt, const std::function<uint64_t()>& progress = {});
 
 }  // namespace millrace

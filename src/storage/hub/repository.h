@@ -1,3 +1,4 @@
+// One repository on the Hub at one commit: listing its files, and reading ranges of them.
 #pragma once
 
 #include <cstddef>

@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "base/parsing.h"
+#include "base/units.h"
 
 namespace millrace {
 namespace {

@@ -1,5 +1,3 @@
 millrace_layer(inventory
-  SOURCES
-    difference.cc drive_search.cc inventory.cc learned_checksums.cc mirrors.cc owner.cc published.cc recovery.cc
-    shard_changes.cc verdicts.cc
+  SOURCES difference.cc drive_search.cc inventory.cc learned_checksums.cc mirrors.cc published.cc recovery.cc
   USES formats hub)

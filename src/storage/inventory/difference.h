@@ -5,7 +5,7 @@
 #include <span>
 
 #include "storage/checkpoint/layout.h"
-#include "storage/formats/extent_grid.h"
+#include "storage/formats/extents.h"
 
 namespace millrace {
 

@@ -7,7 +7,7 @@
 #include "base/progress.h"
 #include "storage/checkpoint/origin.h"
 #include "storage/checkpoint/shard_folder.h"
-#include "storage/formats/extent_io.h"
+#include "storage/formats/extents.h"
 #include "storage/formats/manifest.h"
 #include "storage/inventory/drive_search.h"
 

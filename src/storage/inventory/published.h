@@ -1,12 +1,23 @@
-// The digests that the Hub has published for a folder's shards, wherever a download has left them.
+// The digests that the Hub has published for shards, and what reading whole shards has shown.
 #pragma once
 
+#include <cstdint>
 #include <functional>
+#include <optional>
+#include <string_view>
 
 #include "storage/hub/repository.h"
 #include "storage/inventory/inventory.h"
 
 namespace millrace {
+
+// What reading a whole file has shown, so that it is read only once. A cache in the user's state folder.
+
+// `question` names what was asked and the file's stamp. Neither throws.
+std::optional<uint8_t> recall_verdict(std::string_view question);
+void remember_verdict(std::string_view question, uint8_t verdict);
+
+// The digests that the Hub has published for a folder's shards, wherever a download has left them.
 
 struct PublishedDigest {
   using ExtentVisit = std::function<void(size_t extent, std::span<const std::byte> bytes)>;

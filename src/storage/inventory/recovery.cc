@@ -4,10 +4,10 @@
 #include "base/record.h"
 #include "storage/checkpoint/deltafin.h"
 #include "storage/checkpoint/model_folder.h"
-#include "storage/formats/drive_folder.h"
 #include "storage/formats/locks.h"
+#include "storage/formats/manifest.h"
+#include "storage/inventory/drive_search.h"
 #include "storage/inventory/inventory.h"
-#include "storage/inventory/owner.h"
 
 namespace millrace {
 namespace {

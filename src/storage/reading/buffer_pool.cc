@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/system.h"
-#include "base/thread_pool.h"
+#include "base/threads.h"
 #include "base/units.h"
 
 namespace millrace {

@@ -1,14 +1,84 @@
+// The experts' way from the drives to a pass: the cache, reading ahead, and waiting for what is needed now.
 #pragma once
 
+#include <cstdint>
 #include <deque>
 #include <optional>
+#include <span>
 #include <vector>
 
-#include "storage/reading/expert_cache.h"
-#include "storage/reading/read_ahead_advisor.h"
+#include "storage/checkpoint/config.h"
+#include "storage/formats/usage_counts.h"
+#include "storage/reading/cache_policy.h"
+#include "storage/reading/range_reader.h"
 #include "storage/reading/read_scheduler.h"
+#include "storage/reading/stored_model.h"
 
 namespace millrace {
+
+// Keeps the buffers of the experts that the policy chooses. Nothing is copied: an expert stays where it landed, and an
+// evicted one lives on for as long as a pass still holds it.
+class ExpertCache {
+ public:
+  ExpertCache(const ModelConfig& config, size_t slots, const UsageCounts& earlier_runs)
+      : experts_per_layer_(config.moe.experts),
+        policy_(config, slots, earlier_runs),
+        held_(config.layers() * config.moe.experts) {}
+
+  void observe(size_t layer, std::span<const ExpertDemand> needed, size_t pass_rows,
+               std::span<const uint32_t> kept_above) {
+    policy_.observe(layer, needed, pass_rows, kept_above);
+    for (const uint32_t expert : kept_above) held_[index_of({static_cast<uint32_t>(layer), expert})] = {};
+  }
+
+  const CachePolicy& policy() const { return policy_; }
+
+  const Landed* find(ExpertKey key) const { return policy_.contains(key) ? &held_[index_of(key)] : nullptr; }
+
+  // Returns whether it is kept.
+  bool offer(ExpertKey key, const Landed& expert) {
+    const auto [admitted, evicted] = policy_.offer(key);
+    if (evicted) held_[index_of(*evicted)] = {};
+    if (admitted) held_[index_of(key)] = expert;
+    return admitted;
+  }
+
+  void resize(size_t slots) {
+    for (const ExpertKey evicted : policy_.resize(slots)) held_[index_of(evicted)] = {};
+  }
+
+ private:
+  size_t index_of(ExpertKey key) const { return key.layer * experts_per_layer_ + key.expert; }
+
+  size_t experts_per_layer_;
+  CachePolicy policy_;
+  std::vector<Landed> held_;
+};
+
+struct Guess {
+  uint32_t expert = 0;
+  double chance = 0;  // That the layer will need it.
+};
+
+// Learns how far each layer's early routing can be trusted, rank by rank. Layers differ: at the start of a residual
+// block it is nearly worthless. Routes and predictions are experts_per_token experts for each row.
+class ReadAheadAdvisor {
+ public:
+  explicit ReadAheadAdvisor(const ModelConfig& config);
+
+  // The predicted experts, likeliest first. Within a row, `predicted` has the surest first.
+  std::vector<Guess> advise(size_t layer, std::span<const uint32_t> predicted);
+  // Scores the last prediction, at every rank whether it was read or not, if it was for this layer.
+  void learn(size_t layer, std::span<const uint32_t> chosen);
+
+ private:
+  size_t experts_;
+  size_t ranks_;
+  std::vector<double> precision_;  // [layer][rank]
+  std::vector<double> evidence_;   // [layer]: how many rows those figures rest on.
+  std::optional<size_t> predicted_layer_;
+  std::vector<uint32_t> predicted_;
+};
 
 struct StreamOptions {
   size_t buffers = 64;  // The most experts that are under way or waiting to be taken.
@@ -136,6 +206,24 @@ class ExpertStream {
 
   ReadCounters counters_;
   UsageCounts usage_;
+};
+
+// All that reads one model from one set of drives. The model and the cancellation must outlive it.
+struct WeightStore {
+  WeightStore(const StoredModel& model, std::shared_ptr<const WeightMap> weight_map,
+              std::vector<std::unique_ptr<Drive>> drives, const Cancellation& cancellation,
+              const SchedulerOptions& scheduling, const StreamOptions& streaming, const UsageCounts& earlier_runs)
+      : map(std::move(weight_map)),
+        scheduler(*map, std::move(drives), cancellation, scheduling),
+        ranges(scheduler),
+        experts(model.config, model.catalogue, scheduler, streaming, earlier_runs),
+        earlier_usage(earlier_runs) {}
+
+  std::shared_ptr<const WeightMap> map;
+  ReadScheduler scheduler;
+  RangeReader ranges;
+  ExpertStream experts;
+  UsageCounts earlier_usage;
 };
 
 }  // namespace millrace

@@ -1,12 +1,161 @@
 #include "storage/reading/packed_model.h"
 
 #include <algorithm>
+#include <array>
 
+#include "base/checksum.h"
+#include "base/platform.h"
 #include "storage/checkpoint/model_folder.h"
-#include "storage/formats/drive_folder.h"
-#include "storage/reading/pack_search.h"
+#include "storage/formats/extents.h"
+#include "storage/formats/manifest.h"
 
 namespace millrace {
+namespace {
+
+uint64_t checksum_of_words(std::span<const uint64_t> words) { return checksum_of(std::as_bytes(words)); }
+
+}  // namespace
+
+struct Originals::Reader {
+  Reader(const WeightMap& map, const Cancellation& cancellation, const Notice& notice)
+      : scheduler(map, make_drives(map), cancellation, {.notice = notice}), ranges(scheduler) {}
+
+  ReadScheduler scheduler;
+  RangeReader ranges;
+};
+
+Originals::Originals(const StoredModel& model, const Cancellation& cancellation, Notice notice)
+    : model_(model), cancellation_(cancellation), notice_(std::move(notice)) {}
+
+Originals::~Originals() = default;
+
+uint64_t Originals::read(const std::string& name, const std::function<void(std::span<const std::byte>)>& sink) {
+  if (!reader_) reader_ = std::make_unique<Reader>(*model_.map, cancellation_, notice_);
+  const NamedRange matrix{model_.catalogue.trunk.at(name).range, name};
+  const std::vector<Extent> extents = model_.map->extents_of(matrix.range);
+  std::vector<uint64_t> checksums;
+  reader_->ranges.read({&matrix, 1}, [&](size_t, uint64_t, std::span<const std::byte> bytes) {
+    cancellation_.throw_if_requested();
+    for (auto rest = bytes; !rest.empty();) {
+      const Extent& extent = extents.at(checksums.size());
+      require(extent.size_bytes <= rest.size(), "a range is read in whole extents");
+      checksums.push_back(extent.checksum ? *extent.checksum : checksum_of(rest.first(extent.size_bytes)));
+      rest = rest.subspan(extent.size_bytes);
+    }
+    sink(bytes);
+  });
+  return checksum_of_words(checksums);
+}
+
+uint64_t Originals::stamp_of(const std::string& name) const {
+  const ShardRange& range = model_.catalogue.trunk.at(name).range;
+  const Shard& shard = model_.catalogue.shards[range.shard];
+  FilePlace place{model_.pack_folders.front().path.parent_path() / shard.file_name, range.offset};
+  const std::vector<Extent> extents = model_.map->extents_of(range);
+  if (const Home& home = extents.at(0).homes.front(); home.file && home.file->source() != nullptr) {
+    place = home.file->source()->place_of(range.offset).value_or(place);
+  }
+  struct stat status {};
+  if (::stat(place.path.c_str(), &status) != 0) return 0;
+  // Some archives and images give every file the same time.
+  const std::optional<uint64_t> first_bytes =
+      try_checksum(File::open(place.path), place.offset, std::min<uint64_t>(range.size_bytes, kPageBytes),
+                   HostMemory(2 * kPageBytes));
+  const timespec changed = platform::modified_time(status);
+  const uint64_t nanoseconds = static_cast<uint64_t>(changed.tv_sec) * 1'000'000'000 + changed.tv_nsec;
+  return checksum_of_words(std::array{shard.size_bytes, nanoseconds, first_bytes.value_or(0)});
+}
+
+Originals::Likeness Originals::compare(const PackIndex::Entry& entry) const {
+  const std::vector<Extent> extents = model_.map->extents_of(model_.catalogue.trunk.at(entry.name).range);
+  std::vector<uint64_t> checksums;
+  for (const Extent& extent : extents) {
+    if (extent.checksum) checksums.push_back(*extent.checksum);
+  }
+  if (checksums.size() == extents.size()) {
+    if (checksum_of_words(checksums) != entry.original_digest) return Likeness::kOther;
+    // A table beside the shards may be older than they are, but a placement's drives change only with its manifest.
+    const auto is_placed = [](const PackFolder& folder) { return folder.bytes_per_second > 0; };
+    if (std::any_of(model_.pack_folders.begin(), model_.pack_folders.end(), is_placed)) return Likeness::kSame;
+  }
+  const uint64_t stamp = stamp_of(entry.name);
+  return stamp != 0 && stamp == entry.original_stamp ? Likeness::kSame : Likeness::kMustBeRead;
+}
+
+namespace {
+
+bool fits(const PackIndex& index, const PackSlot& slot) {
+  const auto is_same = [](const PackIndex::Entry& entry, const TensorSpec& matrix) {
+    return entry.name == matrix.name && entry.rows == matrix.shape[0] && entry.columns == matrix.shape[1];
+  };
+  return index.form == slot.form &&
+         std::equal(index.entries.begin(), index.entries.end(), slot.matrices.begin(), slot.matrices.end(), is_same);
+}
+
+std::string stale_fault(const std::filesystem::path& path, const std::string& name) {
+  return fmt::format("{} is stale: tensor {} has changed", quote_path(path), quote(name));
+}
+
+// A drive that was away can bring back a part of an older pack, so there may be several.
+std::vector<Pack> gather_parts(const PackSlot& slot, std::span<const PackFolder> folders, std::string& fault) {
+  std::vector<Pack> packs;
+  for (size_t folder = 0; folder < folders.size(); ++folder) {
+    const std::filesystem::path path = folders[folder].path / slot.file_name;
+    try {
+      if (is_absent(path)) continue;
+      PackPart part = read_pack_part(path);
+      const auto file = std::make_shared<File>(File::open_uncached(path));
+      auto pack = std::find_if(packs.begin(), packs.end(), [&](const Pack& each) { return each.index == part.index; });
+      if (pack == packs.end()) pack = packs.insert(pack, {std::move(part.index)});
+      pack->parts.resize(pack->index.parts);
+      pack->parts[part.number].push_back({folder, file});
+    } catch (const Error& error) {
+      if (fault.empty()) fault = cause_of(error.what());
+    }
+  }
+  return packs;
+}
+
+std::string fault_of(Pack& pack, const PackSlot& slot, const Originals& originals) {
+  const auto is_missing = [](const auto& copies) { return copies.empty(); };
+  const std::filesystem::path& path =
+      std::find_if_not(pack.parts.begin(), pack.parts.end(), is_missing)->front().file->path();
+  if (!fits(pack.index, slot)) return fmt::format("{} is stale: it holds other matrices", quote_path(path));
+  if (const auto missing = std::count_if(pack.parts.begin(), pack.parts.end(), is_missing); missing > 0)
+    return fmt::format("{} lacks {} of its {} parts", quote_path(path), missing, pack.parts.size());
+  for (const PackIndex::Entry& entry : pack.index.entries) {
+    const Originals::Likeness likeness = originals.compare(entry);
+    if (likeness == Originals::Likeness::kOther) return stale_fault(path, entry.name);
+    pack.must_be_compared |= likeness == Originals::Likeness::kMustBeRead;
+  }
+  return {};
+}
+
+}  // namespace
+
+PackFinding find_pack(const PackSlot& slot, std::span<const PackFolder> folders, const Originals& originals) {
+  PackFinding finding;
+  for (Pack& pack : gather_parts(slot, folders, finding.fault)) {
+    std::string fault = fault_of(pack, slot, originals);
+    if (fault.empty()) return {std::move(pack)};
+    if (finding.fault.empty()) finding.fault = std::move(fault);
+  }
+  return finding;
+}
+
+std::string compare_with_originals(const Pack& pack, Originals& originals,
+                                   const std::function<void(uint64_t)>& on_bytes) {
+  for (const PackIndex::Entry& entry : pack.index.entries) {
+    const uint64_t digest = originals.read(entry.name, [&](auto bytes) { on_bytes(bytes.size()); });
+    if (digest != entry.original_digest) return stale_fault(pack.path(), entry.name);
+  }
+  return {};
+}
+
+std::string summarize_faults(std::span<const std::string> faults) {
+  return faults.front() + (faults.size() > 1 ? fmt::format(" (and {} more packs have faults)", faults.size() - 1) : "");
+}
+
 namespace {
 
 class PackedMap final : public WeightMap {

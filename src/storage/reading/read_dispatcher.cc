@@ -4,7 +4,10 @@
 #include <optional>
 #include <tuple>
 
+#include "base/checksum.h"
 #include "base/error.h"
+#include "base/stopwatch.h"
+#include "storage/formats/scale_codec.h"
 
 namespace millrace {
 namespace {
@@ -173,6 +176,178 @@ std::vector<DriveCounters> ReadDispatcher::counters() const {
   std::vector<DriveCounters> counters;
   for (const Lane& lane : lanes_) counters.emplace_back(lane.counters).busy_seconds = lane.meter.busy_seconds();
   return counters;
+}
+
+// The dispatcher's handling of reads that end well, end badly, or do not end.
+
+namespace {
+
+// Every read takes the lock twice for a few microseconds, and to sleep on it and be woken costs ten times that.
+std::unique_lock<std::mutex> lock_briefly(std::mutex& mutex) {
+  constexpr double kSpinSeconds = 20e-6;
+  std::unique_lock lock(mutex, std::defer_lock);
+  for (const Stopwatch time; time.seconds() < kSpinSeconds;) {
+    if (lock.try_lock()) return lock;
+  }
+  lock.lock();
+  return lock;
+}
+
+std::string fault_in_result(const Fetch::Piece& piece, size_t home, int64_t result) {
+  if (result < 0) return describe_errno(static_cast<int>(-result));
+  return static_cast<uint64_t>(result) < piece.lead_bytes() + piece.stored_bytes(home) ? "the file ends early" : "";
+}
+
+// Leaves the extent as it is in its shard, and returns the fault if it is not.
+std::string expand_and_check(std::span<std::byte> bytes, uint32_t packed_bytes, uint64_t checksum) {
+  if ((packed_bytes == 0 || expand_scales(bytes, packed_bytes)) && checksum_of(bytes) == checksum) return "";
+  if (packed_bytes > 0) bytes = bytes.first(packed_bytes);
+  const bool zeros = std::all_of(bytes.begin(), bytes.end(), [](std::byte byte) { return byte == std::byte{0}; });
+  return zeros ? "it gave zeros, which fail the checksum" : "its bytes fail the checksum";
+}
+
+}  // namespace
+
+void ReadDispatcher::on_read_ended(const std::shared_ptr<Read>& read, int64_t result) {
+  const std::unique_lock lock = lock_briefly(mutex);
+  if (closed_) return;
+  Lane& lane = lanes_[read->drive];
+  const double now = now_seconds();
+  const bool recovered = lane.stalled;
+  lane.stalled = lane.hung = false;
+  lane.last_end_seconds = now;
+  if (read->abandoned) return plan_anew();
+  retire(lane, read, now);
+  lane.counters.bytes_read += static_cast<uint64_t>(std::max<int64_t>(result, 0));
+
+  if (const std::shared_ptr<Fetch> fetch = read->order.fetch.lock()) {
+    const Fetch::Piece& piece = fetch->pieces[read->order.piece];
+    const std::string fault =
+        read->failure.empty() ? fault_in_result(piece, read->order.home, result) : cause_of(read->failure);
+    if (lane.may_download() && !read->failure.empty()) {
+      ++lane.counters.faults;
+      fetch->failure = read->failure;
+      fetch_ended.notify_one();
+    } else if (fault.empty() && (piece.extent.checksum || piece.extent.witness)) {
+      const auto bytes = read->buffer->bytes().subspan(
+          (read->lands_aside ? 0 : fetch->buffer_offset(piece)) + piece.lead_bytes(), piece.extent.size_bytes);
+      const uint32_t packed_bytes = piece.extent.homes[read->order.home].packed_bytes;
+      checkers_.post([dispatcher = shared_from_this(), read, bytes, packed_bytes, checksum = piece.extent.checksum,
+                      witness = piece.extent.witness, number = piece.extent.number] {
+        const std::string found =
+            checksum ? expand_and_check(bytes, packed_bytes, *checksum) : witness->see(number, bytes);
+        const std::unique_lock checked_lock = lock_briefly(dispatcher->mutex);
+        dispatcher->settle(*read, found);
+      });
+    } else {
+      settle(*read, fault);
+    }
+  }
+  feed(lane);
+  if (recovered || plan_is_stale(lane, now)) plan_anew();
+}
+
+void ReadDispatcher::retire(Lane& lane, const std::shared_ptr<Read>& read, double now) {
+  lane.in_flight.erase(std::find(lane.in_flight.begin(), lane.in_flight.end(), read));
+  lane.meter.end_read(read->order.read_bytes, read->start_seconds, now);
+  if (options_.timeline && lane.in_flight.empty()) {
+    options_.timeline->add_span(fmt::format("drive {}", read->drive + 1), "reading", lane.meter.busy_since_seconds(),
+                                now);
+  }
+}
+
+void ReadDispatcher::settle(Read& read, const std::string& fault) {
+  // Let go under the lock: a pass that is done with the buffer first would otherwise take, and pin, one more.
+  const std::shared_ptr<HostMemory> buffer = read.abandoned ? read.buffer : std::move(read.buffer);
+  const std::shared_ptr<Fetch> fetch = read.order.fetch.lock();
+  if (!fault.empty()) record_fault(lanes_[read.drive], fault, fetch.get());
+  if (!fetch) return;
+  Fetch::Piece& piece = fetch->pieces[read.order.piece];
+  Fetch::Tries& tries = piece.tries[read.order.home];
+  tries.under_way = false;
+  // An abandoned read may land at any time, so its part of the buffer is never trusted again.
+  if (!read.lands_aside && !read.abandoned) piece.buffer_in_use = false;
+  if (piece.landed) return;
+
+  if (fault.empty()) {
+    piece.landed = true;
+    piece.wanted = false;
+    if (read.lands_aside) piece.landed_aside = buffer;
+    if (lanes_.size() == 1 && !piece.last_fault.empty() && !std::exchange(told_of_retry_, true)) {
+      notices_.push_back(
+          fmt::format("reading {} took another try ({}); check the drive", fetch->name, piece.last_fault));
+    }
+    fetch->bytes_landed += piece.stored_bytes(read.order.home);
+    fetch->last_drive = read.drive;
+    fetch->last_seconds = now_seconds();
+    if (--fetch->missing == 0) fetch_ended.notify_one();
+  } else {
+    tries.failures = read.abandoned ? kTriesPerHome : tries.failures + 1;
+    piece.wanted = true;
+    piece.last_fault = fmt::format("drive {}, file {}: {}", quote(lanes_[read.drive].name),
+                                   quote_path(piece.extent.homes[read.order.home].file->path().filename()), fault);
+    plan_anew();
+  }
+}
+
+void ReadDispatcher::record_fault(Lane& lane, const std::string& fault, const Fetch* fetch) {
+  ++lane.counters.faults;
+  // A lone drive cannot be set aside. What there is to say of it depends on how the next try goes.
+  if (std::exchange(lane.set_aside, true) || lanes_.size() == 1) return;
+  notices_.push_back(
+      fmt::format("drive {} failed to deliver {} ({}); it is set aside, and used only for what no other drive has",
+                  quote(lane.name), fetch != nullptr ? fetch->name : "a read", fault));
+}
+
+void ReadDispatcher::give_up(Fetch& fetch, const Fetch::Piece& piece) {
+  const Home& home = piece.extent.homes.front();
+  const std::string cause = !piece.last_fault.empty() ? piece.last_fault
+                                                      : fmt::format("drive {}: {}", quote(lanes_[home.drive].name),
+                                                                    home.file ? "it does not answer" : "it is missing");
+  fetch.failure =
+      fmt::format("cannot read {} from {}; {}check the drive, or give a good copy of the shards with --mirror",
+                  fetch.name, cause, piece.tries.size() > 1 ? "its other homes failed too, so " : "");
+  fetch_ended.notify_one();
+}
+
+void ReadDispatcher::watch_overdue_reads() {
+  // Only time spent watching counts, so that a process that was suspended does not take its drives for hung.
+  constexpr double kMaxWatchStepSeconds = 0.1;
+  const double now = now_seconds();
+  const double step_seconds = std::min(now - std::exchange(watched_seconds_, now), kMaxWatchStepSeconds);
+  bool changed = false;
+  for (Lane& lane : lanes_) {
+    if (lane.may_download()) continue;
+    std::vector<std::shared_ptr<Read>> hung;
+    for (const std::shared_ptr<Read>& read : lane.in_flight) {
+      if (now < read->straggles_seconds) continue;
+      if (!std::exchange(read->straggling, true)) {
+        ask_elsewhere(lane, *read);
+        changed = true;
+      }
+      // One late delivery does not show that a drive works while its other reads stay out.
+      if (now > lane.last_end_seconds + options_.straggler_seconds) changed |= !std::exchange(lane.stalled, true);
+      read->overdue_seconds += step_seconds;
+      if (read->overdue_seconds > options_.hung_seconds) hung.push_back(read);
+    }
+    for (const std::shared_ptr<Read>& read : hung) {
+      // Reads that passed it show that the drive itself still answers.
+      lane.hung = lane.stalled;
+      read->abandoned = changed = true;
+      retire(lane, read, now);
+      settle(*read, "no answer in " + format_duration(options_.hung_seconds));
+    }
+  }
+  if (changed) plan_anew();
+}
+
+void ReadDispatcher::ask_elsewhere(Lane& lane, const Read& straggler) {
+  const std::shared_ptr<Fetch> fetch = straggler.order.fetch.lock();
+  if (!fetch) return;
+  Fetch::Piece& piece = fetch->pieces[straggler.order.piece];
+  if (piece.landed || piece.tries.size() == 1) return;
+  piece.wanted = true;
+  ++lane.counters.stragglers;
 }
 
 }  // namespace millrace

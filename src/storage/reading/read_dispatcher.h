@@ -1,3 +1,5 @@
+// The inside of the read scheduler. A weight's extents wait in a queue for each drive; this sends them to the drives,
+// checks what lands, and asks another home when a read fails or is late.
 #pragma once
 
 #include <condition_variable>
@@ -6,7 +8,7 @@
 #include <mutex>
 #include <utility>
 
-#include "storage/drives/drive_meter.h"
+#include "storage/drives/drive.h"
 #include "storage/reading/read_scheduler.h"
 
 namespace millrace {

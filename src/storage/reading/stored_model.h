@@ -1,3 +1,4 @@
+// Opening a model: from its inventory to a map that says where each extent can be read.
 #pragma once
 
 #include <filesystem>

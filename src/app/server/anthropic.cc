@@ -1,0 +1,241 @@
+#include "app/server/anthropic.h"
+
+#include <array>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "engine/text/chat_request.h"
+
+namespace millrace {
+namespace {
+
+// The model has levels of effort, and no budget.
+constexpr size_t kLeastHighBudgetTokens = 4096;
+constexpr size_t kLeastMaxBudgetTokens = 16384;
+
+// Each tool result is a message of its own, before the rest.
+void read_message(const Field& field, std::vector<ChatMessage>& messages) {
+  ChatMessage message{.role = read_role(field["role"], Spellings::kOfAnyClient)};
+  const Field content = field["content"];
+  const size_t earlier_messages = messages.size();
+  if (!content.is(Json::Type::kArray)) read_content(content, message);
+  for (const Field& block : content.is(Json::Type::kArray) ? content.items() : std::vector<Field>()) {
+    const std::string type = block["type"].text();
+    if (type == "thinking" || type == "redacted_thinking") {
+      message.reasoning += block["thinking"].text();
+    } else if (type == "tool_use") {
+      message.tool_calls.push_back(
+          {block["id"].text(), block["name"].required().text(), read_arguments(block["input"])});
+    } else if (type == "tool_result") {
+      messages.push_back({.role = Role::kTool, .tool_call_id = block["tool_use_id"].text()});
+      read_content(block["content"], messages.back());
+    } else {
+      message.parts.push_back(read_part(block));
+    }
+  }
+  if (messages.size() == earlier_messages || !message.parts.empty()) messages.push_back(std::move(message));
+}
+
+// Tools that Anthropic would run itself have no schema, and are left out.
+void read_anthropic_tools(const Field& body, ChatRequest& chat) {
+  std::vector<Json> tools;
+  for (const Field& tool : body["tools"].items()) {
+    if (!tool["input_schema"].is_null() || tool["type"].is_null())
+      tools.push_back(declare_tool(tool["name"], tool["description"], tool["input_schema"]));
+  }
+  const Field type = body["tool_choice"]["type"];
+  const std::string& choice = type.text();
+  if (!choice.empty() && choice != "auto" && choice != "any" && choice != "tool" && choice != "none")
+    fail("{} is {}; use auto, any, tool or none", type.path(), quote(choice));
+  chat.tool_choice = choice == "any" ? ToolChoice::kRequired : choice == "none" ? ToolChoice::kNone : ToolChoice::kAuto;
+  declare_tools(std::move(tools), choice == "tool" ? body["tool_choice"]["name"].required() : Field::absent(), chat);
+}
+
+std::string read_effort(const Field& body) {
+  const Field type = body["thinking"]["type"];
+  if (type.is_null() || type.text() == "disabled") return "none";
+  if (type.text() != "enabled" && type.text() != "adaptive")
+    fail("{} is {}; use enabled, adaptive or disabled", type.path(), quote(type.text()));
+  if (const Field effort = body["output_config"]["effort"]; !effort.is_null())
+    return std::string(nearest_effort(effort.text()));
+  const size_t budget = body["thinking"]["budget_tokens"].count(0).value_or(kLeastMaxBudgetTokens);
+  return budget < kLeastHighBudgetTokens ? "low" : budget < kLeastMaxBudgetTokens ? "high" : "max";
+}
+
+// A last message of the assistant's is the beginning of the reply.
+std::string take_reply_start(ChatRequest& chat) {
+  if (chat.messages.back().role != Role::kAssistant) return "";
+  const ChatMessage last = std::move(chat.messages.back());
+  chat.messages.pop_back();
+  if (chat.thinking || !last.tool_calls.empty())
+    fail("a reply can be continued only as text and without thinking; end the messages with the user's");
+  std::string text = last.content;
+  for (const ContentPart& part : last.parts) text += part.text;
+  return text;
+}
+
+}  // namespace
+
+ApiRequest read_anthropic_request(const Field& body, const ServedModel& model) {
+  ApiRequest api_request = read_sampling(body, model);
+  api_request.max_tokens = body["max_tokens"].count(0);
+  api_request.stop_texts = read_stop_texts(body["stop_sequences"]);
+  api_request.ends_after_one_call = body["tool_choice"]["disable_parallel_tool_use"].flag_or(false);
+
+  ChatRequest chat;
+  ChatMessage system{.role = Role::kSystem};
+  read_content(body["system"], system);
+  if (!system.content.empty() || !system.parts.empty()) chat.messages.push_back(std::move(system));
+  if (body["messages"].required().items().empty()) fail("messages is empty; give at least one message");
+  for (const Field& message : body["messages"].items()) read_message(message, chat.messages);
+  read_anthropic_tools(body, chat);
+  set_reasoning_effort(chat, read_effort(body));
+  const Field format = body["output_format"].is_null() ? body["output_config"]["format"] : body["output_format"];
+  if (!format.is_null()) {
+    chat.response_format = ResponseFormat::kJsonSchema;
+    chat.response_schema = sorted_compact_json(format["schema"].required().value());
+  }
+
+  const std::vector<TokenId> reply_start = model.tokenizer.encode(take_reply_start(chat), false, model.context_tokens);
+  set_chat(chat, model, api_request);
+  std::vector<TokenId>& ids = api_request.prompts.front().ids;
+  ids.insert(ids.end(), reply_start.begin(), reply_start.end());
+  return api_request;
+}
+
+// POST /v1/messages
+
+namespace {
+
+using Kind = ReplyEvent::Kind;
+
+// Clients send it back with the thinking, and nothing here checks it.
+constexpr const char* kSignature = "unsigned";
+
+const char* stop_reason(Ending ending) {
+  constexpr std::array kReasons = {"end_turn", "max_tokens", "stop_sequence", "tool_use"};
+  return kReasons.at(static_cast<size_t>(ending));
+}
+
+// Here the input does not count what was cached.
+Object anthropic_usage(const Usage& usage) {
+  return {{"input_tokens", usage.prompt_tokens - usage.cached_tokens},
+          {"cache_creation_input_tokens", 0},
+          {"cache_read_input_tokens", usage.cached_tokens},
+          {"output_tokens", usage.completion_tokens}};
+}
+
+Object ending_object(const Choice& choice) {
+  return {{"stop_reason", stop_reason(choice.ending)},
+          {"stop_sequence", choice.stop_text.empty() ? Object() : Object(choice.stop_text)}};
+}
+
+// An input must be an object, whatever the model wrote.
+Object input_of(const std::string& arguments) {
+  Object input = is_json(arguments) ? Object::parse(arguments, nullptr, false) : Object();
+  return input.is_object() ? input : Object{{"unparsed_arguments", arguments}};
+}
+
+// A stream begins each block without its text.
+Object block_for(const ReplyEvent& event, bool is_whole) {
+  const std::string text = is_whole ? event.text : "";
+  if (event.kind == Kind::kContent) return {{"type", "text"}, {"text", text}};
+  if (event.kind == Kind::kReasoning)
+    return {{"type", "thinking"}, {"thinking", text}, {"signature", is_whole ? kSignature : ""}};
+  return {{"type", "tool_use"}, {"id", event.call_id}, {"name", event.text}, {"input", Object::object()}};
+}
+
+class AnthropicMessages final : public Protocol {
+ public:
+  explicit AnthropicMessages(const ServedModel& model) : model_(model) {}
+
+  ApiRequest read(const Field& body) override {
+    message_ = {{"id", random_id("msg_")},    {"type", "message"},
+                {"role", "assistant"},        {"model", read_model_name(body, model_)},
+                {"content", Object::array()}, {"stop_reason", nullptr},
+                {"stop_sequence", nullptr}};
+    return read_anthropic_request(body, model_);
+  }
+
+  void whole(const Job& job, AnswerWriter& out) override {
+    Object& content = message_["content"];
+    for (const Delta& delta : deltas_of(job.choices().front())) {
+      if (delta.event.kind == Kind::kToolCallArguments) {
+        content.back()["input"] = input_of(delta.event.text);
+      } else if (delta.event.kind != Kind::kToolCallEnd) {
+        content.push_back(block_for(delta.event, true));
+      }
+    }
+    message_.update(ending_object(job.choices().front()));
+    message_["usage"] = anthropic_usage(job.usage());
+    out.value(message_);
+  }
+
+  void begin(const Job& job, AnswerWriter& out) override {
+    message_["usage"] = anthropic_usage({job.api_request().prompts.front().ids.size()});
+    out.named_event({{"type", "message_start"}, {"message", message_}});
+  }
+
+  void add(const Job& /*job*/, const Delta& delta, AnswerWriter& out) override {
+    const ReplyEvent& event = delta.event;
+    if (event.kind == Kind::kToolCallEnd) return close_block(out);
+    if (event.kind == Kind::kToolCallArguments) return block_delta("input_json_delta", "partial_json", event.text, out);
+    if (event.kind == Kind::kToolCallBegin || event.kind != open_kind_) {
+      close_block(out);
+      out.named_event(
+          {{"type", "content_block_start"}, {"index", blocks_}, {"content_block", block_for(event, false)}});
+      open_kind_ = event.kind;
+    }
+    if (event.kind == Kind::kContent) block_delta("text_delta", "text", event.text, out);
+    if (event.kind == Kind::kReasoning) block_delta("thinking_delta", "thinking", event.text, out);
+  }
+
+  void keep_alive(const std::optional<PromptProgress>& /*progress*/, AnswerWriter& out) override {
+    out.named_event({{"type", "ping"}});
+  }
+
+  void end(const Job& job, AnswerWriter& out) override {
+    close_block(out);
+    out.named_event({{"type", "message_delta"},
+                     {"delta", ending_object(job.choices().front())},
+                     {"usage", anthropic_usage(job.usage())}});
+    out.named_event({{"type", "message_stop"}});
+  }
+
+  void fail(const HttpError& error, AnswerWriter& out) override { out.named_event(anthropic_error(error)); }
+
+ private:
+  void block_delta(const char* type, const char* key, const std::string& text, AnswerWriter& out) const {
+    out.named_event({{"type", "content_block_delta"}, {"index", blocks_}, {"delta", {{"type", type}, {key, text}}}});
+  }
+
+  void close_block(AnswerWriter& out) {
+    if (!open_kind_) return;
+    if (open_kind_ == Kind::kReasoning) block_delta("signature_delta", "signature", kSignature, out);
+    open_kind_.reset();
+    out.named_event({{"type", "content_block_stop"}, {"index", blocks_++}});
+  }
+
+  const ServedModel& model_;
+  Object message_;
+  std::optional<Kind> open_kind_;  // Of the event that began the open block.
+  size_t blocks_ = 0;              // That are closed.
+};
+
+}  // namespace
+
+Object anthropic_error(const HttpError& error) {
+  const std::map<int, const char*> types = {
+      {401, "authentication_error"}, {403, "permission_error"}, {404, "not_found_error"}, {413, "request_too_large"},
+      {429, "rate_limit_error"},     {500, "api_error"},        {503, "overloaded_error"}};
+  const auto known = types.find(error.status());
+  return {
+      {"type", "error"},
+      {"error", {{"type", known == types.end() ? "invalid_request_error" : known->second}, {"message", error.what()}}}};
+}
+
+std::unique_ptr<Protocol> make_anthropic_messages(const ServedModel& model) {
+  return std::make_unique<AnthropicMessages>(model);
+}
+
+}  // namespace millrace

@@ -1,0 +1,147 @@
+#include "base/threads.h"
+
+#include <algorithm>
+#include <deque>
+#include <system_error>
+#include <utility>
+
+#include "base/error.h"
+#include "base/stopwatch.h"
+
+namespace millrace {
+namespace {
+
+// Long enough to bridge the gap between two operations of a layer; a wait for a drive is spent asleep.
+constexpr double kSpinSeconds = 100e-6;
+
+}  // namespace
+
+ThreadPool::ThreadPool(size_t threads, const Cancellation& cancellation) : cancellation_(cancellation) {
+  try {
+    for (size_t worker = 1; worker < threads; ++worker) workers_.emplace_back([this, worker] { work(worker); });
+  } catch (const std::system_error& error) {
+    stop();
+    fail("cannot start {} threads: {}; raise ulimit -u, or lower --threads if the command has it", threads,
+         error.what());
+  }
+}
+
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
+  stopping_ = true;
+  work_posted_.wake();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+template <typename Condition>
+void ThreadPool::Signal::wait_until(Condition condition) {
+  // Yielding here would hand a whole time slice to any other busy program.
+  for (const Stopwatch spin; spin.seconds() < kSpinSeconds;) {
+    if (condition()) return;
+  }
+  std::unique_lock lock(mutex);
+  ++sleepers;
+  changed.wait(lock, condition);
+  --sleepers;
+}
+
+void ThreadPool::Signal::wake() {
+  if (sleepers == 0) return;
+  // One that has counted itself holds the lock until it waits.
+  { const std::lock_guard lock(mutex); }
+  changed.notify_all();
+}
+
+void ThreadPool::for_each(size_t count, const Task& task) {
+  if (count == 1 || workers_.empty()) {
+    for (size_t index = 0; index < count; ++index) {
+      cancellation_.throw_if_requested();
+      task(index, 0);
+    }
+    return;
+  }
+  task_ = &task;
+  count_ = count;
+  unfinished_ = count;
+  unclaimed_ = static_cast<ptrdiff_t>(count);
+  work_posted_.wake();
+  run_tasks(0);
+  work_finished_.wait_until([this] { return unfinished_ == 0; });
+  if (failed_) {
+    failed_ = false;
+    std::rethrow_exception(std::exchange(failure_, nullptr));
+  }
+}
+
+void ThreadPool::work(size_t worker) {
+  while (!stopping_) {
+    work_posted_.wait_until([this] { return unclaimed_ > 0 || stopping_; });
+    run_tasks(worker);
+  }
+}
+
+void ThreadPool::run_tasks(size_t worker) {
+  size_t done = 0;
+  for (ptrdiff_t left = unclaimed_--; left > 0; left = unclaimed_--, ++done) {
+    try {
+      cancellation_.throw_if_requested();
+      if (!failed_) (*task_)(count_ - static_cast<size_t>(left), worker);
+    } catch (...) {
+      if (!failed_.exchange(true)) failure_ = std::current_exception();
+    }
+  }
+  if (done > 0 && (unfinished_ -= done) == 0) work_finished_.wake();
+}
+
+struct WorkQueue::Jobs {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<std::function<void()>> waiting;
+  bool stopping = false;
+  bool are_brief = false;
+  size_t sleepers = 0;
+
+  void serve() {
+    while (true) {
+      std::unique_lock lock(mutex);
+      ++sleepers;
+      changed.wait(lock, [this] { return stopping || !waiting.empty(); });
+      --sleepers;
+      if (stopping) return;
+      const std::function<void()> job = std::move(waiting.front());
+      waiting.pop_front();
+      const size_t helpers = are_brief ? std::min<size_t>({waiting.size(), sleepers, 2}) : 0;
+      lock.unlock();
+      for (size_t woken = 0; woken < helpers; ++woken) changed.notify_one();
+      job();
+    }
+  }
+};
+
+WorkQueue::WorkQueue(size_t threads, Kind kind) : jobs_(std::make_shared<Jobs>()) {
+  jobs_->are_brief = kind == Kind::kBriefJobs;
+  for (size_t index = 0; index < threads; ++index) threads_.emplace_back([jobs = jobs_] { jobs->serve(); });
+}
+
+WorkQueue::~WorkQueue() {
+  {
+    const std::lock_guard lock(jobs_->mutex);
+    jobs_->stopping = true;
+  }
+  jobs_->changed.notify_all();
+  const IoThread::Deadline deadline = IoThread::brief_deadline();
+  for (IoThread& thread : threads_) thread.join_or_abandon(deadline);
+}
+
+void WorkQueue::post(std::function<void()> job) {
+  {
+    const std::lock_guard lock(jobs_->mutex);
+    jobs_->waiting.push_back(std::move(job));
+    if (jobs_->are_brief && jobs_->sleepers < threads_.size()) return;
+  }
+  // Waking every thread for one job leaves the drives idle while they fight over the lock.
+  jobs_->changed.notify_one();
+}
+
+}  // namespace millrace

@@ -1,0 +1,125 @@
+// The ways in which work is spread over threads.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <future>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "base/cancellation.h"
+
+namespace millrace {
+
+// Fork-join parallelism for one calling thread at a time. The caller works too, as worker 0.
+class ThreadPool {
+ public:
+  using Task = std::function<void(size_t index, size_t worker)>;
+
+  explicit ThreadPool(size_t threads, const Cancellation& cancellation = Cancellation::never());
+  ~ThreadPool();
+
+  size_t size() const { return workers_.size() + 1; }
+
+  // Runs task(0..count-1), each on whichever worker is free. A task's exception, or a cancellation, skips the tasks
+  // not yet begun and is thrown once the running ones have ended. Tasks must not call for_each.
+  void for_each(size_t count, const Task& task);
+
+ private:
+  // Waking costs nothing while nobody sleeps.
+  struct alignas(64) Signal {
+    std::atomic<size_t> sleepers = 0;
+    std::mutex mutex;
+    std::condition_variable changed;
+
+    template <typename Condition>
+    void wait_until(Condition condition);
+    // After a change to an atomic that a condition reads.
+    void wake();
+  };
+
+  void work(size_t worker);
+  void run_tasks(size_t worker);
+  void stop();
+
+  // Each group has a cache line of its own: with many cores, a round can be over in 60 microseconds.
+  const Cancellation& cancellation_;
+  std::vector<std::thread> workers_;
+  std::atomic<bool> failed_ = false;
+  std::atomic<bool> stopping_ = false;
+  std::exception_ptr failure_;
+
+  // Written before `unclaimed_` is raised, and read only by a worker that holds an unfinished task.
+  alignas(64) const Task* task_ = nullptr;
+  size_t count_ = 0;
+
+  // A claim that comes too late takes this below zero.
+  alignas(64) std::atomic<ptrdiff_t> unclaimed_ = 0;
+  // A round ends when its tasks do, so a worker that sleeps through it delays nobody.
+  alignas(64) std::atomic<size_t> unfinished_ = 0;
+
+  Signal work_posted_;
+  Signal work_finished_;
+};
+
+// A thread that a hung drive may block for ever. Its owner tells it to stop; the destructor then waits only briefly,
+// so the thread must share ownership of all that it touches.
+class IoThread {
+ public:
+  using Deadline = std::chrono::steady_clock::time_point;
+
+  template <typename Body>
+  explicit IoThread(Body body) {
+    std::promise<void> ended;
+    ended_ = ended.get_future();
+    thread_ = std::thread([body = std::move(body), ended = std::move(ended)]() mutable {
+      body();
+      ended.set_value();
+    });
+  }
+  IoThread(IoThread&&) = default;
+  ~IoThread() { join_or_abandon(brief_deadline()); }
+
+  static Deadline brief_deadline() { return std::chrono::steady_clock::now() + std::chrono::milliseconds(200); }
+
+  void join_or_abandon(Deadline deadline) {
+    if (!thread_.joinable()) return;
+    if (ended_.wait_until(deadline) == std::future_status::ready) {
+      thread_.join();
+    } else {
+      thread_.detach();
+    }
+  }
+
+ private:
+  std::future<void> ended_;
+  std::thread thread_;
+};
+
+// Threads that run posted jobs, oldest first. Destroying it drops the jobs not yet begun. A job must not throw, and
+// must share ownership of all that it touches, since one that hangs is left behind.
+class WorkQueue {
+ public:
+  // Waking a thread can cost its caller a tenth of a brief job, which is too much under a busy lock. So for jobs that
+  // never block, post() wakes one only if all sleep, and the threads wake each other as jobs pile up.
+  enum class Kind : uint8_t { kBlockingJobs, kBriefJobs };
+
+  explicit WorkQueue(size_t threads, Kind kind = Kind::kBlockingJobs);
+  ~WorkQueue();
+
+  // Thread-safe.
+  void post(std::function<void()> job);
+
+ private:
+  struct Jobs;
+  std::shared_ptr<Jobs> jobs_;
+  std::vector<IoThread> threads_;
+};
+
+}  // namespace millrace

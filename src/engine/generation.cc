@@ -1,0 +1,83 @@
+#include "engine/generation.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/random.h"
+
+namespace millrace {
+namespace {
+
+struct Candidate {
+  TokenId token;
+  double weight;  // Its probability over the likeliest token's.
+};
+
+bool likelier(const Candidate& left, const Candidate& right) {
+  return left.weight != right.weight ? left.weight > right.weight : left.token < right.token;
+}
+
+void keep_top_k(std::vector<Candidate>& candidates, size_t count) {
+  if (count == 0 || count >= candidates.size()) return;
+  std::nth_element(candidates.begin(), candidates.begin() + static_cast<ptrdiff_t>(count), candidates.end(), likelier);
+  candidates.resize(count);
+}
+
+void keep_top_p(std::vector<Candidate>& candidates, double share) {
+  if (share >= 1) return;
+  std::sort(candidates.begin(), candidates.end(), likelier);
+  double total = 0;
+  for (const Candidate& candidate : candidates) total += candidate.weight;
+  size_t count = 1;
+  for (double kept = candidates[0].weight; kept < share * total && count < candidates.size();)
+    kept += candidates[count++].weight;
+  candidates.resize(count);
+}
+
+}  // namespace
+
+std::vector<float> LogitAdjustments::apply(std::span<const float> logits, std::span<const TokenId> reply) const {
+  std::vector<float> adjusted(logits.begin(), logits.end());
+  std::vector<bool> has_occurred(logits.size());
+  for (const TokenId token : reply) {
+    adjusted[token] -= frequency_penalty + (has_occurred[token] ? 0 : presence_penalty);
+    has_occurred[token] = true;
+  }
+  for (const auto& [token, bias] : biases) adjusted[token] += bias;
+  return adjusted;
+}
+
+TokenId sample_token(std::span<const float> logits, const SamplingOptions& options, size_t position) {
+  // std::max_element reads the best so far again for each logit, while the drives wait.
+  TokenId winner = 0;
+  float largest = logits[0];
+  for (TokenId token = 1; token < logits.size(); ++token) {
+    if (logits[token] > largest) [[unlikely]]
+      largest = logits[winner = token];
+  }
+  if (options.temperature == 0) return winner;
+
+  std::vector<Candidate> candidates;
+  candidates.reserve(logits.size());
+  for (TokenId token = 0; token < logits.size(); ++token) {
+    candidates.push_back({token, std::exp((double{logits[token]} - largest) / options.temperature)});
+  }
+  keep_top_k(candidates, options.top_k);
+  keep_top_p(candidates, options.top_p);
+
+  // Each token runs an exponential race at its own rate (the Gumbel-max trick). Unlike a walk along the cumulative
+  // distribution, a similar distribution with the same draws, such as a drafter's, usually has the same winner.
+  const uint64_t position_seed = Random(options.seed, position).next();
+  double best_time = std::numeric_limits<double>::infinity();
+  for (const Candidate& candidate : candidates) {
+    if (candidate.weight == 0 || candidate.weight < options.min_p) continue;
+    const double time = -std::log1p(-Random(position_seed, candidate.token).uniform()) / candidate.weight;
+    if (time < best_time) {
+      best_time = time;
+      winner = candidate.token;
+    }
+  }
+  return winner;
+}
+
+}  // namespace millrace

@@ -1,0 +1,182 @@
+#include "model/branches.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace millrace {
+namespace {
+
+// Moonshot's code fixes this for MLA's two norms, whatever rms_norm_eps says.
+constexpr float kMlaNormEpsilon = 1e-6F;
+
+void recur(const LayerContext& context, const KdaBranch& weights, Rows input, Rows heads, Workspace workspace) {
+  Backend& backend = context.backend;
+  const size_t width = weights.recurrence.width();
+  const Rows operands = workspace.take(input.count, weights.recurrence.input_width());
+  // A GPU overlaps products of one input, so the narrow ones come first and hide behind the wide ones.
+  const Rows decay_latent = project(backend, weights.decay_down, input, workspace);
+  backend.multiply(weights.update_rate, input, operands.columns(4 * width, weights.recurrence.heads));
+  weights.query.multiply(input, operands.columns(0, width));
+  weights.key.multiply(input, operands.columns(width, width));
+  weights.value.multiply(input, operands.columns(2 * width, width));
+  backend.multiply(weights.decay_up, decay_latent, operands.columns(3 * width, width));
+
+  std::vector<KdaSequence> sequences;
+  size_t first_row = 0;
+  for (const SequenceRows& part : context.parts) {
+    float* state = part.sequence->kda_state(context.layer);
+    size_t done = 0;
+    for (StateCapture& capture : part.captures) {
+      const size_t count = capture.length - part.sequence->length() - done;
+      const KdaSequence stretch{first_row + done, count, count, state};
+      backend.run_kda(weights.recurrence, operands, {&stretch, 1}, heads);
+      part.sequence->append_kda_state(context.layer, capture.kda_states);
+      done += count;
+    }
+    sequences.push_back({first_row + done, part.tokens.size() - done, part.committed_rows() - done, state});
+    if (part.provisional_rows > 0) {
+      backend.copy(operands.rows(first_row + part.committed_rows(), part.provisional_rows),
+                   part.sequence->provisional_inputs(context.layer));
+    }
+    first_row += part.tokens.size();
+  }
+  backend.run_kda(weights.recurrence, operands, sequences, heads);
+}
+
+// Appends each row's entry to its sequence's cache, and returns what each row may then see.
+std::vector<AttentionContext> cache_entries(const LayerContext& context, Rows entries) {
+  std::vector<AttentionContext> visible;
+  for (const SequenceRows& part : context.parts) {
+    const std::span<float* const> pages = part.sequence->latent_pages(context.layer);
+    const size_t length = part.sequence->length();
+    store_entries(context.backend, entries.rows(visible.size(), part.tokens.size()), pages, length);
+    for (size_t row = 0; row < part.tokens.size(); ++row) visible.push_back({pages, length + row + 1});
+  }
+  return visible;
+}
+
+void attend(const LayerContext& context, const MlaBranch& weights, Rows input, Rows heads, Workspace workspace) {
+  Backend& backend = context.backend;
+  const Rows query_latent = project(backend, weights.query_down, input, workspace);
+  backend.rms_norm(query_latent, weights.query_norm, kMlaNormEpsilon, query_latent);
+  const Rows queries = project(backend, weights.query_up, query_latent, workspace);
+
+  const Rows entries = project(backend, weights.entry, input, workspace);
+  const Rows latents = entries.columns(0, weights.attention.latent_width());
+  backend.rms_norm(latents, weights.latent_norm, kMlaNormEpsilon, latents);
+  backend.attend(weights.attention, queries, cache_entries(context, entries), heads);
+}
+
+}  // namespace
+
+void run_attention(const LayerContext& context, const KdaBranch& weights, Rows input, Rows output,
+                   Workspace workspace) {
+  Backend& backend = context.backend;
+  const Rows heads = workspace.take(input.count, weights.output.columns);
+  recur(context, weights, input, heads, workspace);
+  const Rows each_head = Rows::dense(heads.data, heads.count * weights.recurrence.heads, weights.recurrence.head_width);
+  backend.rms_norm(each_head, weights.head_norm, context.config.norm_epsilon, each_head);
+  backend.apply_sigmoid_gate(project(backend, weights.output_gate, input, workspace), heads);
+  weights.output.multiply(heads, output);
+}
+
+void run_attention(const LayerContext& context, const MlaBranch& weights, Rows input, Rows output,
+                   Workspace workspace) {
+  Backend& backend = context.backend;
+  const Rows heads = workspace.take(input.count, weights.output.columns);
+  attend(context, weights, input, heads, workspace);
+  backend.apply_sigmoid_gate(project(backend, weights.output_gate, input, workspace), heads);
+  weights.output.multiply(heads, output);
+}
+
+size_t attention_floats_per_row(const ModelConfig& config) {
+  const KdaConfig& kda = config.kda;
+  const MlaConfig& mla = config.mla;
+  const size_t mla_heads = mla.heads * mla.value_width;
+  const size_t mla_operands =
+      mla.query_rank + mla.heads * (mla.key_width + mla.shared_key_width) + mla.latent_width + mla.shared_key_width;
+  return std::max(5 * kda.width() + kda.heads + kda.head_width, mla_heads + std::max(mla_heads, mla_operands));
+}
+
+namespace {
+
+// A pass's routes regrouped by expert. Each route has a slot, and an expert's slots are consecutive.
+struct Dispatch {
+  std::vector<uint32_t> first_slots;  // By expert number, and one more for the end.
+  std::vector<uint32_t> slot_rows;    // The row that each slot computes.
+  std::vector<WeightedRow> terms;     // Each route's slot and share, in the routes' order.
+
+  Dispatch(std::span<const Route> routes, const MoeConfig& moe)
+      : first_slots(moe.experts + 1), slot_rows(routes.size()) {
+    for (const Route& route : routes) ++first_slots[route.expert + 1];
+    std::partial_sum(first_slots.begin(), first_slots.end(), first_slots.begin());
+    std::vector<uint32_t> next_slots = first_slots;
+    for (const Route& route : routes) {
+      const uint32_t slot = next_slots[route.expert]++;
+      slot_rows[slot] = static_cast<uint32_t>(terms.size() / moe.experts_per_token);
+      terms.push_back({slot, route.weight});
+    }
+  }
+
+  std::span<const uint32_t> rows_of(uint32_t expert) const {
+    return std::span(slot_rows).subspan(first_slots[expert], first_slots[expert + 1] - first_slots[expert]);
+  }
+};
+
+GluCaps caps_of(const ModelConfig& config) { return {config.gate_cap, config.up_cap}; }
+
+Matrix expert_matrix(const ExpertMatrixLayout& layout, const std::byte* expert) {
+  return {WeightFormat::kMxfp4, layout.rows, layout.columns, expert + layout.codes_offset,
+          expert + layout.scales_offset};
+}
+
+// Computes experts as they land, each into its own slots, and then adds every row's in ascending number.
+void run_routed_experts(const LayerContext& context, const Dispatch& dispatch, ExpertSupply& experts, Rows input,
+                        Rows output, Workspace workspace) {
+  const ExpertLayout layout = expert_layout(context.config.moe);
+  const Rows slots = workspace.take(dispatch.slot_rows.size(), output.width);
+  while (true) {
+    std::vector<ExpertWork> work;
+    for (const auto& [expert, bytes] : experts.take_ready()) {
+      const std::span<const uint32_t> rows = dispatch.rows_of(expert);
+      work.push_back({expert_matrix(layout.gate, bytes), expert_matrix(layout.up, bytes),
+                      expert_matrix(layout.down, bytes), rows, slots.rows(dispatch.first_slots[expert], rows.size())});
+    }
+    if (work.empty()) break;
+    context.backend.run_experts(work, input, caps_of(context.config));
+  }
+  context.backend.sum_rows(slots, dispatch.terms, output);
+}
+
+}  // namespace
+
+void run_glu(const LayerContext& context, const GluBranch& weights, Rows input, Rows output, Workspace workspace) {
+  Backend& backend = context.backend;
+  const Rows gate = project(backend, weights.gate, input, workspace);
+  backend.activate_glu(gate, project(backend, weights.up, input, workspace), caps_of(context.config));
+  weights.down.multiply(gate, output);
+}
+
+void start_moe(const LayerContext& context, const MoeBranch& weights, Rows input, Rows latent, Rows output,
+               Workspace workspace) {
+  weights.latent_down.multiply(input, latent);
+  run_glu(context, weights.shared, input, output, workspace);
+}
+
+void finish_moe(const LayerContext& context, const MoeBranch& weights, std::span<const Route> routes,
+                ExpertSupply& experts, Rows latent, Rows output, Workspace workspace) {
+  Backend& backend = context.backend;
+  const Rows mixed = workspace.take(latent.count, latent.width);
+  run_routed_experts(context, Dispatch(routes, context.config.moe), experts, latent, mixed, workspace);
+  backend.rms_norm(mixed, weights.latent_norm, context.config.norm_epsilon, mixed);
+  backend.add(project(backend, weights.latent_up, mixed, workspace), output);
+}
+
+size_t feed_forward_floats_per_row(const ModelConfig& config) {
+  const MoeConfig& moe = config.moe;
+  const size_t routed = moe.latent_width + std::max(moe.experts_per_token * moe.latent_width, config.hidden_width);
+  return std::max({2 * config.dense_inner_width, moe.experts,
+                   moe.latent_width + std::max(2 * moe.shared_experts * moe.inner_width, routed)});
+}
+
+}  // namespace millrace

@@ -1,0 +1,32 @@
+// A layer's two branches: attention, and the feed-forward network with its experts.
+#pragma once
+
+#include "model/expert_supply.h"
+#include "model/pass.h"
+
+namespace millrace {
+
+// A layer's attention branch. Each kind also advances the sequences' state for that layer.
+
+void run_attention(const LayerContext& context, const KdaBranch& weights, Rows input, Rows output, Workspace workspace);
+void run_attention(const LayerContext& context, const MlaBranch& weights, Rows input, Rows output, Workspace workspace);
+
+// The most that either takes from the workspace.
+size_t attention_floats_per_row(const ModelConfig& config);
+
+// A layer's feed-forward branch: dense, or a mixture of streamed experts.
+
+void run_glu(const LayerContext& context, const GluBranch& weights, Rows input, Rows output, Workspace workspace);
+
+// All of a mixture that needs no routed expert: `output` gets the shared expert's, and `latent` the others' input.
+void start_moe(const LayerContext& context, const MoeBranch& weights, Rows input, Rows latent, Rows output,
+               Workspace workspace);
+
+// Adds the routed experts to `output`. `experts` must already have been asked for those that the routes name.
+void finish_moe(const LayerContext& context, const MoeBranch& weights, std::span<const Route> routes,
+                ExpertSupply& experts, Rows latent, Rows output, Workspace workspace);
+
+// The most that either branch takes from the workspace, with `latent`.
+size_t feed_forward_floats_per_row(const ModelConfig& config);
+
+}  // namespace millrace
