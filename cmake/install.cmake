@@ -2,7 +2,7 @@
 include(GNUInstallDirs)
 
 install(TARGETS millrace)
-install(FILES README.md LICENSE TYPE DOC)
+install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
 install(DIRECTORY docs TYPE DOC)
 install(DIRECTORY demo DESTINATION "${CMAKE_INSTALL_DATADIR}/millrace")
 
