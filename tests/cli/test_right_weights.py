@@ -197,6 +197,17 @@ def test_zeros_that_a_power_cut_left_in_a_streamed_trunk_are_fetched_again(hub, 
     assert logits_of(root, hub=hub) == golden_logits()
 
 
+def test_zeros_that_begin_in_the_last_bytes_of_a_header_are_fetched_again(hub, tmp_path):
+    root = tmp_path / "root"
+    set_up(hub, root, "--stream", "--no-pack")
+    (root / "millrace.checksums").unlink()
+    with (root / f"{SHARD}.download").open("r+b") as file:
+        file.seek(int.from_bytes(file.read(8), "little") - 100)
+        file.write(bytes(1024))
+    set_up(hub, root, *make_drives(tmp_path))
+    assert logits_of(root) == golden_logits()
+
+
 def test_index_takes_a_shard_that_was_edited_as_it_is_now(model):
     logits_of(model)
     writable_tensor(model, "model.embed_tokens.weight")[5:9] ^= 0x8000

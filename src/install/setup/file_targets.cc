@@ -89,7 +89,9 @@ DownloadTarget::Stretch FileTarget::stretch_at(uint64_t offset) const {
 void FileTarget::replay(uint64_t offset, uint64_t end, const ByteSink& sink) {
   const File file = File::open(held_path_);
   if (distrusts_holes_ && held_path_ != path_) {
-    if (const std::optional<uint64_t> hole = first_hole(file, offset, end)) end = held_bytes_ = *hole;
+    // A hole may begin just before the end.
+    const std::optional<uint64_t> hole = first_hole(file, offset, std::min(held_bytes_, end + kPageBytes));
+    if (hole && *hole < end) end = held_bytes_ = *hole;
   }
   replay_file(file, offset, end, sink);
 }
