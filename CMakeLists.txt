@@ -42,7 +42,7 @@ find_package(nlohmann_json REQUIRED)
 foreach(layer
     base
     storage/checkpoint storage/hub storage/formats storage/drives storage/inventory storage/reading
-    compute
+    compute compute/executor
     model
     engine/text engine/drafts engine/prefixes engine
     install/placement install/packing install/setup install/doctor install/upgrade

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "compute/executor/trunk_layout.h"
 #include "compute/link.h"
-#include "model/trunk_layout.h"
 #include "storage/checkpoint/catalogue.h"
 
 namespace millrace {

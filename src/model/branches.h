@@ -1,7 +1,7 @@
 // A layer's two branches: attention, and the feed-forward network with its experts.
 #pragma once
 
-#include "model/expert_supply.h"
+#include "compute/executor/expert_supply.h"
 #include "model/pass.h"
 
 namespace millrace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/expert_supply.h"
+#include "compute/executor/expert_supply.h"
 #include "model/pass.h"
 #include "storage/reading/expert_stream.h"
 

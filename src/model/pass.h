@@ -8,8 +8,8 @@
 #include "base/token.h"
 #include "base/units.h"
 #include "compute/backend.h"
+#include "compute/executor/wide_matrices.h"
 #include "model/sequence.h"
-#include "model/wide_matrices.h"
 
 namespace millrace {
 

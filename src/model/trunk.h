@@ -6,7 +6,7 @@
 
 #include "base/progress.h"
 #include "compute/backend.h"
-#include "model/wide_matrices.h"
+#include "compute/executor/wide_matrices.h"
 #include "storage/checkpoint/catalogue.h"
 
 // Every weight but the routed experts and the embedding table, for a backend. Matrices stay in their stored form;

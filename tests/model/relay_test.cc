@@ -2,8 +2,8 @@
 #include <atomic>
 #include <map>
 
+#include "compute/executor/expert_relay.h"
 #include "measure/synth/synth.h"
-#include "model/expert_relay.h"
 #include "model/model.h"
 #include "support/backends.h"
 #include "support/checkpoints.h"

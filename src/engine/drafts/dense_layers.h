@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "compute/backend.h"
+#include "compute/executor/wide_matrices.h"
 #include "model/pass.h"
-#include "model/wide_matrices.h"
 
 namespace millrace {
 

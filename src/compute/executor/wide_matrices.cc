@@ -1,4 +1,4 @@
-#include "model/wide_matrices.h"
+#include "compute/executor/wide_matrices.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "model/trunk_layout.h"
+#include "compute/executor/trunk_layout.h"
 
 #include <algorithm>
 #include <bit>

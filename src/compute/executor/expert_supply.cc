@@ -1,6 +1,6 @@
-#include "model/expert_supply.h"
+#include "compute/executor/expert_supply.h"
 
-#include "model/expert_relay.h"
+#include "compute/executor/expert_relay.h"
 
 namespace millrace {
 namespace {

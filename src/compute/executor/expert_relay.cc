@@ -1,4 +1,4 @@
-#include "model/expert_relay.h"
+#include "compute/executor/expert_relay.h"
 
 #include <algorithm>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "model/gpu_expert_cache.h"
+#include "compute/executor/gpu_expert_cache.h"
 
 #include <algorithm>
 #include <numeric>

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "compute/backend.h"
-#include "model/trunk_layout.h"
+#include "compute/executor/trunk_layout.h"
 #include "storage/reading/expert_stream.h"
 #include "storage/reading/range_reader.h"
 

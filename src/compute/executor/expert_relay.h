@@ -2,8 +2,8 @@
 
 #include <deque>
 
-#include "model/expert_supply.h"
-#include "model/gpu_expert_cache.h"
+#include "compute/executor/expert_supply.h"
+#include "compute/executor/gpu_expert_cache.h"
 
 namespace millrace {
 
