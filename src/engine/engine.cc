@@ -13,6 +13,7 @@
 #include "base/units.h"
 #include "compute/cpu/cpu_backend.h"
 #include "compute/cuda/gpu.h"
+#include "compute/executor/expert_supply.h"
 #include "storage/reading/packed_model.h"
 
 namespace millrace {
@@ -118,12 +119,13 @@ Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
       plan_(plan_for(options, stored_, *backend_)),
       draft_plan_(add_drafts_to(plan_, stored_, options.model_root, options.drafts, options.notice)),
       store_(open_store(stored_.map, drives.empty() ? make_drives(*stored_.map) : std::move(drives))),
-      model_(stored_.config, stored_.catalogue, *store_, *backend_, progress, plan_.trunk),
+      executor_(stored_.config, stored_.catalogue, *store_, *backend_, plan_.trunk),
+      model_(stored_.config, executor_, progress),
       speculator_(stored_.config, options.notice) {
   for (auto& drafter :
        load_drafters(draft_plan_, model_, *backend_, cancellation, options.notice, options.drafts.progress))
     speculator_.add(std::move(drafter));
-  model_.experts().pin_buffers(options.pinning_progress);
+  executor_.experts().pin_buffers(options.pinning_progress);
   if (options.prefixes) open_saved_prefixes(*options.prefixes);
   if (options.notice && options.streaming.cache_bytes > 0U && plan_.cache_slots == 0) {
     options.notice(
@@ -176,10 +178,11 @@ void Engine::reopen(std::shared_ptr<const WeightMap> map, std::vector<std::uniqu
   BufferPool pool = store_->experts.pool();
   store_.reset();  // Never hold two caches.
   store_ = open_store(std::move(map), std::move(drives), std::move(pool));
-  model_.use_store(*store_);
+  model_.free_workspace();  // The new store's cache on a GPU may need that memory.
+  executor_.use_store(*store_);
   make_room(plan_, 1);
   store_->experts.take_all_memory();
-  model_.experts().pin_buffers({});
+  executor_.experts().pin_buffers({});
 }
 
 // Whatever shrinks does so before anything grows. The caches grow only once the pass has its memory.
@@ -187,13 +190,13 @@ void Engine::make_room(const MemoryDivision& division, size_t rows) {
   model_.trim_workspace(rows);
   store_->experts.resize_buffers(division.expert_buffers);
   store_->experts.resize_cache(division.cache_slots);
-  model_.experts().limit_gpu_cache(division.gpu_cache_slots);
-  if (!model_.has_layout(division.trunk) && options_.notice) {
+  executor_.experts().limit_gpu_cache(division.gpu_cache_slots);
+  if (!executor_.has_layout(division.trunk) && options_.notice) {
     const uint64_t streamed_bytes = division.trunk.streamed_bytes();
     options_.notice(fmt::format("loading the trunk anew to suit the context; {} of it streams",
                                 streamed_bytes > 0 ? format_bytes(streamed_bytes) : "none"));
   }
-  model_.arrange_trunk(division.trunk);
+  executor_.arrange_trunk(division.trunk);
 }
 
 void Engine::save_usage() {

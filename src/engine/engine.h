@@ -11,6 +11,7 @@
 #include "engine/drafts/speculator.h"
 #include "engine/prefixes/saved_prefixes.h"
 #include "model/model.h"
+#include "storage/reading/expert_stream.h"
 #include "storage/reading/stored_model.h"
 
 namespace millrace {
@@ -81,6 +82,7 @@ class Engine {
 
   const ModelConfig& config() const { return stored_.config; }
   Model& model() { return model_; }
+  const Executor& executor() const { return executor_; }
   Backend& backend() { return *backend_; }
   Speculator& speculator() { return speculator_; }
   const DraftPlan& draft_plan() const { return draft_plan_; }
@@ -90,7 +92,7 @@ class Engine {
   const MemoryPlan& plan() const { return plan_; }
   const StoredModel& stored() const { return stored_; }
   const std::vector<DriveInfo>& drives() const { return store_->map->drives(); }
-  ReadCounters read_counters() const { return store_->experts.counters() + model_.trunk_counters(); }
+  ReadCounters read_counters() const { return store_->experts.counters() + executor_.trunk_counters(); }
   size_t threads() const { return options_.threads > 0 ? options_.threads : usable_cores(); }
   const Cancellation& cancellation() const { return cancellation_; }
   // One line on what computes, and the same with how the experts are read.
@@ -127,6 +129,7 @@ class Engine {
   MemoryPlan plan_;
   DraftPlan draft_plan_;
   std::unique_ptr<WeightStore> store_;
+  Executor executor_;
   Model model_;
   Speculator speculator_;
   std::optional<SavedPrefixes> saved_prefixes_;

@@ -1,7 +1,6 @@
 // A layer's two branches: attention, and the feed-forward network with its experts.
 #pragma once
 
-#include "compute/executor/expert_supply.h"
 #include "model/pass.h"
 
 namespace millrace {
@@ -22,9 +21,9 @@ void run_glu(const LayerContext& context, const GluBranch& weights, Rows input, 
 void start_moe(const LayerContext& context, const MoeBranch& weights, Rows input, Rows latent, Rows output,
                Workspace workspace);
 
-// Adds the routed experts to `output`. `experts` must already have been asked for those that the routes name.
+// Adds the routed experts to `output`. The routes are those of Executor::start_experts().
 void finish_moe(const LayerContext& context, const MoeBranch& weights, std::span<const Route> routes,
-                ExpertSupply& experts, Rows latent, Rows output, Workspace workspace);
+                Executor& executor, Rows latent, Rows output, Workspace workspace);
 
 // The most that either branch takes from the workspace, with `latent`.
 size_t feed_forward_floats_per_row(const ModelConfig& config);

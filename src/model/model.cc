@@ -1,8 +1,6 @@
 #include "model/model.h"
 
 #include <algorithm>
-#include <cstring>
-#include <map>
 
 #include "base/floats.h"
 #include "base/stopwatch.h"
@@ -59,27 +57,11 @@ void check_tokens(const ModelConfig& config, std::span<const TokenId> tokens, si
   }
 }
 
-Model::Model(const ModelConfig& config, const Catalogue& catalogue, WeightStore& store, Backend& backend,
-             const ByteProgress& progress, const TrunkLayout& layout)
+Model::Model(const ModelConfig& config, Executor& executor, const ByteProgress& progress)
     : config_(config),
-      backend_(backend),
-      store_(&store),
-      trunk_(load_trunk(config, catalogue, store, backend, progress, layout)),
-      embedding_(catalogue.trunk.at(std::string(kEmbeddingTensor)).range),
-      experts_(make_expert_supply(config, store, backend)) {}
-
-void Model::use_store(WeightStore& store) {
-  trunk_.wide->use_store(store);
-  // The new store's cache on a GPU may need the memory of both.
-  workspace_.reset();
-  experts_.reset();
-  store_ = &store;
-  experts_ = make_expert_supply(config_, store, backend_);
-}
-
-void Model::arrange_trunk(const TrunkLayout& layout) {
-  if (!has_layout(layout)) trunk_.wide->arrange(layout, *store_, [](uint64_t) {});
-}
+      backend_(executor.backend()),
+      executor_(executor),
+      trunk_(load_trunk(config, executor, progress)) {}
 
 size_t Model::add_cached_layers(size_t count, size_t entry_width) {
   added_entry_widths_.insert(added_entry_widths_.end(), count, entry_width);
@@ -119,21 +101,14 @@ void Model::forward(std::span<const SequenceRows> parts, PassObserver& observer)
   size_t rows = 0;
   for (const SequenceRows& part : parts) {
     require(std::max(part.logit_rows, part.provisional_rows) <= part.tokens.size(),
-            "a share has the rows that it names");
+            "a sequence has the rows that it names");
     check_tokens(config_, part.tokens, part.sequence->length());
     rows += part.tokens.size();
   }
   require(rows > 0, "a pass has rows");
   const Workspace workspace = prepare_workspace(rows);
   for (const SequenceRows& part : parts) part.sequence->begin_pass(part.tokens.size(), part.provisional_rows);
-  try {
-    experts_->begin_pass();
-    run_pass(parts, rows, workspace, observer);
-    experts_->end_pass();
-  } catch (...) {
-    experts_->abandon_pass();
-    throw;
-  }
+  executor_.run_pass([&] { run_pass(parts, rows, workspace, observer); });
   for (const SequenceRows& part : parts) part.sequence->end_pass(part.committed_rows());
 }
 
@@ -146,32 +121,6 @@ void Model::run_pass(std::span<const SequenceRows> parts, size_t rows, Workspace
     run_layer({config_, backend_, injection_, parts, layer}, residuals, workspace, observer);
   report_logits(parts, residuals, workspace, observer);
   backend_.finish();
-}
-
-// A row costs a whole extent to read and check, so each distinct token is read once.
-void Model::embed(std::span<const TokenId> tokens, Rows output) {
-  std::map<TokenId, std::vector<size_t>> rows_by_token;
-  for (size_t row = 0; row < tokens.size(); ++row) rows_by_token[tokens[row]].push_back(row);
-  const size_t row_bytes = output.width * sizeof(uint16_t);
-  std::vector<NamedRange> ranges;
-  ranges.reserve(rows_by_token.size());
-  for (const auto& [token, rows] : rows_by_token) {
-    ranges.push_back({{embedding_.shard, embedding_.offset + token * row_bytes, row_bytes},
-                      fmt::format("the embedding of token {}", token)});
-  }
-
-  auto next = rows_by_token.begin();
-  std::vector<std::byte> stored(row_bytes);
-  std::vector<float> values(output.width);
-  store_->ranges.read(ranges, [&](size_t index, uint64_t offset, std::span<const std::byte> bytes) {
-    std::memcpy(stored.data() + offset, bytes.data(), bytes.size());
-    if (offset + bytes.size() < row_bytes) return;
-    widen_bf16(stored, values.data());
-    // Left to a router, this would be blamed on the first layers, whose shards are others.
-    if (!all_finite(values))
-      fail("{} is NaN or infinite, so it is damaged; download or copy the last shards again", ranges[index].name);
-    for (const size_t row : (next++)->second) backend_.upload(std::as_bytes(std::span(values)), output.row(row));
-  });
 }
 
 void Model::make_input(const BranchInput& weights, std::span<const Rows> residuals, Rows input) {
@@ -205,12 +154,12 @@ void Model::run_layer(const LayerContext& context, std::vector<Rows>& residuals,
   }
   report.attention_seconds = now_seconds() - report.start_seconds;
 
-  const double earlier_wait_seconds = store_->scheduler.wait_seconds();
+  const double earlier_wait_seconds = executor_.read_wait_seconds();
   const std::vector<Route> routes = run_feed_forward(context, residuals, input, output, branch_workspace);
   backend_.add(output, running_sum);
   report.routes = routes;
   report.feed_forward_seconds = now_seconds() - report.start_seconds - report.attention_seconds;
-  report.read_wait_seconds = store_->scheduler.wait_seconds() - earlier_wait_seconds;
+  report.read_wait_seconds = executor_.read_wait_seconds() - earlier_wait_seconds;
   observer.on_layer(report);
 }
 
@@ -219,40 +168,34 @@ std::vector<Route> Model::run_feed_forward(const LayerContext& context, std::spa
   const Layer& weights = trunk_.layers[context.layer];
   const auto* moe = std::get_if<MoeBranch>(&weights.feed_forward);
   make_input(weights.feed_forward_input, residuals, input);
+  const auto predict = [&] { return predict_next_layer(context, residuals, output, workspace); };
   if (moe == nullptr) {
-    read_next_layer_ahead(context, residuals, output, workspace);
+    executor_.read_ahead(context.layer + 1, predict);
     run_glu(context, std::get<GluBranch>(weights.feed_forward), input, output, workspace);
     return {};
   }
 
   Workspace beside_latent = workspace;
   const Rows latent = beside_latent.take(input.count, config_.moe.latent_width);
-  const auto start = [&] { start_moe(context, *moe, input, latent, output, beside_latent); };
-  // A GPU with nothing to predict has the shared expert to do during the read-back. Otherwise that waits until the
-  // drives have their demands and their predictions.
-  const bool starts_early = backend_.link() != nullptr && !experts_->wants_predictions();
-  experts_->work_ahead();
-  std::vector<Route> routes = choose_experts(context, *moe, input, workspace, [&] {
-    if (starts_early) start();
-  });
-  experts_->request(context.layer, experts_of(routes));
-  if (!starts_early) {
-    read_next_layer_ahead(context, residuals, output, workspace);
-    start();
-  }
-  finish_moe(context, *moe, routes, *experts_, latent, output, beside_latent);
+  std::vector<Route> routes = executor_.start_experts(
+      context.layer, {.choose =
+                          [&](const std::function<void()>& meanwhile) {
+                            return choose_experts(context, *moe, input, workspace, meanwhile);
+                          },
+                      .predict_next_layer = predict,
+                      .run_shared_part = [&] { start_moe(context, *moe, input, latent, output, beside_latent); }});
+  finish_moe(context, *moe, routes, executor_, latent, output, beside_latent);
   return routes;
 }
 
 // The next layer's own mix and router, on residuals that still lack two branches.
-void Model::read_next_layer_ahead(LayerContext context, std::span<const Rows> residuals, Rows scratch,
-                                  Workspace workspace) {
-  if (++context.layer == config_.layers() || !experts_->wants_predictions()) return;
-  const Layer& weights = trunk_.layers[context.layer];
-  if (const auto* moe = std::get_if<MoeBranch>(&weights.feed_forward)) {
-    make_input(weights.feed_forward_input, residuals, scratch);
-    experts_->read_ahead(context.layer, predict_experts(context, *moe, scratch, workspace));
-  }
+std::optional<std::vector<uint32_t>> Model::predict_next_layer(LayerContext context, std::span<const Rows> residuals,
+                                                               Rows scratch, Workspace workspace) {
+  const Layer& weights = trunk_.layers[++context.layer];
+  const auto* moe = std::get_if<MoeBranch>(&weights.feed_forward);
+  if (moe == nullptr) return std::nullopt;
+  make_input(weights.feed_forward_input, residuals, scratch);
+  return predict_experts(context, *moe, scratch, workspace);
 }
 
 void Model::report_logits(std::span<const SequenceRows> parts, std::span<const Rows> residuals, Workspace workspace,

@@ -55,13 +55,8 @@ std::vector<uint32_t> predict_experts(const LayerContext& context, const MoeBran
                      [](const Route& left, const Route& right) { return left.score > right.score; });
   }
   inject(context, context.injection.predictions, routes);
-  return experts_of(routes);
-}
-
-std::vector<uint32_t> experts_of(std::span<const Route> routes) {
-  std::vector<uint32_t> experts;
-  experts.reserve(routes.size());
-  for (const Route& route : routes) experts.push_back(route.expert);
+  std::vector<uint32_t> experts(routes.size());
+  std::ranges::transform(routes, experts.begin(), &Route::expert);
   return experts;
 }
 

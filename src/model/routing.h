@@ -15,6 +15,4 @@ std::vector<Route> choose_experts(const LayerContext& context, const MoeBranch& 
 std::vector<uint32_t> predict_experts(const LayerContext& context, const MoeBranch& weights, Rows early_input,
                                       Workspace workspace);
 
-std::vector<uint32_t> experts_of(std::span<const Route> routes);
-
 }  // namespace millrace

@@ -10,15 +10,9 @@ namespace {
 
 class TrunkLoader {
  public:
-  TrunkLoader(const ModelConfig& config, const Catalogue& catalogue, WeightStore& store, Backend& backend)
-      : config_(config),
-        catalogue_(catalogue),
-        store_(store),
-        backend_(backend),
-        fixed_(backend, fixed_trunk_bytes(catalogue, wide_matrices(config, catalogue))) {}
+  TrunkLoader(const ModelConfig& config, Executor& executor) : config_(config), executor_(executor) {}
 
-  Trunk load(const ByteProgress& progress, const TrunkLayout& layout) {
-    trunk_.wide = std::make_unique<WideMatrices>(wide_matrices(config_, catalogue_), fixed_, backend_);
+  Trunk load(const ByteProgress& progress) {
     for (size_t layer = 0; layer < config_.layers(); ++layer) {
       prefix_ = layer_tensor_name(layer, "");
       Layer& weights = trunk_.layers.emplace_back();
@@ -38,8 +32,8 @@ class TrunkLoader {
     }
     prefix_ = model_tensor_name("");
     trunk_.head_input = branch_input("output_attn_res", "norm");
-    trunk_.head = trunk_.wide->find(std::string(kHeadTensor));
-    read_matrices(progress, layout);
+    trunk_.head = executor_.wide_matrix(std::string(kHeadTensor));
+    executor_.load(progress);
     return std::move(trunk_);
   }
 
@@ -111,70 +105,22 @@ class TrunkLoader {
             .output = wide("o_proj")};
   }
 
-  WideMatrix wide(const std::string& name) { return trunk_.wide->find(prefix_ + name + ".weight"); }
-
-  // Only sets memory aside: read_matrices() fills them all in one stream.
-  Matrix matrix(const std::string& name) {
-    const StoredMatrix stored = stored_matrix(catalogue_, prefix_ + name + ".weight");
-    return Matrix::over(stored.shape.format, stored.shape.rows, stored.shape.columns,
-                        fixed_.add({stored.range, stored.name}));
-  }
-
-  void read_matrices(const ByteProgress& progress, const TrunkLayout& layout) {
-    uint64_t total_bytes = fixed_.bytes_to_load();
-    for (const StoredMatrix& matrix : wide_matrices(config_, catalogue_)) total_bytes += matrix.value_bytes();
-    total_bytes -= layout.disk_bytes;
-    uint64_t done_bytes = 0;
-    const LoadedBytes on_loaded = [&](uint64_t size_bytes) {
-      done_bytes += size_bytes;
-      if (progress) progress(done_bytes, total_bytes);
-    };
-    trunk_.fixed_part = fixed_.load(store_.ranges, on_loaded);
-    trunk_.wide->arrange(layout, store_, on_loaded);
-  }
-
-  std::vector<float> read_floats(const std::string& name) {
-    const TrunkTensor& tensor = catalogue_.trunk.at(prefix_ + name);
-    const NamedRange range{tensor.range, prefix_ + name};
-    std::vector<std::byte> stored;
-    store_.ranges.read({&range, 1}, [&](size_t, uint64_t, std::span<const std::byte> bytes) {
-      stored.insert(stored.end(), bytes.begin(), bytes.end());
-    });
-    const bool is_bf16 = tensor.type == TensorType::kBf16;
-    std::vector<float> values(stored.size() / (is_bf16 ? 2 : 4));
-    if (is_bf16) {
-      widen_bf16(stored, values.data());
-    } else {
-      std::memcpy(values.data(), stored.data(), stored.size());
-    }
-    return values;
-  }
-
+  WideMatrix wide(const std::string& name) { return executor_.wide_matrix(prefix_ + name + ".weight"); }
+  Matrix matrix(const std::string& name) { return executor_.narrow_matrix(prefix_ + name + ".weight"); }
+  std::vector<float> read_floats(const std::string& name) { return executor_.read_floats(prefix_ + name); }
   const float* floats(const std::string& name) { return upload(read_floats(name)); }
-
-  const float* upload(const std::vector<float>& values) {
-    std::byte* address = fixed_.take(values.size() * sizeof(float));
-    backend_.upload(std::as_bytes(std::span(values)), address);
-    return reinterpret_cast<const float*>(address);
-  }
+  const float* upload(const std::vector<float>& values) { return executor_.keep_floats(values); }
 
   const ModelConfig& config_;
-  const Catalogue& catalogue_;
-  WeightStore& store_;
-  Backend& backend_;
-
+  Executor& executor_;
   std::string prefix_;  // Of the names being loaded.
-  WeightArena fixed_;
   Trunk trunk_;
 };
 
 }  // namespace
 
-uint64_t trunk_bytes(const Catalogue& catalogue) { return fixed_trunk_bytes(catalogue, {}); }
-
-Trunk load_trunk(const ModelConfig& config, const Catalogue& catalogue, WeightStore& store, Backend& backend,
-                 const ByteProgress& progress, const TrunkLayout& layout) {
-  return TrunkLoader(config, catalogue, store, backend).load(progress, layout);
+Trunk load_trunk(const ModelConfig& config, Executor& executor, const ByteProgress& progress) {
+  return TrunkLoader(config, executor).load(progress);
 }
 
 }  // namespace millrace

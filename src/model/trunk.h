@@ -6,7 +6,7 @@
 
 #include "base/progress.h"
 #include "compute/backend.h"
-#include "compute/executor/wide_matrices.h"
+#include "compute/executor/executor.h"
 #include "storage/checkpoint/catalogue.h"
 
 // Every weight but the routed experts and the embedding table, for a backend. Matrices stay in their stored form;
@@ -69,14 +69,8 @@ struct Trunk {
   std::vector<Layer> layers;
   BranchInput head_input;
   WideMatrix head;
-  std::unique_ptr<Buffer> fixed_part;
-  std::unique_ptr<WideMatrices> wide;
 };
 
-// The backend's memory that the trunk takes if none of it streams.
-uint64_t trunk_bytes(const Catalogue& catalogue);
-
-Trunk load_trunk(const ModelConfig& config, const Catalogue& catalogue, WeightStore& store, Backend& backend,
-                 const ByteProgress& progress, const TrunkLayout& layout = {});
+Trunk load_trunk(const ModelConfig& config, Executor& executor, const ByteProgress& progress);
 
 }  // namespace millrace

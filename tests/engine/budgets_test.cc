@@ -168,7 +168,7 @@ TEST_F(Budgets, TheTrunkGivesWayToAWidePassAndComesBack) {
     const ReadCounters reads = engine->read_counters();
     EXPECT_GT(reads.trunk_bytes_read + reads.trunk_bytes_uploaded, 0U);
     one_token(*engine);
-    EXPECT_TRUE(engine->model().has_layout({}));
+    EXPECT_TRUE(engine->executor().has_layout({}));
   }
 }
 

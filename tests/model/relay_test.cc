@@ -5,6 +5,7 @@
 #include "compute/executor/expert_relay.h"
 #include "measure/synth/synth.h"
 #include "model/model.h"
+#include "storage/reading/expert_stream.h"
 #include "support/backends.h"
 #include "support/checkpoints.h"
 #include "support/fake_gpu.h"
@@ -58,7 +59,8 @@ class RelayRig : public testing::Test {
     expert_bytes_ = expert_layout(config.moe).size_bytes;
     backend_ = kind.make(1, cancellation_);
     open({.read_ahead = 0});
-    model_ = std::make_unique<Model>(stored_.config, stored_.catalogue, *store_, *backend_);
+    executor_ = std::make_unique<Executor>(stored_.config, stored_.catalogue, *store_, *backend_);
+    model_ = std::make_unique<Model>(stored_.config, *executor_);
     Random random(5);
     tokens_ = random_tokens(random, config, 12);
     expected_ = logits(tokens_.size());
@@ -69,7 +71,9 @@ class RelayRig : public testing::Test {
     drives.front() = std::make_unique<BreakableDrive>(std::move(drives.front()), reads_left_);
     store_ = std::make_unique<WeightStore>(stored_, stored_.map, std::move(drives), cancellation_, SchedulerOptions{},
                                            streaming, UsageCounts(stored_.config));
-    if (model_) model_->use_store(*store_);
+    if (!model_) return;
+    model_->free_workspace();
+    executor_->use_store(*store_);
   }
 
   // A prompt of `rows` tokens, then one token a pass.
@@ -101,7 +105,7 @@ class RelayRig : public testing::Test {
     expected_ = logits();
   }
 
-  const CachePolicy& gpu_cache() { return dynamic_cast<ExpertRelay&>(model_->experts()).gpu_policy(); }
+  const CachePolicy& gpu_cache() { return dynamic_cast<ExpertRelay&>(executor_->experts()).gpu_policy(); }
 
   size_t experts_in_both_caches() {
     size_t count = 0;
@@ -119,6 +123,7 @@ class RelayRig : public testing::Test {
   uint64_t expert_bytes_ = 0;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<WeightStore> store_;
+  std::unique_ptr<Executor> executor_;
   std::unique_ptr<Model> model_;
   Tokens tokens_;
   Table expected_;
@@ -182,7 +187,7 @@ TEST_P(Relay, ACacheThatShrinksFreesItsMemoryAndHandsItsExpertsDown) {
   ASSERT_EQ(gpu_cache().size(), kAllExperts);
   for (const size_t slots : {31, 5, 40, 0, 48}) {
     SCOPED_TRACE(slots);
-    model_->experts().limit_gpu_cache(slots);
+    executor_->experts().limit_gpu_cache(slots);
     EXPECT_LE(gpu_cache().size(), slots);
     const ReadCounters counters = counters_of_a_run();
     EXPECT_EQ(counters.hit_rate(), 1);
@@ -277,7 +282,7 @@ TEST_F(FakeRelay, AnExpertThatIsNeededWhileItIsHandedDownWaitsForItsBytes) {
 TEST_F(FakeRelay, NoPassPinsMemory) {
   open({.buffers = 24, .cache_slots = 9, .read_ahead = 0, .gpu_cache_slots = 7});
   uint64_t pinned_bytes = 0;
-  model_->experts().pin_buffers([&](uint64_t done_bytes, uint64_t /*total_bytes*/) { pinned_bytes = done_bytes; });
+  executor_->experts().pin_buffers([&](uint64_t done_bytes, uint64_t /*total_bytes*/) { pinned_bytes = done_bytes; });
   EXPECT_EQ(pinned_bytes, 33 * store_->experts.pool().buffer_bytes());
   EXPECT_EQ(calls_of_a_run(4)["pin"], 0U);
 }
@@ -293,7 +298,7 @@ TEST_F(FakeRelay, TheCacheTakesNoMoreMemoryThanItsLimitOrThanIsFree) {
   counters_of_a_run();
   const uint64_t slot_bytes = GpuExpertCache::bytes_per_slot(stored_.config);
   const uint64_t full_bytes = link().allocated_bytes;
-  model_->experts().limit_gpu_cache(10);
+  executor_->experts().limit_gpu_cache(10);
   EXPECT_EQ(link().allocated_bytes, full_bytes - 30 * slot_bytes);
 
   Sequence sequence = model_->new_sequence();
@@ -301,14 +306,14 @@ TEST_F(FakeRelay, TheCacheTakesNoMoreMemoryThanItsLimitOrThanIsFree) {
   const SequenceRows share{&sequence, std::span(tokens_).first(1)};
   model_->forward({&share, 1}, recorder);
   link().memory_bytes = link().allocated_bytes + 5 * slot_bytes;
-  model_->experts().limit_gpu_cache(40);
+  executor_->experts().limit_gpu_cache(40);
   model_->forward({&share, 1}, recorder);
   EXPECT_EQ(gpu_cache().slots(), 15U);
 }
 
 TEST_F(FakeRelay, AFailureOfAnyCallLeavesEverythingUsable) {
   size_t passes = 0;
-  before_pass_ = [&] { model_->experts().limit_gpu_cache(++passes % 3 == 0 ? 3 : 8); };
+  before_pass_ = [&] { executor_->experts().limit_gpu_cache(++passes % 3 == 0 ? 3 : 8); };
   for (const std::string_view failing : {"start_upload", "start_download", "run_experts", "copy", "allocate", "pin"}) {
     for (size_t good_calls = 0; good_calls < 12; ++good_calls) {
       SCOPED_TRACE(fmt::format("{} after {}", failing, good_calls));

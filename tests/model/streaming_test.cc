@@ -6,6 +6,7 @@
 #include "measure/emulation/emulated_drive.h"
 #include "measure/synth/synth.h"
 #include "model/model.h"
+#include "storage/reading/expert_stream.h"
 #include "support/checkpoints.h"
 #include "support/files.h"
 
@@ -36,7 +37,8 @@ class Streaming : public ::testing::Test {
     synthesize_checkpoint(folder_.path(), {config});
     stored_ = open_stored_model(folder_.path());
     open(stored_.map, make_drives(*stored_.map), {}, {.read_ahead = 0});
-    model_ = std::make_unique<Model>(stored_.config, stored_.catalogue, *store_, backend_);
+    executor_ = std::make_unique<Executor>(stored_.config, stored_.catalogue, *store_, backend_);
+    model_ = std::make_unique<Model>(stored_.config, *executor_);
     Random random(5);
     tokens_ = random_tokens(random, config, 7);
     expected_ = logits();
@@ -46,7 +48,9 @@ class Streaming : public ::testing::Test {
             const SchedulerOptions& scheduling, const StreamOptions& streaming) {
     store_ = std::make_unique<WeightStore>(stored_, std::move(map), std::move(drives), Cancellation::never(),
                                            scheduling, streaming, UsageCounts(stored_.config));
-    if (model_) model_->use_store(*store_);
+    if (!model_) return;
+    model_->free_workspace();
+    executor_->use_store(*store_);
   }
 
   std::shared_ptr<const WeightMap> striped(Layout layout) {
@@ -72,6 +76,7 @@ class Streaming : public ::testing::Test {
   std::map<std::pair<size_t, size_t>, std::shared_ptr<const WeightMap>> maps_;
   CpuBackend backend_{2};
   std::unique_ptr<WeightStore> store_;
+  std::unique_ptr<Executor> executor_;
   std::unique_ptr<Model> model_;
   Tokens tokens_;
   Table expected_;

@@ -1,4 +1,5 @@
 #include "support/loaded_model.h"
+#include "storage/reading/expert_stream.h"
 
 namespace millrace {
 
@@ -10,10 +11,12 @@ struct LoadedModel::Parts {
       : stored(open_stored_model(root)),
         store(stored, stored.map, make_drives(*stored.map), cancellation, {}, {.buffers = kExpertBuffers},
               UsageCounts(stored.config)),
-        model(stored.config, stored.catalogue, store, backend) {}
+        executor(stored.config, stored.catalogue, store, backend),
+        model(stored.config, executor) {}
 
   StoredModel stored;
   WeightStore store;
+  Executor executor;
   Model model;
 };
 

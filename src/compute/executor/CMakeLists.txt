@@ -1,3 +1,3 @@
 millrace_layer(executor
-  SOURCES expert_relay.cc expert_supply.cc gpu_expert_cache.cc trunk_layout.cc wide_matrices.cc
+  SOURCES executor.cc expert_relay.cc expert_supply.cc gpu_expert_cache.cc trunk_layout.cc wide_matrices.cc
   USES compute reading)

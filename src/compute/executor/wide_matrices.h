@@ -6,13 +6,12 @@
 #include <vector>
 
 #include "compute/backend.h"
+#include "compute/executor/executor.h"
 #include "compute/executor/trunk_layout.h"
 #include "storage/reading/expert_stream.h"
 #include "storage/reading/range_reader.h"
 
 namespace millrace {
-
-// How bytes that were read get into a backend's memory.
 
 // Uploads straight from read buffers, and holds each until its copy has passed.
 class StagedUploads {
@@ -107,19 +106,6 @@ class TileStream {
   std::optional<StagedUploads> from_drives_;
 };
 
-class WideMatrices;
-
-// A matrix of the trunk whose values may stream.
-struct WideMatrix {
-  size_t rows = 0;
-  size_t columns = 0;
-  WideMatrices* owner = nullptr;
-  size_t index = 0;
-
-  // Backend::multiply(), with the same bits wherever the values are.
-  void multiply(Rows input, Rows output) const;
-};
-
 // The values of the wide matrices, kept as a TrunkLayout says.
 class WideMatrices {
  public:
@@ -154,7 +140,5 @@ class WideMatrices {
   std::unique_ptr<TileStream> stream_;
   ReadCounters counters_;
 };
-
-inline void WideMatrix::multiply(Rows input, Rows output) const { owner->multiply(index, input, output); }
 
 }  // namespace millrace

@@ -1,0 +1,201 @@
+#include "compute/executor/executor.h"
+
+#include <cstring>
+#include <map>
+#include <numeric>
+
+#include "base/error.h"
+#include "base/floats.h"
+#include "compute/executor/expert_supply.h"
+#include "compute/executor/wide_matrices.h"
+
+namespace millrace {
+namespace {
+
+// A pass's routes regrouped by expert. Each route has a slot, and an expert's slots are consecutive.
+struct Dispatch {
+  std::vector<uint32_t> first_slots;  // By expert number, and one more for the end.
+  std::vector<uint32_t> slot_rows;    // The row that each slot computes.
+  std::vector<WeightedRow> terms;     // Each route's slot and weight, in the routes' order.
+
+  Dispatch(std::span<const Route> routes, const MoeConfig& moe)
+      : first_slots(moe.experts + 1), slot_rows(routes.size()) {
+    for (const Route& route : routes) ++first_slots[route.expert + 1];
+    std::partial_sum(first_slots.begin(), first_slots.end(), first_slots.begin());
+    std::vector<uint32_t> next_slots = first_slots;
+    for (const Route& route : routes) {
+      const uint32_t slot = next_slots[route.expert]++;
+      slot_rows[slot] = static_cast<uint32_t>(terms.size() / moe.experts_per_token);
+      terms.push_back({slot, route.weight});
+    }
+  }
+
+  std::span<const uint32_t> rows_of(uint32_t expert) const {
+    return std::span(slot_rows).subspan(first_slots[expert], first_slots[expert + 1] - first_slots[expert]);
+  }
+};
+
+Matrix expert_matrix(const ExpertMatrixLayout& layout, const std::byte* expert) {
+  return {WeightFormat::kMxfp4, layout.rows, layout.columns, expert + layout.codes_offset,
+          expert + layout.scales_offset};
+}
+
+}  // namespace
+
+void WideMatrix::multiply(Rows input, Rows output) const { owner->multiply(index, input, output); }
+
+Executor::Executor(const ModelConfig& config, const Catalogue& catalogue, WeightStore& store, Backend& backend,
+                   TrunkLayout layout)
+    : config_(config),
+      catalogue_(catalogue),
+      store_(&store),
+      backend_(backend),
+      loading_(std::make_unique<WeightArena>(backend, fixed_trunk_bytes(catalogue, wide_matrices(config, catalogue)))),
+      first_layout_(std::move(layout)),
+      wide_(std::make_unique<WideMatrices>(wide_matrices(config, catalogue), *loading_, backend)) {}
+
+Executor::~Executor() = default;
+
+WideMatrix Executor::wide_matrix(const std::string& name) { return wide_->find(name); }
+
+Matrix Executor::narrow_matrix(const std::string& name) {
+  const StoredMatrix stored = stored_matrix(catalogue_, name);
+  return Matrix::over(stored.shape.format, stored.shape.rows, stored.shape.columns,
+                      loading_->add({stored.range, stored.name}));
+}
+
+std::vector<float> Executor::read_floats(const std::string& name) {
+  const TrunkTensor& tensor = catalogue_.trunk.at(name);
+  const NamedRange range{tensor.range, name};
+  std::vector<std::byte> stored;
+  store_->ranges.read({&range, 1}, [&](size_t, uint64_t, std::span<const std::byte> bytes) {
+    stored.insert(stored.end(), bytes.begin(), bytes.end());
+  });
+  const bool is_bf16 = tensor.type == TensorType::kBf16;
+  std::vector<float> values(stored.size() / (is_bf16 ? 2 : 4));
+  if (is_bf16) {
+    widen_bf16(stored, values.data());
+  } else {
+    std::memcpy(values.data(), stored.data(), stored.size());
+  }
+  return values;
+}
+
+const float* Executor::keep_floats(std::span<const float> values) {
+  std::byte* address = loading_->take(values.size_bytes());
+  backend_.upload(std::as_bytes(values), address);
+  return reinterpret_cast<const float*>(address);
+}
+
+void Executor::load(const ByteProgress& progress) {
+  uint64_t total_bytes = loading_->bytes_to_load();
+  for (const StoredMatrix& matrix : wide_matrices(config_, catalogue_)) total_bytes += matrix.value_bytes();
+  total_bytes -= first_layout_.disk_bytes;
+  uint64_t done_bytes = 0;
+  const LoadedBytes on_loaded = [&](uint64_t size_bytes) {
+    done_bytes += size_bytes;
+    if (progress) progress(done_bytes, total_bytes);
+  };
+  fixed_part_ = loading_->load(store_->ranges, on_loaded);
+  loading_.reset();
+  wide_->arrange(first_layout_, *store_, on_loaded);
+  experts_ = make_expert_supply(config_, *store_, backend_);
+}
+
+void Executor::run_pass(const std::function<void()>& pass) {
+  try {
+    experts_->begin_pass();
+    pass();
+    experts_->end_pass();
+  } catch (...) {
+    experts_->abandon_pass();
+    throw;
+  }
+}
+
+// A row costs a whole extent to read and check, so each distinct token is read once.
+void Executor::embed(std::span<const TokenId> tokens, Rows output) {
+  std::map<TokenId, std::vector<size_t>> rows_by_token;
+  for (size_t row = 0; row < tokens.size(); ++row) rows_by_token[tokens[row]].push_back(row);
+  const ShardRange& table = catalogue_.trunk.at(std::string(kEmbeddingTensor)).range;
+  const size_t row_bytes = output.width * sizeof(uint16_t);
+  std::vector<NamedRange> ranges;
+  ranges.reserve(rows_by_token.size());
+  for (const auto& [token, rows] : rows_by_token) {
+    ranges.push_back(
+        {{table.shard, table.offset + token * row_bytes, row_bytes}, fmt::format("the embedding of token {}", token)});
+  }
+
+  auto next = rows_by_token.begin();
+  std::vector<std::byte> stored(row_bytes);
+  std::vector<float> values(output.width);
+  store_->ranges.read(ranges, [&](size_t index, uint64_t offset, std::span<const std::byte> bytes) {
+    std::memcpy(stored.data() + offset, bytes.data(), bytes.size());
+    if (offset + bytes.size() < row_bytes) return;
+    widen_bf16(stored, values.data());
+    // Left to a router, this would be blamed on the first layers, whose shards are others.
+    if (!all_finite(values))
+      fail("{} is NaN or infinite, so it is damaged; download or copy the last shards again", ranges[index].name);
+    for (const size_t row : (next++)->second) backend_.upload(std::as_bytes(std::span(values)), output.row(row));
+  });
+}
+
+std::vector<Route> Executor::start_experts(size_t layer, const WorkBeforeExperts& work) {
+  // A GPU with nothing to predict has the shared part to do during the read-back. Otherwise that waits until the drives
+  // have their demands and their predictions.
+  const bool starts_early = backend_.link() != nullptr && !experts_->wants_predictions();
+  experts_->work_ahead();
+  std::vector<Route> routes = work.choose([&] {
+    if (starts_early) work.run_shared_part();
+  });
+  std::vector<uint32_t> chosen(routes.size());
+  std::ranges::transform(routes, chosen.begin(), &Route::expert);
+  experts_->request(layer, chosen);
+  if (!starts_early) {
+    read_ahead(layer + 1, work.predict_next_layer);
+    work.run_shared_part();
+  }
+  return routes;
+}
+
+void Executor::read_ahead(size_t layer, const std::function<std::optional<std::vector<uint32_t>>()>& predict) {
+  if (layer == config_.layers() || !experts_->wants_predictions()) return;
+  if (const std::optional<std::vector<uint32_t>> predicted = predict()) experts_->read_ahead(layer, *predicted);
+}
+
+// Experts are computed in the order in which they land, each into rows of its own, so that order changes no sum.
+void Executor::run_experts(std::span<const Route> routes, Rows input, Rows output, Rows scratch) {
+  const Dispatch dispatch(routes, config_.moe);
+  const ExpertLayout layout = expert_layout(config_.moe);
+  while (true) {
+    std::vector<ExpertWork> work;
+    for (const auto& [expert, bytes] : experts_->take_ready()) {
+      const std::span<const uint32_t> rows = dispatch.rows_of(expert);
+      work.push_back({expert_matrix(layout.gate, bytes), expert_matrix(layout.up, bytes),
+                      expert_matrix(layout.down, bytes), rows,
+                      scratch.rows(dispatch.first_slots[expert], rows.size())});
+    }
+    if (work.empty()) break;
+    backend_.run_experts(work, input, glu_caps(config_));
+  }
+  backend_.sum_rows(scratch, dispatch.terms, output);
+}
+
+double Executor::read_wait_seconds() const { return store_->scheduler.wait_seconds(); }
+
+void Executor::arrange_trunk(const TrunkLayout& layout) {
+  if (!has_layout(layout)) wide_->arrange(layout, *store_, [](uint64_t) {});
+}
+
+bool Executor::has_layout(const TrunkLayout& layout) const { return wide_->has_layout(layout); }
+
+const ReadCounters& Executor::trunk_counters() const { return wide_->counters(); }
+
+void Executor::use_store(WeightStore& store) {
+  wide_->use_store(store);
+  experts_.reset();  // The new one's cache on a GPU needs this one's memory.
+  store_ = &store;
+  experts_ = make_expert_supply(config_, store, backend_);
+}
+
+}  // namespace millrace

@@ -1,0 +1,108 @@
+// The seam between K3's mathematics and the machine. The model asks for results: this matrix, or these experts, for
+// these rows. Where the weights lie, how they reach a processor and in which order things overlap is decided here, and
+// never changes a bit of a result.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include <optional>
+#include "base/progress.h"
+#include "base/token.h"
+#include "compute/backend.h"
+#include "compute/executor/trunk_layout.h"
+#include "storage/checkpoint/catalogue.h"
+
+namespace millrace {
+
+class ExpertSupply;
+class WeightArena;
+class WideMatrices;
+struct ReadCounters;
+struct WeightStore;
+
+// One of the trunk's large matrices. Its values may be in memory, or may stream in every pass.
+struct WideMatrix {
+  size_t rows = 0;
+  size_t columns = 0;
+  WideMatrices* owner = nullptr;
+  size_t index = 0;
+
+  // Backend::multiply(), with the same bits wherever the values are.
+  void multiply(Rows input, Rows output) const;
+};
+
+// What the model can do in a layer before its routed experts are there. The executor calls these in the order that
+// keeps the drives and the processor busiest.
+struct WorkBeforeExperts {
+  // Runs the router, and calls `meanwhile` while its result is on the way back from the backend.
+  std::function<std::vector<Route>(const std::function<void()>& meanwhile)> choose;
+  // The next layer's likely experts, as for read_ahead(). It may not be called.
+  std::function<std::optional<std::vector<uint32_t>>()> predict_next_layer;
+  // All of the layer that needs no routed expert.
+  std::function<void()> run_shared_part;
+};
+
+// Everything that it is given must outlive it. One thread calls it.
+class Executor {
+ public:
+  Executor(const ModelConfig& config, const Catalogue& catalogue, WeightStore& store, Backend& backend,
+           TrunkLayout layout = {});
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
+  ~Executor();
+
+  // Holds the activations and the sequences' states, and runs norms, attention and routers.
+  Backend& backend() { return backend_; }
+
+  // The model names each tensor of the trunk once, and then calls load(). The matrices are filled only then.
+  WideMatrix wide_matrix(const std::string& name);
+  Matrix narrow_matrix(const std::string& name);
+  std::vector<float> read_floats(const std::string& name);
+  const float* keep_floats(std::span<const float> values);
+  void load(const ByteProgress& progress);
+
+  // For the model, in a pass.
+
+  // Runs `pass`, and leaves no read or copy under way if that fails.
+  void run_pass(const std::function<void()>& pass);
+  // The embedding table stays on disk, since a pass needs only a few of its rows.
+  void embed(std::span<const TokenId> tokens, Rows output);
+  // Asks for a layer's experts, and returns the routes. run_experts() must follow.
+  std::vector<Route> start_experts(size_t layer, const WorkBeforeExperts& work);
+  // Each row of `output` gets the sum of its routes' experts, added in ascending number. `scratch` has a row for each
+  // route.
+  void run_experts(std::span<const Route> routes, Rows input, Rows output, Rows scratch);
+  // Reads a layer's likely experts if that pays. `predict` gives experts_per_token for each row, the surest first, or
+  // nothing for a layer without experts.
+  void read_ahead(size_t layer, const std::function<std::optional<std::vector<uint32_t>>()>& predict);
+  // All the time so far that it has waited for the drives.
+  double read_wait_seconds() const;
+
+  // For the engine, between passes.
+
+  // Loads the wide matrices anew, unless they have this layout. If that fails, no pass can follow until it has
+  // succeeded.
+  void arrange_trunk(const TrunkLayout& layout);
+  bool has_layout(const TrunkLayout& layout) const;
+  const ReadCounters& trunk_counters() const;
+  // Later passes read the same weights from here.
+  void use_store(WeightStore& store);
+  ExpertSupply& experts() { return *experts_; }
+
+ private:
+  const ModelConfig& config_;
+  const Catalogue& catalogue_;
+  WeightStore* store_;
+  Backend& backend_;
+
+  std::unique_ptr<WeightArena> loading_;  // Until load().
+  TrunkLayout first_layout_;
+  std::unique_ptr<Buffer> fixed_part_;
+  std::unique_ptr<WideMatrices> wide_;
+  std::unique_ptr<ExpertSupply> experts_;
+};
+
+inline GluCaps glu_caps(const ModelConfig& config) { return {config.gate_cap, config.up_cap}; }
+
+}  // namespace millrace
