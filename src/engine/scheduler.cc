@@ -109,13 +109,13 @@ void Scheduler::admit() {
       ++next;
       continue;
     }
-    std::shared_ptr<Reply> reply = std::move(*next);
+    const std::shared_ptr<Reply> reply = std::move(*next);
     next = waiting_.erase(next);
-    start(std::move(reply), std::move(request));
+    start(reply, std::move(request));
   }
 }
 
-void Scheduler::start(std::shared_ptr<Reply> reply, std::shared_ptr<const GenerationRequest> request) {
+void Scheduler::start(const std::shared_ptr<Reply>& reply, std::shared_ptr<const GenerationRequest> request) {
   try {
     running_.emplace_back(engine_, reply, std::move(request));
   } catch (const Error& error) {

@@ -89,7 +89,7 @@ class Scheduler {
 
   void admit();
   bool must_wait(const GenerationRequest& request) const;
-  void start(std::shared_ptr<Reply> reply, std::shared_ptr<const GenerationRequest> request);
+  void start(const std::shared_ptr<Reply>& reply, std::shared_ptr<const GenerationRequest> request);
   size_t positions() const;
   size_t rows_that_fit();
   std::vector<Running*> choose_members(size_t most_rows);

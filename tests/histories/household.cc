@@ -20,7 +20,7 @@ Path write_released() {
 }
 
 Path write_tuned() {
-  const Path tuned = checkpoints() / "tuned";
+  Path tuned = checkpoints() / "tuned";
   fs::copy(released_weights().folder, tuned);
   write_small_model(checkpoints() / "other", 2, 96, 3, 4);
   const Catalogue catalogue = read_catalogue(tuned, read_config(tuned));
