@@ -122,6 +122,12 @@ class History {
     return false;
   }
 
+  static bool is_settled(const Path& root) try {
+    return read_manifest(root / kManifestName).settled;
+  } catch (const Error&) {
+    return false;
+  }
+
   static SetupRequest setup_request(const Installation& installation) {
     return {
         .model_root = installation.root, .packs = false, .workers = 1, .measure_rate = [](const Path&) { return 1e9; }};
@@ -232,6 +238,9 @@ class History {
       paths.push_back(folder / name);
     const Path& path = paths[random_.below(paths.size())];
     if (is_absent(path)) return;
+    // With the folder would go every trace of a fine-tune that is not placed yet, and set-up then installs the Hub's
+    // model.
+    if (path == installation.root && installation.weights == &tuned_weights() && !is_settled(installation.root)) return;
     const bool is_cut = fs::is_regular_file(path) && one_in(2);
     tell(is_cut ? "cut short" : "lose", path.lexically_relative(house_ / ""));
     is_cut ? fs::resize_file(path, fs::file_size(path) / 2) : void(fs::remove_all(path));
