@@ -1,17 +1,18 @@
-// Errors that the user can act on, and checks of the program's own invariants.
 #pragma once
 
 #include <fmt/format.h>
+
 #include <filesystem>
 #include <stdexcept>
 #include <string>
 #include <string_view>
+
 #include <utility>
+#include "base/require.h"
+
+#include "base/require.h"
 
 namespace millrace {
-
-// Throws std::logic_error when a caller breaks a contract. Active in every build.
-void require(bool holds, const char* invariant);
 
 // A failure that the user can act on. The message is one line: the cause, then the remedy after a semicolon.
 class Error : public std::runtime_error {

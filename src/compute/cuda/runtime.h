@@ -6,7 +6,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include "base/error.h"
+#include "base/require.h"
 #include "compute/backend.h"
 
 // CUDA's runtime with owners and errors. Kernels' files use these, since nvcc cannot compile base/error.h with fmt 9.
