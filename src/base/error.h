@@ -6,9 +6,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
-
 #include <utility>
-#include "base/require.h"
 
 #include "base/require.h"
 
