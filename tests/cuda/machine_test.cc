@@ -19,6 +19,8 @@ using testing::ThrowsMessage;
 
 class CudaMachine : public testing::Test {
  protected:
+  // Listing the backends has already tried the GPU, which left its copies in the counts.
+  void SetUp() override { machine = {}; }
   void TearDown() override { machine = {}; }
 
   static void expect_none(const GpuSearch& search, const char* reason, const char* remedy) {
