@@ -61,7 +61,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--millrace", type=Path, default=BUILD / "millrace")
-    parser.add_argument("--with-pinning-limit", type=Path, default=BUILD / "tests/cuda/millrace-with-pinning-limit")
+    parser.add_argument(
+        "--with-pinning-limit", type=Path, default=BUILD / "tests/compute/cuda/millrace-with-pinning-limit"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         try:

@@ -6,5 +6,5 @@ get_filename_component(CMAKE_CXX_COMPILER "${CMAKE_CURRENT_LIST_DIR}/../../scrip
 set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
 set(CMAKE_INSTALL_NAME_TOOL install_name_tool)
 # Zig has the headers of macOS's C library, and none of its frameworks'.
-get_filename_component(frameworks "${CMAKE_CURRENT_LIST_DIR}/../../tests/macos/frameworks" ABSOLUTE)
+get_filename_component(frameworks "${CMAKE_CURRENT_LIST_DIR}/../../tests/base/macos/frameworks" ABSOLUTE)
 list(APPEND CMAKE_CXX_STANDARD_INCLUDE_DIRECTORIES "${frameworks}")

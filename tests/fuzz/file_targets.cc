@@ -129,7 +129,7 @@ std::vector<FuzzTarget> file_targets() {
        {read_bytes(formats("stream-1/millrace.origin"))},
        [](std::string_view input) { read_origin(stored(kOriginName, input).parent_path()); }},
       {"usage",
-       {unsealed(read_bytes(golden_path("../../cache/version-1.counts")))},
+       {unsealed(read_bytes(golden_path("../formats/usage-1/sample.counts")))},
        [](std::string_view input) {
          ModelConfig config = released_config();
          config.attention.resize(word_at<uint64_t>(input, 16) % 8);

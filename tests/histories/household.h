@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "placement/rig.h"
+#include "install/placement/rig.h"
 #include "support/tables.h"
 
 namespace millrace {

@@ -19,7 +19,7 @@ HubProcess::HubProcess(const std::filesystem::path& model) {
   std::array<int, 2> ends{};
   require(::pipe(ends.data()) == 0, "a pipe can be made");
   std::vector<std::string> words = {"python3",
-                                    (demo_path() / "../tests/cli/loopback_hub.py").lexically_normal(),
+                                    (demo_path() / "../tests/app/loopback_hub.py").lexically_normal(),
                                     std::string(kReleaseRepository),
                                     model,
                                     "--commit",

@@ -1,7 +1,7 @@
 #include <array>
 
 #include "install/placement/planner.h"
-#include "placement/rig.h"
+#include "install/placement/rig.h"
 #include "storage/checkpoint/model_folder.h"
 
 namespace millrace {

@@ -1,4 +1,4 @@
-#include "placement/rig.h"
+#include "install/placement/rig.h"
 
 #include "base/checksum.h"
 #include "measure/synth/synth.h"

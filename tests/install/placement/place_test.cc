@@ -1,5 +1,5 @@
 #include "install/placement/planner.h"
-#include "placement/rig.h"
+#include "install/placement/rig.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/formats/locks.h"
 #include "storage/formats/manifest.h"

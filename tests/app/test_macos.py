@@ -1,4 +1,4 @@
-"""The whole program, with the macOS code over the fake of tests/macos."""
+"""The whole program, with the macOS code over the fake of tests/base/macos."""
 
 import shutil
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from installs import golden_logits, logits_of, set_up
 from loopback_hub import LoopbackHub
 from servers import COMPLETIONS, QUESTION, served, until
 
-ON_FAKE_MACOS = harness.BINARY.parent / "tests" / "macos" / "millrace-on-fake-macos"
+ON_FAKE_MACOS = harness.BINARY.parent / "tests" / "base" / "macos" / "millrace-on-fake-macos"
 Assertions = Callable[[], list[str]]
 
 pytestmark = pytest.mark.skipif(not ON_FAKE_MACOS.exists(), reason="the fake of macOS is built only on Linux")

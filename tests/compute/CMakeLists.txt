@@ -7,6 +7,5 @@ add_library(operation_tests OBJECT attention_test.cc experts_test.cc product_tes
 target_compile_options(operation_tests PRIVATE -O0)
 target_link_libraries(operation_tests PUBLIC backend_rig)
 
-millrace_test(backend formats_test.cc
-  USES compute)
-target_link_libraries(backend_test PRIVATE operation_tests)
+millrace_test(compute formats_test.cc)
+target_link_libraries(compute_test PRIVATE operation_tests)

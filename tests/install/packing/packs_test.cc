@@ -2,8 +2,8 @@
 
 #include "compute/packed_bf16.h"
 #include "install/packing/pack_trunk.h"
+#include "install/placement/rig.h"
 #include "measure/emulation/emulated_drive.h"
-#include "placement/rig.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/formats/pack_file.h"
 #include "storage/formats/usage_counts.h"

@@ -1,7 +1,7 @@
 #include "base/checksum.h"
 #include "install/placement/drive_space.h"
+#include "install/placement/rig.h"
 #include "measure/emulation/emulated_drive.h"
-#include "placement/rig.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/formats/locks.h"
 #include "storage/formats/manifest.h"
