@@ -1,30 +1,26 @@
-# The tests assert the same figures.
+# A library, because the cache's tests assert the same figures.
 add_library(cache_study STATIC cache_study.cc route_figures.cc)
 target_include_directories(cache_study PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(cache_study PUBLIC millrace_measure)
 
-add_library(bench_support STATIC accuracy.cc report.cc)
-target_link_libraries(bench_support PUBLIC millrace_compute)
+add_executable(millrace-bench cache.cc cpu_kernels.cc demo_drafts.cc main.cc packed_scales.cc packed_sizes.cc slice.cc)
+target_link_libraries(millrace-bench PRIVATE cache_study millrace_measure millrace_packing)
+set_target_properties(millrace-bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 
 if(MILLRACE_HAS_CUDA AND TARGET CUDA::cublas)
-  add_executable(millrace-gpu-targets gpu_bench.cc gpu_main.cc gpu_operations.cc gpu_product_targets.cc)
-  target_link_libraries(millrace-gpu-targets PRIVATE bench_support CUDA::cublas CUDA::cudart_static)
-  set_target_properties(millrace-gpu-targets PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+  target_sources(millrace-bench PRIVATE gpu_kernels.cc)
+  set_source_files_properties(gpu_kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  target_compile_definitions(millrace-bench PRIVATE MILLRACE_HAS_CUBLAS)
+  target_link_libraries(millrace-bench PRIVATE CUDA::cublas CUDA::cudart_static)
 endif()
-
-add_executable(millrace-targets
-  cache_targets.cc draft_targets.cc kernel_targets.cc main.cc packed_targets.cc scale_targets.cc size_targets.cc
-  slice_targets.cc)
-target_link_libraries(millrace-targets PRIVATE bench_support cache_study millrace_measure millrace_packing)
-set_target_properties(millrace-targets PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 
 # scripts/build-ggml puts it there. A distribution's ggml is not built for this machine, so it is no baseline.
 set(ggml_root "${PROJECT_BINARY_DIR}/ggml")
 find_library(GGML_CPU_LIBRARY ggml-cpu PATHS "${ggml_root}/lib" NO_DEFAULT_PATH NO_CACHE)
 find_library(GGML_BASE_LIBRARY ggml-base PATHS "${ggml_root}/lib" NO_DEFAULT_PATH NO_CACHE)
 if(GGML_CPU_LIBRARY AND GGML_BASE_LIBRARY)
-  target_sources(millrace-targets PRIVATE ggml_baseline.cc)
-  target_compile_definitions(millrace-targets PRIVATE MILLRACE_HAS_GGML)
-  target_include_directories(millrace-targets SYSTEM PRIVATE "${ggml_root}/include")
-  target_link_libraries(millrace-targets PRIVATE ${GGML_CPU_LIBRARY} ${GGML_BASE_LIBRARY})
+  target_sources(millrace-bench PRIVATE ggml_baseline.cc)
+  target_compile_definitions(millrace-bench PRIVATE MILLRACE_HAS_GGML)
+  target_include_directories(millrace-bench SYSTEM PRIVATE "${ggml_root}/include")
+  target_link_libraries(millrace-bench PRIVATE ${GGML_CPU_LIBRARY} ${GGML_BASE_LIBRARY})
 endif()

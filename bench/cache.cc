@@ -1,13 +1,12 @@
+// The expert cache's hit rates on generated routes, beside those of LRU and of the best possible policy.
 #include <algorithm>
-#include <cmath>
-#include <cstdio>
 #include <limits>
 
 #include "base/error.h"
 #include "base/stopwatch.h"
+#include "benchmarks.h"
 #include "cache_study.h"
 #include "route_figures.h"
-#include "targets.h"
 
 namespace millrace {
 namespace {
@@ -24,7 +23,6 @@ void print_row(uint64_t gigabytes, size_t slots, std::initializer_list<double> r
   fmt::print("{:6} {:6}", gigabytes, slots);
   for (const double rate : rates) fmt::print(" {:10.2f}", 100 * rate);
   fmt::print("\n");
-  std::fflush(stdout);
 }
 
 void print_heading(std::initializer_list<std::string_view> columns) {
@@ -33,26 +31,20 @@ void print_heading(std::initializer_list<std::string_view> columns) {
   fmt::print("\n");
 }
 
-void print_target(std::string_view what, double rate, double least) {
-  fmt::print("    {}: {:.2f} (target {:.2f}: {})\n", what, 100 * rate, 100 * least, rate >= least ? "met" : "MISSED");
-}
-
 void report_fit(const ModelConfig& config) {
-  fmt::print("Generated routes against the published figures (target: within {:.0f}%)\n", 100 * kRouteFigureTolerance);
+  fmt::print("Generated routes against the published figures\n");
   for (const RouteFigure& figure : measure_route_figures(config, kSeed)) {
-    const char* verdict = std::abs(figure.relative_error()) <= kRouteFigureTolerance ? "met" : "MISSED";
-    fmt::print("  {:44} {:6.3g} for {:6.3g} {:+6.1f}%  {}\n", figure.name, figure.generated, figure.published,
-               100 * figure.relative_error(), figure.is_followed ? verdict : "not followed");
+    fmt::print("  {:44} {:6.3g} for {:6.3g} {:+6.1f}%{}\n", figure.name, figure.generated, figure.published,
+               100 * figure.relative_error(), figure.is_followed ? "" : "  not fitted");
   }
 }
 
-// tools/plot_cache.py reads this table.
+// charts.py finds this table by its heading.
 void report_decode(const RouteTrace& trace) {
   fmt::print("\nDecode on generated routes: % of experts found in the cache, over {} tokens from empty\n",
              kDecodeTokens);
   print_heading({"millrace", "lru", "layer_lru", "optimum"});
   const UsageCounts none(trace.config);
-  std::vector<double> rate_by_gigabytes(kMostGigabytes + 1);
   double least_lead = std::numeric_limits<double>::infinity();
   for (uint64_t gigabytes = kLeastGigabytes; gigabytes <= kMostGigabytes; ++gigabytes) {
     const size_t slots = slots_in(trace.config, gigabytes * kGigabyte);
@@ -60,12 +52,9 @@ void report_decode(const RouteTrace& trace) {
     const double lru = replay_lru(trace, slots).all;
     const double layer_lru = replay_layer_lru(trace, slots).all;
     print_row(gigabytes, slots, {ours, lru, layer_lru, replay_optimum(trace, slots).all});
-    rate_by_gigabytes[gigabytes] = ours;
     least_lead = std::min(least_lead, ours - std::max(lru, layer_lru));
   }
-  print_target("least lead over the better LRU", least_lead, 0);
-  print_target("at 8 GB", rate_by_gigabytes[8], 0.08);
-  print_target("at 16 GB", rate_by_gigabytes[16], 0.14);
+  fmt::print("The least lead over the better LRU is {:.2f} points\n", 100 * least_lead);
 }
 
 void report_mixed(const ModelConfig& config) {
@@ -107,7 +96,7 @@ void report_cost(const RouteTrace& trace) {
 
 }  // namespace
 
-void report_cache_targets() {
+void report_cache() {
   const ModelConfig config = released_config();
   report_fit(config);
   const RouteTrace decode = decode_trace(config, kSeed, kDecodeTokens);

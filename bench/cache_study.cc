@@ -34,7 +34,7 @@ class Tally {
   Count one_row_;
 };
 
-// Items are numbers below a bound. They form a ring through the bound itself, the oldest first.
+// Items are the numbers below `items`. The cached ones form a circular list, oldest first, whose end marker is `items`.
 class Lru {
  public:
   Lru(size_t items, size_t slots) : end_(static_cast<uint32_t>(items)), free_slots_(slots), links_(items + 1) {
@@ -96,7 +96,7 @@ uint32_t first_item_of(const RouteTrace& trace, size_t layer) {
 
 size_t item_count(const RouteTrace& trace) { return trace.config.layers() * trace.config.moe.experts; }
 
-// For each need in order, the next turn with that need, or the number of turns.
+// For every needed expert of every turn, in order: the next turn that needs it, or the number of turns if none does.
 std::vector<uint32_t> next_turns(const RouteTrace& trace) {
   std::vector<uint32_t> next_of_item(item_count(trace), static_cast<uint32_t>(trace.turns.size()));
   std::vector<uint32_t> next;
@@ -210,7 +210,8 @@ HitRates replay_layer_lru(const RouteTrace& trace, size_t slots) {
 
 HitRates replay_optimum(const RouteTrace& trace, size_t slots) {
   const std::vector<uint32_t> next = next_turns(trace);
-  // A held expert is known by the turn that next needs it. Entries for past turns stay behind all the live ones.
+  // A cached expert is stored as the number of the turn that next needs it. Entries for past turns need no removal,
+  // since they are smaller than every live one and so never reach the top.
   std::priority_queue<uint32_t> latest_first;
   std::vector<uint32_t> held_for_turn(trace.turns.size() + 1);
   size_t held = 0;

@@ -10,7 +10,7 @@
 // Replays routes against Millrace's cache policy and its baselines. No bytes move.
 namespace millrace {
 
-// What one layer of one pass needs.
+// A turn is one layer of one pass. It needs each of these experts once.
 struct LayerTurn {
   uint32_t layer = 0;
   uint32_t pass_rows = 0;
@@ -31,7 +31,8 @@ RouteTrace mixed_trace(const ModelConfig& config, uint64_t seed, size_t requests
 UsageCounts usage_of(const RouteTrace& trace);
 size_t slots_in(const ModelConfig& config, uint64_t cache_bytes);
 
-// Shares of the experts needed that were held. Every cache starts empty, and a turn's hits are taken before its misses.
+// The share of the needed experts that were in the cache. Every cache starts empty, and serves a turn's hits before it
+// takes in that turn's misses.
 struct HitRates {
   double all = 0;
   double one_row = 0;  // In passes of one row alone.
@@ -39,9 +40,9 @@ struct HitRates {
 
 HitRates replay_policy(const RouteTrace& trace, size_t slots, const UsageCounts& earlier_runs);
 HitRates replay_lru(const RouteTrace& trace, size_t slots);
-// The slots are dealt out evenly, and each layer keeps its own by LRU.
+// Each layer gets an equal part of the slots, and runs its own LRU.
 HitRates replay_layer_lru(const RouteTrace& trace, size_t slots);
-// Belady's rule, free to turn a missed expert away. No cache of this size has a higher rate over all passes.
+// Belady's rule, which knows the future and may decline to keep an expert. No cache of this size has a higher rate.
 HitRates replay_optimum(const RouteTrace& trace, size_t slots);
 
 }  // namespace millrace

@@ -1,14 +1,15 @@
+// How much faster the demo model decodes with drafts, behind emulated drives.
 #include <algorithm>
 #include <map>
 #include <sstream>
 #include <utility>
 
 #include "base/error.h"
+#include "benchmarks.h"
 #include "engine/scheduler.h"
 #include "engine/text/chat_request.h"
 #include "measure/benchmark.h"
 #include "measure/emulation/emulated_drive.h"
-#include "targets.h"
 
 namespace millrace {
 namespace {
@@ -24,7 +25,7 @@ struct Total {
   PhaseStats drafted;
 };
 
-// Each reply has an engine of its own, so the speculator starts knowing nothing, as it does in `run`.
+// Each reply has an engine of its own, so that it starts with no record of accepted drafts, as in `run`.
 Generation reply_behind_slow_drives(const StoredModel& model, const std::filesystem::path& root, DraftMode mode,
                                     const GenerationRequest& request) {
   std::vector<std::unique_ptr<Drive>> drives = make_drives(*model.map);
@@ -41,7 +42,7 @@ Generation reply_behind_slow_drives(const StoredModel& model, const std::filesys
   return Generator(engine).generate(request, observer);
 }
 
-// The median of some rounds, in which the two take turns.
+// Each round decodes without drafts and then with them. Returns the round with the median speed-up.
 Total compare(const StoredModel& model, const std::filesystem::path& root, const GenerationRequest& request) {
   std::vector<Total> rounds;
   for (size_t round = 0; round < kReplyRounds; ++round) {
@@ -58,7 +59,7 @@ Total compare(const StoredModel& model, const std::filesystem::path& root, const
 
 }  // namespace
 
-void report_draft_targets(const std::filesystem::path& demo, const std::filesystem::path& prompts) {
+void report_demo_drafts(const std::filesystem::path& demo, const std::filesystem::path& prompts) {
   StoredModel model = open_stored_model(demo);
   model.map = emulate_striping(model, std::vector(kDrives, kDriveBytesPerSecond), 1, {});
   const Tokenizer tokenizer = Tokenizer::load(demo);
@@ -78,10 +79,10 @@ void report_draft_targets(const std::filesystem::path& demo, const std::filesyst
              kDrives, format_rate(kDriveBytesPerSecond));
   for (const auto& [kind, total] : totals) {
     const PhaseStats& drafted = total.drafted;
-    report_ratio(fmt::format("{} ({} tokens, {:.0f} a second plain; {:.1f} a pass, {} of {} drafts accepted)", kind,
-                             drafted.tokens(), ratio(total.plain.tokens(), total.plain.seconds),
-                             ratio(drafted.tokens(), drafted.passes), drafted.accepted, drafted.drafted),
-                 total.plain.seconds / drafted.seconds, kind == "edit" ? 1.5 : 0.97);
+    print_ratio(total.plain.seconds / drafted.seconds,
+                fmt::format("{} ({} tokens, {:.0f} a second plain; {:.1f} a pass, {} of {} drafts accepted)", kind,
+                            drafted.tokens(), ratio(total.plain.tokens(), total.plain.seconds),
+                            ratio(drafted.tokens(), drafted.passes), drafted.accepted, drafted.drafted));
   }
 }
 

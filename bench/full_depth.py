@@ -1,55 +1,34 @@
-"""Runs the cases of `millrace benchmark --full-depth` against their targets. It needs only the standard library.
+"""Runs cases of `millrace benchmark --full-depth`, each under a time limit, and makes tables of their results."""
 
-Other options, such as --device cuda, go to millrace. The exit status is 1 if a case gave no valid result.
-"""
-
-import argparse
 import json
-import queue
+import os
+import re
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Any
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from typing import Any
 
-REPOSITORY = Path(__file__).resolve().parent.parent
-# Added to the limit of the first case of a process, for making the stand-in and loading its trunk.
+from common import GB, MILLRACE, BenchmarkError, table
+
+LABEL = "A SYNTHETIC STAND-IN, not the released model: random weights, emulated drives, generated routes."
+WORK = {
+    "resident": "Every routed expert already on the GPU",
+    "uncached": "Four drives, no cache",
+    "prompt": "The same drives, a 512-token prompt",
+    "long-prompt": "The same drives, an 8,192-token prompt",
+    "argodrive": "96 GB of GPU memory, 70 GiB of host memory, 36 GB/s of drives",
+    "small-gpu": "24 GB of GPU memory",
+}
+LIMIT_SECONDS = {"resident": 45, "uncached": 60, "prompt": 75, "long-prompt": 110, "argodrive": 150, "small-gpu": 150}
+OTHER_LIMIT_SECONDS = 600
+# Added to the limit of a process's first case, which also makes the stand-in and loads its trunk.
 START_UP_SECONDS = 90
 
-
-@dataclass(frozen=True)
-class Target:
-    work: str
-    limit_seconds: float
-    tokens_per_second: float | None = None
-    share_of_floor: float | None = None
-    seconds: float | None = None
-
-    def text(self) -> str:
-        parts = [f"{self.tokens_per_second:g} tokens/s"] if self.tokens_per_second else []
-        parts += [f"{self.share_of_floor:.0%} of the floor"] if self.share_of_floor else []
-        parts += [f"{self.seconds:g} s"] if self.seconds else []
-        return " and ".join(parts) or "None"
-
-    def verdict(self, phase: Any) -> str:
-        checks = [phase["tokens_per_second"] >= self.tokens_per_second] if self.tokens_per_second else []
-        checks += [phase["share_of_floor"] >= self.share_of_floor] if self.share_of_floor else []
-        checks += [phase["seconds"] <= self.seconds] if self.seconds else []
-        return "measured" if not checks else "met" if all(checks) else "MISSED"
-
-
-TARGETS = {
-    "resident": Target("Every routed expert already on the GPU", 45, tokens_per_second=20),
-    "uncached": Target("Four drives, no cache", 60, tokens_per_second=1.17),
-    "prompt": Target("The same drives, a 512-token prompt", 75, share_of_floor=0.9),
-    "long-prompt": Target("The same drives, an 8,192-token prompt", 110, seconds=55),
-    "argodrive": Target("Argodrive's limits", 150, tokens_per_second=2.1, share_of_floor=0.88),
-    "small-gpu": Target("24 GB of GPU memory", 150),
-}
+# The JSON object of each case.
+Results = dict[str, Any]
 
 
 def phase_of(result: Any) -> Any:
@@ -58,144 +37,144 @@ def phase_of(result: Any) -> Any:
 
 def flaw_of(result: Any) -> str | None:
     """Why a result does not show what its case is meant to."""
-    phase = phase_of(result)
+    case = result["case"]
     if not result["logits_agree"]:
         return "the logits differ"
-    if result["case"] == "resident" and phase["floor_uploaded_bytes"] + phase["floor_read_seconds"] > 0:
+    if case == "resident" and result["decode"]["floor_uploaded_bytes"] + result["decode"]["floor_read_seconds"] > 0:
         return "weights were moved"
-    if result["case"] == "uncached" and phase["cache_hits"] > 0:
+    if case == "uncached" and result["decode"]["cache_hits"] > 0:
         return "a cache had hits"
     return None
 
 
-def verdict_of(result: Any) -> str:
+def caution_of(result: Any) -> str | None:
     if flaw := flaw_of(result):
         return f"INVALID: {flaw}"
     if not result["stand_in"]["full_size"] or not result["standard"] or result["stand_in"]["spine"] != "packed":
-        return "not the target's settings"
-    return TARGETS[result["case"]].verdict(phase_of(result)) + (
-        "; the host is a limit" if result["host"]["is_limit"] else ""
-    )
+        return "not the standard size or settings"
+    return "the host is a limit" if result["host"]["is_limit"] else None
 
 
-def measured_text(result: Any) -> str:
+def speed_of(result: Any) -> str:
     phase = phase_of(result)
     speed = f"{phase['seconds']:.1f} s" if "prompt" in result else f"{phase['tokens_per_second']:.2f} tokens/s"
     return f"{speed}, {phase['share_of_floor']:.1%} of the floor"
 
 
-def diagnosis(result: Any) -> str:
+def profile_of(result: Any) -> str:
     phase, host = phase_of(result), result["host"]
-    terms = ", ".join(
-        f"{term} {phase[f'floor_{term}_seconds']:.2f}" for term in ("read", "link", "memory", "arithmetic")
-    )
+    terms = ["read", "link", "memory", "arithmetic"]
+    floor = ", ".join(f"{term} {phase[f'floor_{term}_seconds']:.2f}" for term in terms)
     busy = " ".join(f"{drive['busy_seconds'] / phase['seconds']:.0%}" for drive in phase["drives"])
     set_up = ", ".join(f"{name.removesuffix('_seconds')} {seconds:.1f}" for name, seconds in result["set_up"].items())
-    return "\n  ".join(
-        [
-            f"{result['case']} (synthetic stand-in): {measured_text(result)}; {verdict_of(result)}",
-            result["model"],
-            f"seconds: {phase['seconds']:.2f} for {phase['tokens']} tokens in {phase['passes']} passes, "
-            f"{phase['read_wait_seconds']:.2f} waiting for reads; floor: {terms}; set-up: {set_up}",
-            f"drives busy {busy}; hit rate {phase['hit_rate']:.1%}; GB: {phase['expert_bytes_read'] / 1e9:.1f} read, "
-            f"{phase['bytes_read_in_vain'] / 1e9:.1f} in vain, {phase['floor_uploaded_bytes'] / 1e9:.1f} uploaded",
-            f"GB/s: link {result['link_bytes_per_second'] / 1e9:.1f}, host {host['bytes_per_second'] / 1e9:.1f}; "
-            f"reads {host['drive_lateness_seconds'] * 1e3:.2f} ms late; {host['busy_cores']:.1f} cores busy; "
-            f"peak memory {host['peak_resident_bytes'] / 1e9:.1f} GB",
-        ]
+    return (
+        f"{result['case']} (synthetic stand-in): {speed_of(result)}\n"
+        f"  seconds: {phase['seconds']:.2f} for {phase['tokens']} tokens in {phase['passes']} passes, "
+        f"{phase['read_wait_seconds']:.2f} waiting for reads; floor: {floor}; set-up: {set_up}\n"
+        f"  drives busy {busy}; hit rate {phase['hit_rate']:.1%}; GB: {phase['expert_bytes_read'] / GB:.1f} read, "
+        f"{phase['bytes_read_in_vain'] / GB:.1f} in vain, {phase['floor_uploaded_bytes'] / GB:.1f} uploaded\n"
+        f"  GB/s: link {result['link_bytes_per_second'] / GB:.1f}, host {host['bytes_per_second'] / GB:.1f}; "
+        f"reads {host['drive_lateness_seconds'] * 1e3:.2f} ms late; {host['busy_cores']:.1f} cores busy; "
+        f"peak memory {host['peak_resident_bytes'] / GB:.1f} GB\n"
     )
 
 
-def forward_lines(stream: IO[str], lines: "queue.Queue[str]") -> None:
-    for line in stream:
-        lines.put(line)
-    lines.put("")
+def main_table(results: Results) -> str:
+    text = table(["Case", "Work", "Measured"], ([case, WORK[case], speed_of(results[case])] for case in results))
+    profiles = "".join(profile_of(results[case]) for case in ["resident", "argodrive"] if case in results)
+    return f"{text}\n\n```text\n{profiles}```" if profiles else text
 
 
-def run_process(
-    command: list[str], cases: list[str], limit_of: Callable[[str, bool], float], record: Callable[[str], None]
-) -> tuple[int, str]:
-    """Runs the cases from one start-up. Returns how many gave a result, and what became of the next."""
-    lines: queue.Queue[str] = queue.Queue()
-    with subprocess.Popen([*command, "--case", ",".join(cases)], stdout=subprocess.PIPE, text=True) as process:
-        reader = threading.Thread(target=forward_lines, args=(process.stdout, lines))
-        reader.start()
-        try:
-            for done, case in enumerate(cases):
-                limit = limit_of(case, done == 0)
-                try:
-                    line = lines.get(timeout=limit)
-                except queue.Empty:
-                    return done, f"stopped after {limit:.0f} s"
-                if not line.endswith("\n"):
-                    return done, f"failed with status {process.wait()}"
-                record(line)
-        finally:
-            process.kill()
-            reader.join()
-    return len(cases), ""
+def decode_table(results: Results) -> str:
+    rows = []
+    for case, result in results.items():
+        decode, state_bytes = result["decode"], result["settings"]["sequence_bytes"]
+        speeds = [f"{decode['tokens_per_second']:.2f}", f"{decode['tokens'] / decode['floor_seconds']:.2f}"]
+        rows.append([f"`{case}`", *speeds, f"{decode['share_of_floor']:.1%}", f"{state_bytes / GB:.1f} GB"])
+    return table(["Case", "Tokens/s", "The floor allows", "Share of it", "Sequence state"], rows)
 
 
-def print_table(cases: list[str], results: dict[str, Any], failures: dict[str, str]) -> None:
-    print("\nA SYNTHETIC STAND-IN, not the released model: random weights, emulated drives, generated routes.\n")
-    print("| Case | Work | Target | Measured | Verdict |\n|---|---|---|---|---|")
-    for case in cases:
-        result = results.get(case)
-        outcome = (measured_text(result), verdict_of(result)) if result else ("", failures.get(case, "not run"))
-        print("|", " | ".join([case, TARGETS[case].work, TARGETS[case].text(), *outcome]), "|")
+def drafts_table(results: Results) -> str:
+    rows = []
+    for case, plain_case, trunk in [("drafts", "uncached", "Resident"), ("drafts-small-gpu", "small-gpu", "24 GB")]:
+        if case not in results or plain_case not in results:
+            continue
+        trial, plain = results[case]["drafts"], results[plain_case]["decode"]["tokens_per_second"]
+        rows.append([trunk, f"plain (`{plain_case}`)", f"{plain:.2f}", "", ""])
+        for kind, text in trial["texts"].items():
+            speed, fixed = text["auto_tokens_per_second"], text["fixed_tokens_per_second"]
+            best = f"{speed / max(fixed):.1%} of width {fixed.index(max(fixed))}"
+            rows.append([trunk, kind, f"{speed:.2f}", f"{speed / plain:.2f}x", best])
+        speed = trial["block_rows"] / trial["block_seconds"]
+        rows.append([trunk, f"predictable, {trial['block_rows']} rows", f"{speed:.2f}", f"{speed / plain:.2f}x", ""])
+    return table(["Trunk", "Text", "Tokens/s", "Over plain decoding", "Against the best fixed width"], rows)
 
 
-def parse_options() -> tuple[argparse.Namespace, list[str]]:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--case", default=",".join(TARGETS), metavar="NAMES", help="of %(default)s (default: all)")
-    parser.add_argument("--limit", type=float, metavar="SECONDS", help="for each case, in place of its own")
-    parser.add_argument("--total-limit", type=float, default=3600, metavar="SECONDS", help="for all cases together")
-    parser.add_argument("--out", type=Path, metavar="FILE", help="add each case's JSON line to this file")
-    parser.add_argument("--millrace", type=Path, default=REPOSITORY / "build" / "millrace")
-    options, passed_on = parser.parse_known_args()
-    options.case = list(dict.fromkeys(options.case.split(",")))
-    if unknown := [case for case in options.case if case not in TARGETS]:
-        parser.error(f"there is no case '{unknown[0]}'; choose from {', '.join(TARGETS)}")
-    return options, passed_on
+# Each benchmark's cases, and the table that it makes of them.
+SUITES: dict[str, tuple[list[str], Callable[[Results], str]]] = {
+    "full-depth": (list(WORK), main_table),
+    "gpu-context": (["context-1k", "context-10k", "context-100k"], decode_table),
+    "gpu-batching": (["uncached", "clients-8", "clients-32"], decode_table),
+    "gpu-drafts": (["drafts", "drafts-small-gpu", "small-gpu", "uncached"], drafts_table),
+}
 
 
-def measure(options: argparse.Namespace, passed_on: list[str], out: IO[str] | None) -> bool:
+def run_cases(cases: list[str], options: Namespace) -> Iterator[str]:
+    """Yields each case's JSON line. The cases share a process, which starts anew after a case fails or hangs."""
     deadline = time.monotonic() + options.total_limit
-    results: dict[str, Any] = {}
-    failures: dict[str, str] = {}
-
-    def limit_of(case: str, starts_up: bool) -> float:
-        limit: float = options.limit or TARGETS[case].limit_seconds + START_UP_SECONDS * starts_up
-        return max(0.0, min(limit, float(deadline - time.monotonic())))
-
-    def record(line: str) -> None:
-        if out:
-            print(line, end="", file=out, flush=True)
-        result = json.loads(line)
-        results[result["case"]] = result
-        print(diagnosis(result), flush=True)
-
-    command = [str(options.millrace.absolute()), "benchmark", "--full-depth", "--json", *passed_on]
-    waiting = options.case
+    waiting = list(cases)
     while waiting and time.monotonic() < deadline:
-        done, failure = run_process(command, waiting, limit_of, record)
-        if failure:
-            failures[waiting[done]] = failure
-            print(f"{waiting[done]}: {failure}", flush=True)
-        waiting = waiting[done + 1 :]
-    print_table(options.case, results, failures)
-    return len(results) == len(options.case) and not any(map(flaw_of, results.values()))
+        words = ["benchmark", "--full-depth", "--json", *options.for_millrace, "--case", ",".join(waiting)]
+        with subprocess.Popen([MILLRACE, *words], stdout=subprocess.PIPE, text=True) as process:
+            assert process.stdout
+            try:
+                for index, case in enumerate(list(waiting)):
+                    waiting.remove(case)
+                    own_limit = LIMIT_SECONDS.get(case, OTHER_LIMIT_SECONDS) + (START_UP_SECONDS if index == 0 else 0)
+                    end = min(time.monotonic() + (options.limit or own_limit), deadline)
+                    watchdog = threading.Timer(end - time.monotonic(), process.kill)
+                    watchdog.daemon = True
+                    watchdog.start()
+                    line = process.stdout.readline()
+                    watchdog.cancel()
+                    if not line.endswith("\n"):
+                        is_late, status = time.monotonic() >= end, process.wait()
+                        cause = "stopped at its time limit" if is_late else f"failed with status {status}"
+                        print(f"{case}: {cause}", file=sys.stderr)
+                        break
+                    yield line
+            finally:
+                process.kill()
 
 
-def main() -> None:
-    options, passed_on = parse_options()
-    try:
-        with ExitStack() as files:
-            out = files.enter_context(options.out.open("a")) if options.out else None
-            sys.exit(0 if measure(options, passed_on, out) else 1)
-    except OSError as error:
-        sys.exit(f"gpu_targets: {error}; build millrace, and check --millrace and --out")
+def gather(cases: list[str], options: Namespace) -> Results:
+    results = {}
+    with open(options.out or os.devnull, "a") as out:
+        for line in options.results.read_text().splitlines() if options.results else run_cases(cases, options):
+            try:
+                result = json.loads(line)
+                results[result["case"]] = result
+            except (ValueError, KeyError, TypeError):
+                raise BenchmarkError(f"{line[:40]!r} is not the result of a case; give a file from --out") from None
+            if not options.results:
+                print(line, end="", file=out, flush=True)
+                profile = f"{result['case']} (synthetic stand-in)\n" if "drafts" in result else profile_of(result)
+                print(f"{profile}  {result['model']}", file=sys.stderr)
+    return {case: results[case] for case in cases if case in results}
 
 
-if __name__ == "__main__":
-    main()
+def measure(options: Namespace) -> None:
+    known, make_table = SUITES[options.name]
+    cases = list(dict.fromkeys(options.case.split(","))) if getattr(options, "case", None) else known
+    if unknown := [case for case in cases if case not in known]:
+        raise BenchmarkError(f"there is no case {unknown[0]!r}; choose from {', '.join(known)}")
+    results = gather(cases, options)
+    if results:
+        first = next(iter(results.values()))
+        device = re.findall(r"(?:GPU \d+|CPU) \(.*?\)", first["model"])[0]
+        link = f", with a link of {first['link_bytes_per_second'] / GB:.1f} GB/s" if device.startswith("GPU") else ""
+        print(f"{LABEL}\n\nOn {device}{link}:\n\n{make_table(results)}")
+    if cautions := [f"- `{case}`: {caution}" for case, result in results.items() if (caution := caution_of(result))]:
+        print("", *cautions, sep="\n")
+    if failed := [case for case in cases if case not in results or flaw_of(results[case])]:
+        raise BenchmarkError(f"there is no valid result for {', '.join(failed)}")

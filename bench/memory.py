@@ -1,140 +1,103 @@
-"""Measures the memory plan against its targets: .venv/bin/python tools/memory_targets.py SLICE_DIR"""
+"""Peak resident memory under small budgets, and the speed of decoding while the trunk streams."""
 
-import argparse
 import json
 import os
 import random
 import subprocess
 import sys
-import tempfile
-from dataclasses import dataclass
+from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
-REPOSITORY = Path(__file__).resolve().parent.parent
+from common import GB, MILLRACE, BenchmarkError, json_of, measure_arms, ready_slice, scratch_folder, synth, synth_narrow
+
 PARTS = ["slice", "long", "full", "disk", "emulated"]
-GB = 10**9
-# The ratio of tools/drive_targets.py, at a sum that one real disk can stand behind.
+# In the ratio of drives.py's rates, but so slow that one real disk can supply them all.
 EMULATED_RATES = "0.812,0.424,0.424,0.340"
 
 
-def verdict(is_met: bool) -> str:
-    return "met" if is_met else "MISSED"
+def run_within(what: str, model: Path, budget_bytes: int, tokens: int, *arguments: str) -> None:
+    draws = random.Random(tokens)
+    ids = ",".join(str(draws.randrange(256)) for _ in range(tokens))
+    words = [str(MILLRACE), "run", f"--model-root={model}", "--device=cpu", "--json", f"--memory={budget_bytes}"]
+    with subprocess.Popen([*words, "--prompt-ids", ids, *arguments], stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode != 0:
+        raise subprocess.CalledProcessError(process.returncode, words)
+    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    stats = json.loads(output)["stats"]
+    print(
+        f"  {what}, --memory {budget_bytes / GB:.3g}G: peak {peak_bytes / GB:.3f} GB;"
+        f" {tokens} tokens in {stats['prefill']['passes']} passes,"
+        f" then {stats['decode_seconds'] / stats['decode']['passes']:.2f} s a token"
+    )
+    if peak_bytes > budget_bytes:
+        raise BenchmarkError("millrace took more memory than its budget; this is a bug")
 
 
-def random_ids(count: int) -> str:
-    draws = random.Random(count)
-    return ",".join(str(draws.randrange(256)) for _ in range(count))
+def measure_budgets(model: Path, logits_path: Path) -> None:
+    logits = set()
+    for gigabytes in [2, 4, 8]:
+        run_within("the slice", model, gigabytes * GB, 32, "--max-new=8", f"--logits-out={logits_path}")
+        logits.add(logits_path.read_bytes())
+    if len(logits) > 1:
+        raise BenchmarkError("the logits depend on the budget; this is a bug")
+    print("  the slice's logits are the same bytes at each budget")
 
 
-@dataclass
-class Targets:
-    millrace: Path
-    slice_root: Path
-    folder: Path
-
-    def json_of(self, command: str, model: Path, *arguments: str) -> tuple[Any, int]:
-        """The command's result, and its peak resident bytes."""
-        words = [str(self.millrace), command, "--model-root", str(model), "--device", "cpu", "--json", *arguments]
-        environment = os.environ | {"XDG_STATE_HOME": str(self.folder)}
-        with subprocess.Popen(words, stdout=subprocess.PIPE, env=environment) as process:
-            assert process.stdout is not None
-            output = process.stdout.read()
-            _, status, usage = os.wait4(process.pid, 0)
-            process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode != 0:
-            raise subprocess.CalledProcessError(process.returncode, words)
-        return json.loads(output), usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-    def run_within(self, what: str, model: Path, budget_bytes: int, tokens: int, *arguments: str) -> None:
-        prompt = ["--prompt-ids", random_ids(tokens)]
-        reply, peak_bytes = self.json_of("run", model, "--memory", str(budget_bytes), *prompt, *arguments)
-        stats = reply["stats"]
-        print(
-            f"  {what}, --memory {budget_bytes / GB:.3g}G: peak {peak_bytes / GB:.3f} GB"
-            f" ({verdict(peak_bytes <= budget_bytes)}); {tokens} tokens in {stats['prefill']['passes']} passes,"
-            f" then {stats['decode_seconds'] / stats['decode']['passes']:.2f} s a token",
-            flush=True,
-        )
-
-    def synth(self, name: str, *arguments: str) -> Path:
-        subprocess.run([str(self.millrace), "synth", "--out", str(self.folder / name), *arguments], check=True)
-        return self.folder / name
-
-    def measure_slice(self) -> None:
-        logits = set()
-        for gigabytes in [2, 4, 8]:
-            path = self.folder / "logits"
-            self.run_within("the slice", self.slice_root, gigabytes * GB, 32, "--max-new=8", f"--logits-out={path}")
-            logits.add(path.read_bytes())
-        print(f"  the slice's logits are the same bytes at each budget: {verdict(len(logits) == 1)}", flush=True)
-
-    def measure_long(self) -> None:
-        """The trunk and the experts each fill the budget's spare part, so the prompt has to displace both."""
-        config = json.loads((self.slice_root / "config.json").read_text())
-        text = config["text_config"]
-        text.update(hidden_size=1024, intermediate_size=4096, num_attention_heads=4, num_key_value_heads=4)
-        text.update(routed_expert_hidden_size=512, moe_intermediate_size=256)
-        text["linear_attn_config"]["num_heads"] = 4
-        (self.folder / "config.json").write_text(json.dumps(config))
-        sizes = ["--layers", "5", "--experts", "896", "--vocab", "65536", "--widths-from", str(self.folder)]
-        model = self.synth("narrow", *sizes)
-        for tokens in [2000, 20000]:
-            self.run_within("a narrow checkpoint", model, GB, tokens, "--max-new=8")
-
-    def measure_full(self) -> None:
-        model = self.synth("sparse", "--layers", "93", "--experts", "896", "--sparse")
-        self.run_within("the sparse full-size checkpoint", model, 8 * GB, 2, "--max-new=2")
-
-    def budget_that_streams_half(self) -> int:
-        budget_bytes = 4 * GB
-        rates = ["--drive-rates=1", "--memory-rate=1", "--arithmetic-rate=1", "--context=16", "--cache=0"]
-        for _ in range(4):
-            trunk = self.json_of("plan", self.slice_root, "--memory", str(budget_bytes), *rates)[0]["trunk"]
-            budget_bytes += trunk["disk_bytes"] - trunk["bytes"] // 2
-        return budget_bytes
-
-    def measure_disk(self) -> None:
-        self.compare_speeds("the real disk", None)
-
-    def measure_emulated(self) -> None:
-        self.compare_speeds(f"emulated drives of {EMULATED_RATES} GB/s", EMULATED_RATES)
-
-    def compare_speeds(self, what: str, rates: str | None) -> None:
-        budget = ["--memory", str(self.budget_that_streams_half()), "--cache=0"]
-        described = ["--drive-rates", rates] if rates else []
-        plan, _ = self.json_of("plan", self.slice_root, *budget, "--context=16", *described)
-        emulated = ["--emulate-drives", rates, "--generated-routes"] if rates else []
-        lengths = ["--prompt-tokens=1", "--max-new=6", "--reps=1"]
-        [arm] = self.json_of("benchmark", self.slice_root, *budget, *lengths, *emulated)[0]["arms"]
-        share = arm["decode"]["share_of_floor"]
-        measured = arm["decode"]["tokens"] / arm["decode"]["seconds"]
-        error = plan["decode"]["tokens_per_second"] / measured - 1
-        print(
-            f"  {what}, {plan['trunk']['disk_bytes'] / plan['trunk']['bytes']:.0%} of the trunk streaming:"
-            f" {measured:.3f} tokens/s, {share:.1%} of the floor (target 85%: {verdict(share >= 0.85)});"
-            f" plan is off by {error:+.1%} (target 20%: {verdict(abs(error) <= 0.2)})",
-            flush=True,
-        )
+def measure_long_prompts(source: Path, folder: Path) -> None:
+    """The trunk alone could fill the budget, and so could the experts. A long prompt must take memory from both."""
+    widths = dict(hidden_size=1024, intermediate_size=4096, routed_expert_hidden_size=512, moe_intermediate_size=256)
+    model = synth_narrow(source, folder, 4, widths, "--layers=5", "--experts=896", "--vocab=65536")
+    for tokens in [2000, 20000]:
+        run_within("a narrow checkpoint", model, GB, tokens, "--max-new=8")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("slice", type=Path, help="from: millrace synth --layers 4 --experts 192 --vocab 512")
-    parser.add_argument("--only", choices=PARTS, action="append", help="measure this part alone (repeatable)")
-    parser.add_argument("--millrace", type=Path, default=REPOSITORY / "build" / "millrace")
-    options = parser.parse_args()
-    print("Peak resident memory, and speed while the trunk streams. Weights are random or zero.", flush=True)
-    try:
-        with tempfile.TemporaryDirectory(dir=options.slice.absolute().parent) as folder:
-            targets = Targets(options.millrace, options.slice, Path(folder))
-            for part in options.only or PARTS:
-                getattr(targets, f"measure_{part}")()
-    except FileNotFoundError as error:
-        sys.exit(f"memory_targets: {error.filename} is missing; build millrace, and check the slice's path")
-    except subprocess.CalledProcessError as error:
-        sys.exit(f"memory_targets: millrace {error.cmd[1]} failed; see its message above")
+def budget_that_streams_half(model: Path) -> int:
+    budget_bytes = 4 * GB
+    # Only the division of memory matters here, and given rates save `plan` from measuring them.
+    settings = [
+        "--device=cpu",
+        "--context=16",
+        "--cache=0",
+        "--drive-rates=1",
+        "--memory-rate=1",
+        "--arithmetic-rate=1",
+    ]
+    for _ in range(4):
+        trunk = json_of("plan", model, "--memory", budget_bytes, *settings)["trunk"]
+        budget_bytes += trunk["disk_bytes"] - trunk["bytes"] // 2
+    return budget_bytes
 
 
-if __name__ == "__main__":
-    main()
+def compare_with_plan(what: str, model: Path, emulated_rates: str | None = None) -> None:
+    settings = ["--device=cpu", f"--memory={budget_that_streams_half(model)}", "--cache=0"]
+    described = ["--drive-rates", emulated_rates] if emulated_rates else []
+    emulated = ["--emulate-drives", emulated_rates, "--generated-routes"] if emulated_rates else []
+    plan = json_of("plan", model, *settings, "--context=16", *described)
+    decode = measure_arms(model, 1, 6, *settings, *emulated)[0]["decode"]
+    speed = decode["tokens_per_second"]
+    print(
+        f"  {what}, {plan['trunk']['disk_bytes'] / plan['trunk']['bytes']:.0%} of the trunk streaming:"
+        f" {speed:.3f} tokens/s, {decode['share_of_floor']:.1%} of the floor;"
+        f" plan is off by {plan['decode']['tokens_per_second'] / speed - 1:+.1%}"
+    )
+
+
+def measure(options: Namespace) -> None:
+    model, parts = ready_slice(options.slice), options.only or PARTS
+    print("Peak resident memory, and speed while the trunk streams. Weights are random or zero.")
+    with scratch_folder(beside=model) as folder:
+        if "slice" in parts:
+            measure_budgets(model, folder / "logits")
+        if "long" in parts:
+            measure_long_prompts(model, folder)
+        if "full" in parts:
+            sparse = synth(folder / "sparse", "--layers=93", "--experts=896", "--sparse")
+            run_within("the sparse full-size checkpoint", sparse, 8 * GB, 2, "--max-new=2")
+    if "disk" in parts:
+        compare_with_plan("the real disk", model)
+    if "emulated" in parts:
+        compare_with_plan(f"emulated drives of {EMULATED_RATES} GB/s", model, EMULATED_RATES)

@@ -10,18 +10,17 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "base/stopwatch.h"
+#include "benchmarks.h"
 #include "storage/formats/extents.h"
 #include "storage/formats/scale_codec.h"
-#include "targets.h"
 
 namespace millrace {
 namespace {
 
-constexpr size_t kExperts = 32;  // Far more than a processor's caches hold, as when they land from a drive.
+constexpr size_t kExperts = 32;  // Too large for a processor's caches, which experts fresh from a drive miss too.
 constexpr size_t kTrials = 5;
 constexpr uint64_t kHeaderBytes = 1000;
-constexpr double kLeastPercentSaved = 4;
-constexpr double kLandingBytesPerSecond = 33e9;
+constexpr double kArrivingBytesPerSecond = 33e9;
 constexpr uint8_t kUsualScale = 120;
 
 // The chances of a scale that is one less than the usual one, one more, or any byte.
@@ -77,7 +76,7 @@ class Experts {
     return bits;
   }
 
-  // Returns the part of the experts' pages that it saves.
+  // Packs the scales in place. Returns the share of the experts' disk pages that this saves.
   double pack() {
     uint64_t plain_bytes = 0;
     uint64_t stored_bytes = 0;
@@ -92,8 +91,8 @@ class Experts {
     return 1 - ratio(stored_bytes, plain_bytes);
   }
 
-  // Does what a landing read does. Returns a sum of the checksums, and lowers `least_seconds`.
-  uint64_t land(double& least_seconds) {
+  // The work that follows a read. Returns the sum of the checksums, and keeps the best time in `least_seconds`.
+  uint64_t expand_and_check(double& least_seconds) {
     const Stopwatch stopwatch;
     uint64_t sum = 0;
     grid_.for_each([&](size_t extent, const ShardRange& range) {
@@ -122,24 +121,24 @@ class Experts {
 
 }  // namespace
 
-void report_scale_targets() {
-  fmt::print("Generated scales in {} experts of the released shape, and the cores busy when {} of them land\n",
-             kExperts, format_rate(kLandingBytesPerSecond));
+void report_packed_scales() {
+  fmt::print("Generated scales in {} experts of the released shape, and the cores busy when {} of them arrive\n",
+             kExperts, format_rate(kArrivingBytesPerSecond));
   Experts experts;
-  const double cores_per_second = kLandingBytesPerSecond / static_cast<double>(experts.size_bytes());
+  const double cores_per_second = kArrivingBytesPerSecond / static_cast<double>(experts.size_bytes());
   for (const ScaleMix& mix : kMixes) {
     const double entropy_bits = experts.draw_scales(mix);
     double saved = 0;
     double plain_seconds = std::numeric_limits<double>::infinity();
     double packed_seconds = plain_seconds;
     for (size_t trial = 0; trial < kTrials; ++trial) {
-      const uint64_t right = experts.land(plain_seconds);
+      const uint64_t right = experts.expand_and_check(plain_seconds);
       saved = experts.pack();
-      require(experts.land(packed_seconds) == right, "expanded scales are the drawn ones");
+      require(experts.expand_and_check(packed_seconds) == right, "expanded scales are the drawn ones");
     }
-    fmt::print("  {}, {:.2f} bits a scale: {:.2f} cores to check, {:.2f} to expand and check\n", mix.name, entropy_bits,
-               plain_seconds * cores_per_second, packed_seconds * cores_per_second);
-    report_ratio("100 bytes saved", 100 * saved, kLeastPercentSaved);
+    fmt::print("  {}, {:.2f} bits a scale: {:.2f}% smaller; {:.2f} cores to check, {:.2f} to expand and check\n",
+               mix.name, entropy_bits, 100 * saved, plain_seconds * cores_per_second,
+               packed_seconds * cores_per_second);
   }
 }
 

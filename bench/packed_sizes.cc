@@ -1,17 +1,17 @@
+// How small the trunk's lossless code makes the BF16 matrices of a file, beside two codes that Millrace does not use.
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <numeric>
 
+#include "base/system.h"
 #include "base/units.h"
+#include "benchmarks.h"
 #include "install/packing/pack_trunk.h"
 #include "storage/checkpoint/safetensors.h"
-#include "targets.h"
 
 namespace millrace {
 namespace {
-
-constexpr double kMostShare = 0.76;
 
 using ExponentCounts = std::array<uint64_t, 256>;
 
@@ -65,9 +65,9 @@ void add_alternatives(std::span<const uint16_t> weights, size_t columns, Sizes& 
 
 }  // namespace
 
-void report_size_targets(const std::filesystem::path& safetensors, size_t threads) {
+void report_packed_sizes(const std::filesystem::path& safetensors) {
   const SafetensorsFile file(safetensors);
-  ThreadPool pool(threads);
+  ThreadPool pool(usable_cores());
   Sizes sizes;
   for (const StoredTensor& tensor : file.tensors()) {
     if (tensor.dtype != "BF16" || tensor.shape.size() != 2 || tensor.size_bytes == 0) continue;
@@ -80,12 +80,11 @@ void report_size_targets(const std::filesystem::path& safetensors, size_t thread
   }
   if (sizes.matrices == 0) fail("{} has no BF16 matrix; give a file that has", quote_path(safetensors));
 
-  const double share = ratio(sizes.packed_bytes, 2 * sizes.weights);
   fmt::print("The {} BF16 matrices of {}, {}\n", sizes.matrices, quote_path(safetensors),
              format_bytes(2 * sizes.weights));
-  fmt::print("  packed: {:.2f}% (target at most {:.0f}%: {}); patches {:.3f}% of the weights; {} left as shipped\n",
-             100 * share, 100 * kMostShare, share <= kMostShare ? "met" : "MISSED",
-             100 * ratio(sizes.patches, sizes.weights), sizes.matrices_left_as_shipped);
+  fmt::print("  packed: {:.2f}%; patches {:.3f}% of the weights; {} left as shipped\n",
+             100 * ratio(sizes.packed_bytes, 2 * sizes.weights), 100 * ratio(sizes.patches, sizes.weights),
+             sizes.matrices_left_as_shipped);
   fmt::print("  with a 3-bit code it would be {:.2f}%; patches {:.3f}% of the weights\n",
              100 * ratio(sizes.three_bit_bytes, 2 * sizes.weights),
              100 * ratio(sizes.three_bit_patches, sizes.weights));

@@ -61,7 +61,7 @@ double share_of_hottest(const RouteTrace& trace, size_t percent) {
                std::accumulate(counts.begin(), counts.end(), size_t{0}));
 }
 
-// By rank, over the layers that start a residual block or over the others.
+// How often the prediction at each rank is right, in the layers that start a residual block or in the others.
 std::vector<double> precisions(const RouteTrace& trace, uint64_t seed, bool at_block_start) {
   RouteGenerator generator(trace.config, seed);
   std::vector<double> right(trace.config.moe.experts_per_token);

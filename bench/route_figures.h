@@ -15,7 +15,7 @@ struct RouteFigure {
   std::string name;
   double published = 0;
   double generated = 0;
-  bool is_followed = true;  // Not where it contradicts another figure.
+  bool is_followed = true;  // False if it contradicts another figure, so that the generator cannot fit both.
 
   double relative_error() const { return generated / published - 1; }
 };

@@ -1,12 +1,14 @@
+// Decoding and a prompt on a real disk, with no cache or read-ahead to hide the reads.
 #include "base/error.h"
+#include "base/system.h"
+#include "benchmarks.h"
 #include "measure/benchmark.h"
-#include "targets.h"
 
 namespace millrace {
 
-void report_slice_targets(const std::filesystem::path& slice, size_t threads) {
+void report_slice(const std::filesystem::path& slice) {
   const StreamingOptions plain{.cache_bytes = 0, .read_ahead = 0};
-  Engine engine({.model_root = slice, .threads = threads, .streaming = plain});
+  Engine engine({.model_root = slice, .threads = usable_cores(), .streaming = plain});
   const BenchmarkResult result =
       run_benchmark(engine, {.prompt_tokens = 128, .decode_tokens = 12, .arms = {{"plain", plain}}}, {});
   const Ceilings& ceilings = result.ceilings;
@@ -20,8 +22,8 @@ void report_slice_targets(const std::filesystem::path& slice, size_t threads) {
   const size_t tokens = decode.stats.rows;
   fmt::print("  Decode: {:.3f} s a token (reads {:.3f} s, compute {:.3f} s)\n", ratio(decode.stats.seconds, tokens),
              ratio(decode.floor.read_seconds, tokens), ratio(decode.floor.compute_seconds(), tokens));
-  report_ratio("the speed of reads plus compute",
-               (decode.floor.read_seconds + decode.floor.compute_seconds()) / decode.stats.seconds, 1);
+  print_ratio((decode.floor.read_seconds + decode.floor.compute_seconds()) / decode.stats.seconds,
+              "the speed of reads plus compute");
 
   const PhaseResult& prompt = result.arms[0].prompt;
   const ReadCounters& reads = prompt.stats.reads;
@@ -31,7 +33,7 @@ void report_slice_targets(const std::filesystem::path& slice, size_t threads) {
       "{} experts needed\n",
       prompt.stats.rows, prompt.stats.seconds, prompt.floor.read_seconds, prompt.floor.compute_seconds(),
       ratio(reads.drives[0].bytes_read, needed_bytes), reads.experts_needed);
-  report_ratio("the floor", prompt.share_of_floor(), 0.55);
+  print_ratio(prompt.share_of_floor(), "the floor");
 }
 
 }  // namespace millrace

@@ -1,13 +1,12 @@
-"""`benchmark --full-depth` and the tool that judges it, at the tiny checkpoint's sizes."""
+"""`benchmark --full-depth` and its driver in bench/, at the tiny checkpoint's sizes."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
-from harness import BINARY, PATIENCE_SECONDS, REPOSITORY, TINY, millrace, refusal
-
-from gpu_targets import TARGETS, verdict_of
+from harness import BINARY, PATIENCE_SECONDS, REPOSITORY, TINY, environment, millrace, refusal
 
 pytestmark = pytest.mark.slow
 
@@ -15,9 +14,16 @@ SMALL = ["--config-from", TINY, "--device", "cpu", "--memory", "1GB", "--pool", 
 SHORT = [*SMALL, "--max-new", 3, "--warm-up", 2]
 
 
-def gpu_targets(*arguments, program=BINARY):
-    words = [sys.executable, "-I", "-S", REPOSITORY / "tools" / "gpu_targets.py", "--millrace", program, *arguments]
-    return subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=PATIENCE_SECONDS)
+def driver(*arguments, program=BINARY, repository=REPOSITORY):
+    """With the standard library alone, as on a GPU machine that has nothing installed."""
+    words = list(map(str, [sys.executable, "-E", "-S", repository / "bench" / "main.py", *arguments]))
+    variables = environment(MILLRACE_BINARY=str(program))
+    return subprocess.run(words, env=variables, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
+
+
+def saved(path, *results):
+    path.write_text("".join(json.dumps(result) + "\n" for result in results))
+    return path
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +33,7 @@ def results():
 
 
 def test_every_case_gives_a_labelled_line(results):
-    assert list(results) == list(TARGETS)
+    assert list(results) == ["resident", "uncached", "prompt", "long-prompt", "argodrive", "small-gpu"]
     for case, result in results.items():
         assert "SYNTHETIC STAND-IN" in result["label"] and result["logits_agree"]
         assert not result["standard"] and not result["stand_in"]["full_size"]
@@ -92,48 +98,62 @@ def test_what_does_not_fit_is_refused_at_once():
     )
 
 
-def test_a_verdict_needs_the_full_size_and_every_part_of_the_target(results):
-    assert verdict_of(results["argodrive"]) == "not the target's settings"
+def test_a_result_that_does_not_show_its_case_is_marked(results, tmp_path):
+    def outcome(case, changes=None, **figures):
+        result = results[case] | {"standard": True, "stand_in": {"full_size": True, "spine": "packed"}}
+        result |= {"host": result["host"] | {"is_limit": False}} | (changes or {})
+        if figures:
+            result["decode"] = result["decode"] | figures
+        process = driver("full-depth", "--case", case, "--results", saved(tmp_path / "lines", result))
+        return process.returncode, process.stdout.partition(f"- `{case}`: ")[2].strip()
 
-    def verdict(case, logits_agree=True, host_is_limit=False, **figures):
-        result = results[case] | {
-            "standard": True,
-            "stand_in": {"full_size": True, "spine": "packed"},
-            "logits_agree": logits_agree,
-        }
-        phase = "prompt" if "prompt" in case else "decode"
-        return verdict_of(result | {phase: result[phase] | figures, "host": {"is_limit": host_is_limit}})
-
-    assert verdict("argodrive", tokens_per_second=2.1, share_of_floor=0.88) == "met"
-    assert verdict("argodrive", tokens_per_second=2.09, share_of_floor=0.99) == "MISSED"
-    assert verdict("argodrive", tokens_per_second=3, share_of_floor=0.87) == "MISSED"
-    assert verdict("long-prompt", seconds=55) == "met"
-    assert verdict("long-prompt", seconds=56, host_is_limit=True) == "MISSED; the host is a limit"
-    assert verdict("small-gpu") == "measured"
-    assert verdict("resident", tokens_per_second=30) == "met"
-    assert verdict("resident", tokens_per_second=30, floor_uploaded_bytes=1).startswith("INVALID")
-    assert verdict("uncached", tokens_per_second=2, cache_hits=1).startswith("INVALID")
-    assert verdict("prompt", logits_agree=False).startswith("INVALID")
+    assert outcome("resident") == (0, "")
+    assert outcome("prompt", {"host": {"is_limit": True}}) == (0, "the host is a limit")
+    for stand_in in [{"full_size": False, "spine": "packed"}, {"full_size": True, "spine": "bf16"}]:
+        assert outcome("prompt", {"stand_in": stand_in}) == (0, "not the standard size or settings")
+    assert outcome("prompt", {"standard": False}) == (0, "not the standard size or settings")
+    assert outcome("resident", floor_uploaded_bytes=1) == (1, "INVALID: weights were moved")
+    assert outcome("uncached", cache_hits=1) == (1, "INVALID: a cache had hits")
+    assert outcome("prompt", {"logits_agree": False}) == (1, "INVALID: the logits differ")
 
 
-def test_the_tool_prints_a_table_and_keeps_the_lines(tmp_path):
-    process = gpu_targets("--case", "resident,prompt", "--limit", PATIENCE_SECONDS, "--out", tmp_path / "lines", *SHORT)
+def test_the_driver_prints_a_table_and_keeps_the_lines(tmp_path):
+    lines = tmp_path / "lines"
+    process = driver("full-depth", "--case", "resident,prompt", "--limit", PATIENCE_SECONDS, "--out", lines, *SHORT)
     assert process.returncode == 0, process.stderr
-    assert "SYNTHETIC STAND-IN" in process.stdout and process.stdout.count("| not the target's settings |") == 2
-    assert [json.loads(line)["case"] for line in (tmp_path / "lines").read_text().splitlines()] == [
-        "resident",
-        "prompt",
-    ]
+    assert "SYNTHETIC STAND-IN" in process.stdout and process.stdout.count("% of the floor |") == 2
+    assert process.stdout.count("not the standard size or settings") == 2
+    assert [json.loads(line)["case"] for line in lines.read_text().splitlines()] == ["resident", "prompt"]
 
 
-def test_the_tool_goes_on_after_a_case_that_hangs_or_fails(results, tmp_path):
-    (tmp_path / "line").write_text(json.dumps(results["prompt"]) + "\n")
+def test_the_driver_goes_on_after_a_case_that_hangs_or_fails(results, tmp_path):
+    line = saved(tmp_path / "line", results["prompt"])
     program = tmp_path / "millrace"
     program.write_text(
-        f'#!/bin/sh\ncase "$5" in resident*) exec sleep 1000;; uncached*) exit 3;; *) cat "{tmp_path}/line";; esac\n'
+        f'#!/bin/sh\ncase "$5" in resident*) exec sleep 1000;; uncached*) exit 3;; *) cat "{line}";; esac\n'
     )
     program.chmod(0o755)
-    process = gpu_targets("--case", "resident,uncached,prompt", "--limit", 5, program=program)
-    verdicts = [line.split(" | ")[-1] for line in process.stdout.splitlines()[-3:]]
-    assert verdicts == ["stopped after 5 s |", "failed with status 3 |", "not the target's settings |"]
-    assert process.returncode == 1
+    process = driver("full-depth", "--case", "resident,uncached,prompt", "--limit", 5, program=program)
+    assert process.stderr.splitlines()[:2] == ["resident: stopped at its time limit", "uncached: failed with status 3"]
+    assert "| prompt |" in process.stdout
+    assert process.returncode == 1 and "no valid result for resident, uncached" in process.stderr
+
+
+def test_recording_replaces_one_block_and_only_with_valid_results(results, tmp_path):
+    for folder in ["bench", "docs/reference"]:
+        shutil.copytree(REPOSITORY / folder, tmp_path / folder)
+    page = tmp_path / "docs" / "reference" / "performance.md"
+    old = page.read_text()
+
+    def record(*lines):
+        return driver("record", "full-depth", "--results", saved(tmp_path / "lines", *lines), repository=tmp_path)
+
+    assert record(*results.values(), results["prompt"] | {"logits_agree": False}).returncode == 1
+    assert page.read_text() == old
+
+    assert record(*results.values()).returncode == 0
+    before, marker, rest = old.partition("<!-- full-depth -->\n")
+    after = rest[rest.index("<!-- end -->") :]
+    new = page.read_text()
+    assert new.startswith(f"{before}{marker}On CPU") and new.endswith(after)
+    assert "| Case | Work | Measured |" in new and new.count("not the standard size or settings") == len(results)

@@ -13,7 +13,7 @@ gtest_discover_tests(emulated_cuda_test
   DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FILTER *Cuda* TEST_PREFIX emulated. PROPERTIES TIMEOUT 900)
 
 if(MILLRACE_HAS_CUDA)
-  # For scripts/gpu.
+  # For scripts/benchmark gpu-logits.
   add_executable(millrace-with-pinning-limit "${PROJECT_SOURCE_DIR}/src/app/cli/main.cc" pinning_limit.cc)
   target_link_libraries(millrace-with-pinning-limit PRIVATE millrace_cli CUDA::cudart_static)
   target_link_options(millrace-with-pinning-limit PRIVATE LINKER:--wrap=cudaHostRegister,--wrap=cudaHostUnregister)

@@ -193,7 +193,7 @@ TEST(CacheStudy, TheBaselinesGiveTheTextbookCounts) {
   EXPECT_EQ(replay_lru(trace, 0).all + replay_optimum(trace, 0).all, 0);
 }
 
-// `millrace-targets cache` takes a longer trace through every gigabyte.
+// `scripts/benchmark cache` takes a longer trace through every gigabyte.
 TEST(CacheStudy, DecodeMeetsTheTargetsAtTheReleasedShape) {
   const ModelConfig config = released_config();
   const RouteTrace trace = decode_trace(config, 1, 128);
