@@ -16,7 +16,7 @@ namespace {
 
 using Context = std::unique_ptr<ggml_context, decltype(&ggml_free)>;
 
-// In memory like Millrace's own, huge pages included.
+// ggml gets the same kind of memory as Millrace, huge pages included, so that the comparison is fair.
 Context make_context(const HostMemory& memory) {
   return {ggml_init({memory.size_bytes(), memory.data(), false}), &ggml_free};
 }

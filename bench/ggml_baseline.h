@@ -7,7 +7,7 @@
 
 namespace millrace {
 
-// The same products in ggml, on its own copy of the weights in its plain layouts.
+// The same products in ggml. It has its own copy of the weights, in its ordinary layouts and not its repacked ones.
 class Baseline {
  public:
   virtual ~Baseline() = default;

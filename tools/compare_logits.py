@@ -62,7 +62,7 @@ class Comparison:
 
 
 class RouteChecker:
-    """Holds the engine's experts to the reference's, and has the reference follow the engine through near ties."""
+    """Checks that the engine chose the reference's experts. In a near tie, the reference takes the engine's choice."""
 
     def __init__(self, engine_routes: Routes) -> None:
         self.engine_routes = engine_routes

@@ -26,7 +26,7 @@ QUESTIONS = ["Why is the sea salty?", "And lakes?"]
 # Each letter is a token, so a reply takes a pass over the prompt and one of decoding.
 REPLY = "OK"
 VECTOR_KERNELS = r"CPU \((AVX|NEON|SVE)"
-# Line editing asks for marked pastes at each new prompt.
+# The line editor turns on bracketed paste before each prompt, which tells a prompt from a reply's own "> ".
 CHAT_PROMPT = re.compile(rb"\x1b\[\?2004h.*?> ", re.DOTALL)
 CTRL_C, CTRL_D = "\x03", "\x04"
 
@@ -106,7 +106,7 @@ class Rehearsal:
         teach(self.model, {self.last_id(PROMPT): first, self.last_id(chat, "--chat"): first, first: second})
 
     def start(self, *words: str) -> WatchedCommand:
-        """As a new user: with none of this one's settings or saved prefixes."""
+        """Runs as a new user would, with none of the developer's settings or saved prefixes."""
         kept = {name: value for name, value in os.environ.items() if not re.match("MILLRACE_|DELTAFIN_|XDG_", name)}
         environment = kept | {"HOME": str(self.folder), "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
         budget = [] if words[0] == "doctor" else ["--memory", str(self.budget_bytes)]

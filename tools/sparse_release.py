@@ -24,7 +24,7 @@ def write_sparse_release(millrace: Path, files: Path, model: Path) -> None:
     counts = ["--layers", str(config["num_hidden_layers"]), "--experts", str(config["num_experts"])]
     subprocess.run([millrace, "synth", "--sparse", "--widths-from", files, *counts, "--out", model], check=True)
     made = json.loads((model / INDEX).read_text())
-    (model / ".millrace-synth").unlink()  # A download has no such mark.
+    (model / ".millrace-synth").unlink()  # A real download has no file that marks its weights as synthetic.
     for name in [*SMALL_FILES, INDEX]:
         if (files / name).exists():
             shutil.copyfile(files / name, model / name)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
-# Millrace draws its status line with wrapping off.
+# Millrace turns line wrapping off and on again around its status line, which is how to recognize one.
 STATUS_LINE = re.compile(r"\x1b\[\?7l.*?\x1b\[\?7h")
 CONTROL = re.compile(r"\x1b\[[?\d;]*[a-zA-Z]|\x1b[DM78]|\r")
 
@@ -87,7 +87,7 @@ class WatchedCommand:
             raise CommandFailed(f"{complaint}. Its terminal showed:\n{self.text()}")
 
     def wait_until(self, condition: Callable[[], object], what: str) -> float:
-        """Returns when that came about."""
+        """Waits until the condition holds, and returns that time. It fails if the command ends first."""
         with self.changed:
             self.changed.wait_for(lambda: condition() or self.end_seconds is not None)
             self.require(condition(), f"it ended with status {self.process.returncode} before {what}")
