@@ -13,39 +13,18 @@ target_link_libraries(model_support PUBLIC millrace_emulation millrace_model mil
 
 include(GoogleTest)
 
-# millrace_test(NAME SOURCE... [USES LAYER...]) builds NAME_test, which sees those layers, or else the one of its name.
+# millrace_test(NAME SOURCES ... [LIBRARIES ...]) builds NAME_test. Each part has one such program, compiled as one file,
+# because reading GoogleTest's and the library's headers takes longer than compiling most files of tests.
 function(millrace_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" USES)
-  if(NOT arg_USES)
-    set(arg_USES ${name})
-  endif()
-  list(TRANSFORM arg_USES PREPEND millrace_)
-  add_executable(${name}_test ${arg_UNPARSED_ARGUMENTS})
-  target_link_libraries(${name}_test PRIVATE ${arg_USES} test_support)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  add_executable(${name}_test ${arg_SOURCES})
+  target_link_libraries(${name}_test PRIVATE ${arg_LIBRARIES} test_support)
   # The time goes to the code under test, so optimizing the tests would only slow the build.
   target_compile_options(${name}_test PRIVATE -O0)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 900)
 endfunction()
 
-add_subdirectory(base)
-add_subdirectory(storage/checkpoint)
-add_subdirectory(engine/text)
-add_subdirectory(compute)
-# The emulator switches stacks in a way that only Linux still offers, and that sanitizers cannot follow.
-if(CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT MILLRACE_SANITIZE)
-  add_subdirectory(compute/cuda)
-endif()
-# It needs the GNU linker's --wrap.
-if(CMAKE_SYSTEM_NAME STREQUAL Linux)
-  add_subdirectory(base/macos)
-endif()
-add_subdirectory(storage/hub)
-add_subdirectory(storage/reading)
-add_subdirectory(install/placement)
-add_subdirectory(install/packing)
-add_subdirectory(model)
-add_subdirectory(engine/drafts)
-add_subdirectory(engine)
-add_subdirectory(histories)
-add_subdirectory(measure)
-add_subdirectory(fuzz)
+# CTest starts the tests in this order, so the parts with the longest ones come first.
+foreach(part install measure model engine compute storage base fuzz)
+  add_subdirectory(${part})
+endforeach()

@@ -1,3 +1,3 @@
 millrace_test(measure
-  analysis_test.cc floor_test.cc full_depth_test.cc sample_test.cc stand_in_test.cc topology_test.cc)
-target_link_libraries(measure_test PRIVATE model_support)
+  SOURCES analysis_test.cc floor_test.cc full_depth_test.cc sample_test.cc stand_in_test.cc synth_test.cc topology_test.cc
+  LIBRARIES millrace_measure model_support)

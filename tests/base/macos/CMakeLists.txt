@@ -29,10 +29,7 @@ target_link_libraries(fake_macos PUBLIC millrace_base)
 target_link_options(fake_macos INTERFACE
   LINKER:--wrap=fcntl,--wrap=mmap,--wrap=msync,--wrap=munmap,--wrap=pread,--wrap=pwrite,--wrap=sysconf)
 
-add_executable(macos_test macos_test.cc)
-target_compile_options(macos_test PRIVATE -O0)
-target_link_libraries(macos_test PRIVATE fake_macos test_support)
-gtest_discover_tests(macos_test DISCOVERY_MODE PRE_TEST)
+millrace_test(macos SOURCES macos_test.cc LIBRARIES fake_macos)
 
 add_executable(millrace-on-fake-macos "${PROJECT_SOURCE_DIR}/src/app/cli/main.cc")
 target_link_libraries(millrace-on-fake-macos PRIVATE fake_macos millrace_cli)

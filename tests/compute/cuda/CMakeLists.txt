@@ -1,13 +1,17 @@
 # The CUDA backend, kernels included, built for the CPU. Its objects come before the real ones, which go unused.
 add_library(emulated_cuda OBJECT ${MILLRACE_CUDA_SOURCES} emulator/ptx.cc emulator/threads.cc)
 set_source_files_properties(${MILLRACE_CUDA_SOURCES} PROPERTIES LANGUAGE CXX)
-set_target_properties(emulated_cuda PROPERTIES UNITY_BUILD OFF)
+# nvcc compiles each file of kernels alone, so their private names may be the same.
+set(kernel_sources ${MILLRACE_CUDA_SOURCES})
+list(FILTER kernel_sources INCLUDE REGEX "[.]cu$")
+set_source_files_properties(${kernel_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(emulated_cuda BEFORE PUBLIC emulator)
 # A fortified longjmp refuses to change stacks.
 target_compile_options(emulated_cuda PRIVATE -U_FORTIFY_SOURCE -fno-strict-aliasing -Wno-unknown-pragmas)
 target_link_libraries(emulated_cuda PUBLIC millrace_compute)
 
 add_executable(emulated_cuda_test machine_test.cc)
+target_compile_options(emulated_cuda_test PRIVATE -O0)
 target_link_libraries(emulated_cuda_test PRIVATE emulated_cuda operation_tests)
 gtest_discover_tests(emulated_cuda_test
   DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FILTER *Cuda* TEST_PREFIX emulated. PROPERTIES TIMEOUT 900)

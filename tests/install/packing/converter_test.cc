@@ -9,22 +9,22 @@ namespace millrace {
 namespace {
 
 using Bytes = std::vector<std::byte>;
-using Weights = std::vector<uint16_t>;
+using Bf16Weights = std::vector<uint16_t>;
 
 // Any sign and mantissa, all in one window.
-Weights plain_weights(size_t count) {
+Bf16Weights plain_weights(size_t count) {
   Random random(1);
-  Weights weights(count);
+  Bf16Weights weights(count);
   for (uint16_t& bits : weights) bits = (random.next() & 0x87ff) | 0x3800;
   return weights;
 }
 
-Matrix matrix_of(const Weights& weights, size_t columns) {
+Matrix matrix_of(const Bf16Weights& weights, size_t columns) {
   return {WeightFormat::kBf16, weights.size() / columns, columns, std::as_bytes(std::span(weights)).data()};
 }
 
 // In parts that end in the middle of rows and of weights.
-std::optional<Bytes> convert(MatrixForm form, const Weights& weights, size_t columns) {
+std::optional<Bytes> convert(MatrixForm form, const Bf16Weights& weights, size_t columns) {
   constexpr size_t kPartBytes = 100'001;
   ThreadPool pool(3);
   Bytes result;
@@ -41,19 +41,19 @@ std::optional<Bytes> convert(MatrixForm form, const Weights& weights, size_t col
 TEST(MatrixConverter, EveryBitPatternSurvivesAcrossBandsAndBatches) {
   constexpr size_t kColumns = 1056;
   constexpr size_t kSpacing = 131;
-  Weights weights = plain_weights(8200 * kColumns);
+  Bf16Weights weights = plain_weights(8200 * kColumns);
   for (size_t bits = 0; bits < 65536; ++bits) weights.at(bits * kSpacing) = static_cast<uint16_t>(bits);
   const Matrix bf16 = matrix_of(weights, kColumns);
   const Bytes bytes = convert(MatrixForm::kPacked, weights, kColumns).value();
   EXPECT_TRUE(bytes == pack_bf16(bf16));
-  Weights unpacked(weights.size());
+  Bf16Weights unpacked(weights.size());
   unpack_bf16(Matrix::over(WeightFormat::kPackedBf16, bf16.rows, kColumns, bytes.data()),
               std::as_writable_bytes(std::span(unpacked)));
   EXPECT_TRUE(unpacked == weights);
 }
 
 TEST(MatrixConverter, GivesUpBeyondOnePatchIn128) {
-  Weights weights = plain_weights(64 * 128);
+  Bf16Weights weights = plain_weights(64 * 128);
   for (size_t row = 0; row < 64; ++row) weights[row * 128] = 0;
   EXPECT_TRUE(convert(MatrixForm::kPacked, weights, 128));
   weights[1] = 0;
@@ -68,7 +68,7 @@ TEST(MatrixConverter, LeavesBrokenGroupsAndWhatWouldNotShrink) {
 
 TEST(MatrixConverter, RoundsAsOneCallWouldAndAlignsTheScales) {
   constexpr size_t kColumns = 1055;
-  const Weights weights = plain_weights(8201 * kColumns);
+  const Bf16Weights weights = plain_weights(8201 * kColumns);
   const Matrix shape{WeightFormat::kInt8, 8201, kColumns};
   Bytes expected(shape.patches_offset());
   round_to_int8(matrix_of(weights, kColumns), std::span(expected).first(weights.size()),

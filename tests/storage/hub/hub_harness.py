@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from harness import BINARY, PATIENCE_SECONDS, environment
 
-DRIVER = BINARY.parent / "tests" / "storage" / "hub" / "hub_driver"
+DRIVER = BINARY.parent / "tests" / "storage" / "hub_driver"
 NAME = "owner/name"
 SHARD = "model.safetensors"
 SHARD_BYTES = 300_000

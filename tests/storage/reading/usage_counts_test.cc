@@ -10,6 +10,8 @@
 namespace millrace {
 namespace {
 
+std::filesystem::path usage_sample() { return golden_path("../formats/usage-1/sample.counts"); }
+
 class UsageFile : public testing::Test {
  protected:
   // What the committed sample holds.
@@ -33,8 +35,8 @@ class UsageFile : public testing::Test {
 
 TEST_F(UsageFile, TheFirstVersionIsReadAndWritten) {
   add_usage_counts(path_, sample());
-  EXPECT_EQ(read_bytes(path_), read_bytes(MILLRACE_USAGE_SAMPLE));
-  path_ = MILLRACE_USAGE_SAMPLE;
+  EXPECT_EQ(read_bytes(path_), read_bytes(usage_sample()));
+  path_ = usage_sample();
   EXPECT_EQ(load(), sample());
   EXPECT_THAT(notices_, ElementsAre());
 }
@@ -63,7 +65,7 @@ TEST_F(UsageFile, RunsAtOnceLoseNothing) {
 }
 
 TEST_F(UsageFile, AnyFlippedBitOrOtherLengthGivesZerosAndANotice) {
-  const std::string whole = read_bytes(MILLRACE_USAGE_SAMPLE);
+  const std::string whole = read_bytes(usage_sample());
   std::vector<std::string> damaged = {whole + "x"};
   for (size_t byte = 0; byte < whole.size(); ++byte) {
     damaged.push_back(whole.substr(0, byte));
@@ -90,7 +92,7 @@ TEST_F(UsageFile, AnotherShapeStartsOver) {
 }
 
 TEST_F(UsageFile, ALaterVersionIsLeftAlone) {
-  const std::string later = "\x02" + read_bytes(MILLRACE_USAGE_SAMPLE).substr(1, 15) + "new";
+  const std::string later = "\x02" + read_bytes(usage_sample()).substr(1, 15) + "new";
   write_bytes(path_, later);
   EXPECT_EQ(load(), UsageCounts(config_));
   EXPECT_THAT(notices_, ElementsAre(HasSubstr("version 2")));

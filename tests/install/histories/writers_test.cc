@@ -1,7 +1,7 @@
 // What each writer owes a disk that fails, or that has no holes.
 
-#include "histories/household.h"
-#include "histories/hub_process.h"
+#include "install/histories/household.h"
+#include "install/histories/hub_process.h"
 #include "install/setup/setup.h"
 #include "storage/formats/usage_counts.h"
 #include "storage/reading/kept_experts.h"

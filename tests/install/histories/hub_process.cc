@@ -1,4 +1,4 @@
-#include "histories/hub_process.h"
+#include "install/histories/hub_process.h"
 
 #include <spawn.h>
 #include <sys/wait.h>

@@ -1,4 +1,4 @@
-#include "histories/household.h"
+#include "install/histories/household.h"
 
 #include "base/checksum.h"
 #include "storage/inventory/inventory.h"

@@ -1,9 +1,9 @@
 // Seeded sequences of what users do, and of what befalls their drives.
 
 #include "base/system.h"
-#include "histories/household.h"
-#include "histories/hub_process.h"
 #include "install/doctor/doctor.h"
+#include "install/histories/household.h"
+#include "install/histories/hub_process.h"
 #include "install/packing/pack_trunk.h"
 #include "install/setup/setup.h"
 #include "storage/formats/manifest.h"
