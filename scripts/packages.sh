@@ -115,6 +115,8 @@ need_packages() {
 need_python() {
   local venv=${root:?}/.venv requirements=$root/requirements-dev.txt
   python=$venv/bin/python
+  # pip leaves the compiling to the first import. Without its result, every worker would compile NumPy and the SDKs again.
+  unset PYTHONDONTWRITEBYTECODE
   if cmp -s "$requirements" "$venv/installed.txt" && "$python" -c '' 2>/dev/null; then return 0; fi
 
   need_packages python
