@@ -46,3 +46,20 @@ stage() {
   "$@"
   say "== $name took $((SECONDS - start)) s"
 }
+
+# together FIRST SECOND runs two functions at once, so that each has the cores while the other waits. SECOND's output is
+# held back until FIRST has ended. If FIRST fails, SECOND is stopped.
+together() (
+  output=$(mktemp)
+  # With a process group of its own, it can be stopped with all that it has started.
+  set -m
+  "$2" </dev/null >"$output" 2>&1 &
+  set +m
+  second=$!
+  trap 'kill -- "-$second" 2>/dev/null || true; rm -f "$output"' EXIT
+  "$1"
+  status=0
+  wait "$second" || status=$?
+  cat "$output"
+  exit "$status"
+)
