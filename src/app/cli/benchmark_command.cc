@@ -174,6 +174,7 @@ nlohmann::ordered_json result_json(const PhaseResult& phase, std::span<const Dri
 std::string BenchmarkReport::text() const {
   const bool emulated = !options.emulated_bytes_per_second.empty();
   std::vector<std::string> rates;
+  rates.reserve(options.emulated_bytes_per_second.size());
   for (const double rate : options.emulated_bytes_per_second) rates.push_back(format_rate(rate));
   std::string text = fmt::format("model: {}\nweights: {}\n", model,
                                  synthetic ? "SYNTHETIC (random), not the released model" : "the checkpoint's own");

@@ -50,6 +50,7 @@ Shares divide_among_drives(std::span<const double> rates, std::span<const double
   // Totals come first: any that fit can be split between the two kinds, but one kind's best shares may leave no room
   // for the other.
   std::vector<Claim> claims;
+  claims.reserve(rates.size());
   for (size_t drive = 0; drive < rates.size(); ++drive) {
     claims.push_back({ideal_base[drive] * base_bytes + ideal_extra[drive] * extra_bytes, 0,
                       std::min(room[drive], base_bytes + extra_bytes)});

@@ -46,6 +46,7 @@ File wait_for_turn(const fs::path& root, const Notice& notice, const Cancellatio
 
 void recover_folder(const SetupRequest& request, DiskAccess& disk) {
   std::vector<fs::path> drives;
+  drives.reserve(request.drives.size());
   for (const DriveRequest& drive : request.drives) drives.push_back(drive.path);
   // The folder of one model may have been deleted to make way for another.
   for (const LostFile& file : find_lost_files(request.model_root, drives)) {

@@ -21,6 +21,7 @@ bool lies_before(const ShardRange& left, const ShardRange& right) {
 
 std::vector<ShardSegment> weights_in_file_order(const Catalogue& catalogue) {
   std::vector<ShardSegment> weights;
+  weights.reserve(catalogue.trunk.size());
   for (const auto& [name, tensor] : catalogue.trunk) weights.push_back({tensor.range, ShardSegment::Kind::kTrunk});
   for (uint32_t layer = 0; layer < catalogue.experts.size(); ++layer) {
     for (uint32_t expert = 0; expert < catalogue.experts[layer].size(); ++expert) {

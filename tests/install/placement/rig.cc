@@ -118,6 +118,7 @@ void Rig::expect_tidy(double gap_share) const {
 
 std::string first_wrong_home(const StoredModel& model, const Path& original) {
   std::vector<std::string> shards;
+  shards.reserve(model.catalogue.shards.size());
   for (const Shard& shard : model.catalogue.shards) shards.push_back(read_bytes(original / shard.file_name));
   const HostMemory buffer = make_extent_buffer();
   std::string wrong;
