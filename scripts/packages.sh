@@ -28,6 +28,7 @@ lint    command:git            git                 git
 lint    command:clang-format   clang-format        clang-format
 lint    command:clang-tidy     clang-tidy          llvm
 lint    command:shellcheck     shellcheck          shellcheck
+quick-lint apt-command:clang-tidy-22 clang-tidy-22 -
 browser command:chromium       chromium            chromium
 fuzz    command:clang++        clang               llvm
 fuzz    apt-package:libclang-rt-dev libclang-rt-dev -
