@@ -40,7 +40,7 @@ void FaultyDisk::ruin_unsynced_writes() {
       // A page that was freed since is gone already.
       const bool still_exists = content.find_first_not_of('\0', offset) < offset + size;
       if (random_.below(2) != 0 || !still_exists || offset >= file.size_bytes()) continue;
-      const uint64_t lost_bytes = std::min(kPageBytes, file.size_bytes() - offset);
+      const uint64_t lost_bytes = std::min<uint64_t>(kPageBytes, file.size_bytes() - offset);
       lost_bytes < kSectorBytes ? file.resize(offset) : file.write_at(offset, std::vector<std::byte>(lost_bytes));
     }
   }
