@@ -1,6 +1,11 @@
+pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET GLOBAL libutf8proc)
+pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET GLOBAL libxxhash)
+
 millrace_layer(base
-  SOURCES control_groups.cc error.cc file.cc host_memory.cc system.cc threads.cc timeline.cc units.cc
-  LIBRARIES fmt::fmt Threads::Threads)
+  SOURCES
+    checksum.cc control_groups.cc disk_access.cc error.cc file.cc host_memory.cc record.cc system.cc threads.cc
+    timeline.cc units.cc
+  LIBRARIES fmt::fmt PkgConfig::UTF8PROC PkgConfig::XXHASH Threads::Threads)
 
 if(APPLE)
   target_sources(millrace_base PRIVATE platform_macos.cc stay_awake_macos.cc system_macos.cc)
@@ -11,9 +16,6 @@ else()
   target_sources(millrace_base PRIVATE platform_linux.cc stay_awake_linux.cc)
 endif()
 
-pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
-target_sources(millrace_base PRIVATE checksum.cc disk_access.cc file_status.cc record.cc)
-target_link_libraries(millrace_base PUBLIC PkgConfig::XXHASH)
 # xxHash's macros would reach the other files.
 set_source_files_properties(checksum.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

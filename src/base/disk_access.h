@@ -20,7 +20,7 @@ class DiskAccess {
   virtual File create(const std::filesystem::path& path);
   // The same, but only its owner can read it.
   File create_private(const std::filesystem::path& path);
-  // As File's.
+  // These do what File's functions of the same names do.
   virtual File open_for_update(const std::filesystem::path& path);
   virtual File open_for_writing(const std::filesystem::path& path);
   void rename(const std::filesystem::path& from, const std::filesystem::path& to);
@@ -60,7 +60,7 @@ std::filesystem::path replaced_path(const std::filesystem::path& path);
 // The disk itself, for writers that are given no other.
 DiskAccess& system_disk();
 
-// How every file comes to be: it is written under another name, and gets its own once it is whole.
+// Every kept file is written this way: under a temporary name, which becomes the real one once the file is whole.
 class PendingFile {
  public:
   enum class Readers : uint8_t { kAnyone, kOwner };

@@ -5,17 +5,19 @@
 #include <sys/stat.h>
 #include <unistd.h>
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <chrono>
 #include <thread>
 #include <utility>
 
+#include <utf8proc.h>
+#include "base/checksum.h"
 #include "base/error.h"
 #include "base/host_memory.h"
 #include "base/platform.h"
 #include "base/stopwatch.h"
 #include "base/units.h"
-#include "base/utf8_encoding.h"
 
 namespace millrace {
 namespace {
@@ -109,6 +111,17 @@ struct Closer {
 };
 
 }  // namespace
+
+void append_character(char32_t code, std::string& text) {
+  std::array<utf8proc_uint8_t, 4> bytes{};
+  text.append(bytes.begin(), bytes.begin() + utf8proc_encode_char(static_cast<utf8proc_int32_t>(code), bytes.data()));
+}
+
+std::filesystem::path nearest_existing(const std::filesystem::path& path) {
+  std::filesystem::path folder = std::filesystem::absolute(path);
+  while (is_absent(folder)) folder = folder.parent_path();
+  return folder;
+}
 
 File File::open(const std::filesystem::path& path) {
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
@@ -263,6 +276,50 @@ LockResult try_lock(int descriptor, LockKind kind, double patience_seconds) {
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
   return {};
+}
+
+namespace {
+
+uint64_t nanoseconds_of(timespec time) { return static_cast<uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec; }
+
+}  // namespace
+
+uint64_t file_stamp(const std::filesystem::path& path) {
+  struct stat status {};
+  if (::stat(path.c_str(), &status) != 0) return 0;
+  // Not the inode, which some file systems number anew at each mount.
+  const std::array facts = {static_cast<uint64_t>(status.st_size), nanoseconds_of(platform::modified_time(status)),
+                            nanoseconds_of(platform::changed_time(status))};
+  return checksum_of(std::as_bytes(std::span(facts)));
+}
+
+uint64_t writing_stamp(const std::filesystem::path& path) {
+  struct stat status {};
+  if (::stat(path.c_str(), &status) != 0) return 0;
+  return nanoseconds_of(platform::modified_time(status)) + static_cast<uint64_t>(status.st_size);
+}
+
+uint64_t changed_nanoseconds(const std::filesystem::path& path) {
+  struct stat status {};
+  return ::stat(path.c_str(), &status) == 0 ? nanoseconds_of(platform::changed_time(status)) : 0;
+}
+
+uint64_t written_nanoseconds(const std::filesystem::path& path) {
+  struct stat status {};
+  return ::stat(path.c_str(), &status) == 0 ? nanoseconds_of(platform::modified_time(status)) : 0;
+}
+
+uint64_t inode_of(const std::filesystem::path& path) {
+  struct stat status {};
+  return ::stat(path.c_str(), &status) == 0 ? status.st_ino : 0;
+}
+
+std::filesystem::path real_path(const std::filesystem::path& path) {
+  const std::filesystem::path absolute = std::filesystem::absolute(path);
+  std::error_code error;
+  std::filesystem::path real = std::filesystem::weakly_canonical(absolute, error);
+  if (error) real = absolute.lexically_normal();
+  return real.has_filename() ? real : real.parent_path();
 }
 
 }  // namespace millrace

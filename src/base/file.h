@@ -1,4 +1,4 @@
-// Opening, reading, writing and locking files.
+// Files, folders and what the system knows about them.
 #pragma once
 
 #include <cstddef>
@@ -61,7 +61,7 @@ class File {
 
   // Fills all of `destination`; a file that ends first is an error.
   void read_at(uint64_t offset, std::span<std::byte> destination) const;
-  // The same, but content with the first `least_bytes`: whole pages can reach past a file's end.
+  // As read_at(), but only the first `least_bytes` must exist, since whole pages can reach past a file's end.
   void read_at_least(uint64_t offset, std::span<std::byte> destination, size_t least_bytes) const;
   // As read_at(), at any offset and of any size even if the file bypasses the cache, at the price of a copy.
   void read_unaligned(uint64_t offset, std::span<std::byte> destination) const;
@@ -110,5 +110,29 @@ struct LockResult {
 
 // Locks an open file or folder until the descriptor closes, waiting this long for other holders.
 [[nodiscard]] LockResult try_lock(int descriptor, LockKind kind, double patience_seconds = 0);
+
+// What a file system says of a file without reading it. Each follows links, and gives 0 for a file that is not there.
+
+// Changes whenever the file is written or replaced, even by a program that puts its time back.
+uint64_t file_stamp(const std::filesystem::path& path);
+
+// A stamp of the file's size and time of writing alone, so it survives a rename or a copy that keeps times.
+uint64_t writing_stamp(const std::filesystem::path& path);
+
+// When it was last written, renamed or copied here, and when it was last written.
+uint64_t changed_nanoseconds(const std::filesystem::path& path);
+uint64_t written_nanoseconds(const std::filesystem::path& path);
+
+// A folder's inode stays the same when it is renamed, and differs in a copy.
+uint64_t inode_of(const std::filesystem::path& path);
+
+// Absolute and without links, as far as it exists.
+std::filesystem::path real_path(const std::filesystem::path& path);
+
+// The path itself, made absolute, or else the nearest folder above it that exists.
+std::filesystem::path nearest_existing(const std::filesystem::path& path);
+
+// Appends the UTF-8 of a Unicode scalar value.
+void append_character(char32_t code, std::string& text);
 
 }  // namespace millrace

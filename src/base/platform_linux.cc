@@ -14,7 +14,7 @@ namespace millrace::platform {
 
 bool bypass_cache(int descriptor) { return ::fcntl(descriptor, F_SETFL, O_DIRECT) == 0; }
 
-// A direct read never finds them.
+// Nothing to do: on Linux a direct read never sees cached pages.
 void write_past_cache(int /*descriptor*/) {}
 
 bool flush_to_drive(int descriptor) { return ::fsync(descriptor) == 0; }

@@ -2,7 +2,7 @@
 
 namespace millrace {
 
-// The kernel never sleeps by itself, and each desktop has its own way to be asked not to.
+// Linux never goes to sleep by itself, and each desktop has its own way to be asked not to.
 WakeLock stay_awake() { return nullptr; }
 
 }  // namespace millrace

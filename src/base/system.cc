@@ -11,7 +11,6 @@
 #include <sched.h>
 #endif
 
-#include "base/control_groups.h"
 #include "base/error.h"
 #include "base/platform.h"
 #include "base/units.h"

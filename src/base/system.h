@@ -24,4 +24,16 @@ std::filesystem::path user_data_folder();
 // The same for what Millrace notes by itself. An Error if the user has no home.
 std::filesystem::path user_state_folder();
 
+// Linux limits a container or a service through control groups. The limits of this process's group and of every group
+// above it all apply, in both versions of the interface. `root` is the folder that holds proc and sys.
+//
+// What the groups may still take before they are throttled or killed.
+std::optional<uint64_t> control_group_room_bytes(const std::filesystem::path& root = "/");
+
+// Rounded up.
+std::optional<uint64_t> control_group_cores(const std::filesystem::path& root = "/");
+
+// The first number in one of the kernel's files, or the one after the word `key`. -1 stands for none.
+std::optional<uint64_t> number_in_file(const std::filesystem::path& path, std::string_view key = {});
+
 }  // namespace millrace

@@ -48,7 +48,7 @@ void ThreadPool::Signal::wait_until(Condition condition) {
 
 void ThreadPool::Signal::wake() {
   if (sleepers == 0) return;
-  // One that has counted itself holds the lock until it waits.
+  // A sleeper holds the lock from counting itself until it waits, so taking the lock here cannot miss one.
   { const std::lock_guard lock(mutex); }
   changed.notify_all();
 }
@@ -92,6 +92,50 @@ void ThreadPool::run_tasks(size_t worker) {
     }
   }
   if (done > 0 && (unfinished_ -= done) == 0) work_finished_.wake();
+}
+
+Notice Background::notice() {
+  return [this](const std::string& line) {
+    const std::lock_guard lock(mutex_);
+    if (waiting_.empty() || waiting_.back() != line) waiting_.push_back(line);
+  };
+}
+
+void Background::pass_on_notices() {
+  std::unique_lock lock(mutex_);
+  const std::vector<std::string> lines = std::exchange(waiting_, {});
+  lock.unlock();
+  if (notice_) std::for_each(lines.begin(), lines.end(), notice_);
+}
+
+void Background::for_each(size_t count, const Task& task, const std::function<void()>& show_progress) {
+  constexpr std::chrono::milliseconds kTick(100);
+  Cancellation stopping;
+  std::exception_ptr failure;
+  const auto guarded = [&](const auto& work) {
+    try {
+      work();
+    } catch (...) {
+      const std::lock_guard lock(mutex_);
+      if (!failure) failure = std::current_exception();
+      stopping.request();
+    }
+  };
+  std::future<void> tasks = std::async(std::launch::async, [&] {
+    ThreadPool(std::min(count, workers_)).for_each(count, [&](size_t index, size_t) {
+      if (!stopping.requested()) guarded([&] { task(index, stopping); });
+    });
+  });
+  do {
+    guarded([&] {
+      cancellation_.throw_if_requested();
+      pass_on_notices();
+      if (show_progress && !stopping.requested()) show_progress();
+    });
+  } while (tasks.wait_for(kTick) != std::future_status::ready);
+  tasks.get();
+  pass_on_notices();
+  if (failure) std::rethrow_exception(failure);
 }
 
 struct WorkQueue::Jobs {

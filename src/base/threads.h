@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "base/cancellation.h"
+#include "base/progress.h"
 
 namespace millrace {
 
@@ -66,6 +67,32 @@ class ThreadPool {
 
   Signal work_posted_;
   Signal work_finished_;
+};
+
+// Runs tasks that wait for a drive or the network on other threads, so that the calling thread stays free to show
+// progress and notices.
+class Background {
+ public:
+  using Task = std::function<void(size_t index, const Cancellation& cancellation)>;
+
+  Background(size_t workers, Notice notice, const Cancellation& cancellation)
+      : workers_(workers), notice_(std::move(notice)), cancellation_(cancellation) {}
+
+  size_t workers() const { return workers_; }
+  // For any thread. The lines reach the user while for_each() runs.
+  Notice notice();
+  // Starts the tasks in order, and calls `show_progress` now and then. The first failure of either cancels the rest,
+  // and is thrown once all have ended.
+  void for_each(size_t count, const Task& task, const std::function<void()>& show_progress = {});
+
+ private:
+  void pass_on_notices();
+
+  size_t workers_;
+  Notice notice_;
+  const Cancellation& cancellation_;
+  std::mutex mutex_;
+  std::vector<std::string> waiting_;
 };
 
 // A thread that a hung drive may block for ever. Its owner tells it to stop; the destructor then waits only briefly,

@@ -6,7 +6,7 @@
 namespace millrace {
 namespace {
 
-// A mark this close after a reused state is not worth a state of its own.
+// A prefix mark that is this close after a reused state is not worth a saved state of its own.
 constexpr size_t kLeastMarkRows = 4;
 
 }  // namespace
@@ -169,7 +169,7 @@ void Continuation::take_logits(size_t position, std::span<const float> logits) {
   if (request_.max_new_tokens == 0) return;
   drawn_.push_back(draw(logits, position + 1));
   observer_.on_prediction(position + 1, drawn_.back(), logits);
-  // No draft is a stop token or lies past a limit, so equality is all that a row needs.
+  // Drafts never include a stop token or pass a limit, so a row is real as soon as its draft equals the token drawn.
   is_row_real_ = drawn_.size() <= pass_.drafted && drawn_.back() == pass_tokens_[drawn_.size()];
 }
 
@@ -252,7 +252,7 @@ Generation Continuation::abandon() {
   try {
     report_drawn();
   } catch (const Error&) {
-    // The observer may be what failed, and the first failure is the one to tell.
+    // The observer itself may be what failed. The first failure is the one to report, so this one is dropped.
   }
   end_phase();
   result_.finish_reason = FinishReason::kError;

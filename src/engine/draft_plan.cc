@@ -6,8 +6,8 @@
 
 #include "engine/drafts/drafter.h"
 #include "engine/drafts/dspark.h"
-#include "engine/drafts/pass_cost.h"
 #include "engine/drafts/qwen_drafter.h"
+#include "engine/drafts/speculator.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/reading/downloading_map.h"
 
@@ -106,7 +106,7 @@ class DraftPlanner {
     }
   }
 
-  // A trunk that is whole stays whole.
+  // Sets memory aside for the drafts' rows, but never so much that a trunk that fits would have to stream.
   void reserve_rows() {
     const MemoryPlan::Terms& terms = memory_.terms;
     const uint64_t needed_bytes =

@@ -17,6 +17,7 @@
 #include "storage/reading/packed_model.h"
 
 namespace millrace {
+namespace {
 
 struct DeviceChoice {
   std::optional<int> gpu;  // None for the CPU.
@@ -25,11 +26,6 @@ struct DeviceChoice {
   std::vector<std::string> passed_over;
 };
 
-// `name` is auto, cpu, cuda or cuda:N. Throws an Error for any other, and for a GPU that cannot be used.
-DeviceChoice choose_device(std::string_view name);
-
-namespace {
-
 // None if `name` is not cuda:N.
 std::optional<int> ordinal_in(std::string_view name) {
   constexpr std::string_view kPrefix = "cuda:";
@@ -37,7 +33,7 @@ std::optional<int> ordinal_in(std::string_view name) {
   return parse_whole<uint16_t>(name.substr(kPrefix.size()));
 }
 
-// A second trial could fail for want of the memory that the model has taken.
+// Each GPU is tried only once, since a second trial could fail for lack of the memory that the model has taken.
 GpuSearch find_gpu_once(std::optional<int> wanted) {
   static std::mutex mutex;
   static std::map<std::optional<int>, GpuSearch> searches;
@@ -46,8 +42,7 @@ GpuSearch find_gpu_once(std::optional<int> wanted) {
   return searches.at(wanted);
 }
 
-}  // namespace
-
+// `name` is auto, cpu, cuda or cuda:N. Throws an Error for any other, and for a GPU that cannot be used.
 DeviceChoice choose_device(std::string_view name) {
   if (name == "cpu") return {};
   const std::optional<int> wanted = ordinal_in(name);
@@ -59,8 +54,6 @@ DeviceChoice choose_device(std::string_view name) {
     fail("--device {} cannot be used, since {}; {}, or use --device cpu", quote(name), search.reason, search.remedy);
   return {search.ordinal, "", search.failures};
 }
-
-namespace {
 
 class DraftingObserver final : public PassObserver {
  public:
@@ -92,6 +85,12 @@ MemoryPlan plan_for(const EngineOptions& options, const StoredModel& model, Back
 }
 
 }  // namespace
+
+bool is_worth_saving_prefixes(const ModelConfig& config) {
+  constexpr uint64_t kLeastExpertBytes = 100'000'000'000;
+  const size_t experts = config.routed_layers() * config.moe.experts;
+  return experts * expert_layout(config.moe).size_bytes >= kLeastExpertBytes;
+}
 
 PhaseStats operator+(const PhaseStats& left, const PhaseStats& right) {
   return {left.passes + right.passes, left.rows + right.rows,       left.seconds + right.seconds,
@@ -131,6 +130,18 @@ Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
     options.notice(
         fmt::format("a cache of {} holds no expert, so none is kept", format_bytes(*options.streaming.cache_bytes)));
   }
+}
+
+std::unique_ptr<Engine> Engine::open(EngineOptions options, const Cancellation& cancellation,
+                                     const ByteProgress& progress) {
+  try {
+    return std::make_unique<Engine>(options, cancellation, progress);
+  } catch (const DamagedPack& damage) {
+    if (options.trunk_matrices != MatrixForm::kPacked) throw;
+    if (options.notice) options.notice(fmt::format("{}, and until then the shipped BF16 is used", damage.what()));
+  }
+  options.trunk_matrices = MatrixForm::kShipped;
+  return std::make_unique<Engine>(options, cancellation, progress);
 }
 
 void Engine::open_saved_prefixes(const PrefixOptions& options) {

@@ -26,6 +26,9 @@ struct PrefixOptions {
   uint64_t folder_limit_bytes = 0;
 };
 
+// A small model computes a prompt again sooner than it could save it.
+bool is_worth_saving_prefixes(const ModelConfig& config);
+
 struct EngineOptions {
   std::filesystem::path model_root;
   std::string device = "auto";
@@ -50,7 +53,7 @@ struct EngineOptions {
   std::function<std::unique_ptr<Backend>(size_t threads, const Cancellation& cancellation)> make_backend;
 };
 
-// The one that an engine with these options computes on.
+// The backend that an engine with these options computes on.
 std::unique_ptr<Backend> make_backend(const EngineOptions& options, size_t threads, const Cancellation& cancellation);
 
 // What one pass or several took.
@@ -80,7 +83,12 @@ class Engine {
   Engine(const EngineOptions& options, std::optional<StoredModel> stored, std::vector<std::unique_ptr<Drive>> drives,
          const Cancellation& cancellation, const ByteProgress& progress);
 
+  // The same from the model root, but if a pack turns out to be damaged it says so and uses the trunk as shipped.
+  static std::unique_ptr<Engine> open(EngineOptions options, const Cancellation& cancellation,
+                                      const ByteProgress& progress);
+
   const ModelConfig& config() const { return stored_.config; }
+  const std::filesystem::path& model_root() const { return options_.model_root; }
   Model& model() { return model_; }
   const Executor& executor() const { return executor_; }
   Backend& backend() { return *backend_; }

@@ -48,7 +48,7 @@ std::vector<float> LogitAdjustments::apply(std::span<const float> logits, std::s
 }
 
 TokenId sample_token(std::span<const float> logits, const SamplingOptions& options, size_t position) {
-  // std::max_element reads the best so far again for each logit, while the drives wait.
+  // A plain loop, since std::max_element reloads the best value for each logit, and the drives wait meanwhile.
   TokenId winner = 0;
   float largest = logits[0];
   for (TokenId token = 1; token < logits.size(); ++token) {

@@ -35,8 +35,6 @@ struct LogitAdjustments {
 // change sampled text.
 TokenId sample_token(std::span<const float> logits, const SamplingOptions& options, size_t position);
 
-// What a generation is asked for, and what it reports.
-
 struct GenerationRequest {
   std::vector<TokenId> prompt;
   size_t max_new_tokens = std::numeric_limits<size_t>::max();

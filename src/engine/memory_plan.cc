@@ -58,7 +58,7 @@ constexpr size_t kBuffersPerRow = 2;
 constexpr uint64_t kLeastTileBytes = 4 * kMiB;
 constexpr uint64_t kMostTileBytes = 64 * kMiB;
 
-// An ordinary conversation moves nothing.
+// Memory for this many positions is set aside from the start, so that an ordinary conversation displaces nothing.
 constexpr size_t kFlexiblePositions = 4096;
 constexpr size_t kFlexibleRows = 512;
 // A wider pass is bound by arithmetic, so streaming more of the trunk for its sake would gain nothing.
@@ -151,7 +151,7 @@ uint64_t choose_cache(MemoryPlan& plan, uint64_t cache_bytes, uint64_t expert_by
 // What streams once the context takes `context_bytes` of the backend's memory.
 TrunkLayout layout_beside(const MemoryPlan& plan, uint64_t context_bytes) {
   const MemoryPlan::Terms& terms = plan.terms;
-  // Each change loads the trunk anew, so it gives way in steps.
+  // Each change of layout loads the trunk anew, so the trunk gives up memory in large steps.
   const uint64_t step_bytes = std::clamp<uint64_t>(terms.backend_room_bytes / 16, 1, kGiB);
   const uint64_t taken_bytes =
       plan.flexible_bytes + round_up(context_bytes - plan.flexible_bytes, step_bytes) + terms.backend_ring_bytes;

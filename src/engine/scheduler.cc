@@ -27,7 +27,8 @@ void rewind_for(const GenerationRequest& request, Conversation& conversation) {
   context.sequence.restore(conversation.at_prompt_end);
 }
 
-// Every pass of a prompt reads nearly every expert, so a short last one would cost as much and hide less of it.
+// Cuts a prompt into passes of equal size. Each pass reads nearly every expert, so a short last pass would take as long
+// as a full one.
 size_t equal_pass_rows(size_t rows_left, size_t most_rows) {
   return divide_up(rows_left, divide_up(rows_left, most_rows));
 }
@@ -198,7 +199,7 @@ void Scheduler::pass(const std::vector<Running*>& members) {
   } catch (const Error& error) {
     if (settings_.log) settings_.log(fmt::format("a pass failed: {}", error.what()));
     if (members.size() == 1) return members.front()->fail({ReplyFailure::Cause::kError, error.what()});
-    // Which of them is at fault shows when each runs alone.
+    // Each member runs again alone, which shows the one that caused the failure.
     for (Running* running : members) {
       running->is_suspect = true;
       guard(*running, [&] { running->continuation.recover(); });
@@ -237,7 +238,7 @@ void Scheduler::deliver(Running& running) {
 void Scheduler::retire() {
   running_.remove_if([this](Running& running) {
     if (!running.is_over()) return false;
-    // One that only gave way is saved, so that it goes on from there when it is tried again.
+    // A reply that was only stopped for lack of memory is saved, so that a retry goes on from there.
     const auto is_broken = [&] { return running.failure && running.failure->cause == ReplyFailure::Cause::kError; };
     std::optional<Generation> generation;
     if (!is_broken()) guard(running, [&] { generation = running.continuation.end(); });

@@ -37,7 +37,7 @@ class Reply {
   virtual GenerationObserver& observer() = 0;
   // Null for a new sequence.
   virtual Conversation* conversation() { return nullptr; }
-  // If so, it ends after the pass under way, and its sequence is saved.
+  // A cancelled reply ends after the pass under way, and its sequence is saved.
   virtual bool is_cancelled() const { return false; }
 
   virtual void on_start(size_t /*prompt_tokens*/, size_t /*reused_tokens*/) {}

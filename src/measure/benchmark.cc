@@ -3,11 +3,17 @@
 #include <algorithm>
 #include <numeric>
 
+#include <fmt/ranges.h>
 #include "base/error.h"
+#include "engine/text/reply_parser.h"
 #include "measure/emulation/emulated_drive.h"
 #include "measure/floor.h"
 #include "measure/prediction.h"
+#include "measure/synth/synth.h"
 #include "measure/workload.h"
+#include "storage/checkpoint/model_folder.h"
+#include "storage/inventory/recovery.h"
+#include "storage/reading/packed_model.h"
 
 namespace millrace {
 namespace {
@@ -15,6 +21,47 @@ namespace {
 constexpr double kSlowdown = 4;
 
 using Passes = std::vector<Workload::Pass>;
+
+bool all_experts_are_checked(const StoredModel& model) {
+  for (const std::vector<ShardRange>& layer : model.catalogue.experts) {
+    for (const ShardRange& expert : layer) {
+      for (const Extent& extent : model.map->extents_of(expert)) {
+        if (!extent.checksum && !extent.witness) return false;
+      }
+    }
+  }
+  return true;
+}
+
+// Decoding goes on past a stop token, so that every run does the same work, but the output ends there.
+void check_output(const ExpectedOutput& expected, std::vector<TokenId> stop_tokens, std::vector<TokenId> ids) {
+  constexpr const char* kRemedy = "check --prompt, --max-new and --spine, and compare with millrace run --json";
+  if (expected.tokenizer)
+    std::ranges::copy(stop_tokens_of(*expected.tokenizer, expected.is_chat), std::back_inserter(stop_tokens));
+  const auto stop = std::ranges::find_first_of(ids, stop_tokens);
+  const std::vector<TokenId> spoken(ids.begin(), stop);
+  if (stop != ids.end()) ids.erase(stop + 1, ids.end());
+  if (expected.ids && ids != *expected.ids) {
+    fail("the output is the ids {}, not the expected {}, so no arm is valid; {}",
+         quote(fmt::format("{}", fmt::join(ids, ","))), quote(fmt::format("{}", fmt::join(*expected.ids, ","))),
+         kRemedy);
+  }
+  if (!expected.text) return;
+  const auto text_of = [&](const ChatRequest* chat) {
+    ReplyText text(expected.tokenizer.get(), chat);
+    for (const TokenId id : spoken) text.push(id);
+    text.finish();
+    return text.message().content;
+  };
+  // A short chat never gets as far as its answer, so all that was generated counts too.
+  const ChatRequest chat;
+  const std::string whole = text_of(nullptr);
+  const std::string answer = expected.is_chat ? text_of(&chat) : "";
+  if (whole != *expected.text && (answer.empty() || answer != *expected.text)) {
+    fail("the output is {}, not the expected {}, so no arm is valid; {}", quote(answer.empty() ? whole : answer),
+         quote(*expected.text), kRemedy);
+  }
+}
 
 class Benchmark {
  public:
@@ -28,6 +75,7 @@ class Benchmark {
                   options.decode_tokens, options.seed, options.generated_routes) {}
 
   BenchmarkResult run() {
+    const std::string description = engine_.compute_description();
     ceilings_ = measure_ceilings(engine_.backend(), engine_.threads(), engine_.cancellation(),
                                  progress_of("measuring the ceilings"));
     if (!emulates()) ceilings_.read_bytes_per_second = measure_model_drives(engine_.stored(), engine_.cancellation());
@@ -38,7 +86,7 @@ class Benchmark {
     const Passes expected = workload_.run({.progress = progress_of("reference run")});
     std::vector<TokenId> ids;
     for (const Workload::Pass& pass : std::span(expected).first(options_.decode_tokens)) ids.push_back(pass.likeliest);
-    if (options_.check_output) options_.check_output(ids);
+    check_output(options_.expected, engine_.config().stop_tokens, ids);
     prompt_scale_ = scale_for(expected.front().stats, 0);
     decode_scale_ = scale_for(total_of(std::span(expected).subspan(1)), options_.prompt_tokens);
 
@@ -56,7 +104,12 @@ class Benchmark {
       }
     }
 
-    BenchmarkResult result{.ceilings = ceilings_, .ids = ids};
+    BenchmarkResult result{.engine = description,
+                           .has_random_weights = is_synthetic(engine_.model_root()),
+                           .reads_are_checked = emulates() || all_experts_are_checked(engine_.stored()),
+                           .trunk_form = trunk_form(engine_.stored().catalogue),
+                           .ceilings = ceilings_,
+                           .ids = ids};
     for (size_t index = 0; index < runs.size(); ++index) result.arms.push_back(summarize(index, runs[index]));
     return result;
   }
@@ -166,6 +219,21 @@ class Benchmark {
 };
 
 }  // namespace
+
+void use_text_of(const std::filesystem::path& model_root, const std::optional<std::string>& prompt, bool is_chat,
+                 BenchmarkOptions& options) {
+  if (!prompt && !options.expected.text) return;
+  const ModelConfig config = read_installed_config(model_root);
+  const auto tokenizer = std::make_shared<const Tokenizer>(Tokenizer::load(metadata_folder(model_root)));
+  options.expected.tokenizer = tokenizer;
+  options.expected.is_chat = is_chat;
+  if (!prompt) return;
+  if (prompt->empty()) fail("the prompt is empty; give the text to continue");
+  options.prompt = is_chat ? encode_chat(*tokenizer, {.messages = {{.role = Role::kUser, .content = *prompt}}})
+                           : tokenizer->encode(*prompt, false);
+  options.prompt_tokens = options.prompt.size();
+  check_prompt(config, options.prompt);
+}
 
 BenchmarkResult run_benchmark(Engine& engine, const BenchmarkOptions& options, const BenchmarkProgress& progress) {
   if (engine.config().routed_layers() == 0) fail("this model has no routed experts to read; benchmark one that has");

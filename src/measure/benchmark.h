@@ -6,11 +6,12 @@
 #include <vector>
 
 #include "engine/scheduler.h"
+#include "engine/text/tokenizer.h"
 #include "measure/floor.h"
 
 namespace millrace {
 
-// One way to read the weights. Arms take turns, so that a machine's changing mood falls on all alike.
+// One way to read the weights. Arms take turns, so that other work on the machine slows them all alike.
 struct BenchmarkArm {
   std::string name;
   StreamingOptions streaming;
@@ -19,6 +20,17 @@ struct BenchmarkArm {
   size_t copies = 1;
   // This drive falls to a quarter of its rate halfway through decoding, and only the second half is reported.
   std::optional<size_t> slowed_drive;
+};
+
+// What a benchmark must generate before anything is timed. It means what it does to `run`.
+struct ExpectedOutput {
+  std::optional<std::string> text;
+  std::optional<std::vector<TokenId>> ids;
+  // From use_text_of().
+  std::shared_ptr<const Tokenizer> tokenizer;
+  bool is_chat = false;
+
+  bool is_given() const { return text || ids; }
 };
 
 struct BenchmarkOptions {
@@ -33,9 +45,13 @@ struct BenchmarkOptions {
   std::optional<double> scale = 1;
   std::vector<BenchmarkArm> arms;
   std::vector<TokenId> prompt;  // Empty for a random one. Otherwise `prompt_tokens` is its length.
-  // Given the decoded tokens before any arm is timed, and throws if they are wrong. May be empty.
-  std::function<void(const std::vector<TokenId>& ids)> check_output;
+  ExpectedOutput expected;
 };
+
+// Encodes the prompt, if there is one, and loads the tokenizer for the expected text. It needs no engine, so a mistake
+// is reported before the model loads.
+void use_text_of(const std::filesystem::path& model_root, const std::optional<std::string>& prompt, bool is_chat,
+                 BenchmarkOptions& options);
 
 inline constexpr double kAutoReadToCompute = 4;
 inline constexpr double kEmulatedLatencySeconds = 100e-6;
@@ -60,6 +76,10 @@ struct ArmResult {
 };
 
 struct BenchmarkResult {
+  std::string engine;  // Its description.
+  bool has_random_weights = false;
+  bool reads_are_checked = false;
+  MatrixForm trunk_form = MatrixForm::kShipped;
   Ceilings ceilings;  // Of this machine, and of its real drives unless others are emulated.
   std::vector<ArmResult> arms;
   std::vector<TokenId> ids;  // What every run decoded.

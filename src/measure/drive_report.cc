@@ -1,4 +1,4 @@
-#include "measure/drive_report.h"
+#include "measure/drive_survey.h"
 
 #include <algorithm>
 #include <cmath>

@@ -14,8 +14,6 @@
 
 namespace millrace {
 
-// What measured rates mean. All rates are in bytes a second.
-
 // A rate below this share of another is clearly slower, beyond what two trials of one drive differ by.
 inline constexpr double kClearlySlower = 0.85;
 
@@ -97,5 +95,14 @@ struct SurveyOptions {
 // Measures the drives under these folders, each alone and then together.
 DriveSurvey survey_drives(std::span<const std::filesystem::path> folders, const SurveyOptions& options,
                           const Cancellation& cancellation);
+
+// Tables and findings for a reader, with the limits for the released model.
+std::string format_survey(const DriveSurvey& survey);
+
+// The same as one line of JSON.
+std::string format_survey_json(const DriveSurvey& survey);
+
+// The shell command that places a model on these drives, with DIR for the model's folder.
+std::string place_command(const DriveSurvey& survey);
 
 }  // namespace millrace

@@ -78,6 +78,41 @@ std::vector<FullDepthCase> full_depth_cases() {
   };
 }
 
+std::vector<FullDepthCase> choose_cases(const FullDepthChoice& choice, const EngineOptions& engine,
+                                        const ModelConfig& config) {
+  std::vector<FullDepthCase> cases = choice.cases.empty() ? full_depth_cases() : choice.cases;
+  if (choice.cases.empty()) std::erase_if(cases, [](const FullDepthCase& settings) { return !settings.is_usual; });
+  for (FullDepthCase& settings : cases) {
+    if (engine.memory_bytes) settings.memory_bytes = engine.memory_bytes;
+    if (engine.gpu_memory_bytes) settings.gpu_memory_bytes = engine.gpu_memory_bytes;
+    if (engine.streaming.cache_bytes) settings.cache_bytes = engine.streaming.cache_bytes;
+    if (!choice.drive_bytes_per_second.empty()) settings.drive_bytes_per_second = choice.drive_bytes_per_second;
+    settings.prompt_tokens = choice.prompt_tokens.value_or(settings.prompt_tokens);
+    if (!settings.times_prompt()) {
+      settings.decode_tokens = choice.decode_tokens.value_or(settings.decode_tokens);
+      settings.warm_up_tokens = choice.warm_up_tokens.value_or(settings.warm_up_tokens);
+    }
+    check_tokens(
+        config, {},
+        settings.context_positions + settings.prompt_tokens + settings.warm_up_tokens + settings.decode_tokens);
+  }
+  return cases;
+}
+
+uint64_t room_beside(std::span<const FullDepthCase> cases) {
+  const uint64_t available_bytes = available_memory_bytes();
+  uint64_t room_bytes = available_bytes;
+  for (const FullDepthCase& settings : cases) {
+    const uint64_t budget_bytes = settings.memory_bytes.value_or(0);
+    if (budget_bytes > available_bytes) {
+      fail("case {} takes {} of memory and {} is available; give a smaller --memory, or choose other cases with --case",
+           quote(settings.name), format_bytes(budget_bytes), format_bytes(available_bytes));
+    }
+    room_bytes = std::min(room_bytes, available_bytes - budget_bytes);
+  }
+  return room_bytes;
+}
+
 namespace {
 
 constexpr size_t kTrialPromptTokens = 2;
@@ -177,7 +212,8 @@ void FullDepthBenchmark::open(const Striping& striping, FullDepthResult& result)
                                        progress_.of_bytes(settings.name + ": loading the synthetic trunk"));
     result.load_seconds = time.seconds();
   }
-  // So no case inherits what another has cached or learned, and none waits for fresh pages while it is timed.
+  // A fresh store, so that no case inherits what another has cached or learned, or waits for fresh pages while it is
+  // timed.
   const Stopwatch time;
   engine_->reopen(striping.map, make_emulated_drives(*striping.map), options_.streaming, settings.clients);
   result.buffer_seconds = time.seconds();

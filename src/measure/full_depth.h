@@ -41,8 +41,24 @@ struct FullDepthCase {
   bool operator==(const FullDepthCase&) const = default;
 };
 
-// Neighbours share an engine where they can.
+// The standard cases. Those with equal budgets stand together, so that they can share one loaded engine.
 std::vector<FullDepthCase> full_depth_cases();
+
+// The cases that a user names. Each setting that is given replaces every case's own.
+struct FullDepthChoice {
+  std::vector<FullDepthCase> cases;  // By default, the usual ones.
+  std::vector<double> drive_bytes_per_second;
+  std::optional<size_t> prompt_tokens;
+  std::optional<size_t> warm_up_tokens;
+  std::optional<size_t> decode_tokens;
+};
+
+// The engine's budgets and cache size replace each case's too. Throws an Error for a case that outgrows the context.
+std::vector<FullDepthCase> choose_cases(const FullDepthChoice& choice, const EngineOptions& engine,
+                                        const ModelConfig& config);
+
+// The memory that the stand-in may take beside the largest of these cases' budgets.
+uint64_t room_beside(std::span<const FullDepthCase> cases);
 
 // The host's time in one layer, over all the timed passes.
 struct LayerSeconds {

@@ -12,22 +12,12 @@
 #include "compute/operands.h"
 #include "compute/packed_bf16.h"
 #include "measure/emulation/emulated_drive.h"
-#include "measure/synth/synth_weights.h"
+#include "measure/synth/synth.h"
 #include "storage/checkpoint/catalogue.h"
 #include "storage/formats/extents.h"
 #include "storage/formats/pack_file.h"
 
 namespace millrace {
-
-// The random bytes of a stand-in, scaled as `synth` scales them.
-
-// Writes a trunk tensor to `room`, which would hold it as shipped, and returns the bytes that it takes in `form`. The
-// shipped and the packed form have the same values.
-uint64_t generate_trunk_tensor(const ModelConfig& config, uint64_t seed, const TensorSpec& tensor, MatrixForm form,
-                               std::span<std::byte> room, ThreadPool& pool);
-
-// Each `number` gives another expert.
-void generate_expert(const ModelConfig& config, uint64_t seed, size_t number, std::span<std::byte> expert);
 
 namespace {
 
@@ -87,8 +77,8 @@ void generate_whole(const ModelConfig& config, uint64_t seed, const TensorSpec& 
   }
 }
 
-}  // namespace
-
+// Writes a trunk tensor to `room`, which would hold it as shipped, and returns the bytes that it takes in `form`. The
+// shipped and the packed form have the same values.
 uint64_t generate_trunk_tensor(const ModelConfig& config, uint64_t seed, const TensorSpec& tensor, MatrixForm form,
                                std::span<std::byte> room, ThreadPool& pool) {
   if (tensor.shape.size() != 2) {
@@ -99,6 +89,7 @@ uint64_t generate_trunk_tensor(const ModelConfig& config, uint64_t seed, const T
   return form == MatrixForm::kPacked ? bands.write_packed(room, pool) : bands.write_shipped(room, pool);
 }
 
+// Each `number` gives another expert.
 void generate_expert(const ModelConfig& config, uint64_t seed, size_t number, std::span<std::byte> expert) {
   for (TensorSpec part : expert_tensors(config.moe)) {
     part.name = expert_tensor_name(0, number, part.name);
@@ -106,8 +97,6 @@ void generate_expert(const ModelConfig& config, uint64_t seed, size_t number, st
     expert = expert.subspan(part.size_bytes());
   }
 }
-
-namespace {
 
 // Bytes of the content that any number of weights lead to.
 struct Source {

@@ -1,11 +1,13 @@
-// A layer's two branches: attention, and the feed-forward network with its experts.
+// The two halves of a layer, attention and the feed-forward network, and the choice of experts.
 #pragma once
+
+#include <vector>
 
 #include "model/pass.h"
 
 namespace millrace {
 
-// A layer's attention branch. Each kind also advances the sequences' state for that layer.
+// The attention branch. Each kind also advances the sequences' state for that layer.
 
 void run_attention(const LayerContext& context, const KdaBranch& weights, Rows input, Rows output, Workspace workspace);
 void run_attention(const LayerContext& context, const MlaBranch& weights, Rows input, Rows output, Workspace workspace);
@@ -13,7 +15,7 @@ void run_attention(const LayerContext& context, const MlaBranch& weights, Rows i
 // The most that either takes from the workspace.
 size_t attention_floats_per_row(const ModelConfig& config);
 
-// A layer's feed-forward branch: dense, or a mixture of streamed experts.
+// The feed-forward branch: dense, or a mixture of streamed experts.
 
 void run_glu(const LayerContext& context, const GluBranch& weights, Rows input, Rows output, Workspace workspace);
 
@@ -27,5 +29,15 @@ void finish_moe(const LayerContext& context, const MoeBranch& weights, std::span
 
 // The most that either branch takes from the workspace, with `latent`.
 size_t feed_forward_floats_per_row(const ModelConfig& config);
+
+// Routing. Both functions give experts_per_token experts for each row.
+
+// Each row's are ascending. `meanwhile` is as for Backend::route_beside(), and may use the same workspace.
+std::vector<Route> choose_experts(const LayerContext& context, const MoeBranch& weights, Rows input,
+                                  Workspace workspace, const std::function<void()>& meanwhile);
+
+// From an estimate of the layer's input. Each row's surest comes first.
+std::vector<uint32_t> predict_experts(const LayerContext& context, const MoeBranch& weights, Rows early_input,
+                                      Workspace workspace);
 
 }  // namespace millrace

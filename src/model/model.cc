@@ -5,7 +5,6 @@
 #include "base/floats.h"
 #include "base/stopwatch.h"
 #include "model/branches.h"
-#include "model/routing.h"
 
 namespace millrace {
 namespace {
@@ -188,7 +187,7 @@ std::vector<Route> Model::run_feed_forward(const LayerContext& context, std::spa
   return routes;
 }
 
-// The next layer's own mix and router, on residuals that still lack two branches.
+// Guesses the next layer's experts by running its mix and router early, on residuals that still lack two branches.
 std::optional<std::vector<uint32_t>> Model::predict_next_layer(LayerContext context, std::span<const Rows> residuals,
                                                                Rows scratch, Workspace workspace) {
   const Layer& weights = trunk_.layers[++context.layer];

@@ -19,7 +19,7 @@ struct StateCapture {
   std::vector<std::byte> kda_states;
 };
 
-// One sequence's share of a pass. The pass's rows are the shares' tokens, one share after another.
+// One sequence's rows in a pass. A pass's rows are those of all its sequences, one after another.
 struct SequenceRows {
   Sequence* sequence = nullptr;
   std::span<const TokenId> tokens;

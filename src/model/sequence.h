@@ -85,7 +85,7 @@ class Sequence {
 // Writes a latent cache's entries for consecutive positions.
 void store_entries(Backend& backend, Rows entries, std::span<float* const> pages, size_t first_position);
 
-// A sequence's memory is the first, and the second for each position.
+// A sequence takes kda_state_bytes() once, and the second amount for each position.
 uint64_t kda_state_bytes(const ModelConfig& config);
 uint64_t latent_bytes_per_position(const ModelConfig& config);
 

@@ -1,4 +1,4 @@
-#include "base/control_groups.h"
+#include "base/system.h"
 
 #include "base/file.h"
 #include "support/files.h"

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "measure/drive_report.h"
+#include "measure/drive_survey.h"
 #include "support/files.h"
 
 namespace millrace {

@@ -6,7 +6,7 @@
 
 #include "base/checksum.h"
 #include "measure/route_generator.h"
-#include "measure/synth/synth_weights.h"
+#include "measure/synth/synth.h"
 #include "measure/workload.h"
 #include "support/checkpoints.h"
 #include "support/files.h"

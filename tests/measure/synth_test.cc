@@ -15,8 +15,6 @@
 #include "base/random.h"
 #include "base/stopwatch.h"
 #include "base/system.h"
-#include "measure/synth/synth_text.h"
-#include "measure/synth/synth_weights.h"
 #include "storage/checkpoint/catalogue.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/checkpoint/safetensors.h"

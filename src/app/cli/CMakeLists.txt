@@ -1,15 +1,14 @@
 find_package(CLI11 REQUIRED)
 find_library(EDIT_LIBRARY edit REQUIRED)
-pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 
 millrace_layer(cli
   SOURCES
-    benchmark_command.cc chat_command.cc command_line.cc completions.cc console.cc full_depth_command.cc
-    generation_options.cc interrupt.cc keyboard.cc line_editor.cc machine_commands.cc output_files.cc pack_commands.cc
-    pass_reporter.cc plan_command.cc prompt_input.cc reply_printer.cc run_command.cc serve_command.cc setup_commands.cc
-    stats_report.cc tool_commands.cc
+    benchmark_command.cc benchmark_report.cc chat_command.cc command_line.cc completions.cc console.cc
+    generation_options.cc keyboard.cc line_editor.cc machine_commands.cc output_files.cc pack_commands.cc
+    plan_command.cc prompt_input.cc reply_printer.cc run_command.cc serve_command.cc setup_commands.cc stats_report.cc
+    tool_commands.cc
   USES doctor measure server upgrade
-  LIBRARIES CLI11::CLI11 nlohmann_json::nlohmann_json PkgConfig::UTF8PROC ${EDIT_LIBRARY})
+  LIBRARIES CLI11::CLI11 nlohmann_json::nlohmann_json ${EDIT_LIBRARY})
 set_source_files_properties(command_line.cc PROPERTIES COMPILE_DEFINITIONS MILLRACE_VERSION="${PROJECT_VERSION}")
 include(GNUInstallDirs)
 file(RELATIVE_PATH installed_demo "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_DATADIR}/millrace/demo")

@@ -49,7 +49,8 @@ class ParserOptions final : public Options {
   std::set<std::string>& names_with_values_;
 };
 
-// Last first, as the parser takes them. It would give "--system=" the next word for a value, so that is split here.
+// Returns the words in reverse order, as CLI11 takes them. CLI11 would give "--system=" the next word for a value, so
+// that spelling is split into a name and an empty value here.
 std::vector<std::string> words_for_parser(int argc, char** argv, const std::set<std::string>& names_with_values) {
   std::vector<std::string> words;
   bool is_value = false;

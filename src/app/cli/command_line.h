@@ -16,7 +16,7 @@ inline constexpr int kExitFailure = 1;
 inline constexpr int kExitUsage = 2;
 inline constexpr int kExitInterrupted = 130;
 
-// The trimmed words between commas. Empty ones count.
+// The trimmed words between commas, including empty ones.
 std::vector<std::string_view> split_list(std::string_view list);
 
 std::optional<double> parse_real_number(const std::string& text);
@@ -97,7 +97,7 @@ std::unique_ptr<Command> make_synth_command();
 std::unique_ptr<Command> make_benchmark_command();
 std::unique_ptr<Command> make_drives_command();
 std::unique_ptr<Command> make_upgrade_command();
-// `commands` is read when this one runs, so it can be one of them.
+// `commands` is not read until this command runs, so the list may include this command.
 std::unique_ptr<Command> make_completions_command(const std::span<const CommandEntry>& commands);
 
 }  // namespace millrace

@@ -8,13 +8,6 @@
 #include "app/cli/console.h"
 
 namespace millrace {
-
-// Scripts that complete the commands and the options that they declare. A value named DIR completes as a folder, FILE
-// or PATH as a file, and "a|b" as those words.
-std::string bash_completions(std::span<const CommandEntry> commands);
-std::string zsh_completions(std::span<const CommandEntry> commands);
-std::string fish_completions(std::span<const CommandEntry> commands);
-
 namespace {
 
 enum class ValueKind : uint8_t { kNone, kText, kFolder, kFile, kChoice };
@@ -78,7 +71,7 @@ std::string zsh_word(std::string_view text) {
 
 std::string fish_word(std::string_view text) { return "'" + with_backslashes(text, "\\'") + "'"; }
 
-// The arguments of compgen.
+// The arguments that make compgen offer this parameter's values.
 std::string bash_values(const Parameter& parameter) {
   if (parameter.kind() == ValueKind::kFolder) return "-d";
   if (parameter.kind() == ValueKind::kFile) return "-f";
@@ -147,8 +140,8 @@ _millrace() {{
 if [[ $funcstack[1] == _millrace ]]; then _millrace "$@"; else compdef _millrace millrace; fi
 )";
 
-}  // namespace
-
+// Scripts that complete the commands and the options that they declare. A value named DIR completes as a folder, FILE
+// or PATH as a file, and "a|b" as those words.
 std::string bash_completions(std::span<const CommandEntry> commands) {
   std::string names;
   std::string cases;
@@ -204,8 +197,6 @@ complete -c millrace -n __millrace_runs -l version -d 'Print the version'
   }
   return script;
 }
-
-namespace {
 
 class CompletionsCommand final : public Command {
  public:

@@ -5,9 +5,9 @@
 #include <utf8proc.h>
 #include <algorithm>
 #include <cerrno>
+#include <csignal>
 #include <limits>
 
-#include "app/cli/interrupt.h"
 #include "base/error.h"
 #include "base/system.h"
 #include "base/units.h"
@@ -37,7 +37,7 @@ constexpr double kLongestSilenceSeconds = 3.5;
 
 void write_error_stream(std::string_view text) { std::fwrite(text.data(), 1, text.size(), stderr); }
 
-// In caret notation, as `cat -v` shows them. The C1 controls become "^[" and their letter.
+// Shows control characters in caret notation, as `cat -v` does. The C1 controls become "^[" and their letter.
 std::string with_visible_controls(std::string_view text, std::string_view harmless) {
   std::string shown;
   for (size_t index = 0; index < text.size(); ++index) {
@@ -197,6 +197,36 @@ ByteProgress byte_progress(std::string activity) {
                                       format_bytes(total_bytes), format_rate(rate),
                                       format_duration(static_cast<double>(total_bytes - done_bytes) / rate)));
   };
+}
+
+namespace {
+
+Cancellation by_keyboard;
+struct sigaction outside_scope {};
+
+void request_interruption(int /*signal*/) {
+  by_keyboard.request();
+  ::sigaction(SIGINT, &outside_scope, nullptr);
+}
+
+}  // namespace
+
+Cancellation& interruption() { return by_keyboard; }
+
+InterruptScope::InterruptScope(LongWork::Output output) : work_(output) {
+  struct sigaction action {};
+  ::sigaction(SIGINT, nullptr, &action);
+  // Keeps the handler from outside the scope, since it may have to restore the terminal.
+  if (action.sa_handler != request_interruption) outside_scope = action;
+  if (outside_scope.sa_handler == SIG_IGN) outside_scope.sa_handler = SIG_DFL;
+  action.sa_handler = request_interruption;
+  action.sa_flags = SA_RESTART;
+  ::sigaction(SIGINT, &action, nullptr);
+}
+
+InterruptScope::~InterruptScope() {
+  ::sigaction(SIGINT, &outside_scope, nullptr);
+  by_keyboard.clear();
 }
 
 }  // namespace millrace

@@ -1,4 +1,4 @@
-// The terminal and the log: results, notices and the status of long work.
+// The terminal: results, notes and the status line, and Ctrl-C.
 #pragma once
 
 #include <cstdio>
@@ -8,6 +8,7 @@
 #include <string_view>
 #include <thread>
 
+#include "base/cancellation.h"
 #include "base/progress.h"
 #include "base/stay_awake.h"
 #include "base/stopwatch.h"
@@ -18,7 +19,7 @@ namespace millrace {
 // one step of the work takes minutes or a drive hangs.
 class LongWork {
  public:
-  // Child processes write past the console, which therefore cannot tell a silence.
+  // Child processes write to the terminal directly, so the console cannot know whether they are silent.
   enum class Output : uint8_t { kThroughConsole, kFromChildren };
 
   explicit LongWork(Output output = Output::kThroughConsole);
@@ -40,7 +41,7 @@ class Console {
   void print(std::string_view text);
   // Text that is no part of the result, such as reasoning: dimmed, on standard error.
   void print_aside(std::string_view text);
-  // Ends a line that those two left open on a terminal or on standard error.
+  // Ends a line that print() or print_aside() left open on a terminal or on standard error.
   void end_line();
 
   // One whole line on standard error.
@@ -82,10 +83,25 @@ class Console {
 
 Console& console();
 
-// A Notice.
+// console().note() as a Notice.
 inline void note_on_console(const std::string& line) { console().note(line); }
 
 // Shows "ACTIVITY: 1.20 GB of 15.0 GB, 950 MB/s, 14 s left", and stops the work at Ctrl-C.
 ByteProgress byte_progress(std::string activity);
+
+// What Ctrl-C requests while an InterruptScope lives.
+Cancellation& interruption();
+
+// Long work, in which Ctrl-C is a cancellation. A second Ctrl-C, or one outside the scope, ends the process as usual.
+class InterruptScope {
+ public:
+  explicit InterruptScope(LongWork::Output output = LongWork::Output::kThroughConsole);
+  InterruptScope(const InterruptScope&) = delete;
+  InterruptScope& operator=(const InterruptScope&) = delete;
+  ~InterruptScope();
+
+ private:
+  LongWork work_;
+};
 
 }  // namespace millrace

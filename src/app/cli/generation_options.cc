@@ -4,7 +4,6 @@
 #include <random>
 
 #include "app/cli/console.h"
-#include "app/cli/interrupt.h"
 #include "app/cli/prompt_input.h"
 #include "base/platform.h"
 #include "base/system.h"
@@ -20,7 +19,6 @@ constexpr uint64_t kMaxCount = std::numeric_limits<uint32_t>::max();
 constexpr size_t kMaxRatedDrives = 16;
 constexpr double kMaxTemperature = 100;
 constexpr uint64_t kDefaultStateLimitBytes = 32'000'000'000;
-constexpr uint64_t kLeastExpertBytesForPrefixes = 100'000'000'000;
 
 // Where it is installed, or else where a build folder has a link to it.
 std::filesystem::path find_demo() {
@@ -162,11 +160,6 @@ void GeneratingEngineOptions::keep_prefixes_between_commands(const ModelConfig& 
   if (state_limit_bytes != 0U && (state_folder || is_worth_saving_prefixes(config))) keep_prefixes();
 }
 
-bool is_worth_saving_prefixes(const ModelConfig& config) {
-  const size_t experts = config.routed_layers() * config.moe.experts;
-  return experts * expert_layout(config.moe).size_bytes >= kLeastExpertBytesForPrefixes;
-}
-
 void GenerationOptions::declare(Options& options) {
   GeneratingEngineOptions::declare(options);
   options.option("--system", "TEXT", "The chat's system message", [this](const std::string& text) {
@@ -217,16 +210,7 @@ std::unique_ptr<Engine> open_engine(const EngineOptions& options) {
   EngineOptions with_progress = options;
   with_progress.pinning_progress = progress_from_first_call("pinning memory for the GPU");
   with_progress.drafts.progress = progress_from_first_call("loading the drafters");
-  std::unique_ptr<Engine> engine;
-  try {
-    engine = std::make_unique<Engine>(with_progress, interruption(), byte_progress("loading the trunk"));
-  } catch (const DamagedPack& damage) {
-    if (options.trunk_matrices != MatrixForm::kPacked) throw;
-    console().note(fmt::format("{}, and until then the shipped BF16 is used", damage.what()));
-    EngineOptions unpacked = options;
-    unpacked.trunk_matrices = MatrixForm::kShipped;
-    return open_engine(unpacked);
-  }
+  std::unique_ptr<Engine> engine = Engine::open(with_progress, interruption(), byte_progress("loading the trunk"));
   if (options.trunk_matrices == MatrixForm::kInt8)
     console().note("the trunk is int8, so the output is inexact; without --spine int8 it is exact");
   console().clear_status();

@@ -39,11 +39,9 @@ struct GeneratingEngineOptions {
 
   void declare(Options& options);
   void keep_prefixes();
-  // Only on disk, and unless the user names a folder, only for a model whose prompts take a while.
+  // Saves prefixes on disk for later commands. Unless the user names a folder, it does so only for a large model.
   void keep_prefixes_between_commands(const ModelConfig& config);
 };
-
-bool is_worth_saving_prefixes(const ModelConfig& config);
 
 // What `run` and `chat` have in common.
 struct GenerationOptions : GeneratingEngineOptions {
@@ -63,7 +61,7 @@ struct GenerationOptions : GeneratingEngineOptions {
 // Why a reply that ended with FinishReason::kLength before its limit of tokens had no more room, with any remedy.
 std::string_view explain_lack_of_room(const Engine& engine, size_t tokens);
 
-// Shows progress, and stops at Ctrl-C. Does without the packs if one turns out damaged.
+// Engine::open(), with progress on the console. It stops at Ctrl-C.
 std::unique_ptr<Engine> open_engine(const EngineOptions& options);
 
 }  // namespace millrace

@@ -40,7 +40,7 @@ void leave_terminal(int signal) {
   ::sigaction(signal, &usual_action, &own_action);
   ::raise(signal);
 
-  // It was suspended, and goes on.
+  // The program was suspended and has now been resumed.
   ::sigaction(signal, &own_action, nullptr);
   ::tcsetattr(STDIN_FILENO, TCSANOW, &own_modes);
   set_paste_marks(true);
@@ -58,7 +58,7 @@ void replace_handlers(void (*from)(int), void (*to)(int)) {
   }
 }
 
-// Standard error may be a log.
+// Opens the terminal itself, since standard error may be redirected to a log.
 std::FILE* open_screen() {
   const char* name = ::isatty(STDERR_FILENO) == 1 ? nullptr : ::ttyname(STDIN_FILENO);
   std::FILE* screen = name != nullptr ? std::fopen(name, "w") : nullptr;

@@ -42,11 +42,11 @@ class Keyboard {
   Keyboard& operator=(const Keyboard&) = delete;
   ~Keyboard();
 
-  // Waits for it. Nothing once the terminal is gone.
+  // Waits for the next byte. Returns nothing once the terminal is gone.
   std::optional<char> next_byte();
   // The bytes that came without a pause after the last one taken, as those of a paste do and a typist's do not.
   std::string take_until_pause();
-  // They come next.
+  // Makes these the next bytes to be taken.
   void put_back(std::string_view bytes);
 
  private:

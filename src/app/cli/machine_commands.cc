@@ -6,13 +6,12 @@
 #include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/generation_options.h"
-#include "app/cli/interrupt.h"
 #include "app/cli/stats_report.h"
 #include "base/platform.h"
 #include "base/system.h"
 #include "install/doctor/doctor.h"
 #include "install/upgrade/upgrade.h"
-#include "measure/drive_report.h"
+#include "measure/drive_survey.h"
 
 namespace millrace {
 namespace {

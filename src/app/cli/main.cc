@@ -13,8 +13,8 @@
 
 namespace {
 
-// A file opened later would take a closed stream's number, and with it the text meant for that stream. The stand-in is
-// opened the wrong way round, so using it still fails.
+// If a standard stream is closed, a file opened later would take its number and get the text meant for it. So /dev/null
+// takes the number, opened in the wrong direction so that using the stream still fails.
 void occupy_closed_streams() {
   for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     if (::fcntl(stream, F_GETFD) < 0) ::open("/dev/null", stream == STDIN_FILENO ? O_WRONLY : O_RDONLY);
@@ -45,27 +45,28 @@ int main(int argc, char** argv) {
         CommandEntry{"run", "Continue a prompt", make_run_command()},
         CommandEntry{"chat", "Hold a conversation", make_chat_command()},
         CommandEntry{"serve", "Serve the OpenAI and Anthropic APIs, and a web page", make_serve_command()},
+        CommandEntry{"plan", "Show how memory would be divided, and the speed to expect", make_plan_command()},
         CommandEntry{"setup", "Download the model, whole or to be streamed", make_setup_command()},
-        CommandEntry{"setup-dspark", "Download the DSpark drafter", make_dspark_setup_command()},
-        CommandEntry{"setup-qwen", "Download the Qwen3 drafters", make_qwen_setup_command()},
-        CommandEntry{"warm-expert-cache", "Rank the experts that are not on disk, and fetch the most used",
-                     make_warm_command()},
         CommandEntry{"doctor", "Check the machine and the installation, and say how to mend them",
                      make_doctor_command()},
-        CommandEntry{"plan", "Show how memory would be divided, and the speed to expect", make_plan_command()},
         CommandEntry{"place", "Stripe the weights over several drives", make_place_command()},
         CommandEntry{"pack", "Shrink the trunk and placed experts' scales, without loss", make_pack_command()},
-        CommandEntry{"pack-spine", "Pack the trunk alone", make_pack_spine_command()},
-        CommandEntry{"convert-spine-int8", "Make the inexact trunk that --spine int8 uses", make_int8_command()},
-        CommandEntry{"index", "Record checksums, so that reads of the shards are checked", make_index_command()},
-        CommandEntry{"convert-experts-scale4", "Pack the scales of placed experts, without loss",
-                     make_scales_command()},
-        CommandEntry{"tokenize", "Turn standard input into token ids", make_tokenize_command()},
-        CommandEntry{"benchmark", "Measure prompt and decode speed against the floor", make_benchmark_command()},
-        CommandEntry{"synth", "Write a checkpoint of random weights", make_synth_command()},
         CommandEntry{"drives", "Measure drives, alone and together", make_drives_command()},
+        CommandEntry{"benchmark", "Measure prompt and decode speed against the floor", make_benchmark_command()},
         CommandEntry{"upgrade", "Fast-forward this program's checkout and rebuild it", make_upgrade_command()},
         CommandEntry{"completions", "Print a completion script for a shell", make_completions_command(all_commands)},
+        // Few users need the rest, so --help lists them last.
+        CommandEntry{"index", "Record checksums, so that reads of the shards are checked", make_index_command()},
+        CommandEntry{"warm-expert-cache", "Rank the experts that are not on disk, and fetch the most used",
+                     make_warm_command()},
+        CommandEntry{"tokenize", "Turn standard input into token ids", make_tokenize_command()},
+        CommandEntry{"synth", "Write a checkpoint of random weights", make_synth_command()},
+        CommandEntry{"setup-dspark", "Download the DSpark drafter", make_dspark_setup_command()},
+        CommandEntry{"setup-qwen", "Download the Qwen3 drafters", make_qwen_setup_command()},
+        CommandEntry{"pack-spine", "Pack the trunk alone", make_pack_spine_command()},
+        CommandEntry{"convert-experts-scale4", "Pack the scales of placed experts, without loss",
+                     make_scales_command()},
+        CommandEntry{"convert-spine-int8", "Make the inexact trunk that --spine int8 uses", make_int8_command()},
     };
     all_commands = commands;
     return run_command_line(argc, argv, commands);

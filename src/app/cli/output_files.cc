@@ -13,7 +13,7 @@
 namespace millrace {
 namespace {
 
-// Not all that the folder holds: earlier output may lie there too.
+// Only the model's own files count, since earlier output may lie in the same folder.
 bool is_model_file(std::string_view name) {
   return name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json") || name.ends_with("config.json") ||
          name == "tiktoken.model" || name == kManifestName || name == kChecksumTableName || name == kOriginName ||

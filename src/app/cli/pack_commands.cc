@@ -6,19 +6,12 @@
 #include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/generation_options.h"
-#include "app/cli/interrupt.h"
 #include "app/cli/stats_report.h"
 #include "install/packing/pack_trunk.h"
 #include "install/placement/place.h"
 #include "storage/reading/packed_model.h"
 
 namespace millrace {
-
-// Packs a placed model's expert scales, or undoes that, tells the user how it went, and returns the figures for --json.
-// They are null, with nothing said or changed, if the model is not placed. The caller has an InterruptScope, and does
-// not hold the folder's lock.
-nlohmann::ordered_json pack_scales_and_report(const std::filesystem::path& model_root, bool undo);
-
 namespace {
 
 std::string describe(const ScalePacking& packing, bool undo) {
@@ -31,50 +24,6 @@ std::string describe(const ScalePacking& packing, bool undo) {
                      format_bytes(packing.plain_expert_bytes),
                      100 * (1 - ratio(packing.stored_expert_bytes, packing.plain_expert_bytes)));
 }
-
-class ScalesCommand final : public Command {
- public:
-  void declare(Options& options) override {
-    declare_model_root(options, model_root_);
-    options.flag("--undo", undo_, "Store the scales as released again");
-    options.flag("--json", json_, "Print the result as one JSON object");
-  }
-
-  int run() override {
-    const InterruptScope interrupts;
-    const nlohmann::ordered_json experts = pack_scales_and_report(model_root_, undo_);
-    if (experts.is_null()) {
-      const std::string root = quote_path(model_root_);
-      if (!undo_)
-        fail("{} is not placed, and shards are never rewritten; run millrace place first, on one drive or more", root);
-      console().note(fmt::format("{} is not placed, so its expert scales are as released", root));
-    }
-    if (json_) console().print(json_line({{"experts", experts}}));
-    return 0;
-  }
-
- private:
-  std::filesystem::path model_root_;
-  bool undo_ = false;
-  bool json_ = false;
-};
-
-}  // namespace
-
-nlohmann::ordered_json pack_scales_and_report(const std::filesystem::path& model_root, bool undo) {
-  const PlaceRequest request{.model_root = model_root, .progress = byte_progress, .notice = note_on_console};
-  DiskAccess disk;
-  const std::optional<ScalePacking> packing =
-      set_scale_form(request, undo ? ScaleForm::kPlain : ScaleForm::kPacked, disk);
-  if (!packing) return nullptr;
-  console().note(describe(*packing, undo));
-  if (!packing->is_freed) console().note("a running model keeps the old copies; run this again once it has ended");
-  return {{"shipped_bytes", packing->plain_expert_bytes}, {"stored_bytes", packing->stored_expert_bytes}};
-}
-
-std::unique_ptr<Command> make_scales_command() { return std::make_unique<ScalesCommand>(); }
-
-namespace {
 
 std::string describe(const TrunkPacking& packing, MatrixForm form) {
   std::string line =
@@ -89,7 +38,11 @@ std::string describe(const TrunkPacking& packing, MatrixForm form) {
 
 class PackCommand final : public Command {
  public:
-  PackCommand(MatrixForm form, bool packs_scales) : request_{.form = form}, packs_scales_(packs_scales) {}
+  // Without a form for the trunk, it packs the experts' scales alone.
+  PackCommand(std::optional<MatrixForm> trunk_form, bool packs_scales)
+      : request_{.form = trunk_form.value_or(MatrixForm::kPacked)},
+        packs_trunk_(trunk_form.has_value()),
+        packs_scales_(packs_scales) {}
 
   void declare(Options& options) override {
     declare_model_root(options, request_.model_root);
@@ -102,7 +55,7 @@ class PackCommand final : public Command {
     request_.progress = byte_progress;
     request_.notice = note_on_console;
     nlohmann::ordered_json result;
-    result["trunk"] = undo_ ? remove_trunk() : convert_trunk();
+    if (packs_trunk_) result["trunk"] = undo_ ? remove_trunk() : convert_trunk();
     if (packs_scales_) result["experts"] = convert_scales();
     if (json_) console().print(json_line(result));
     return 0;
@@ -122,12 +75,29 @@ class PackCommand final : public Command {
     return result;
   }
 
-  nlohmann::ordered_json convert_scales() const {
-    nlohmann::ordered_json experts = pack_scales_and_report(request_.model_root, undo_);
-    if (experts.is_null() && !undo_) {
-      console().note("expert scales are packed only on placed drives; run this again after millrace place");
+  // Null if the model is not placed.
+  nlohmann::ordered_json convert_scales() {
+    const PlaceRequest request{.model_root = request_.model_root, .progress = byte_progress, .notice = note_on_console};
+    const std::optional<ScalePacking> packing =
+        set_scale_form(request, undo_ ? ScaleForm::kPlain : ScaleForm::kPacked, disk_);
+    if (!packing) {
+      explain_unplaced();
+      return nullptr;
     }
-    return experts;
+    console().note(describe(*packing, undo_));
+    if (!packing->is_freed) console().note("a running model keeps the old copies; run this again once it has ended");
+    return {{"shipped_bytes", packing->plain_expert_bytes}, {"stored_bytes", packing->stored_expert_bytes}};
+  }
+
+  void explain_unplaced() const {
+    const std::string root = quote_path(request_.model_root);
+    if (packs_trunk_) {
+      if (!undo_) console().note("expert scales are packed only on placed drives; run this again after millrace place");
+    } else if (undo_) {
+      console().note(fmt::format("{} is not placed, so its expert scales are as released", root));
+    } else {
+      fail("{} is not placed, and shards are never rewritten; run millrace place first, on one drive or more", root);
+    }
   }
 
   nlohmann::ordered_json remove_trunk() {
@@ -141,6 +111,7 @@ class PackCommand final : public Command {
 
   PackRequest request_;
   DiskAccess disk_;
+  bool packs_trunk_;
   bool packs_scales_;
   bool undo_ = false;
   bool json_ = false;
@@ -150,6 +121,7 @@ class PackCommand final : public Command {
 
 std::unique_ptr<Command> make_pack_command() { return std::make_unique<PackCommand>(MatrixForm::kPacked, true); }
 std::unique_ptr<Command> make_pack_spine_command() { return std::make_unique<PackCommand>(MatrixForm::kPacked, false); }
+std::unique_ptr<Command> make_scales_command() { return std::make_unique<PackCommand>(std::nullopt, true); }
 std::unique_ptr<Command> make_int8_command() { return std::make_unique<PackCommand>(MatrixForm::kInt8, false); }
 
 }  // namespace millrace

@@ -45,7 +45,7 @@ bool is_standard_input(const std::filesystem::path& path) {
          input.st_ino == other.st_ino;
 }
 
-// Not a terminal, and not a device such as /dev/null.
+// Whether standard input is a file or a pipe, and so neither a terminal nor a device such as /dev/null.
 bool can_hold_a_document() {
   struct stat input {};
   return ::fstat(STDIN_FILENO, &input) == 0 &&

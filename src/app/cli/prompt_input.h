@@ -32,7 +32,7 @@ class PromptInput {
   std::string read_text() const;
   // The same, after any text that is piped or redirected to standard input besides.
   std::string read_with_piped_text();
-  // Fails if a pipe that was silent then has brought text since, which the model has not seen.
+  // Fails if a pipe that was silent when the prompt was read has brought text since, which the model has not seen.
   void refuse_late_input() const;
 
  private:

@@ -1,8 +1,15 @@
+// What `run` and `chat` show and record while a reply is written.
 #pragma once
 
+#include <array>
+#include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "base/file.h"
+#include "base/stopwatch.h"
+#include "engine/scheduler.h"
 #include "engine/text/reply_parser.h"
 
 namespace millrace {
@@ -11,24 +18,60 @@ namespace millrace {
 class ReplyPrinter {
  public:
   // `chat` is null for raw text, which can do without a tokenizer. With `silent` the text is only collected.
-  ReplyPrinter(const Tokenizer* tokenizer, const ChatRequest* chat, bool silent);
+  ReplyPrinter(const Tokenizer* tokenizer, const ChatRequest* chat, bool silent)
+      : text_(tokenizer, chat), silent_(silent) {}
 
-  void push(TokenId token);
+  void push(TokenId token) { show(text_.push(token)); }
   void finish();
 
   // Raw text is all content.
-  const ChatMessage& message() const { return parser_ ? parser_->message() : raw_; }
+  const ChatMessage& message() const { return text_.message(); }
 
  private:
   void show(const std::vector<ReplyEvent>& events);
-  void show_raw(const std::string& text);
 
-  const Tokenizer* tokenizer_;
+  ReplyText text_;
   bool silent_;
-  std::optional<ReplyParser> parser_;
   bool in_reasoning_ = false;
-  Utf8Stream utf8_;
-  ChatMessage raw_;
+};
+
+// Files that a generation writes as it goes.
+struct PassRecords {
+  std::optional<File> logits;
+  std::optional<File> routes;
+  std::optional<File> events;
+  std::shared_ptr<Timeline> timeline;
+};
+
+// Follows a generation for the user: text, progress, records, and time by layer.
+class PassReporter final : public GenerationObserver {
+ public:
+  PassReporter(const Engine& engine, ReplyPrinter& printer, const PassRecords& records);
+
+  void on_pass(const PassInfo& pass) override;
+  void on_layer(const PassInfo& pass, const LayerReport& report) override;
+  void on_logits(std::span<const float> logits) override;
+  void on_pass_end(const PassInfo& pass, const PhaseStats& of_this_pass) override;
+  void on_token(TokenId token) override;
+
+  void print_layer_profile() const;
+
+ private:
+  struct LayerTime {
+    double attention_seconds = 0;
+    double feed_forward_seconds = 0;
+    double read_wait_seconds = 0;
+  };
+
+  void show_progress(const PassInfo& pass, size_t layers_done) const;
+
+  const Engine& engine_;
+  ReplyPrinter& printer_;
+  const PassRecords& records_;
+  double pass_start_seconds_ = 0;
+  uint64_t bytes_before_pass_ = 0;
+  std::vector<std::string> draft_routes_;              // The lines of each draft row, until it is known to be kept.
+  std::array<std::vector<LayerTime>, 2> layer_times_;  // Prompt, then decode.
 };
 
 }  // namespace millrace

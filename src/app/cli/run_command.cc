@@ -4,10 +4,9 @@
 #include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/generation_options.h"
-#include "app/cli/interrupt.h"
 #include "app/cli/output_files.h"
-#include "app/cli/pass_reporter.h"
 #include "app/cli/prompt_input.h"
+#include "app/cli/reply_printer.h"
 #include "app/cli/stats_report.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/inventory/recovery.h"
@@ -90,7 +89,7 @@ class RunCommand final : public Command {
             outputs.claim("--events-jsonl", events_path_), outputs.claim("--trace", timeline_path_)};
   }
 
-  // This empties them, so it waits until the model has loaded.
+  // Opening empties the files, so this waits until the model has loaded.
   PassRecords open_records(Outputs outputs) const {
     if (auto file = std::move(outputs.timeline).open()) options_.engine.timeline->set_file(std::move(*file));
     return {std::move(outputs.logits).open(), std::move(outputs.routes).open(), std::move(outputs.events).open(),

@@ -5,7 +5,6 @@
 #include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/generation_options.h"
-#include "app/cli/interrupt.h"
 #include "app/server/request_reader.h"
 #include "app/server/routes.h"
 #include "base/units.h"
@@ -28,7 +27,7 @@ void stop_on_signals() {
   action.sa_handler = [](int) {
     if (stop_request.requested()) return interruption().request();
     stop_request.request();
-    // A pass can take a minute, and the console is not for a signal's handler.
+    // A pass can take a minute, so the user is told at once. A signal handler may not use the console.
     constexpr std::string_view kNote = "stopping after this pass; a second signal does not wait\n";
     [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, kNote.data(), kNote.size());
   };
@@ -100,7 +99,7 @@ class ServeCommand final : public Command {
     const ServedModel model{options_.is_demo ? "millrace-demo" : "kimi-k3", tokenizer, config.vocab_size,
                             config.max_positions, std::min(config.max_positions, engine->plan().most_positions())};
     Routes routes(model, access_, keep_alive_seconds_, queue, memory, metrics);
-    // Its threads use all of the above.
+    // The server's threads use everything above, so they must stop first.
     const std::unique_ptr<HttpServer, void (*)(HttpServer*)> stop_first(&http,
                                                                         [](HttpServer* server) { server->stop(); });
     stop_on_signals();

@@ -8,7 +8,6 @@
 #include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/generation_options.h"
-#include "app/cli/interrupt.h"
 #include "base/units.h"
 #include "install/placement/place.h"
 #include "install/placement/planner.h"
@@ -17,13 +16,6 @@
 #include "measure/drive_rate.h"
 
 namespace millrace {
-
-// --drive PATH[=RATE] and --replace-drive PATH, which may be repeated.
-void declare_drives(Options& options, std::vector<DriveRequest>& drives, std::vector<std::filesystem::path>& replaced);
-
-// For a drive that was given no rate.
-double measure_new_drive(const std::filesystem::path& folder);
-
 namespace {
 
 constexpr double kLeastRate = 1e6;
@@ -57,8 +49,7 @@ DriveRequest parse_drive(const std::string& text) {
   return {text.substr(0, equals), rate};
 }
 
-}  // namespace
-
+// --drive PATH[=RATE] and --replace-drive PATH, which may be repeated.
 void declare_drives(Options& options, std::vector<DriveRequest>& drives, std::vector<std::filesystem::path>& replaced) {
   options.option(
       "--drive", "PATH[=RATE]", "A folder on a drive, and its GB/s (default: measured). Give every drive to be used",
@@ -68,12 +59,11 @@ void declare_drives(Options& options, std::vector<DriveRequest>& drives, std::ve
       [&replaced](const std::string& text) { replaced.push_back(parse_drive(text).path); }, Options::Count::kRepeated);
 }
 
+// For a drive that was given no rate.
 double measure_new_drive(const std::filesystem::path& folder) {
   console().note(fmt::format("measuring {}", quote_path(folder)));
   return measure_drive_rate(folder, interruption());
 }
-
-namespace {
 
 void print_setup_plan(const SetupPlan& plan) {
   std::string text;
@@ -156,7 +146,7 @@ class SetupCommand final : public Command {
     request_.measure_rate = measure_new_drive;
     request_.on_plan = print_setup_plan;
     request_.progress = byte_progress;
-    // Placing and packing each look at the drives.
+    // Placing and packing both look at the drives and would give the same notices, so each line is shown once.
     request_.notice = [said = std::make_shared<std::set<std::string>>()](const std::string& line) {
       if (said->insert(line).second) console().note(line);
     };

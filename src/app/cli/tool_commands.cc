@@ -7,7 +7,6 @@
 #include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/generation_options.h"
-#include "app/cli/interrupt.h"
 #include "app/cli/line_editor.h"
 #include "app/cli/prompt_input.h"
 #include "base/file.h"

@@ -2,7 +2,7 @@ find_package(Boost 1.74 REQUIRED CONFIG)
 
 millrace_layer(server
   SOURCES
-    anthropic.cc http_server.cc job.cc metrics.cc openai.cc openai_responses.cc page.cc protocol.cc reply_writer.cc
+    anthropic.cc http_server.cc job.cc metrics.cc openai.cc openai_responses.cc protocol.cc reply_writer.cc
     request_memory.cc request_queue.cc request_reader.cc routes.cc
   USES engine)
 target_link_libraries(millrace_server PRIVATE Boost::headers)

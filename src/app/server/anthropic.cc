@@ -1,4 +1,4 @@
-#include "app/server/anthropic.h"
+#include "app/server/protocol.h"
 
 #include <array>
 #include <map>
@@ -117,7 +117,7 @@ const char* stop_reason(Ending ending) {
   return kReasons.at(static_cast<size_t>(ending));
 }
 
-// Here the input does not count what was cached.
+// Anthropic's count of input tokens leaves out those that were cached.
 Object anthropic_usage(const Usage& usage) {
   return {{"input_tokens", usage.prompt_tokens - usage.cached_tokens},
           {"cache_creation_input_tokens", 0},

@@ -2,7 +2,7 @@
 
 // Boost 1.74 uses std::exchange without this.
 #include <utility>
-// The rest.
+// The other includes.
 #include <poll.h>
 
 #include <atomic>
@@ -27,7 +27,7 @@ constexpr uint32_t kMaxHeadBytes = 64 * kKiB;
 constexpr size_t kReadBytes = 16 * kKiB;
 // Its thread's stack and its buffers.
 constexpr uint64_t kConnectionBytes = 128 * kKiB;
-// A header of four bytes takes a node of the parser's.
+// Even a header of four bytes takes a whole node in the parser's list.
 constexpr uint64_t kMemoryBytesPerHeadByte = 24;
 // A body that was not wanted is read up to this size, so that the connection can serve the next request.
 constexpr uint64_t kMaxSkippedBytes = kMiB;
@@ -242,7 +242,7 @@ class Exchange final : public HttpExchange {
       const bool is_cheap = !header("Expect") && parser_.content_length().value_or(0) <= kMaxSkippedBytes;
       while (is_cheap && !parser_.is_done()) read_part(kMaxSkippedBytes);
     } catch (const HttpError&) {
-      // The answer that is on its way comes first.
+      // An answer is already on its way, so no error can be sent.
     }
     keeps_alive_ = keeps_alive_ && parser_.is_done();
   }
@@ -275,7 +275,7 @@ void serve_connection(Tcp::socket socket, Shared& shared, bool is_refused) {
     for (bool goes_on = true; goes_on;) goes_on = Exchange(connection, shared).run(is_refused);
     connection.linger();
   } catch (const std::exception&) {
-    // Nothing more can be told to this client, and the others are none the worse.
+    // This client cannot be told anything more, and other clients are not affected.
   }
 }
 

@@ -16,14 +16,14 @@ namespace millrace {
 inline constexpr std::string_view kJsonType = "application/json";
 inline constexpr std::string_view kEventsType = "text/event-stream; charset=utf-8";
 
-// An Error with the status that it deserves. Any other Error in reading a request is a 400.
+// An Error with its HTTP status. Any other Error while a request is read is a 400.
 class HttpError : public Error {
  public:
   HttpError(int status, const std::string& message, const char* code = nullptr)
       : Error(message), status_(status), code_(code) {}
 
   int status() const { return status_; }
-  // For programs, as OpenAI spells it. May be null.
+  // The error's code for programs, as OpenAI spells it. May be null.
   const char* code() const { return code_; }
 
  private:
@@ -52,7 +52,7 @@ class HttpExchange {
   // The first call begins an answer of unknown length, which ends when the handler returns.
   virtual void send_part(std::string_view content_type, std::string_view bytes) = 0;
   virtual bool has_begun_answer() const = 0;
-  // Throws Disconnected if the client has.
+  // Throws Disconnected if the client has left.
   virtual void check_connection() = 0;
 };
 

@@ -14,8 +14,6 @@
 
 namespace millrace {
 
-// The one request that every API is translated to, and the answer that is translated back.
-
 inline constexpr size_t kMaxChoices = 128;  // Of all a request's prompts together.
 inline constexpr size_t kMaxStopTexts = 32;
 inline constexpr size_t kMaxStopTextBytes = 1024;
@@ -101,7 +99,8 @@ class Job {
 
   const ApiRequest& api_request() const { return request_; }
 
-  // Pays for a token of a reply until it is sent. If that fails, the reply should end with this token.
+  // Charges a token of a reply to the server's memory until it is sent. If that fails, the reply should end with this
+  // token.
   bool pay_for_token(size_t text_bytes);
   void post(Delta delta);
   void post(const PromptProgress& progress);

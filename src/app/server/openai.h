@@ -28,7 +28,7 @@ class ChoicesProtocol : public Protocol {
   ApiRequest read_shared(const Field& body);
   // A streamed choice that adds no text.
   virtual Object empty_choice(size_t index) const = 0;
-  // The last streamed one, which may still owe some.
+  // A choice's last streamed chunk, which may still carry text.
   virtual void write_ending(const Job& job, size_t index, AnswerWriter& out) = 0;
 
   void chunk(AnswerWriter& out, const std::function<void()>& write_choice) const;

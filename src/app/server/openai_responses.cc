@@ -7,10 +7,6 @@
 #include "engine/text/chat_request.h"
 
 namespace millrace {
-
-// The body of POST /v1/responses.
-ApiRequest read_responses_request(const Field& body, const ServedModel& model);
-
 namespace {
 
 // One turn's reasoning, text and calls are items of their own, in that order.
@@ -75,8 +71,7 @@ ChatRequest read_chat(const Field& body) {
   return chat;
 }
 
-}  // namespace
-
+// The body of POST /v1/responses.
 ApiRequest read_responses_request(const Field& body, const ServedModel& model) {
   for (const char* key : {"previous_response_id", "conversation", "prompt"}) {
     if (!body[key].is_null()) fail("{} is not supported, since no response is stored; send the whole input", key);
@@ -96,7 +91,7 @@ ApiRequest read_responses_request(const Field& body, const ServedModel& model) {
   return api_request;
 }
 
-// POST /v1/responses
+}  // namespace
 
 namespace {
 

@@ -12,12 +12,12 @@ namespace millrace {
 namespace {
 
 constexpr size_t kPieceBytes = 32 * kKiB;
-// Escapes make it up to six times as long.
+// Strings are written in slices of this size, since escapes can make one six times as long.
 constexpr size_t kStringSliceBytes = 4 * kKiB;
 
 }  // namespace
 
-// No JSON text gives a binary value.
+// A gap is marked by a binary value, which no JSON text can produce.
 Object AnswerWriter::gap(size_t number) { return Object::binary({}, number); }
 
 // Events are in ASCII, since some clients split lines at U+2028 and its like.

@@ -114,4 +114,7 @@ void set_chat(const ChatRequest& chat, const ServedModel& model, ApiRequest& api
 // What a stream would have brought, in fewer pieces.
 std::vector<Delta> deltas_of(const Choice& choice);
 
+// The body of POST /v1/messages, and of /v1/messages/count_tokens.
+ApiRequest read_anthropic_request(const Field& body, const ServedModel& model);
+
 }  // namespace millrace

@@ -8,7 +8,8 @@ namespace millrace {
 // The server's part of the memory budget. Whatever a client causes is counted here before it is allocated.
 class RequestMemory {
  public:
-  // Each may fill more of it than the one before, so that a large request cuts no answer and locks nobody out.
+  // Each use may fill more of the memory than the one before it. So a large request cannot cut an answer short or keep
+  // others from connecting.
   enum class Use : uint8_t { kRequest, kAnswer, kConnection };
 
   // One holder's share, for one thread at a time.
@@ -22,8 +23,8 @@ class RequestMemory {
     uint64_t bytes() const { return bytes_; }
     // Holds this much from now on, or returns false and changes nothing.
     bool try_hold(uint64_t bytes) { return change(bytes, bytes_); }
-    // Or else throws an HttpError that says whether waiting would help. It then gives up all that it held in the same
-    // step, so that of requests that outgrow the memory together, one goes on.
+    // As try_hold(), but throws an HttpError that says whether waiting would help. It then releases all that it held in
+    // the same step, so that if several requests outgrow the memory together, one of them can go on.
     void hold(uint64_t bytes);
 
    private:

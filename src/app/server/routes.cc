@@ -5,21 +5,13 @@
 #include <cctype>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <string_view>
 
-#include "app/server/anthropic.h"
-#include "app/server/page.h"
+#include "app/server/protocol.h"
 #include "app/server/request_reader.h"
 #include "base/units.h"
 
 namespace millrace {
-
-// The routes that need only the tokenizer. Those of vLLM spare an evaluation harness a copy of it.
-
-Object describe_tokenizer();
-void serve_tokenize(HttpExchange& exchange, const Tokenizer& tokenizer, RequestMemory& memory);
-void serve_detokenize(HttpExchange& exchange, const Tokenizer& tokenizer, RequestMemory& memory);
-// Anthropic's. Clients count a prompt to learn whether it fits, so it may be longer than the context.
-void serve_count_tokens(HttpExchange& exchange, ServedModel model, RequestMemory& memory);
 
 namespace {
 
@@ -33,7 +25,7 @@ std::string without_port(const std::string& host) {
   return colon == std::string::npos || host.ends_with(']') ? host : host.substr(0, colon);
 }
 
-// No name server stands between a page and one of these.
+// Whether this is an address or a local name, which a foreign page cannot point at this machine through DNS.
 bool is_fixed_name(const std::string& name) {
   in6_addr address{};
   if (name.starts_with('[') && name.ends_with(']'))
@@ -41,7 +33,7 @@ bool is_fixed_name(const std::string& name) {
   return name == "localhost" || ::inet_pton(AF_INET, name.c_str(), &address) == 1;
 }
 
-// Its time says nothing of where they differ.
+// Takes the same time wherever the two differ, so that timing reveals nothing of the key.
 bool is_same_secret(std::string_view given, std::string_view secret) {
   size_t difference = given.size() ^ secret.size();
   for (size_t index = 0; index < given.size(); ++index)
@@ -104,12 +96,11 @@ void serve_ids(HttpExchange& exchange, const Tokenizer& tokenizer, RequestMemory
   fail("the prompt has more than {} tokens; send it in parts", kMaxCountedTokens);
 }
 
-}  // namespace
-
 Object describe_tokenizer() { return {{"bos_token", kBeginning}, {"eos_token", kEnd}}; }
 
 void serve_tokenize(HttpExchange& exchange, const Tokenizer& tokenizer, RequestMemory& memory) {
-  // A harness asks for the ids of those two by their spellings alone. Within a text they stay text.
+  // Evaluation harnesses ask for the ids of [BOS] and [EOS] by sending those spellings alone. Within a longer text they
+  // stay text.
   const auto read = [&](const Field& body) {
     const Field prompt = body["prompt"].required();
     const std::string& text = prompt.text();
@@ -130,6 +121,7 @@ void serve_detokenize(HttpExchange& exchange, const Tokenizer& tokenizer, Reques
   });
 }
 
+// Anthropic's. Clients count a prompt to learn whether it fits, so it may be longer than the context.
 void serve_count_tokens(HttpExchange& exchange, ServedModel model, RequestMemory& memory) {
   model.context_tokens = kMaxCountedTokens;
   const auto read = [&](const Field& body) {
@@ -139,8 +131,6 @@ void serve_count_tokens(HttpExchange& exchange, ServedModel model, RequestMemory
     out.value({{"input_tokens", ids.size()}});
   });
 }
-
-namespace {
 
 constexpr double kConnectionCheckSeconds = 0.1;
 constexpr double kProgressSeconds = 0.25;
@@ -153,11 +143,16 @@ void expect_method(HttpExchange& exchange, std::string_view method) {
                   fmt::format("{} does not take {}; use {}", quote(exchange.path()), quote(exchange.method()), method));
 }
 
+// The build makes this string from page.html.
+constexpr std::string_view kWebPage =
+#include "page.inc"
+    ;
+
 void send_page(HttpExchange& exchange) {
   exchange.add_header("Content-Security-Policy",
                       "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; "
                       "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'");
-  exchange.respond(200, "text/html; charset=utf-8", web_page());
+  exchange.respond(200, "text/html; charset=utf-8", kWebPage);
 }
 
 // However the client's thread leaves, the job stops.

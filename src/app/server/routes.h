@@ -1,4 +1,4 @@
-// Which paths the server answers, and to whom.
+// Which handler serves each path, and who may call it.
 #pragma once
 
 #include <string>

@@ -28,9 +28,9 @@ size_t rows_per_tile(const Matrix& shape, uint64_t tile_bytes) {
 }
 
 // Hands out a limited number of bytes at an even pace, to claims that add up to `total_bytes`.
-class Ration {
+class EvenQuota {
  public:
-  Ration(uint64_t limit_bytes, uint64_t total_bytes) : limit_bytes_(limit_bytes), total_bytes_(total_bytes) {}
+  EvenQuota(uint64_t limit_bytes, uint64_t total_bytes) : limit_bytes_(limit_bytes), total_bytes_(total_bytes) {}
 
   void advance(uint64_t claimed_bytes) { claimed_bytes_ += claimed_bytes; }
   bool take(uint64_t size_bytes) {
@@ -53,15 +53,15 @@ uint64_t resident_bytes(const Matrix& shape, size_t rows) {
 
 std::vector<TrunkTile> tiles_that_stream(std::span<const StoredMatrix> wide, const TrunkLimits& limits) {
   std::vector<TrunkTile> tiles;
-  Ration ration(limits.resident_bytes, wide_trunk_bytes(wide));
+  EvenQuota quota(limits.resident_bytes, wide_trunk_bytes(wide));
   for (size_t index = 0; index < wide.size(); ++index) {
     const Matrix& shape = wide[index].shape;
     const size_t tile_rows = rows_per_tile(shape, limits.tile_bytes);
-    ration.advance(resident_bytes(shape, shape.rows));
+    quota.advance(resident_bytes(shape, shape.rows));
     bool stays = true;
     for (size_t first = 0; first < shape.rows; first += tile_rows) {
       const size_t rows = std::min(tile_rows, shape.rows - first);
-      stays = stays && ration.take(resident_bytes(shape, first + rows) - resident_bytes(shape, first));
+      stays = stays && quota.take(resident_bytes(shape, first + rows) - resident_bytes(shape, first));
       if (!stays) tiles.push_back({index, first, rows});
     }
   }
@@ -137,7 +137,7 @@ TrunkLayout lay_out_trunk(std::span<const StoredMatrix> wide, const TrunkLimits&
   TrunkLayout layout{tiles_that_stream(wide, limits)};
   uint64_t all_buffer_bytes = 0;
   for (const TrunkTile& tile : layout.tiles) all_buffer_bytes += wide[tile.matrix].buffer_bytes(tile.rows);
-  Ration host(limits.has_link ? limits.host_buffer_bytes : 0, all_buffer_bytes);
+  EvenQuota host(limits.has_link ? limits.host_buffer_bytes : 0, all_buffer_bytes);
   for (TrunkTile& tile : layout.tiles) {
     const size_t size_bytes = tile.rows * wide[tile.matrix].shape.row_bytes();
     const size_t buffer_bytes = wide[tile.matrix].buffer_bytes(tile.rows);

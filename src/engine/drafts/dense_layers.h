@@ -50,8 +50,6 @@ class DraftWeights {
   std::vector<std::unique_ptr<Buffer>> buffers_;
 };
 
-// What DSpark and Qwen3 have in common.
-
 // A normalized, SiLU-gated feed-forward branch.
 struct SiluBranch {
   const float* norm = nullptr;

@@ -39,7 +39,8 @@ Proposal CopyDrafter::propose(const DraftQuery& query) {
 
 namespace {
 
-// The drafter's own word counts as this many trials, until its record is further off than luck explains.
+// A drafter's own confidence counts as this many trials, until its record differs from that by more than chance
+// explains.
 constexpr double kTrustTrials = 12;
 constexpr double kMemory = 0.97;
 constexpr double kMostChance = 0.999;

@@ -39,7 +39,7 @@ class Drafter {
   virtual std::string name() const = 0;
   // The longest proposal that it could make for this query.
   virtual size_t reach(const DraftQuery& query) const = 0;
-  // Whether proposing takes too little time to count.
+  // Whether proposing is so quick that its time can be ignored.
   virtual bool is_free() const { return false; }
   virtual Proposal propose(const DraftQuery& query) = 0;
 

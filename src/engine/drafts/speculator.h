@@ -1,14 +1,97 @@
+// Deciding how many drafted tokens are worth checking in a pass.
 #pragma once
 
+#include <algorithm>
+#include <array>
+#include <cmath>
 #include <memory>
+#include <numeric>
 #include <optional>
 
 #include "base/progress.h"
 #include "base/stopwatch.h"
 #include "engine/drafts/drafter.h"
-#include "engine/drafts/pass_cost.h"
+#include "storage/checkpoint/config.h"
+#include "storage/reading/read_counters.h"
 
 namespace millrace {
+
+// A linear fit whose coefficients may wander: a Kalman filter.
+template <size_t kTerms>
+class DriftingFit {
+ public:
+  using Vector = std::array<double, kTerms>;
+
+  // `doubts` are the first coefficients' standard deviations.
+  DriftingFit(const Vector& coefficients, const Vector& doubts) : coefficients_(coefficients) { drift(doubts); }
+
+  double predict(const Vector& terms) const { return dot(coefficients_, terms); }
+  // The standard deviation of predict().
+  double doubt(const Vector& terms) const { return std::sqrt(std::max(dot(terms, covariance_with(terms)), 0.0)); }
+
+  void drift(const Vector& deviations) {
+    for (size_t term = 0; term < kTerms; ++term) covariance_[term][term] += deviations[term] * deviations[term];
+  }
+
+  // A value far from the prediction counts as one that is merely surprising, so one stall misleads little.
+  void observe(const Vector& terms, double value, double noise) {
+    const Vector lean = covariance_with(terms);
+    const double variance = dot(terms, lean) + noise * noise;
+    const double error = std::clamp(value - predict(terms), -3 * std::sqrt(variance), 3 * std::sqrt(variance));
+    for (size_t row = 0; row < kTerms; ++row) {
+      coefficients_[row] += lean[row] * error / variance;
+      for (size_t column = 0; column < kTerms; ++column)
+        covariance_[row][column] -= lean[row] * lean[column] / variance;
+    }
+  }
+
+ private:
+  static double dot(const Vector& left, const Vector& right) {
+    return std::inner_product(left.begin(), left.end(), right.begin(), 0.0);
+  }
+
+  Vector covariance_with(const Vector& terms) const {
+    Vector product{};
+    for (size_t row = 0; row < kTerms; ++row) product[row] = dot(covariance_[row], terms);
+    return product;
+  }
+
+  Vector coefficients_;
+  std::array<Vector, kTerms> covariance_{};
+};
+
+// The experts that `rows` consecutive positions need, in units of one position's. They route as rows^spread
+// independent ones would.
+double distinct_experts(const MoeConfig& moe, size_t rows, double spread);
+
+// Fits the published counts from 2 to 1,533 positions.
+inline constexpr double kReleasedRouteSpread = 0.74;
+
+// Learns what a pass over one sequence takes at each width: its experts, the share of those that no cache holds, and
+// the time for each of these and for each row.
+class PassCost {
+ public:
+  explicit PassCost(const ModelConfig& config);
+
+  // False until a pass of one row has been observed.
+  bool is_known() const { return seconds_.has_value(); }
+  // For passes of 1 to `most_rows` rows. Widths that it has not seen lately come out cheap, so that they get tried.
+  std::vector<double> predict(size_t most_rows) const;
+
+  void observe_prompt(size_t rows, const ReadCounters& reads);
+  void observe(size_t rows, double seconds, const ReadCounters& reads);
+
+ private:
+  void start(double seconds, double missed, const ReadCounters& reads);
+
+  MoeConfig moe_;
+  size_t experts_per_row_;  // In all layers.
+  double spread_ = kReleasedRouteSpread;
+  double usual_seconds_ = 0;
+  // Both count experts in units of one position's.
+  std::optional<DriftingFit<2>> missed_;
+  std::optional<DriftingFit<4>> seconds_;
+};
 
 // Picks the drafter and the width that promise the most tokens a second, down to none.
 class Speculator {

@@ -130,7 +130,7 @@ std::optional<Blob> BlobFolder::read(const BlobKey& key, size_t size_bytes) {
   }
 }
 
-// `kept_bytes` are in the files that were used last.
+// Deletes the least recently used files until `new_bytes` fit. The most recently used `kept_bytes` are spared.
 void BlobFolder::evict_for(uint64_t new_bytes, uint64_t kept_bytes) {
   std::vector<Listed> files = list();
   std::sort(files.begin(), files.end(), [](const Listed& left, const Listed& right) { return left.used < right.used; });

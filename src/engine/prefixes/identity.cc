@@ -20,7 +20,7 @@ std::string describe_file(const std::filesystem::path& path) {
   return fmt::format("{} {} {};", path.filename().string(), std::filesystem::file_size(path, error), written);
 }
 
-// What the weights' shapes leave open.
+// The settings that change the results without changing any weight's shape.
 std::string describe_config(const ModelConfig& config) {
   return fmt::format("{} {} {} {} {} {} {} {} {} {};", config.layers_per_block, config.norm_epsilon, config.gate_cap,
                      config.up_cap, config.kda.gate_lower_bound, config.mla.heads, config.mla.key_width,

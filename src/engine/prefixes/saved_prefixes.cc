@@ -21,7 +21,7 @@ class SavedPrefixes::Keys {
 
   size_t length() const { return tokens_.size(); }
   const BlobKey& page(size_t index) const { return chain_[index + 1]; }
-  // Less than a page of tokens, so it is no page's key.
+  // A state's key hashes less than a page of tokens, so it can never equal a page's key.
   BlobKey state(size_t length) const {
     const size_t whole_pages = length / kPagePositions;
     return extend_key(chain_[whole_pages], std::as_bytes(tokens_.first(length).subspan(whole_pages * kPagePositions)));

@@ -88,7 +88,7 @@ char32_t fold_case(char32_t code) {
   return code >= 'A' && code <= 'Z' ? code - 'A' + 'a' : code;
 }
 
-// Gives what a backtracking engine gives for these alternatives, in terms of the classes in characters.h:
+// Gives what a backtracking engine gives for these alternatives, in terms of the classes in pieces.h:
 //
 //   Han+
 //   WordLead? Upper* Lower+ contraction?

@@ -195,4 +195,22 @@ void ReplyParser::emit_for_call(Kind kind, const ToolCall& call, std::string_vie
   events_.push_back({kind, std::string(text), message_.tool_calls.size(), call.id});
 }
 
+ReplyText::ReplyText(const Tokenizer* tokenizer, const ChatRequest* chat) : tokenizer_(tokenizer) {
+  if (chat != nullptr) parser_.emplace(*tokenizer, chat->thinking);
+}
+
+// A model's vocabulary may be padded beyond its tokenizer's.
+std::vector<ReplyEvent> ReplyText::push(TokenId token) {
+  const bool has_text = tokenizer_ != nullptr && token < tokenizer_->vocab_size();
+  if (parser_) return has_text ? parser_->push(token) : std::vector<ReplyEvent>();
+  return add_raw(has_text ? utf8_.push(tokenizer_->bytes_of(token)) : utf8_.push(fmt::format("<|token_{}|>", token)));
+}
+
+std::vector<ReplyEvent> ReplyText::finish() { return parser_ ? parser_->finish() : add_raw(utf8_.finish()); }
+
+std::vector<ReplyEvent> ReplyText::add_raw(std::string text) {
+  raw_.content += text;
+  return {{.kind = ReplyEvent::Kind::kContent, .text = std::move(text)}};
+}
+
 }  // namespace millrace

@@ -93,4 +93,23 @@ class ReplyParser {
   std::string json_value_;
 };
 
+// The text of any reply: a chat's through a ReplyParser, and a raw continuation's as content.
+class ReplyText {
+ public:
+  // `chat` is null for raw text, which can do without a tokenizer.
+  ReplyText(const Tokenizer* tokenizer, const ChatRequest* chat);
+
+  std::vector<ReplyEvent> push(TokenId token);
+  std::vector<ReplyEvent> finish();
+  const ChatMessage& message() const { return parser_ ? parser_->message() : raw_; }
+
+ private:
+  std::vector<ReplyEvent> add_raw(std::string text);
+
+  const Tokenizer* tokenizer_;
+  std::optional<ReplyParser> parser_;
+  Utf8Stream utf8_;
+  ChatMessage raw_;
+};
+
 }  // namespace millrace

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "base/utf8_encoding.h"
+#include "base/file.h"
 
 namespace millrace {
 

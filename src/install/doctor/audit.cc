@@ -36,7 +36,7 @@ ExtentAudit audit_ranges(const StoredModel& model, std::span<const ShardRange> r
         if (model.map->drives()[extent.homes[home].drive].kind > DriveKind::kLoose) continue;
         const Home& copy = extent.homes[home];
         const bool is_damaged = extent.checksum && !is_sound(extent, copy, buffer);
-        // From now on it is known what these bytes should be.
+        // The first good read tells the witness what these bytes should be.
         if (extent.witness)
           extent.witness->see(extent.number, read_extent(*copy.file, copy.offset, extent.size_bytes, buffer));
         const std::lock_guard lock(mutex);
@@ -116,7 +116,7 @@ std::vector<std::string> mend_headers(const DoctorRequest& request, const Origin
     const std::string header = fetch_header(repository, remote_file(shard), cancellation);
     std::string own(header.size(), '\0');
     File::open(root / shard.name).read_at(0, std::as_writable_bytes(std::span(own)));
-    // One that makes sense and differs by more than a few bytes is another checkpoint's.
+    // A header that parses and differs by more than a few bytes belongs to another checkpoint.
     if (!find_difference(0, bytes_of(own), bytes_of(header)).is_slight() && is_sound_shard(root / shard.name)) continue;
     // No digest covers a header alone, so the Hub has to give it twice.
     if (own == header || fetch_header(repository, remote_file(shard), cancellation) != header) continue;

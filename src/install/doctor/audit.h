@@ -7,8 +7,6 @@
 
 namespace millrace {
 
-// Reading every copy of every weight against its extents' checksums.
-
 struct DamagedCopy {
   ShardRange weight;
   Extent extent;
@@ -26,7 +24,7 @@ struct ExtentAudit {
 
 ExtentAudit audit_ranges(const StoredModel& model, std::span<const ShardRange> ranges, const ByteProgress& progress);
 
-// For an extent with a checksum. It leaves the bytes in `buffer`.
+// Whether this copy of an extent passes its checksum. It leaves the bytes in `buffer`.
 bool is_sound(const Extent& extent, const Home& home, const HostMemory& buffer);
 
 // Comparing plain files with the sizes and digests that set-up recorded.
@@ -48,5 +46,13 @@ void distrust_files(const std::filesystem::path& folder, Origin origin, std::spa
 // where a shard's extents lie, so it must be mended before they can be.
 std::vector<std::string> mend_headers(const DoctorRequest& request, const Origin& origin, DiskAccess& disk,
                                       const Cancellation& cancellation);
+
+// Writes good bytes over each copy: from another home, from the shard, or from the Hub. Bytes that fail the checksum
+// are never written.
+//
+// It leaves alone a shard or a mirror that may hold other weights. It takes their copies out of `damage`, and returns a
+// line for each, as an Error's.
+std::vector<std::string> refill(const DoctorRequest& request, const StoredModel& model,
+                                std::vector<DamagedCopy>& damage, DiskAccess& disk, const Cancellation& cancellation);
 
 }  // namespace millrace

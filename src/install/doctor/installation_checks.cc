@@ -5,7 +5,6 @@
 #include "engine/memory_plan.h"
 #include "engine/text/tokenizer.h"
 #include "install/doctor/audit.h"
-#include "install/doctor/refill.h"
 #include "install/packing/pack_trunk.h"
 #include "install/placement/drive_choice.h"
 #include "install/setup/setup.h"
@@ -94,7 +93,7 @@ class Examination {
     settle("files", *origin, faults);
   }
 
-  // Whether it opens with all that it was set up with, be it from a drive's spare copy.
+  // Whether the model opens with everything that it was set up with, if need be from a drive's spare copy.
   bool is_complete() const try {
     const StoredModel model =
         open_stored_model(root_, {.trunk_matrices = MatrixForm::kShipped, .purpose = OpenFor::kLook});

@@ -1,4 +1,4 @@
-#include "install/doctor/refill.h"
+#include "install/doctor/audit.h"
 
 #include <map>
 #include <mutex>
@@ -52,7 +52,7 @@ class Refiller {
       const DriveInfo& drive = model_.map->drives()[place.first];
       const Change change = judge_differences(differences, inventory_.manifest.grid, expert_layout(model_.config.moe));
       if (change < Change::kUnclear) continue;
-      // A mirror is the user's own folder, so it gets the benefit of any doubt.
+      // A mirror is the user's own folder, so in an unclear case it is left alone.
       if (change == Change::kUnclear && !drive.is_mirror && !has_its_published_digest(place.second)) {
         keep_copies(place, damage, notice);
         continue;
@@ -99,7 +99,7 @@ class Refiller {
     return buffer.bytes().subspan(extent.shard_offset % kPageBytes, extent.size_bytes);
   }
 
-  // Then it is the checksums that are out of date.
+  // If a shard matches the Hub's digest, it is our checksums that are out of date.
   bool has_its_published_digest(size_t shard) const {
     const std::optional<File>& file = inventory_.sources[shard].file;
     const std::optional<PublishedDigest> digest = published_digest(inventory_, shard);
@@ -107,7 +107,7 @@ class Refiller {
            !digest->prove(*file, inventory_.manifest.grid, shard, [](size_t, std::span<const std::byte>) {}).empty();
   }
 
-  // For a drive's shard that is about to be repaired, although the change may have been meant.
+  // Keeps the present bytes of a shard that is about to be repaired, in case the user changed them on purpose.
   void keep_copies(std::pair<uint32_t, uint32_t> place, std::span<const DamagedCopy> damage,
                    const Notice& notice) const {
     std::set<std::filesystem::path> paths;
@@ -140,7 +140,7 @@ class Refiller {
     const std::span<std::byte> bytes = bytes_in(buffer, extent);
     if (std::ranges::any_of(extent.homes, [&](const Home& home) { return is_sound(extent, home, buffer); }))
       return bytes;
-    // The shards are no homes of a placed model.
+    // A placed model is not read from its shards, but they can still supply good bytes.
     const std::optional<File>& shard = inventory_.sources[copy.weight.shard].file;
     if (shard && try_checksum(*shard, extent.shard_offset, extent.size_bytes, buffer) == extent.checksum) return bytes;
     std::unique_lock lock(mutex_);

@@ -191,7 +191,7 @@ class TrunkPacker {
   }
 
  private:
-  // Counts the others.
+  // Returns the slots that must be packed, and counts the sound packs in the result.
   std::vector<PackSlot> slots_without_a_sound_pack() {
     const std::vector<PackSlot> slots = pack_slots(model_.config, request_.form);
     std::vector<PackFinding> findings;

@@ -47,9 +47,6 @@ class MatrixConverter {
   std::vector<float> scales_;
 };
 
-// The commands that make and delete packs of the trunk. They never change the shipped weights, so after a kill or a
-// failure at any moment the model still runs, and the same call goes on from the last whole pack.
-
 struct PackRequest {
   std::filesystem::path model_root;
   MatrixForm form = MatrixForm::kPacked;

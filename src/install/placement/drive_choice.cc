@@ -7,7 +7,7 @@
 #include <map>
 
 #include "base/error.h"
-#include "base/file_status.h"
+#include "base/file.h"
 #include "install/placement/planner.h"
 #include "storage/formats/manifest.h"
 #include "storage/inventory/drive_search.h"
@@ -131,7 +131,7 @@ std::vector<DriveRequest> drives_as_placed(const Inventory& inventory, std::span
   for (size_t drive = 0; drive < inventory.drives.size(); ++drive) {
     const PlacedDrive& placed = inventory.manifest.drives[drive];
     const Inventory::Drive& found = inventory.drives[drive];
-    // Nothing shows that a drive without a label is mounted.
+    // Without a label, nothing would show whether the drive is mounted.
     if (!found.was_labelled) continue;
     if (placed.bytes_per_second == 0 && (found.is_present() || !is_needed(inventory, drive))) continue;
     if (found.is_present()) {
@@ -205,7 +205,7 @@ void measure_capacities(PlacementFiles& files, bool move, std::vector<PlanDrive>
     const uint64_t all_bytes = files.disk.free_bytes(path) + own_bytes[device];
     std::vector<Claim> claims;
     for (const size_t drive : members) {
-      // Others' files may have eaten into the reserve, which is no reason to evict anything.
+      // Other programs' files may have used up part of the reserve. That is no reason to move weights off the drive.
       claims.push_back({drives[drive].bytes_per_second, static_cast<double>(held_bytes[drive] + slack_bytes),
                         static_cast<double>(manifest.grid.total_bytes() + slack_bytes)});
     }

@@ -3,7 +3,7 @@
 #include "install/placement/mover.h"
 #include "install/placement/planner.h"
 
-// From the drives that were asked for to a plan, in the order of these steps.
+// The steps that lead from the drives that the user named to a plan, in the order in which they are taken.
 namespace millrace {
 
 // The request's drives, as absolute paths.

@@ -30,7 +30,7 @@ class DriveSpace {
   bool has_unreturned_gap(uint64_t pages) const { return !can_punch_ && gaps_.lower_bound(pages) != gaps_.end(); }
   // From the tightest gap, or else from the end.
   PageNumber take(uint64_t pages);
-  // For pages that were taken, and that no manifest lists.
+  // Returns pages that were taken but never listed in a manifest.
   void put_back(PageRun run) { gaps_.emplace(run.count, run.first); }
   // Takes all pages from the end up to this one.
   void extend_to(uint64_t end_page);

@@ -128,7 +128,7 @@ class Mover {
         waiting_in_shard_(files.sources.size()) {}
 
   bool run(const std::string& activity) {
-    // Their pages count as free from here on.
+    // From here on, the pages of unfinished downloads count as free.
     remove_reservations(files_.root, files_.disk);
     if (!is_absent(files_.root / kKeptManifestName)) files_.disk.remove(files_.root / kKeptManifestName);
     manifest_.settled = false;

@@ -1,4 +1,6 @@
-// Carrying out a placement plan in batches: copy, sync, verify, commit, and only then free.
+// Carrying out a placement plan. The work goes in batches, and each batch is copied, synced, read back and recorded in
+// the manifest before anything that it replaces is freed. So after a kill at any moment, every extent still has a
+// verified copy.
 #pragma once
 
 #include <span>
@@ -25,7 +27,7 @@ struct CopyJob {
   std::vector<Write> writes;
   // Homes that stay while another copy goes. One that is damaged is written again.
   DriveSet homes_to_verify = 0;
-  // Before a shard goes, it must agree with its checksums on another read than the one that made them.
+  // Before a shard is removed, it is read a second time and must match the checksums from the first reading.
   bool verifies_source = false;
 };
 
@@ -39,7 +41,7 @@ struct PlacementPlan {
   std::vector<DriveSet> homes;
   PackedSizes packed;
 
-  // The homes that must be written.
+  // The drives to which this extent must be written.
   DriveSet takers(const Manifest& manifest, size_t extent) const {
     return packed[extent] == manifest.packed[extent] ? homes[extent] & ~manifest.homes_of(extent) : homes[extent];
   }

@@ -12,10 +12,9 @@
 #include "storage/inventory/recovery.h"
 
 namespace millrace {
+namespace {
 
 // The manifest's sizes, and those of all other extents that packing would shorten by a page. It reads the latter.
-PackedSizes survey_packed_sizes(const PlacementFiles& files, const PlaceRequest& request);
-
 PackedSizes survey_packed_sizes(const PlacementFiles& files, const PlaceRequest& request) {
   const Manifest& manifest = files.manifest;
   const auto saves_a_page = [](const ShardRange& range, uint64_t size_bytes) {
@@ -46,8 +45,6 @@ PackedSizes survey_packed_sizes(const PlacementFiles& files, const PlaceRequest&
   for (size_t index = 0; index < candidates.size(); ++index) packed.set(candidates[index], sizes[index]);
   return packed;
 }
-
-namespace {
 
 namespace fs = std::filesystem;
 
@@ -88,7 +85,7 @@ void note_what_is_left(const PlacementFiles& files, bool move) {
       links.size(), example));
 }
 
-// What a kill can leave undone in a placement that is settled.
+// Finishes what a kill can leave undone after the last batch was recorded.
 void tidy_up(PlacementFiles& files) {
   if (files.has_unrecorded_changes) files.commit();
   for (const std::string_view name : {kManifestName, kOwnerName}) {
@@ -303,14 +300,14 @@ void rebuild_shard(PlacementFiles& files, size_t shard, BulkWorkers& workers) {
 
 void restore_shards(const PlaceRequest& request, DiskAccess& disk) {
   const fs::path& root = request.model_root;
-  // It erases the drives, so it takes no folder for lost.
+  // Restoring erases the drives, so it must not guess: a folder that lacks its config is an error here.
   read_installed_config(root);
   if (is_absent(root / kManifestName)) {
     check_no_file_is_lost(root);
     fail("{} has no placement to undo; check --model-root", quote_path(root));
   }
   const File lock = lock_for_writing(root);
-  // It compares the shards itself.
+  // Restoring compares the shards with the placement itself, so the inventory need not.
   PlacementFiles files(root, {.compares_shards = false}, disk, request.notice);
   const Manifest& manifest = files.manifest;
   files.check_nothing_is_lost();

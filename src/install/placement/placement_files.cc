@@ -5,7 +5,7 @@
 #include <fmt/ranges.h>
 #include "base/checksum.h"
 #include "base/error.h"
-#include "base/file_status.h"
+#include "base/file.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/formats/manifest.h"
 #include "storage/formats/pack_file.h"
@@ -181,7 +181,8 @@ void PlacementFiles::write_owner(const fs::path& folder) {
   if (!present || encode_owner(*present) != record) disk.replace(folder / kOwnerName, record);
 }
 
-// What showed them to be this folder's, such as their place beside it, may not outlast the next manifest.
+// Writes owner records on drives that are known to be ours only by weaker signs, such as lying beside the model's
+// folder, since those signs may not survive the next manifest.
 void PlacementFiles::claim_drives() {
   for (size_t drive = 0; drive < drives.size(); ++drive) {
     if (!drives[drive].is_own() || !drives[drive].was_labelled) continue;
@@ -241,7 +242,8 @@ void PlacementFiles::erase_drive(size_t drive) {
   const fs::path folder = folder_of(drive);
   Drive& found = drives[drive];
   found.data.reset();
-  // Another drive may lie at a missing one's path. What a kill left of a folder has neither label nor data.
+  // Another drive may now be mounted at a missing one's path. Only a folder with neither label nor data is a leftover
+  // of ours.
   const bool is_litter = !is_absent(folder) && is_absent(folder / kLabelName) && is_absent(folder / kDataName);
   if (!found.is_own() && !is_litter) {
     if (!found.found_at || !found.found_at->other_root.empty()) return;

@@ -25,7 +25,7 @@ class PlacementFiles : public Inventory {
   // Fails if some byte is neither on a drive that is present nor in a shard, unless it is yet to be downloaded.
   void check_nothing_is_lost() const;
   bool has_lost_extents() const;
-  // From then on, such bytes count as not downloaded.
+  // Drops what is lost from the manifest, so that those bytes count as not yet downloaded.
   void forget_what_is_lost(const Origin& source_record);
 
   struct GoodCopy {

@@ -164,7 +164,7 @@ class Spreader {
         }
         open_bytes += bytes_of(run, extent) * static_cast<double>(copies_ - count_drives(homes));
       }
-      // What the run owes falls due bit by bit, so that consecutive extents alternate between drives.
+      // The amount owed is spread over the run, so that consecutive extents alternate between drives.
       for (size_t extent = run.extents.first; extent < run.extents.end; ++extent) {
         const size_t open = copies_ - count_drives(homes_[extent]);
         if (open == 0) continue;

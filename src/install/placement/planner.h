@@ -10,8 +10,6 @@
 
 namespace millrace {
 
-// How much each drive should hold. Amounts are bytes.
-
 struct Claim {
   double weight = 0;
   double least = 0;

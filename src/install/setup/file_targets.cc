@@ -64,7 +64,7 @@ FileTarget::FileTarget(fs::path path, uint64_t size_bytes, bool may_overwrite, D
       disk_(disk),
       notice_(std::move(notice)),
       held_path_(download_path(path_)) {
-  // Beside the file itself, a download is its replacement.
+  // If the file itself exists too, a download beside it is its replacement.
   const bool has_download = !is_absent(held_path_);
   if (has_download) held_bytes_ = File::open(held_path_).size_bytes();
   if (held_bytes_ > size_bytes) held_bytes_ = 0;
@@ -130,7 +130,7 @@ void FileTarget::forget_copy() {
   if (held_path_ == path_) return;
   if (found_bytes_) disk_.resize(download(), *found_bytes_);
   download_.reset();
-  // Under the name of a download, runs would take it for the Hub's bytes.
+  // The user's file gets its name back. Under the name of a download, a run would take it for the Hub's bytes.
   if (found_bytes_) return disk_.rename(held_path_, path_);
   notice_(fmt::format("what was there is kept as {}", quote_path(disk_.set_aside(held_path_))));
 }

@@ -159,7 +159,7 @@ ModelSetup::ModelSetup(PlaceRequest placing, const RepositoryChoice& choice, con
       grid_(layout_.catalogue),
       kept_(folder_, layout_.catalogue, origin_, std::nullopt, context.disk) {
   for (OriginFile& file : origin_.files) {
-    // What was there is missing, or no JSON.
+    // The config that was there is missing or is not JSON, so the Hub's may replace it.
     if (file.name == "config.json" && layout_.fetched.contains(file.name)) file.state = OriginFile::State::kStarted;
   }
   placing_.notice = context.notice;
@@ -322,8 +322,8 @@ void ModelSetup::begin_placement() {
   placement_ = std::make_unique<OpenPlacement>(placing_, layout_.config, context_.disk);
 }
 
-// Fetching what a drive's file has lost drops its pages from the manifest. If the Hub turns out to have other weights,
-// that list is all that a backup of the file could be read by.
+// Fetching what a drive's file has lost drops those pages from the manifest. If the Hub then turns out to have other
+// weights, only the old manifest could still read a backup of that file, so it is kept until that is settled.
 void ModelSetup::keep_manifest_while_in_doubt() {
   const auto is_found = [](const OriginFile& file) {
     return is_shard_name(file.name) && file.state == OriginFile::State::kFound;

@@ -162,7 +162,7 @@ void PlacedTarget::read_back(const Scan& scan) {
 }
 
 void PlacedTarget::finish(const Scan& scan) {
-  // A download of more than is wanted now may have left these, and nothing has compared them.
+  // An earlier, longer download may have left these extents, and no digest has checked them.
   const size_t first = grid_.extents_of_shard(shard_).first;
   while (is_unfinished() && reservation_.extents().rbegin()->first >= first + scan.extent_checksums().size()) {
     reservation_.forget(reservation_.extents().rbegin()->first);

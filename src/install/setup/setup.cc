@@ -58,12 +58,6 @@ void recover_folder(const SetupRequest& request, DiskAccess& disk) {
       drives, disk);
 }
 
-fs::path nearest_existing(const fs::path& path) {
-  fs::path folder = fs::absolute(path);
-  while (is_absent(folder)) folder = folder.parent_path();
-  return folder;
-}
-
 class Setup {
  public:
   Setup(const SetupRequest& request, DiskAccess& disk, const Cancellation& cancellation)

@@ -38,7 +38,7 @@ class Scan {
   Scan(const RemoteFile& file, bool is_whole, const ExtentGrid* grid, uint32_t shard, std::string_view hub_header);
 
   void add(std::span<const std::byte> bytes);
-  // A beginning has no digest to fail.
+  // Only a whole file has a digest, so a file's beginning always passes.
   bool passes_digest() { return !digester_ || digester_->matches(); }
 
   bool is_whole() const { return digester_.has_value(); }
@@ -82,7 +82,7 @@ class DownloadTarget {
   virtual void write(uint64_t offset, std::span<const std::byte> bytes) = 0;
   // The file failed its digest, so from now on nothing counts as held.
   virtual void start_over() = 0;
-  // A file of the user's failed its digest. It stays as it is, but no copy of it may outlive it.
+  // A file of the user's failed its digest. The file stays as it is, but whatever was copied from it is dropped.
   virtual void forget_copy() {}
   // Makes what was written durable, and puts it to use.
   virtual void finish(const Scan& scan) = 0;
@@ -105,7 +105,7 @@ struct LocalBytes {
 LocalBytes local_bytes_in_memory(std::string first_bytes);
 LocalBytes local_bytes_in_file(std::shared_ptr<const File> file, uint64_t offset, uint64_t end);
 
-// What was there before set-up is not the Hub's.
+// Files that were there before setup hold other weights than the Hub's.
 class OtherWeights : public Error {
  public:
   using Error::Error;

@@ -11,6 +11,7 @@
 #include "install/upgrade/process.h"
 
 namespace millrace {
+namespace {
 
 // Short names of commits. They are equal if there was nothing new.
 struct CheckoutMove {
@@ -20,8 +21,6 @@ struct CheckoutMove {
 
 // Fetches the branch's upstream and moves to it. Whatever would need more than that is an Error, and changes no file.
 // Files that Git does not track, such as a model's, are neither an obstacle nor ever overwritten.
-CheckoutMove fast_forward(const std::filesystem::path& checkout, const Cancellation& cancellation);
-
 CheckoutMove fast_forward(const std::filesystem::path& checkout, const Cancellation& cancellation) {
   // Set in a Git hook, for one, these would point every command at another repository.
   for (const char* name : {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"}) ::unsetenv(name);
@@ -70,8 +69,6 @@ CheckoutMove fast_forward(const std::filesystem::path& checkout, const Cancellat
   }
   return {from, head()};
 }
-
-namespace {
 
 namespace fs = std::filesystem;
 

@@ -251,7 +251,7 @@ class EmulatedStriping final : public WeightMap {
   std::optional<InPlaceMemory> in_place_memory_of(const ShardRange& range) const override {
     return real_->in_place_memory_of(range);
   }
-  void fail_read(const ShardRange& range, const std::string& failure) const override {
+  void fail_read(const ShardRange& range, const ReadFailure& failure) const override {
     real_->fail_read(range, failure);
   }
 

@@ -22,11 +22,10 @@
 #include "base/system.h"
 #include "base/threads.h"
 #include "base/units.h"
-#include "measure/synth/synth_text.h"
-#include "measure/synth/synth_weights.h"
 #include "storage/checkpoint/model_folder.h"
 
 namespace millrace {
+namespace {
 
 // The folder that a synthetic checkpoint goes into. Files are written under temporary names and get their own in
 // commit(). A record of their sizes and times tells them from a real checkpoint that was later copied over them.
@@ -62,8 +61,6 @@ class SynthFolder {
   std::vector<std::string> earlier_;
   std::map<std::string, PendingFile> created_;
 };
-
-namespace {
 
 // Millrace ignores vision tensors, so they have no config: these are the release's sizes.
 constexpr size_t kVisionBlocks = 27;
@@ -201,6 +198,8 @@ SynthFolder::Lock::Lock(const std::filesystem::path& folder) : descriptor_(open_
 
 SynthFolder::Lock::~Lock() { ::close(descriptor_); }
 
+namespace {
+
 SynthFolder::SynthFolder(std::filesystem::path path, DiskAccess& disk)
     : disk_(disk), path_(std::move(path)), lock_(path_) {
   const std::string record = read_record(path_ / kRecordName);
@@ -253,8 +252,6 @@ void SynthFolder::commit() {
   created_.at(kConfigName).publish();
   created_.clear();
 }
-
-namespace {
 
 // About twice this much is in the page cache at any time.
 constexpr uint64_t kBatchBytes = 128 * kMiB;

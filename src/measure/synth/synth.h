@@ -7,7 +7,10 @@
 #include <string>
 #include <vector>
 
+#include <span>
 #include "base/progress.h"
+#include "base/token.h"
+#include "base/units.h"
 #include "storage/checkpoint/config.h"
 #include "storage/checkpoint/layout.h"
 
@@ -45,5 +48,20 @@ bool is_synthetic(const std::filesystem::path& folder);
 
 // `base` with other counts, the released pattern of attention kinds, and the generated tokenizer's stop token.
 ModelConfig resized_config(ModelConfig base, size_t layers, size_t experts, size_t vocab_size);
+
+std::string format_config(const ModelConfig& config);
+std::string format_generation_config(const ModelConfig& config);
+
+// These need a vocabulary of at least kMinTokenizerVocabSize.
+std::string format_tiktoken_model(size_t vocab_size);
+std::string format_tokenizer_config(size_t vocab_size);
+TokenId end_of_message_token(size_t vocab_size);
+
+// Each piece of a tensor has its own random stream, so pieces can be made in any order.
+inline constexpr uint64_t kSynthPieceBytes = kMiB;
+
+// Fills `bytes` with the piece of a random tensor that starts at `offset`, a multiple of kSynthPieceBytes.
+void generate_weights(const ModelConfig& config, uint64_t seed, const TensorSpec& tensor, uint64_t offset,
+                      std::span<std::byte> bytes);
 
 }  // namespace millrace

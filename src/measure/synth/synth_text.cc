@@ -1,4 +1,4 @@
-#include "measure/synth/synth_text.h"
+#include "measure/synth/synth.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>

@@ -1,4 +1,4 @@
-#include "measure/synth/synth_weights.h"
+#include "measure/synth/synth.h"
 
 #include <algorithm>
 #include <bit>

@@ -135,7 +135,8 @@ class CatalogueBuilder {
     ShardRange& range = catalogue_.experts[name.layer][name.expert];
     auto& seen = expert_parts_seen_[name.layer][name.expert];
     if (seen[part]) refuse_repeated(tensor, range.shard);
-    // A start that wraps below zero cannot agree with the first part's, so it is caught all the same.
+    // If this subtraction wraps below zero, the result cannot equal the first part's start, so the fault is still
+    // caught.
     const uint64_t start = tensor.offset - expert_offsets_[part];
     if (seen.none()) range = {current_shard(), start, expert_offsets_.back()};
     if (range.shard != current_shard() || range.offset != start) {

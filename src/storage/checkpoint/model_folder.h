@@ -12,8 +12,6 @@
 
 namespace millrace {
 
-// Finding the files of a model folder.
-
 // Fails unless `root` is a folder with a config.json.
 void check_model_root(const std::filesystem::path& root);
 

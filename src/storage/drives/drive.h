@@ -34,7 +34,7 @@ class Drive {
  public:
   virtual ~Drive() = default;
   virtual std::string_view method() const = 0;
-  // Whether the read's bytes lie at its destination already. See WeightMap::loan_of().
+  // Whether the read's bytes lie at its destination already. See WeightMap::in_place_memory_of().
   virtual bool is_in_place(const DriveRead& /*read*/) const { return false; }
   // Thread-safe. Never blocks, and never calls `done` itself.
   virtual void submit(DriveRead read) = 0;

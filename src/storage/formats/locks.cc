@@ -9,7 +9,6 @@
 #include "base/disk_access.h"
 #include "base/error.h"
 #include "base/file.h"
-#include "base/file_status.h"
 #include "storage/checkpoint/model_folder.h"
 
 namespace millrace {
@@ -54,7 +53,8 @@ void prepare_for_writing(const std::filesystem::path& root) {
     if (name.ends_with("lock")) {
       system_disk().remove(path);
     } else if (fs::is_directory(target) && !is_absent(metadata_folder(target.parent_path()) / "config.json")) {
-      // Its files are only ever replaced or removed, which a link to each keeps from reaching them.
+      // A folder of links shares its files with another model. We only ever replace or remove files, so a link to each
+      // one keeps our changes from reaching the other model.
       system_disk().remove(path);
       system_disk().create_folder(path);
       std::error_code ignored;

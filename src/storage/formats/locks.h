@@ -19,7 +19,7 @@ class ReaderLock {
   int descriptor_;
 };
 
-// If not, whoever opens the model from now on sees the present manifest.
+// Whether any process has the model open. If none has, whoever opens it from now on sees the present manifest.
 bool has_readers(const std::filesystem::path& root);
 
 // Fails if the folder is read-only. If it holds links to another model folder, keeps locks and writes from reaching

@@ -72,7 +72,7 @@ class PackedSizes {
 };
 
 inline constexpr std::string_view kManifestName = "millrace.placement";
-// Set-up's copy of it, for as long as it may have to take its changes back.
+// A copy of the manifest that setup keeps for as long as it may have to undo its changes.
 inline constexpr std::string_view kKeptManifestName = "millrace.placement.before";
 
 // Where an extent's first page lies in a drive's data file.

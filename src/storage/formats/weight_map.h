@@ -71,6 +71,12 @@ class UnreadableWeight : public Error {
   using Error::Error;
 };
 
+// Why a range could not be read.
+struct ReadFailure {
+  std::string message;           // With the remedy, as an Error's.
+  bool has_wrong_bytes = false;  // The drive delivered bytes, but they failed their check.
+};
+
 // Says where a checkpoint's bytes can be read. Shards in place, mirrors and stripes differ only in this.
 class WeightMap {
  public:
@@ -83,7 +89,9 @@ class WeightMap {
   // real one takes none. It is still paced and checked.
   virtual std::optional<InPlaceMemory> in_place_memory_of(const ShardRange& /*range*/) const { return std::nullopt; }
   // Throws the Error for a range that none of its homes delivered.
-  virtual void fail_read(const ShardRange& /*range*/, const std::string& failure) const { throw Error(failure); }
+  virtual void fail_read(const ShardRange& /*range*/, const ReadFailure& failure) const {
+    throw Error(failure.message);
+  }
   // What the threads that read have had to tell the user since the last call.
   virtual std::vector<std::string> take_notices() const { return {}; }
 };

@@ -108,7 +108,7 @@ HeaderList headers_for(const HubSettings& settings, const HttpRequest& request) 
   return list;
 }
 
-// Time spent in the reader does not count as a stall.
+// Runs one transfer. Time that is spent in the reader does not count as a stall.
 CURLcode drive(CURLM* multi, CurlCall& call, double stall_seconds) {
   Stopwatch silence;
   while (!call.cancellation.requested()) {

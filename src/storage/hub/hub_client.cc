@@ -13,7 +13,7 @@ namespace millrace {
 namespace {
 
 constexpr size_t kMaxRedirects = 10;
-// Two of the Hub's windows.
+// Twice the length of the Hub's rate-limit window.
 constexpr double kMaxWaitSeconds = 600;
 constexpr double kMaxGuessedWaitSeconds = 60;
 constexpr double kRepeatNoticeSeconds = 10;
@@ -196,7 +196,7 @@ double back_off_seconds(size_t earlier_failures, double limit_seconds) {
 namespace {
 
 constexpr double kMaxBackOffSeconds = 8;
-// An hour of the Hub's windows.
+// This many rate-limit windows make an hour.
 constexpr size_t kMaxRateLimits = 12;
 constexpr size_t kMaxRenewals = 5;
 

@@ -15,10 +15,7 @@
 #include "storage/hub/names.h"
 
 namespace millrace {
-
-// Every file on the pages that start at `first_page`, checked and sorted by path.
-std::vector<RemoteFile> list_files(HubClient& client, const Url& first_page, const std::string& subject,
-                                   const Cancellation& cancellation);
+namespace {
 
 // Where files' bytes are served. The Hub limits the rate of such questions, so each answer is shared by all threads
 // and kept until it is about to expire. Thread-safe.
@@ -82,8 +79,6 @@ class RangeBody : public BodyReader {
   uint64_t body_end_ = 0;
   size_t ignored_ranges_ = 0;
 };
-
-namespace {
 
 using Json = nlohmann::json;
 
@@ -171,8 +166,7 @@ std::optional<Url> next_page(const HttpResponse& response, const std::string& su
   return next;
 }
 
-}  // namespace
-
+// Every file on the pages that start at `first_page`, checked and sorted by path.
 std::vector<RemoteFile> list_files(HubClient& client, const Url& first_page, const std::string& subject,
                                    const Cancellation& cancellation) {
   std::vector<RemoteFile> files;
@@ -194,8 +188,6 @@ std::vector<RemoteFile> list_files(HubClient& client, const Url& first_page, con
   return files;
 }
 
-namespace {
-
 constexpr double kForEver = std::numeric_limits<double>::infinity();
 constexpr double kExpiryMarginSeconds = 60;
 constexpr std::chrono::milliseconds kCancellationInterval(50);
@@ -209,8 +201,6 @@ double usable_seconds(const Url& signed_url, const HttpResponse& response) {
   if (lifetime_seconds <= 0) return kForEver;
   return lifetime_seconds - std::min(kExpiryMarginSeconds, lifetime_seconds / 2);
 }
-
-}  // namespace
 
 FileLocations::Entry FileLocations::resolve(const Url& url, const std::string& subject,
                                             const Cancellation& cancellation) {
@@ -266,12 +256,8 @@ void FileLocations::forget(const Url& url, const Location& refused) {
   if (entry.location.generation == refused.generation) entry.renew_at_seconds = 0;
 }
 
-namespace {
-
 // Skipping to an offset can cost gigabytes, and another of a CDN's servers may do better.
 constexpr size_t kIgnoredRangeRetries = 2;
-
-}  // namespace
 
 std::string RangeBody::missing_range() const { return fmt::format("{}-{}", next_, end_ - 1); }
 
@@ -334,8 +320,6 @@ void RangeBody::fail_for_size(const HttpResponse& response, const std::string& s
        served_bytes, response.url.server, file_.size_bytes);
 }
 
-namespace {
-
 // Stores differ in how they refuse an expired signature.
 bool may_mean_expired(long status) {
   return status == 400 || status == 401 || status == 403 || status == 404 || status == 410;
@@ -381,7 +365,7 @@ struct Repository::State {
     return revision_;
   }
 
-  // If two threads find different commits, the first holds.
+  // If two threads resolve the revision to different commits, the first one wins.
   void pin(const std::string& commit) {
     const std::lock_guard lock(mutex_);
     if (!is_git_id(revision_)) revision_ = commit;

@@ -4,7 +4,7 @@
 
 #include "base/checksum.h"
 #include "base/error.h"
-#include "base/file_status.h"
+#include "base/file.h"
 #include "base/platform.h"
 #include "base/record.h"
 #include "base/system.h"
@@ -50,9 +50,14 @@ std::optional<Owner> read_owner(const std::filesystem::path& folder, uint64_t pl
   return owner && owner->placement_id == placement_id ? owner : std::nullopt;
 }
 
+bool is_another_folder(const Owner& owner, const std::filesystem::path& root) {
+  const std::filesystem::path found = find_owner(owner, root);
+  return !found.empty() && found != real_path(root);
+}
+
 std::filesystem::path find_owner(const Owner& owner, const std::filesystem::path& root) {
   namespace fs = std::filesystem;
-  // The owner record stands in for a manifest that is lost, and that a repair would bring back.
+  // If a folder's manifest is lost, its owner record shows which placement it had.
   const auto has_placement = [&](const fs::path& folder) {
     return peek_placement_id(folder / kManifestName) == owner.placement_id || read_owner(folder, owner.placement_id);
   };
@@ -64,7 +69,7 @@ std::filesystem::path find_owner(const Owner& owner, const std::filesystem::path
       if (inode_of(entry->path()) == owner.root_inode && has_placement(entry->path())) return real_path(entry->path());
     }
   }
-  // It was made anew there, or its file system numbers folders anew at each mount.
+  // The folder was made anew at the same path, or its file system gives folders new numbers at each mount.
   return has_placement(owner.root) ? owner.root : fs::path();
 }
 
@@ -108,7 +113,7 @@ class DriveSearch {
     for (size_t drive = 0; drive < found_.size(); ++drive) {
       const fs::path& path = manifest_.drives[drive].path;
       if (found_[drive] || !has_lost_its_label(path) || is_taken(path)) continue;
-      // A copy may have begun a drive of its own there.
+      // A copy of this installation may have started a drive of its own at the recorded path.
       FoundDrive found_at = judge(drive, path, Lead::kRecorded);
       if (found_at.ownership != Ownership::kShared || !manifest_.drives[drive].is_empty())
         found_[drive] = std::move(found_at);
@@ -138,14 +143,16 @@ class DriveSearch {
     return std::any_of(found_.begin(), found_.end(), [&](const auto& other) { return other && other->path == path; });
   }
 
-  // The checksums will tell if the data are another drive's.
+  // Whether a drive's data file is there without its label. If the data are another drive's, the checksums will show
+  // it.
   bool has_lost_its_label(const fs::path& path) const {
     std::error_code ignored;
     return !read_drive_id(path, manifest_.id) &&
            (fs::is_regular_file(folder_at(path) / kDataName, ignored) || read_owner(folder_at(path), manifest_.id));
   }
 
-  // For a placement that has no owner record yet. A manifest is written before its spares, and a copy of it after.
+  // For a placement that has no owner record. The original's manifest is older than the spares on its drives, while a
+  // copy's is newer.
   bool was_written_with(const fs::path& path) const {
     return generation_at(path) == manifest_.generation &&
            changed_nanoseconds(root_ / kManifestName) <= written_nanoseconds(folder_at(path) / kManifestName);
@@ -244,7 +251,7 @@ class DriveSearch {
 
   bool is_ahead(const fs::path& path) const try {
     const uint64_t generation = generation_at(path);
-    // The second look allows for a `place` that is at work in this very folder.
+    // The manifest is read a second time, in case `place` is at work in this very folder.
     if (generation <= manifest_.generation || generation <= peek_generation(root_ / kManifestName)) return false;
     read_manifest(folder_at(path) / kManifestName);
     return true;
@@ -254,11 +261,10 @@ class DriveSearch {
 
   void check_up_to_date(std::span<const fs::path> given) {
     std::vector<fs::path> paths;
-    // Whoever is given another copy's drive says so. Its manifest is of no use to one that has gone its own way.
+    // A drive that belongs to another copy is left out here. The command that was given it reports that.
     std::ranges::copy_if(given, std::back_inserter(paths), [&](const fs::path& path) {
       const std::optional<Owner> owner = read_owner(folder_at(path), manifest_.id);
-      const fs::path other_root = owner ? find_owner(*owner, root_) : fs::path();
-      return other_root.empty() || other_root == root_;
+      return !owner || !is_another_folder(*owner, root_);
     });
     for (std::optional<FoundDrive>& drive : found_) {
       if (!drive) continue;

@@ -1,4 +1,6 @@
-// Finding a placement's drives, and telling an installation from its copies.
+// Finding a placement's drives, and telling whose they are. A user may copy a model's folder, and the copy then has the
+// same manifest and finds the same drives. If both changed them, each would destroy the other's weights. So the folder
+// and each drive carry an owner record, which names the one folder that may write.
 #pragma once
 
 #include <cstdint>
@@ -12,8 +14,6 @@
 #include "storage/formats/manifest.h"
 
 namespace millrace {
-
-// The record that tells an installation from its copies, which have the same manifest and the same labels.
 
 inline constexpr std::string_view kOwnerName = "millrace.owner";
 
@@ -37,11 +37,11 @@ std::optional<Owner> read_owner(const std::filesystem::path& folder, uint64_t pl
 
 // The owner's folder, if it is there now: at its path, or renamed beside that or beside `root`. Empty if not.
 std::filesystem::path find_owner(const Owner& owner, const std::filesystem::path& root);
+// Whether the owner is there now, and is not the folder `root`.
+bool is_another_folder(const Owner& owner, const std::filesystem::path& root);
 
 // Where this user's state folder keeps a copy of the record in `root`, to find the drives if `root` is lost.
 std::filesystem::path owner_hint_path(const std::filesystem::path& root);
-
-// Finding a placement's drives, and telling whose they are.
 
 enum class Ownership : uint8_t {
   kOwn,

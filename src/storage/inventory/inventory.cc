@@ -4,7 +4,7 @@
 
 #include "base/disk_access.h"
 #include "base/error.h"
-#include "base/file_status.h"
+#include "base/file.h"
 #include "storage/checkpoint/deltafin.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/checkpoint/safetensors.h"
@@ -12,12 +12,6 @@
 #include "storage/inventory/published.h"
 
 namespace millrace {
-
-// Shards that lie beside a placement, and have changed since it was made.
-
-// Compares each shard that was touched with the placed weights. True if the folder now holds a whole other checkpoint.
-// Fails where it cannot tell which weights are meant. It fills in `vouched_stamps` and `damaged_shards`.
-bool shards_supersede_placement(Inventory& inventory, const ByteProgress& progress);
 
 namespace {
 
@@ -100,7 +94,8 @@ void recall_proven_checksums(Inventory& inventory) {
     if (manifest.checksums.knows(extents)) continue;
     const std::optional<PublishedDigest> digest = published_digest(inventory, shard);
     const std::optional<File>& file = inventory.sources[shard].file;
-    // A whole shard may be the user's own fine-tune, and must not get the Hub's checksums until it has shown otherwise.
+    // A whole shard may be the user's own fine-tune, so it gets the Hub's checksums only once it has matched the Hub's
+    // digest.
     if (!digest || (file && file->source() == nullptr && digest->recall_match(*file) != true)) continue;
     const std::vector<uint64_t> proven = digest->recall_checksums(manifest.grid, shard);
     if (!proven.empty()) manifest.checksums.adopt(extents, proven);
@@ -111,7 +106,7 @@ Inventory list_shards(const fs::path& root, ModelConfig config, bool has_stale_p
   ShardFolder folder(root);
   Catalogue catalogue = read_catalogue(folder, config);
   ExtentGrid grid(catalogue);
-  // A table beside a stale placement is as stale.
+  // If the placement is of older weights, so is any checksum table beside it.
   LoadedTable table =
       has_stale_placement ? LoadedTable{{catalogue, grid}} : load_checksum_table(folder, catalogue, grid);
   Inventory inventory{root,
@@ -138,6 +133,87 @@ bool is_superseded(const Manifest& manifest, const fs::path& root, const ModelCo
   if (fits) return false;
   fail("{} describes another model than the one in {}; put back the config.json that was there when it was placed",
        quote_path(metadata_folder(root) / "config.json"), quote_path(root / kManifestName));
+}
+
+Change compare_with_placement(const Inventory& inventory, size_t shard, const File& file, BulkWorkers& workers) {
+  const Manifest& manifest = inventory.manifest;
+  std::map<size_t, Difference> differences;
+  Change least = Change::kNone;
+  std::mutex mutex;
+  workers.for_each(manifest.grid.extents_of_shard(shard), [&](size_t extent, const HostMemory& buffer) {
+    const ShardRange range = manifest.grid.range_of(extent);
+    const uint64_t known = manifest.checksums.extents[extent];
+    if (known == kUnknownChecksum || !inventory.is_in_source(extent)) return range.size_bytes;
+    const std::optional<uint64_t> found = try_checksum(file, range.offset, range.size_bytes, buffer);
+    if (found == known) return range.size_bytes;
+    const auto copy = buffer.bytes().subspan(range.offset % kPageBytes, range.size_bytes);
+    const HostMemory other_buffer = make_extent_buffer();
+    const std::span<const std::byte> right = inventory.read_from_homes(extent, other_buffer);
+    const std::optional difference =
+        found && !right.empty() ? std::optional(find_difference(range.offset, copy, right)) : std::nullopt;
+    const std::lock_guard lock(mutex);
+    if (difference) {
+      differences[extent] = *difference;
+    } else {
+      least = std::max(least, !found || has_hole(copy) ? Change::kAccident : Change::kUnclear);
+    }
+    return range.size_bytes;
+  });
+  return std::max(least, judge_differences(differences, manifest.grid, expert_layout(inventory.config.moe)));
+}
+
+std::string question_about(const Inventory& inventory, size_t shard, uint64_t stamp) {
+  return fmt::format("placement {} shard {} stamp {}", inventory.manifest.id, shard, stamp);
+}
+
+// Compares each shard that was touched with the placed weights. True if the folder now holds a whole other checkpoint.
+// Fails where it cannot tell which weights are meant. It fills in `vouched_stamps` and `damaged_shards`.
+bool shards_supersede_placement(Inventory& inventory, const ByteProgress& progress) {
+  const size_t count = inventory.sources.size();
+  std::vector<uint64_t> vouched = read_owner(inventory.root, inventory.manifest.id).value_or(Owner()).shard_stamps;
+  vouched.resize(count);
+  std::vector<uint64_t> stamps(count);
+  std::vector<std::optional<Change>> changes(count, Change::kNone);
+  uint64_t total_bytes = 0;
+  for (size_t shard = 0; shard < count; ++shard) {
+    const Inventory::Source& source = inventory.sources[shard];
+    if (source.is_foreign) changes[shard] = Change::kUnclear;
+    // A download that setup began may be damaged, but it cannot be another checkpoint.
+    if (inventory.is_unfinished_download(shard)) continue;
+    if (!source.file || (stamps[shard] = source.stamp()) == vouched[shard]) continue;
+    const std::optional<uint8_t> verdict = recall_verdict(question_about(inventory, shard, stamps[shard]));
+    changes[shard] = verdict ? std::optional(static_cast<Change>(*verdict)) : std::nullopt;
+    if (!verdict) total_bytes += source.file->size_bytes();
+  }
+
+  std::optional<BulkWorkers> workers;
+  std::optional<size_t> doubtful;
+  for (size_t shard = 0; shard < count; ++shard) {
+    const std::optional<File>& file = inventory.sources[shard].file;
+    Change change = changes[shard].value_or(Change::kNone);
+    if (!changes[shard] && file) {
+      if (!workers) workers.emplace(total_bytes, progress);
+      change = compare_with_placement(inventory, shard, *file, *workers);
+      // An unclear verdict is not remembered, since a drive that is missing now may settle it later.
+      if (change != Change::kUnclear) {
+        remember_verdict(question_about(inventory, shard, stamps[shard]), static_cast<uint8_t>(change));
+      }
+    }
+    if (change == Change::kOtherWeights && has_whole_checkpoint(inventory.root, inventory.config)) return true;
+    if (change >= Change::kUnclear) {
+      doubtful = doubtful.value_or(shard);
+    } else if (change == Change::kAccident) {
+      inventory.damaged_shards.push_back(fmt::format("{} is damaged, so the placed weights are used; delete that file",
+                                                     quote_path(inventory.shard_path(shard))));
+    } else {
+      inventory.vouched_stamps[shard] = stamps[shard];
+    }
+  }
+  if (!doubtful) return false;
+  fail(
+      "{} differs from what was placed, so it is unclear which weights are meant; to run the placed ones, move that "
+      "file out of the folder, and to run new ones, give them a folder of their own",
+      quote_path(inventory.shard_path(*doubtful)));
 }
 
 }  // namespace
@@ -185,6 +261,11 @@ uint64_t Inventory::Source::bytes_freed_by_removing() const {
 }
 
 fs::path Inventory::folder_of(size_t drive) const { return drive_folder(manifest.drives[drive].path, manifest.id); }
+
+bool Inventory::is_unfinished_download(size_t shard) const {
+  const std::optional<File>& file = sources[shard].file;
+  return file && file->source() != nullptr && !is_deltafin_root(root);
+}
 
 DriveSet Inventory::readable_homes(size_t extent) const {
   DriveSet homes = 0;
@@ -300,89 +381,6 @@ void Inventory::check_no_drive_is_shared() const {
   for (const Drive& drive : drives) {
     if (drive.found_at && drive.is_shared()) throw Error(drive.found_at->why_shared);
   }
-}
-
-namespace {
-
-Change compare_with_placement(const Inventory& inventory, size_t shard, const File& file, BulkWorkers& workers) {
-  const Manifest& manifest = inventory.manifest;
-  std::map<size_t, Difference> differences;
-  Change least = Change::kNone;
-  std::mutex mutex;
-  workers.for_each(manifest.grid.extents_of_shard(shard), [&](size_t extent, const HostMemory& buffer) {
-    const ShardRange range = manifest.grid.range_of(extent);
-    const uint64_t known = manifest.checksums.extents[extent];
-    if (known == kUnknownChecksum || !inventory.is_in_source(extent)) return range.size_bytes;
-    const std::optional<uint64_t> found = try_checksum(file, range.offset, range.size_bytes, buffer);
-    if (found == known) return range.size_bytes;
-    const auto copy = buffer.bytes().subspan(range.offset % kPageBytes, range.size_bytes);
-    const HostMemory other_buffer = make_extent_buffer();
-    const std::span<const std::byte> right = inventory.read_from_homes(extent, other_buffer);
-    const std::optional difference =
-        found && !right.empty() ? std::optional(find_difference(range.offset, copy, right)) : std::nullopt;
-    const std::lock_guard lock(mutex);
-    if (difference) {
-      differences[extent] = *difference;
-    } else {
-      least = std::max(least, !found || has_hole(copy) ? Change::kAccident : Change::kUnclear);
-    }
-    return range.size_bytes;
-  });
-  return std::max(least, judge_differences(differences, manifest.grid, expert_layout(inventory.config.moe)));
-}
-
-std::string question_about(const Inventory& inventory, size_t shard, uint64_t stamp) {
-  return fmt::format("placement {} shard {} stamp {}", inventory.manifest.id, shard, stamp);
-}
-
-}  // namespace
-
-bool shards_supersede_placement(Inventory& inventory, const ByteProgress& progress) {
-  const size_t count = inventory.sources.size();
-  std::vector<uint64_t> vouched = read_owner(inventory.root, inventory.manifest.id).value_or(Owner()).shard_stamps;
-  vouched.resize(count);
-  std::vector<uint64_t> stamps(count);
-  std::vector<std::optional<Change>> changes(count, Change::kNone);
-  uint64_t total_bytes = 0;
-  for (size_t shard = 0; shard < count; ++shard) {
-    const Inventory::Source& source = inventory.sources[shard];
-    if (source.is_foreign) changes[shard] = Change::kUnclear;
-    // What set-up began to download may be damaged, but it is no other checkpoint.
-    if (source.file && source.file->source() != nullptr && !is_deltafin_root(inventory.root)) continue;
-    if (!source.file || (stamps[shard] = source.stamp()) == vouched[shard]) continue;
-    const std::optional<uint8_t> verdict = recall_verdict(question_about(inventory, shard, stamps[shard]));
-    changes[shard] = verdict ? std::optional(static_cast<Change>(*verdict)) : std::nullopt;
-    if (!verdict) total_bytes += source.file->size_bytes();
-  }
-
-  std::optional<BulkWorkers> workers;
-  std::optional<size_t> doubtful;
-  for (size_t shard = 0; shard < count; ++shard) {
-    const std::optional<File>& file = inventory.sources[shard].file;
-    Change change = changes[shard].value_or(Change::kNone);
-    if (!changes[shard] && file) {
-      if (!workers) workers.emplace(total_bytes, progress);
-      change = compare_with_placement(inventory, shard, *file, *workers);
-      // A drive that is missing now may settle it later.
-      if (change != Change::kUnclear) {
-        remember_verdict(question_about(inventory, shard, stamps[shard]), static_cast<uint8_t>(change));
-      }
-    }
-    if (change == Change::kOtherWeights && has_whole_checkpoint(inventory.root, inventory.config)) return true;
-    if (change >= Change::kUnclear) {
-      doubtful = doubtful.value_or(shard);
-    } else if (change == Change::kAccident) {
-      inventory.damaged_shards.push_back(fmt::format("{} is damaged, so the placed weights are used; delete that file",
-                                                     quote_path(inventory.shard_path(shard))));
-    } else {
-      inventory.vouched_stamps[shard] = stamps[shard];
-    }
-  }
-  if (!doubtful) return false;
-  fail(
-      "{} differs from what was placed, so it is unclear which weights are meant; to run the placed ones, move that "
-      "file out of the folder, and to run new ones, give them a folder of their own",
-      quote_path(inventory.shard_path(*doubtful)));
 }
 
 }  // namespace millrace

@@ -1,4 +1,5 @@
-// What is installed in a model's folder and on its drives. Every command that reads, writes or deletes starts here.
+// What is installed in a model's folder and on its drives. Every command that reads, writes or deletes weights starts
+// from this one account, so that they cannot disagree about what exists and whose it is.
 #pragma once
 
 #include <optional>
@@ -62,8 +63,10 @@ struct Inventory {
   std::filesystem::path folder_of(size_t drive) const;
   std::filesystem::path shard_path(size_t shard) const { return root / manifest.catalogue.shards[shard].file_name; }
   bool has_weights(size_t shard) const { return manifest.grid.extents_of_shard(shard).size() > 0; }
+  // Whether setup has fetched only parts of this shard.
+  bool is_unfinished_download(size_t shard) const;
 
-  // Its homes that can be read now.
+  // The drives from which an extent can be read now.
   DriveSet readable_homes(size_t extent) const;
   // Whether the shard has all of the weight that this extent belongs to.
   bool is_in_source(size_t extent) const;
@@ -85,7 +88,7 @@ struct Inventory {
   std::string refetch_command() const;
   // Fails if another copy of the installation uses one of the drives.
   void check_no_drive_is_shared() const;
-  // The same if one may. Only a command that is given the drives takes them over.
+  // Fails also if another copy might use one. Only a command that is given the drives takes them over.
   void check_drives_are_own() const;
 };
 

@@ -2,7 +2,7 @@
 
 #include "base/checksum.h"
 #include "base/disk_access.h"
-#include "base/file_status.h"
+#include "base/file.h"
 #include "base/record.h"
 #include "base/system.h"
 #include "storage/checkpoint/deltafin.h"
@@ -22,11 +22,6 @@ uint32_t edge_hash(std::span<const std::byte> bytes) { return static_cast<uint32
 bool needs_learning(const Inventory& inventory, size_t shard) {
   const std::optional<File>& file = inventory.sources[shard].file;
   return file && !unchecked_segments(inventory.manifest.grid, inventory.manifest.checksums, shard, *file).empty();
-}
-
-bool is_download(const Inventory& inventory, size_t shard) {
-  const std::optional<File>& file = inventory.sources[shard].file;
-  return file && file->source() != nullptr && !is_deltafin_root(inventory.root);
 }
 
 std::filesystem::path learned_path(const std::filesystem::path& root) try {
@@ -59,10 +54,10 @@ LearnedChecksums::LearnedChecksums(const Inventory& inventory, const Notice& not
     state.file = &*source.file;
     for (const std::filesystem::path& path : source.paths) state.stamp += writing_stamp(path);
     if (state.file->source() == nullptr) state.digest = published_digest(inventory, shard);
-    state.is_download = is_download(inventory, shard);
+    state.is_download = inventory.is_unfinished_download(shard);
     if (!state.digest) continue;
     state.contradicts_digest = state.digest->recall_match(*state.file) == false;
-    // If another copy was proven, reads of this one are held to that from the first.
+    // If another copy of this shard has matched the digest, its checksums are used for this one from the first read.
     size_t extent = grid_.extents_of_shard(shard).first;
     for (const uint64_t checksum : state.digest->recall_checksums(grid_, shard)) checksums_[extent++] = checksum;
   }
@@ -153,14 +148,12 @@ void LearnedChecksums::compare_digests(const ByteProgress& progress) {
 
 void LearnedChecksums::read_all() {
   std::vector<size_t> extents;
-  uint64_t total_bytes = 0;
   grid_.for_each([&](size_t extent, const ShardRange& range) {
-    if (shards_[range.shard].file == nullptr || knows(extent) || !inventory_.is_in_source(extent)) return;
-    extents.push_back(extent);
-    total_bytes += range.size_bytes;
+    if (shards_[range.shard].file != nullptr && !knows(extent) && inventory_.is_in_source(extent))
+      extents.push_back(extent);
   });
   if (extents.empty()) return;
-  BulkWorkers(total_bytes, {}, 4).for_each({0, extents.size()}, [&](size_t index, const HostMemory& buffer) {
+  BulkWorkers(0, {}, 4).for_each({0, extents.size()}, [&](size_t index, const HostMemory& buffer) {
     const ShardRange range = grid_.range_of(extents[index]);
     see(extents[index], read_extent(*shards_[range.shard].file, range.offset, range.size_bytes, buffer));
     return range.size_bytes;
@@ -217,7 +210,7 @@ bool LearnedChecksums::has_other_edges(size_t shard, BulkWorkers& workers) const
       const uint64_t size_bytes = std::min(kEdgeBytes, range.size_bytes);
       const auto bytes =
           read_extent(file, range.offset + (is_tail ? range.size_bytes - size_bytes : 0), size_bytes, buffer);
-      // A copy that was stopped leaves zeros.
+      // Zeros come from a copy that was interrupted, so they are no sign of other weights.
       return edge_hash(bytes) != known &&
              std::ranges::any_of(bytes, [](std::byte byte) { return byte != std::byte{0}; });
     };
@@ -314,7 +307,7 @@ void gather_checksums(Inventory& inventory, const Notice& notice, const ByteProg
   if (!LearnedChecksums::is_needed(inventory)) return;
   for (size_t shard = 0; shard < inventory.sources.size(); ++shard) {
     const std::optional<File>& file = inventory.sources[shard].file;
-    if (!file || !is_download(inventory, shard)) continue;
+    if (!file || !inventory.is_unfinished_download(shard)) continue;
     const auto unchecked = unchecked_segments(inventory.manifest.grid, inventory.manifest.checksums, shard, *file);
     // A header has been parsed, which is check enough.
     if (std::ranges::all_of(unchecked, [](const ShardSegment* segment) { return segment->range.offset == 0; }))

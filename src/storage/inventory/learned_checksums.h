@@ -1,4 +1,5 @@
-// Checked reads for shards that have no checksum table, with no wait for one.
+// Checked reads for shards that have no checksum table. Making a table means reading 1.56 TB first, so the checksums
+// are learned while the model runs instead.
 #pragma once
 
 #include <atomic>
@@ -41,7 +42,7 @@ class LearnedChecksums final : public ReadWitness {
   std::string explain(size_t shard, const std::string& failure) const;
 
  private:
-  // A rewritten tensor differs in its first or last bytes, which damage seldom hits.
+  // Hashes of a tensor's first and last bytes. A rewritten tensor differs there, while damage seldom hits them.
   struct Edges {
     std::atomic<uint32_t> head = 0;
     std::atomic<uint32_t> tail = 0;

@@ -1,12 +1,11 @@
 #include "storage/inventory/published.h"
 
-#include <future>
 #include <mutex>
 
 #include "base/checksum.h"
 #include "base/disk_access.h"
 #include "base/error.h"
-#include "base/file_status.h"
+#include "base/file.h"
 #include "base/record.h"
 #include "base/system.h"
 #include "storage/checkpoint/deltafin.h"
@@ -163,30 +162,15 @@ std::optional<PublishedDigest> published_digest(const Inventory& inventory, size
 void for_each_with_progress(size_t count, uint64_t total_bytes, const ByteProgress& progress, const ShardTask& task) {
   constexpr size_t kThreads = 8;
   std::atomic<uint64_t> done_bytes = 0;
-  Cancellation stopping;
-  std::future<void> work = std::async(std::launch::async, [&] {
-    ThreadPool(std::clamp<size_t>(count, 1, kThreads)).for_each(count, [&](size_t index, size_t) {
-      try {
-        task(index, [&](uint64_t bytes) {
-          stopping.throw_if_requested();
-          done_bytes += bytes;
-        });
-      } catch (const Cancelled&) {  // NOLINT(bugprone-empty-catch): what stopped the work is thrown.
-      } catch (...) {
-        stopping.request();
-        throw;
-      }
+  const auto run_task = [&](size_t index, const Cancellation& stopping) {
+    task(index, [&](uint64_t bytes) {
+      stopping.throw_if_requested();
+      done_bytes += bytes;
     });
+  };
+  Background(kThreads, {}, Cancellation::never()).for_each(count, run_task, [&] {
+    if (progress) progress(done_bytes, total_bytes);
   });
-  try {
-    while (work.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready) {
-      if (progress) progress(done_bytes, total_bytes);
-    }
-  } catch (...) {
-    stopping.request();
-    throw;
-  }
-  work.get();
 }
 
 }  // namespace millrace

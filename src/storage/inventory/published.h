@@ -17,7 +17,7 @@ namespace millrace {
 std::optional<uint8_t> recall_verdict(std::string_view question);
 void remember_verdict(std::string_view question, uint8_t verdict);
 
-// The digests that the Hub has published for a folder's shards, wherever a download has left them.
+// The digest that the Hub has published for a shard.
 
 struct PublishedDigest {
   using ExtentVisit = std::function<void(size_t extent, std::span<const std::byte> bytes)>;

@@ -1,6 +1,6 @@
 #include "storage/inventory/recovery.h"
 
-#include "base/file_status.h"
+#include "base/file.h"
 #include "base/record.h"
 #include "storage/checkpoint/deltafin.h"
 #include "storage/checkpoint/model_folder.h"
@@ -34,24 +34,19 @@ std::optional<Manifest> sound_manifest(const fs::path& path) try {
   return std::nullopt;
 }
 
-bool is_others(const Owner& owner, const fs::path& root) {
-  const fs::path found = find_owner(owner, root);
-  return !found.empty() && found != real_path(root);
-}
-
-// The hint is for a folder that is gone. One that was renamed keeps its drives, and its old name is free.
+// The state folder's copy of the owner record, which is for a model folder that is gone. If the folder was only
+// renamed, it keeps its drives and its old name is free for another model.
 std::optional<Owner> hinted_owner(const fs::path& root) try {
   std::optional<Owner> owner = read_owner_file(owner_hint_path(root));
-  return owner && !is_others(*owner, root) ? owner : std::nullopt;
+  return owner && !is_another_folder(*owner, root) ? owner : std::nullopt;
 } catch (const Error&) {
   return std::nullopt;
 }
 
 // A folder is not lost just because its drive is not mounted.
 void check_is_mounted(const Owner& owner, const fs::path& root) {
-  fs::path above = real_path(root);
-  if (!is_absent(above)) return;
-  while (is_absent(above)) above = above.parent_path();
+  if (!is_absent(real_path(root))) return;
+  const fs::path above = nearest_existing(real_path(root));
   if (!list_folder(above).empty() || inode_of(real_path(root).parent_path()) == owner.parent_inode) return;
   fail("{} is missing, and {} may be a bare mount point; mount its drive, or if that is gone, first run mkdir -p {}",
        quote_path(root), quote_path(above), shell_word(real_path(root).native()));
@@ -63,7 +58,8 @@ bool has_same_config(const fs::path& root, const fs::path& folder) {
          read_small_file(config) == read_small_file(folder / "config.json");
 }
 
-// Its model may be on a drive that is unplugged, so only the user can say that it is lost.
+// The drive holds a placement whose folder cannot be found. That folder may be on a drive that is unplugged, so only
+// the user can say that it is lost.
 [[noreturn]] void fail_for_stray(const fs::path& folder, const fs::path& root) {
   std::string files = shell_word((folder / kManifestName).native());
   for (const std::string_view name : kSpareModelFiles) {
@@ -98,7 +94,8 @@ bool has_shard_files(const fs::path& root) {
          });
 }
 
-// By a release that wrote no owner record: its shards were verified, and left neither files nor a table.
+// Whether a release without owner records placed this model during setup: its shards were verified, yet neither they
+// nor a table are here.
 bool was_placed_by_setup(const fs::path& root) try {
   const std::optional<Origin> origin = read_origin(root);
   const auto is_verified_shard = [](const OriginFile& file) {
@@ -122,7 +119,7 @@ std::vector<fs::path> orphans_on(std::span<const fs::path> drives, const fs::pat
       const std::optional<uint64_t> id = peek_placement_id(drive / name / kManifestName);
       if (!id || drive_folder(drive, *id) != drive / name) continue;
       const std::optional<Owner> owner = read_owner(drive / name, *id);
-      if (owner && is_others(*owner, root) && peek_placement_id(root / kManifestName) != id) continue;
+      if (owner && is_another_folder(*owner, root) && peek_placement_id(root / kManifestName) != id) continue;
       const bool is_its_own =
           owner ? owner->root == real_path(root) || !find_owner(*owner, root).empty()
                 : has_same_config(root, drive / name) && (!has_shard_files(root) || was_placed_by_setup(root));

@@ -15,7 +15,7 @@ constexpr std::array<float, 4> kWeights = {0.35F, 0.2F, 0.2F, 0.25F};
 // Keeps the average of an unused expert out of the subnormal numbers, where arithmetic is slow.
 constexpr float kLeastShare = 1e-12F;
 
-// Earlier runs are believed by half once they have counted this many rows.
+// The counts of earlier runs get half weight once they cover this many rows.
 constexpr double kHalfTrustRows = 512;
 
 }  // namespace

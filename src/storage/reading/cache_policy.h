@@ -48,8 +48,9 @@ class CachePolicy {
   size_t size() const { return size_; }
   bool contains(ExpertKey key) const { return is_held_[index_of(key)]; }
 
-  // Once for each layer of a pass, before its reads. Until the next call, offer() evicts none of `needed`.
-  // `kept_above` are those of them that a cache above this one holds or has chosen: they leave, and get no slot.
+  // Called once for each layer of a pass, before its reads. Until the next call, offer() evicts none of `needed`.
+  // `kept_above` are the needed experts that a faster cache, such as a GPU's, holds or has chosen: they leave this
+  // cache, and get no slot.
   void observe(size_t layer, std::span<const ExpertDemand> needed, size_t pass_rows,
                std::span<const uint32_t> kept_above = {});
   // Whether a slot is waiting for this missed expert.

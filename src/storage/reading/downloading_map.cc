@@ -153,9 +153,9 @@ std::vector<Extent> DownloadingMap::extents_of(const ShardRange& range) const {
   return {{range.offset, range.size_bytes, std::nullopt, {{drive, fetcher_->file_of(found->second), range.offset}}}};
 }
 
-void DownloadingMap::fail_read(const ShardRange& range, const std::string& failure) const {
+void DownloadingMap::fail_read(const ShardRange& range, const ReadFailure& failure) const {
   if (!homeless_.contains({range.shard, range.offset})) local_->fail_read(range, failure);
-  throw Error(failure);
+  throw Error(failure.message);
 }
 
 std::vector<ExpertId> DownloadingMap::missing_experts() const {

@@ -71,7 +71,7 @@ class DownloadingMap final : public WeightMap {
 
   const std::vector<DriveInfo>& drives() const override { return drives_; }
   std::vector<Extent> extents_of(const ShardRange& range) const override;
-  void fail_read(const ShardRange& range, const std::string& failure) const override;
+  void fail_read(const ShardRange& range, const ReadFailure& failure) const override;
   std::vector<std::string> take_notices() const override { return fetcher_->take_notices(); }
 
   ExpertFetcher& fetcher() const { return *fetcher_; }

@@ -80,7 +80,7 @@ ExpertStream::ExpertStream(const ModelConfig& config, const Catalogue& catalogue
           options.pool.value_or(BufferPool(ReadScheduler::buffer_bytes_for(expert_layout(config.moe).size_bytes)))),
       cache_(config, options.cache_slots, earlier_runs),
       advisor_(config),
-      lulls_(config.layers()),
+      idle_times_(config.layers()),
       usage_(config) {
   counters_.drives.resize(scheduler.drive_counters().size());
   buffers_.trim(most_buffers());
@@ -108,7 +108,7 @@ void ExpertStream::request(size_t layer, std::span<const uint32_t> chosen) {
 std::vector<uint32_t> ExpertStream::prepare(size_t layer, std::span<const uint32_t> chosen, CachePolicy* above) {
   const size_t pass_rows = chosen.size() / config_.moe.experts_per_token;
   const std::vector<ExpertDemand> demands = count_demands(chosen);
-  measure_lull(layer, pass_rows);
+  measure_idle_time(layer, pass_rows);
   advisor_.learn(layer, chosen);
   if (above != nullptr) above->observe(layer, demands, pass_rows);
 
@@ -174,18 +174,19 @@ void ExpertStream::drop_guesses() {
   cached_guesses_.clear();
 }
 
-void ExpertStream::measure_lull(size_t layer, size_t pass_rows) {
+void ExpertStream::measure_idle_time(size_t layer, size_t pass_rows) {
   const double now = now_seconds();
-  if (lull_start_seconds_ > 0) lulls_[layer] = {pass_rows, now - lull_start_seconds_};
-  lull_start_seconds_ = now;
+  if (idle_start_seconds_ > 0) idle_times_[layer] = {pass_rows, now - idle_start_seconds_};
+  idle_start_seconds_ = now;
 }
 
-// Guessing deeper would only leave the least sure guess in flight when the demands arrive.
-size_t ExpertStream::experts_per_lull(size_t layer, size_t pass_rows) const {
-  const Lull& lull = lulls_[layer];
-  if (lull.pass_rows == 0) return options_.buffers;
+// How many experts the drives can read in the idle time before this layer routes. Reading further ahead would only
+// leave the least likely guess in flight when the real requests arrive.
+size_t ExpertStream::experts_in_idle_time(size_t layer, size_t pass_rows) const {
+  const IdleTime& idle = idle_times_[layer];
+  if (idle.pass_rows == 0) return options_.buffers;
   // With drafts the width changes from pass to pass. A wider one computes longer, at most in proportion.
-  const double seconds = lull.seconds * std::max(ratio(pass_rows, lull.pass_rows), 1.0);
+  const double seconds = idle.seconds * std::max(ratio(pass_rows, idle.pass_rows), 1.0);
   const double experts = seconds * scheduler_.bytes_per_second() / static_cast<double>(buffers_.buffer_bytes());
   return static_cast<size_t>(std::min(std::ceil(experts) + 1, static_cast<double>(options_.buffers)));
 }
@@ -199,7 +200,7 @@ void ExpertStream::expect(size_t layer, std::span<const uint32_t> predicted, con
   guessed_layer_ = layer;
   drop_guesses();
   const size_t depth =
-      options_.read_ahead.value_or(experts_per_lull(layer, predicted.size() / config_.moe.experts_per_token));
+      options_.read_ahead.value_or(experts_in_idle_time(layer, predicted.size() / config_.moe.experts_per_token));
   for (const Guess& guess : advisor_.advise(layer, predicted)) {
     const ExpertKey key{static_cast<uint32_t>(layer), guess.expert};
     if (above != nullptr && above->contains(key)) continue;
@@ -236,8 +237,8 @@ ExpertStream::Reading ExpertStream::start(size_t layer, uint32_t expert, Priorit
                                    fmt::format("expert {} of layer {}", expert, layer), buffers_, priority)};
 }
 
-void ExpertStream::start_reads(size_t lent_buffers) {
-  const auto has_buffer = [&] { return lent_buffers + demanded_.size() + guessed_.size() < options_.buffers; };
+void ExpertStream::start_reads(size_t held_buffers) {
+  const auto has_buffer = [&] { return held_buffers + demanded_.size() + guessed_.size() < options_.buffers; };
   for (; !unstarted_.empty() && has_buffer(); unstarted_.pop_front())
     demanded_.push_back(start(layer_, unstarted_.front(), Priority::kDemand));
   for (; !unstarted_guesses_.empty() && has_buffer(); unstarted_guesses_.pop_front()) {
@@ -281,7 +282,7 @@ std::vector<LandedExpert> ExpertStream::take_at_hand(size_t most) {
   if (demanded_.empty() && unstarted_.empty()) {
     ++counters_.layers_read;
     ++counters_.drives[latest_.last_drive].layers_finished_last;
-    lull_start_seconds_ = std::max(lull_start_seconds_, latest_.last_seconds);
+    idle_start_seconds_ = std::max(idle_start_seconds_, latest_.last_seconds);
   }
   return landed;
 }

@@ -117,13 +117,14 @@ class ExpertStream {
   // Reads the likeliest of these whenever a drive has nothing better to do. Within a row, the surest comes first.
   void read_ahead(size_t layer, std::span<const uint32_t> predicted);
 
-  // A caller with a cache of its own, `above`, takes the same steps one by one. No expert is then in both caches.
+  // A caller that has a faster cache of its own, `above`, takes the same steps one by one. No expert is then in both
+  // caches.
 
   const Landed* find_cached(ExpertKey key) const { return cache_.find(key); }
   // request(), but for starting the reads. It also lets `above` observe the layer, and returns those that it holds.
   std::vector<uint32_t> prepare(size_t layer, std::span<const uint32_t> chosen, CachePolicy* above);
-  // The caller still has `lent_buffers` of those that it took and that are not cached.
-  void start_reads(size_t lent_buffers = 0);
+  // The caller still has `held_buffers` of those that it took and that are not cached.
+  void start_reads(size_t held_buffers = 0);
   // Never waits, so it may give none.
   std::vector<LandedExpert> take_at_hand(size_t most);
   bool is_reading() const { return !demanded_.empty(); }
@@ -167,7 +168,7 @@ class ExpertStream {
   };
 
   // How long the drives had no demand before a layer routed, the last time that it did.
-  struct Lull {
+  struct IdleTime {
     size_t pass_rows = 0;
     double seconds = 0;
   };
@@ -176,8 +177,8 @@ class ExpertStream {
   std::vector<ExpertDemand> count_demands(std::span<const uint32_t> chosen) const;
   void settle_guesses(size_t layer, std::vector<uint32_t>& missed);
   void drop_guesses();
-  void measure_lull(size_t layer, size_t pass_rows);
-  size_t experts_per_lull(size_t layer, size_t pass_rows) const;
+  void measure_idle_time(size_t layer, size_t pass_rows);
+  size_t experts_in_idle_time(size_t layer, size_t pass_rows) const;
   Reading start(size_t layer, uint32_t expert, Priority priority);
   LandedExpert take(const Reading& reading);
 
@@ -201,8 +202,8 @@ class ExpertStream {
   std::vector<Reading> guessed_;
   size_t guesses_shown_ = 0;          // Of `guessed_`, from its start.
   std::deque<Guess> cached_guesses_;  // Not yet shown.
-  std::vector<Lull> lulls_;
-  double lull_start_seconds_ = 0;
+  std::vector<IdleTime> idle_times_;
+  double idle_start_seconds_ = 0;
 
   ReadCounters counters_;
   UsageCounts usage_;

@@ -187,9 +187,9 @@ class PackedMap final : public WeightMap {
 
   std::vector<std::string> take_notices() const override { return shipped_->take_notices(); }
 
-  void fail_read(const ShardRange& range, const std::string& failure) const override {
+  void fail_read(const ShardRange& range, const ReadFailure& failure) const override {
     if (range.shard < first_pack_) shipped_->fail_read(range, failure);
-    throw DamagedPack(fmt::format("a pack is damaged: {}; {}", cause_of(failure), remedy_));
+    throw DamagedPack(fmt::format("a pack is damaged: {}; {}", cause_of(failure.message), remedy_));
   }
 
   void add(Pack pack, Catalogue& catalogue) {

@@ -132,7 +132,7 @@ void ReadDispatcher::feed(Lane& lane) {
         submit(lane, *fetch, order);
       } catch (const Error& no_memory) {
         // This may be a drive's thread, so the pass has to hear of it through the fetch.
-        fetch->failure = no_memory.what();
+        fetch->failure = {no_memory.what()};
         fetch_ended.notify_one();
       }
     }
@@ -177,8 +177,6 @@ std::vector<DriveCounters> ReadDispatcher::counters() const {
   for (const Lane& lane : lanes_) counters.emplace_back(lane.counters).busy_seconds = lane.meter.busy_seconds();
   return counters;
 }
-
-// The dispatcher's handling of reads that end well, end badly, or do not end.
 
 namespace {
 
@@ -226,7 +224,7 @@ void ReadDispatcher::on_read_ended(const std::shared_ptr<Read>& read, int64_t re
         read->failure.empty() ? fault_in_result(piece, read->order.home, result) : cause_of(read->failure);
     if (lane.may_download() && !read->failure.empty()) {
       ++lane.counters.faults;
-      fetch->failure = read->failure;
+      fetch->failure = {read->failure};
       fetch_ended.notify_one();
     } else if (fault.empty() && (piece.extent.checksum || piece.extent.witness)) {
       const auto bytes = read->buffer->bytes().subspan(
@@ -237,10 +235,10 @@ void ReadDispatcher::on_read_ended(const std::shared_ptr<Read>& read, int64_t re
         const std::string found =
             checksum ? expand_and_check(bytes, packed_bytes, *checksum) : witness->see(number, bytes);
         const std::unique_lock checked_lock = lock_briefly(dispatcher->mutex);
-        dispatcher->settle(*read, found);
+        dispatcher->settle(*read, {found, true});
       });
     } else {
-      settle(*read, fault);
+      settle(*read, {fault});
     }
   }
   feed(lane);
@@ -256,8 +254,10 @@ void ReadDispatcher::retire(Lane& lane, const std::shared_ptr<Read>& read, doubl
   }
 }
 
-void ReadDispatcher::settle(Read& read, const std::string& fault) {
-  // Let go under the lock: a pass that is done with the buffer first would otherwise take, and pin, one more.
+void ReadDispatcher::settle(Read& read, const ReadFailure& failure) {
+  const std::string& fault = failure.message;
+  // The buffer is released under the lock. Otherwise a pass that finishes with it first would allocate, and pin,
+  // another.
   const std::shared_ptr<HostMemory> buffer = read.abandoned ? read.buffer : std::move(read.buffer);
   const std::shared_ptr<Fetch> fetch = read.order.fetch.lock();
   if (!fault.empty()) record_fault(lanes_[read.drive], fault, fetch.get());
@@ -273,9 +273,9 @@ void ReadDispatcher::settle(Read& read, const std::string& fault) {
     piece.landed = true;
     piece.wanted = false;
     if (read.lands_aside) piece.landed_aside = buffer;
-    if (lanes_.size() == 1 && !piece.last_fault.empty() && !std::exchange(told_of_retry_, true)) {
+    if (lanes_.size() == 1 && !piece.last_fault.message.empty() && !std::exchange(told_of_retry_, true)) {
       notices_.push_back(
-          fmt::format("reading {} took another try ({}); check the drive", fetch->name, piece.last_fault));
+          fmt::format("reading {} took another try ({}); check the drive", fetch->name, piece.last_fault.message));
     }
     fetch->bytes_landed += piece.stored_bytes(read.order.home);
     fetch->last_drive = read.drive;
@@ -284,8 +284,10 @@ void ReadDispatcher::settle(Read& read, const std::string& fault) {
   } else {
     tries.failures = read.abandoned ? kTriesPerHome : tries.failures + 1;
     piece.wanted = true;
-    piece.last_fault = fmt::format("drive {}, file {}: {}", quote(lanes_[read.drive].name),
-                                   quote_path(piece.extent.homes[read.order.home].file->path().filename()), fault);
+    piece.last_fault.has_wrong_bytes = failure.has_wrong_bytes;
+    piece.last_fault.message =
+        fmt::format("drive {}, file {}: {}", quote(lanes_[read.drive].name),
+                    quote_path(piece.extent.homes[read.order.home].file->path().filename()), fault);
     plan_anew();
   }
 }
@@ -301,10 +303,12 @@ void ReadDispatcher::record_fault(Lane& lane, const std::string& fault, const Fe
 
 void ReadDispatcher::give_up(Fetch& fetch, const Fetch::Piece& piece) {
   const Home& home = piece.extent.homes.front();
-  const std::string cause = !piece.last_fault.empty() ? piece.last_fault
-                                                      : fmt::format("drive {}: {}", quote(lanes_[home.drive].name),
-                                                                    home.file ? "it does not answer" : "it is missing");
-  fetch.failure =
+  const std::string cause = !piece.last_fault.message.empty()
+                                ? piece.last_fault.message
+                                : fmt::format("drive {}: {}", quote(lanes_[home.drive].name),
+                                              home.file ? "it does not answer" : "it is missing");
+  fetch.failure.has_wrong_bytes = piece.last_fault.has_wrong_bytes;
+  fetch.failure.message =
       fmt::format("cannot read {} from {}; {}check the drive, or give a good copy of the shards with --mirror",
                   fetch.name, cause, piece.tries.size() > 1 ? "its other homes failed too, so " : "");
   fetch_ended.notify_one();
@@ -335,7 +339,7 @@ void ReadDispatcher::watch_overdue_reads() {
       lane.hung = lane.stalled;
       read->abandoned = changed = true;
       retire(lane, read, now);
-      settle(*read, "no answer in " + format_duration(options_.hung_seconds));
+      settle(*read, {"no answer in " + format_duration(options_.hung_seconds)});
     }
   }
   if (changed) plan_anew();

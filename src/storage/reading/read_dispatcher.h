@@ -83,7 +83,7 @@ class ReadDispatcher : public std::enable_shared_from_this<ReadDispatcher> {
     bool may_download() const { return kind == DriveKind::kDownloads || kind == DriveKind::kHub; }
   };
 
-  // In read_dispatcher.cc: which drive reads what, and when.
+  // Which drive reads what, and when.
   void enqueue_wanted(const std::shared_ptr<Fetch>& fetch);
   void enqueue(const std::shared_ptr<Fetch>& fetch, size_t piece_index);
   bool plan_is_stale(const Lane& lane, double now) const;
@@ -91,10 +91,10 @@ class ReadDispatcher : public std::enable_shared_from_this<ReadDispatcher> {
   void feed(Lane& lane);
   void submit(Lane& lane, Fetch& fetch, const Order& order);
 
-  // In read_outcomes.cc: what follows from a read that ends, or does not.
+  // What follows from a read that ends, or does not.
   void on_read_ended(const std::shared_ptr<Read>& read, int64_t result);
   void retire(Lane& lane, const std::shared_ptr<Read>& read, double now);
-  void settle(Read& read, const std::string& fault);
+  void settle(Read& read, const ReadFailure& failure);
   void record_fault(Lane& lane, const std::string& fault, const Fetch* fetch);
   void ask_elsewhere(Lane& lane, const Read& straggler);
   void give_up(Fetch& fetch, const Fetch::Piece& piece);

@@ -140,7 +140,7 @@ void ReadScheduler::tell(const std::vector<std::string>& notices) const {
 Landed ReadScheduler::finish(const std::shared_ptr<Fetch>& fetch) {
   wait_for_any({&fetch, 1});
   const std::lock_guard lock(dispatcher_->mutex);
-  if (!fetch->failure.empty()) map_.fail_read(fetch->range, fetch->failure);
+  if (!fetch->failure.message.empty()) map_.fail_read(fetch->range, fetch->failure);
   return fetch->assemble();
 }
 

@@ -46,7 +46,7 @@ struct Fetch {
     // A drive may still write to its part of the buffer, so another read of it must go elsewhere.
     bool buffer_in_use = false;
     std::shared_ptr<HostMemory> landed_aside;  // Where it is, if not in the buffer.
-    std::string last_fault;
+    ReadFailure last_fault;
 
     uint64_t stored_bytes(size_t home) const {
       return extent.homes[home].packed_bytes > 0 ? extent.homes[home].packed_bytes : extent.size_bytes;
@@ -63,7 +63,7 @@ struct Fetch {
 
   // Needs no lock, so a caller can poll it without holding up the drives.
   bool has_landed() const { return missing == 0; }
-  bool ended() const { return missing == 0 || !failure.empty(); }
+  bool ended() const { return missing == 0 || !failure.message.empty(); }
   // Where a piece's pages belong.
   size_t buffer_offset(const Piece& piece) const;
   // Brings the pieces together once all have landed, in a new buffer if a straggler still holds the first.
@@ -77,7 +77,7 @@ struct Fetch {
   std::optional<uint64_t> in_place_offset;  // If the buffer is a loan.
   std::vector<Piece> pieces;
   std::atomic<size_t> missing;
-  std::string failure;
+  ReadFailure failure;
 
   uint64_t bytes_begun = 0;  // Both as stored.
   uint64_t bytes_landed = 0;

@@ -5,7 +5,7 @@
 
 #include "base/disk_access.h"
 #include "base/error.h"
-#include "base/file_status.h"
+#include "base/file.h"
 #include "storage/formats/locks.h"
 #include "storage/formats/pack_file.h"
 #include "storage/inventory/difference.h"
@@ -16,6 +16,7 @@
 #include "storage/reading/packed_model.h"
 
 namespace millrace {
+namespace {
 
 // The homes that an inventory and its mirrors give each extent. It gives none to what a partial installation lacks.
 class StoredMap final : public WeightMap {
@@ -23,7 +24,7 @@ class StoredMap final : public WeightMap {
   // `lock` was taken before the inventory.
   StoredMap(std::unique_ptr<ReaderLock> lock, Inventory inventory, std::span<const Mirror> mirrors);
 
-  // Has the reads of shards without checksums checked all the same. Null if there are none.
+  // Makes reads of shards without checksums checked all the same. Returns null if there are no such shards.
   LearnedChecksums* learn_checksums(const Notice& notice, const ByteProgress& progress);
 
   const Inventory& inventory() const { return *inventory_; }
@@ -31,7 +32,7 @@ class StoredMap final : public WeightMap {
 
   const std::vector<DriveInfo>& drives() const override { return drives_; }
   std::vector<Extent> extents_of(const ShardRange& range) const override;
-  void fail_read(const ShardRange& range, const std::string& failure) const override;
+  void fail_read(const ShardRange& range, const ReadFailure& failure) const override;
 
   // Returns whether some experts are yet to be downloaded.
   bool check_every_weight_has_a_home() const;
@@ -61,8 +62,6 @@ class StoredMap final : public WeightMap {
   std::map<uint64_t, uint32_t> source_drives_;  // By device.
 };
 
-namespace {
-
 namespace fs = std::filesystem;
 
 // For bytes that only a mirror has, where no digest is known.
@@ -77,8 +76,6 @@ bool holds_weight(const Home& copy, const ShardSegment& weight) {
   return copy.file && holds_range(*copy.file, weight.range);
 }
 
-}  // namespace
-
 StoredMap::StoredMap(std::unique_ptr<ReaderLock> lock, Inventory inventory, std::span<const Mirror> mirrors)
     : inventory_(std::make_shared<const Inventory>(std::move(inventory))),
       manifest_(inventory_->manifest),
@@ -91,7 +88,7 @@ StoredMap::StoredMap(std::unique_ptr<ReaderLock> lock, Inventory inventory, std:
   for (size_t drive = 0; drive < data_files_.size(); ++drive) {
     const Inventory::Drive& found = inventory_->drives[drive];
     if (!found.found_at || !found.data || manifest_.drives[drive].is_empty()) continue;
-    // So that its owner frees nothing under this run.
+    // Holds the other copy's reader lock too, so that its owner frees nothing while this run reads the drive.
     if (!found.found_at->other_root.empty()) locks_.push_back(std::make_unique<ReaderLock>(found.found_at->other_root));
     if (found.is_shared()) shared_drives_ |= only_drive(drive);
     add_data_file(drive, *found.data);
@@ -141,7 +138,7 @@ std::vector<Extent> StoredMap::extents_of(const ShardRange& range) const {
     for_each_drive(homes, [&](size_t drive) {
       add_home(data_files_[drive], home_offset(manifest_.drives[drive].pages[index], part), manifest_.packed[index]);
     });
-    // The shards may share a placed drive or lie on a slow disk, so they only stand in.
+    // The shards may share a placed drive or lie on a slow disk, so they are read only where no placed copy can be.
     if ((homes & ~shared_drives_) == 0 && is_in_source) add_home(source, part.offset);
     for (const Home& mirror : mirrors_[part.shard]) {
       if (holds_weight(mirror, segment) && may_read_mirror(index, segment)) add_home(mirror, part.offset);
@@ -150,18 +147,18 @@ std::vector<Extent> StoredMap::extents_of(const ShardRange& range) const {
   return extents;
 }
 
-void StoredMap::fail_read(const ShardRange& range, const std::string& failure) const {
-  if (std::string explained = learned_ ? learned_->explain(range.shard, failure) : ""; !explained.empty()) {
+void StoredMap::fail_read(const ShardRange& range, const ReadFailure& failure) const {
+  if (std::string explained = learned_ ? learned_->explain(range.shard, failure.message) : ""; !explained.empty()) {
     throw UnreadableWeight(explained);
   }
   const fs::path table = inventory_->root / kChecksumTableName;
-  if (inventory_->is_placed || failure.find("fail the checksum") == std::string::npos) throw UnreadableWeight(failure);
+  if (inventory_->is_placed || !failure.has_wrong_bytes) throw UnreadableWeight(failure.message);
   if (is_absent(table)) {
     const std::optional<PublishedDigest> digest = published_digest(*inventory_, range.shard);
-    throw UnreadableWeight(digest ? fmt::format("{}; {}", cause_of(failure), digest->remedy) : failure);
+    throw UnreadableWeight(digest ? fmt::format("{}; {}", cause_of(failure.message), digest->remedy) : failure.message);
   }
   throw UnreadableWeight(
-      fmt::format("{}, or if you put other weights there on purpose, delete {}", failure, quote_path(table)));
+      fmt::format("{}, or if you put other weights there on purpose, delete {}", failure.message, quote_path(table)));
 }
 
 bool StoredMap::check_every_weight_has_a_home() const {
@@ -236,8 +233,6 @@ void StoredMap::add_mirror(const Mirror& mirror) {
   if (drives_.size() > drive) add_pack_folder(mirror.folder, drive, 0);
 }
 
-namespace {
-
 // A drive's spare is a better remedy than whatever the lost file's reader would name.
 Inventory take_inventory_or_name_spares(const std::filesystem::path& root, const InventoryOptions& options) try {
   return take_inventory(root, options);
@@ -305,7 +300,7 @@ StoredModel open_stored_model(const std::filesystem::path& model_root, const Ope
   }
   if (lacks_experts) {
     model.map = model.downloads = std::make_shared<DownloadingMap>(model_root, model.catalogue, map, options.downloads);
-    // To an audit, that is as it should be.
+    // An audit expects a partial installation to lack experts, so only a run says so.
     if (const size_t missing = model.downloads->missing_experts().size();
         missing > 0 && options.purpose != OpenFor::kAudit) {
       keep(fmt::format("{} experts are not on disk; each is fetched from {} when it is first needed", missing,

@@ -1,6 +1,6 @@
 #include "storage/checkpoint/config.h"
 
-#include "measure/synth/synth_text.h"
+#include "measure/synth/synth.h"
 #include "support/files.h"
 
 namespace millrace {

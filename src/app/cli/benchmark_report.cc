@@ -1,27 +1,59 @@
-#include "app/cli/full_depth_command.h"
+#include "app/cli/benchmark_report.h"
 
 #include <fmt/ranges.h>
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
-#include <string>
 
-#include "app/cli/benchmark_command.h"
-#include "app/cli/console.h"
-#include "app/cli/interrupt.h"
 #include "app/cli/stats_report.h"
 #include "storage/reading/packed_model.h"
 
 namespace millrace {
-
-// Each of these says that it is of a synthetic stand-in, since any one may be quoted alone.
-
-std::string full_depth_heading(const FullDepthBenchmark& benchmark);
-std::string full_depth_text(const FullDepthResult& result);
-// One line, which has the heading's facts too.
-std::string full_depth_json(const FullDepthBenchmark& benchmark, const FullDepthResult& result);
-
 namespace {
+
+double share_of_drives(const PhaseResult& phase) {
+  return ratio(phase.useful_bytes_per_second(), phase.drive_bytes_per_second);
+}
+
+std::string ceilings_text(const Ceilings& ceilings) {
+  return fmt::format("ceilings: memory {}, {:.0f} GFLOP/s{}\n", format_rate(ceilings.memory_bytes_per_second),
+                     ceilings.operations_per_second / 1e9,
+                     ceilings.link_bytes_per_second > 0 ? ", link " + format_rate(ceilings.link_bytes_per_second) : "");
+}
+
+std::string result_text(std::string_view name, const PhaseResult& phase, std::span<const DriveInfo> drives,
+                        bool emulated) {
+  const PhaseStats& stats = phase.stats;
+  std::string text = fmt::format(
+      "  {}: {} tokens in {}, {:.2f} tokens/s; {:.1f}% of the floor (reads {}, {}compute {})\n", name, stats.rows,
+      format_duration(stats.seconds), ratio(stats.rows, stats.seconds), 100 * phase.share_of_floor(),
+      format_duration(phase.floor.read_seconds),
+      phase.floor.link_seconds > 0 ? fmt::format("link {}, ", format_duration(phase.floor.link_seconds)) : "",
+      format_duration(phase.floor.compute_seconds()));
+  text +=
+      fmt::format("    useful bytes: {}, {:.1f}% of the drives' {}{}\n", format_rate(phase.useful_bytes_per_second()),
+                  100 * share_of_drives(phase), format_rate(phase.drive_bytes_per_second),
+                  emulated ? fmt::format(" (emulated, at scale {:.3g})", phase.scale) : "");
+  for (const std::string& line : phase_lines(stats, drives)) text += "    " + line + "\n";
+  return text;
+}
+
+nlohmann::ordered_json result_json(const PhaseResult& phase, std::span<const DriveInfo> drives) {
+  nlohmann::ordered_json value = {{"tokens_per_second", ratio(phase.stats.rows, phase.stats.seconds)},
+                                  {"share_of_floor", phase.share_of_floor()},
+                                  {"floor_read_seconds", phase.floor.read_seconds},
+                                  {"floor_link_seconds", phase.floor.link_seconds},
+                                  {"floor_memory_seconds", phase.floor.memory_seconds},
+                                  {"floor_arithmetic_seconds", phase.floor.arithmetic_seconds},
+                                  {"floor_compute_seconds", phase.floor.compute_seconds()},
+                                  {"useful_bytes_per_second", phase.useful_bytes_per_second()},
+                                  {"drive_bytes_per_second", phase.drive_bytes_per_second},
+                                  {"share_of_drives", share_of_drives(phase)},
+                                  {"scale", phase.scale},
+                                  {"repetition_seconds", phase.seconds}};
+  value.update(phase_json(phase.stats, drives));
+  return value;
+}
 
 using Report = nlohmann::ordered_json;
 
@@ -129,6 +161,56 @@ std::pair<const char*, Report> outcome_json(const FullDepthResult& result) {
 
 }  // namespace
 
+std::string benchmark_text(const BenchmarkOptions& options, const BenchmarkResult& result) {
+  const bool emulated = !options.emulated_bytes_per_second.empty();
+  std::vector<std::string> rates;
+  rates.reserve(options.emulated_bytes_per_second.size());
+  for (const double rate : options.emulated_bytes_per_second) rates.push_back(format_rate(rate));
+  std::string text =
+      fmt::format("model: {}\nweights: {}\n", result.engine,
+                  result.has_random_weights ? "SYNTHETIC (random), not the released model" : "the checkpoint's own");
+  text +=
+      fmt::format("drives: {}; reads {}\n", emulated ? fmt::format("EMULATED at {}", fmt::join(rates, ", ")) : "real",
+                  result.reads_are_checked ? "checked" : "unchecked");
+  text +=
+      fmt::format("routes: {}\n", options.generated_routes
+                                      ? "INJECTED, with their predictions, from a generator fitted to published figures"
+                                      : "the model's own");
+  text += ceilings_text(result.ceilings);
+  text += fmt::format("Every run gave the logits of plain reads{}. Times are the median of {}.\n",
+                      options.expected.is_given() ? ", and the expected output" : "", options.repetitions);
+  for (size_t index = 0; index < result.arms.size(); ++index) {
+    const ArmResult& arm = result.arms[index];
+    text +=
+        fmt::format("\narm {}\n", options.arms[index].name) + result_text("prompt", arm.prompt, arm.drives, emulated);
+    text += result_text(options.arms[index].slowed_drive ? "decode after the slowdown" : "decode", arm.decode,
+                        arm.drives, emulated);
+  }
+  return text;
+}
+
+std::string benchmark_json(const BenchmarkOptions& options, const BenchmarkResult& result) {
+  auto arms = nlohmann::ordered_json::array();
+  for (size_t index = 0; index < result.arms.size(); ++index) {
+    const ArmResult& arm = result.arms[index];
+    arms.push_back({{"name", options.arms[index].name},
+                    {"prompt", result_json(arm.prompt, arm.drives)},
+                    {"decode", result_json(arm.decode, arm.drives)}});
+  }
+  nlohmann::ordered_json report = {{"model", result.engine},
+                                   {"synthetic_weights", result.has_random_weights},
+                                   {"emulated_drives", options.emulated_bytes_per_second},
+                                   {"injected_routes", options.generated_routes},
+                                   {"reads_checked", result.reads_are_checked},
+                                   {"memory_bytes_per_second", result.ceilings.memory_bytes_per_second},
+                                   {"operations_per_second", result.ceilings.operations_per_second},
+                                   {"link_bytes_per_second", result.ceilings.link_bytes_per_second},
+                                   {"ids", result.ids},
+                                   {"arms", arms}};
+  if (result.trunk_form != MatrixForm::kShipped) report.update(trunk_form_json(result.trunk_form));
+  return json_line(report);
+}
+
 std::string full_depth_heading(const FullDepthBenchmark& benchmark) {
   const StandIn& stand_in = benchmark.stand_in();
   const ModelConfig& config = stand_in.model.config;
@@ -192,108 +274,6 @@ std::string full_depth_json(const FullDepthBenchmark& benchmark, const FullDepth
                       {"busy_cores", result.busy_cores},
                       {"peak_resident_bytes", peak_resident_bytes()}}},
                     {outcome_name, outcome}});
-}
-
-namespace {
-
-constexpr uint64_t kMaxWarmUpTokens = 100'000;
-
-std::string case_names() {
-  std::vector<std::string> names;
-  for (const FullDepthCase& settings : full_depth_cases()) names.push_back(settings.name);
-  return fmt::format("{}", fmt::join(names, ", "));
-}
-
-FullDepthCase case_named(std::string_view name) {
-  for (const FullDepthCase& settings : full_depth_cases()) {
-    if (settings.name == name) return settings;
-  }
-  fail("{} is not one of {}", quote(name), case_names());
-}
-
-// The memory that the stand-in may take beside the largest budget.
-uint64_t room_beside(std::span<const FullDepthCase> cases) {
-  const uint64_t available_bytes = available_memory_bytes();
-  uint64_t room_bytes = available_bytes;
-  for (const FullDepthCase& settings : cases) {
-    const uint64_t budget_bytes = settings.memory_bytes.value_or(0);
-    if (budget_bytes > available_bytes) {
-      fail("case {} takes {} of memory and {} is available; give a smaller --memory, or choose other cases with --case",
-           quote(settings.name), format_bytes(budget_bytes), format_bytes(available_bytes));
-    }
-    room_bytes = std::min(room_bytes, available_bytes - budget_bytes);
-  }
-  return room_bytes;
-}
-
-}  // namespace
-
-void FullDepthCommand::declare(Options& options) {
-  options.flag("--full-depth", is_chosen_, "Time a synthetic stand-in of the released model's size; it needs no files");
-  options.option(
-      "--case", "NAMES", fmt::format("With --full-depth: {} (default: the first six)", case_names()),
-      [this](const std::string& list) {
-        for (const std::string_view name : split_list(list)) cases_.push_back(case_named(name));
-      },
-      Options::Count::kRepeated);
-  options.whole("--warm-up", warm_up_tokens_, 0, kMaxWarmUpTokens, "With --full-depth: tokens to decode before timing");
-  options.option("--pool", "SIZE", "With --full-depth: distinct bytes behind the experts (default: 32GB)",
-                 [this](const std::string& size) { pool_bytes_ = parse_bytes(size); });
-  options.text("--config-from", "DIR", config_root_,
-               "With --full-depth: take all sizes from this folder's config.json");
-}
-
-void FullDepthCommand::check() const {
-  for (const auto& [name, given] : {std::pair("--case", !cases_.empty()),
-                                    {"--warm-up", warm_up_tokens_.has_value()},
-                                    {"--pool", pool_bytes_.has_value()},
-                                    {"--config-from", config_root_.has_value()}}) {
-    if (given && !is_chosen_) fail("{} needs --full-depth", name);
-  }
-}
-
-FullDepthCase FullDepthCommand::adjusted(FullDepthCase settings, const Shared& shared) const {
-  const EngineOptions& engine = shared.engine;
-  if (engine.memory_bytes) settings.memory_bytes = engine.memory_bytes;
-  if (engine.gpu_memory_bytes) settings.gpu_memory_bytes = engine.gpu_memory_bytes;
-  if (engine.streaming.cache_bytes) settings.cache_bytes = engine.streaming.cache_bytes;
-  if (!shared.drive_bytes_per_second.empty()) settings.drive_bytes_per_second = shared.drive_bytes_per_second;
-  settings.prompt_tokens = shared.prompt_tokens.value_or(settings.prompt_tokens);
-  if (!settings.times_prompt()) {
-    settings.decode_tokens = shared.decode_tokens.value_or(settings.decode_tokens);
-    settings.warm_up_tokens = warm_up_tokens_.value_or(settings.warm_up_tokens);
-  }
-  return settings;
-}
-
-void FullDepthCommand::run(const Shared& shared, bool json) const {
-  StandInOptions stand_in{.config = config_root_ ? read_config(*config_root_) : released_config(),
-                          .form = shared.engine.trunk_matrices,
-                          .pool_bytes = pool_bytes_.value_or(kDefaultPoolBytes),
-                          .seed = shared.seed};
-  std::vector<FullDepthCase> cases = cases_.empty() ? full_depth_cases() : cases_;
-  if (cases_.empty()) std::erase_if(cases, [](const FullDepthCase& settings) { return !settings.is_usual; });
-  for (FullDepthCase& settings : cases) {
-    settings = adjusted(settings, shared);
-    check_tokens(
-        stand_in.config, {},
-        settings.context_positions + settings.prompt_tokens + settings.warm_up_tokens + settings.decode_tokens);
-  }
-  stand_in.room_bytes = room_beside(cases);
-
-  FullDepthBenchmark benchmark(shared.engine, stand_in, interruption(),
-                               {[](const std::string& line) { console().show_status(line); }, byte_progress});
-  if (!json) console().print(full_depth_heading(benchmark));
-  std::optional<std::string> inexact_case;
-  for (const FullDepthCase& settings : cases) {
-    const FullDepthResult result = benchmark.run(settings);
-    console().print(json ? full_depth_json(benchmark, result) : full_depth_text(result));
-    if (!result.logits_agree && !inexact_case) inexact_case = settings.name;
-  }
-  if (inexact_case) {
-    fail("case {} gave other logits for the same tokens, so its figures do not count; check the memory, or report this",
-         quote(*inexact_case));
-  }
 }
 
 }  // namespace millrace

@@ -1,0 +1,110 @@
+#include "measure/forecast.h"
+
+#include "storage/checkpoint/model_folder.h"
+#include "storage/reading/packed_model.h"
+
+namespace millrace {
+namespace {
+
+constexpr size_t kDefaultPositions = 4096;
+
+// For parts that are neither here nor described: one PCIe 4.0 SSD, and a consumer card in a PCIe 4.0 x16 slot.
+constexpr Ceilings kAssumed = {.read_bytes_per_second = 7e9,
+                               .memory_bytes_per_second = 900e9,
+                               .operations_per_second = 40e12,
+                               .link_bytes_per_second = 25e9};
+
+// Only a model whose weights are there gets a map.
+StoredModel find_model(const ForecastRequest& request, bool is_released, const Cancellation& cancellation) {
+  const EngineOptions& engine = request.engine;
+  StoredModel model{.config = is_released ? released_config() : read_config(engine.model_root)};
+  try {
+    if (!is_released) {
+      model = open_stored_model(
+          engine.model_root,
+          {{}, engine.notice, engine.trunk_matrices, OpenFor::kLook, &cancellation, request.checking_progress});
+    }
+  } catch (const Error& error) {
+    engine.notice(fmt::format("planning from config.json alone: {}", error.what()));
+  }
+  if (!model.map || request.assumes_packs) {
+    const bool is_as_shipped = engine.trunk_matrices == MatrixForm::kPacked && !request.assumes_packs;
+    model.catalogue.trunk =
+        implied_catalogue(model.config, is_as_shipped ? MatrixForm::kShipped : engine.trunk_matrices).trunk;
+  }
+  return model;
+}
+
+MemoryBudgets choose_budgets(const EngineOptions& engine, const Link* link) {
+  bool is_elsewhere = false;
+  MemoryBudgets budgets = find_budgets(engine.memory_bytes, engine.gpu_memory_bytes, link,
+                                       [&](const std::string&) { is_elsewhere = true; });
+  if (is_elsewhere && engine.memory_bytes) budgets.host_bytes = *engine.memory_bytes;
+  if (is_elsewhere && engine.gpu_memory_bytes) budgets.gpu_bytes = engine.gpu_memory_bytes;
+  return budgets;
+}
+
+// Only what was not given, and what this machine has.
+Ceilings measure_missing(const ForecastRequest& request, const StoredModel& model, Backend& backend, bool has_gpu,
+                         const Cancellation& cancellation) {
+  const Ceilings& given = request.given;
+  Ceilings measured;
+  const bool lacks_some = given.memory_bytes_per_second == 0 || given.operations_per_second == 0 ||
+                          (has_gpu && given.link_bytes_per_second == 0);
+  if (lacks_some && has_gpu == (backend.link() != nullptr)) {
+    request.announce("measuring this machine");
+    measured = measure_ceilings(backend, usable_cores(), cancellation, [](double) {});
+  }
+  if (given.read_bytes_per_second == 0 && model.map) {
+    request.announce("measuring the model's drives");
+    measured.read_bytes_per_second = measure_model_drives(model, cancellation);
+  }
+  return measured;
+}
+
+Ceilings choose_ceilings(const Ceilings& given, const Ceilings& measured, bool has_gpu,
+                         std::vector<SourcedCeiling>& sources) {
+  Ceilings chosen;
+  const auto choose = [&](const char* name, double Ceilings::*rate) {
+    const char* source = given.*rate > 0 ? "given" : measured.*rate > 0 ? "measured" : "assumed";
+    chosen.*rate = given.*rate > 0 ? given.*rate : measured.*rate > 0 ? measured.*rate : kAssumed.*rate;
+    sources.push_back({name, chosen.*rate, source});
+  };
+  choose("drives", &Ceilings::read_bytes_per_second);
+  if (has_gpu) choose("link", &Ceilings::link_bytes_per_second);
+  choose("memory", &Ceilings::memory_bytes_per_second);
+  choose("arithmetic", &Ceilings::operations_per_second);
+  return chosen;
+}
+
+}  // namespace
+
+Forecast make_forecast(const ForecastRequest& request, const Cancellation& cancellation) {
+  const EngineOptions& engine = request.engine;
+  const bool is_released = request.has_default_root && is_absent(metadata_folder(engine.model_root) / "config.json");
+  const StoredModel model = find_model(request, is_released, cancellation);
+  const ModelConfig& config = model.config;
+  const size_t positions = request.positions.value_or(std::min(kDefaultPositions, config.max_positions));
+  if (positions > config.max_positions)
+    fail("{} tokens do not fit the model's context of {}; lower --context", positions, config.max_positions);
+
+  const std::unique_ptr<Backend> backend = make_backend(engine, usable_cores(), cancellation);
+  MemoryPlan plan =
+      plan_memory(config, model.catalogue, choose_budgets(engine, backend->link()), engine.streaming.cache_bytes);
+  add_sequences_to(plan, config, model.catalogue, 1, is_worth_saving_prefixes(config));
+  add_drafts_to(plan, model, engine.model_root, engine.drafts, engine.notice);
+  plan.rows_per_pass(positions);  // Refuses a context that does not fit, before anything is measured.
+  const bool has_gpu = plan.budgets.gpu_bytes.has_value();
+  if (request.given.link_bytes_per_second > 0 && !has_gpu)
+    fail("--link-rate needs a GPU, and none is in use; describe one with --gpu-memory");
+
+  Forecast forecast{is_released ? std::nullopt : std::optional(engine.model_root), model.map != nullptr,
+                    trunk_form(model.catalogue), positions, plan};
+  const Ceilings measured = measure_missing(request, model, *backend, has_gpu, cancellation);
+  const Ceilings ceilings = choose_ceilings(request.given, measured, has_gpu, forecast.ceilings);
+  request.announce("replaying generated routes");
+  forecast.prediction = predict_speed(config, model.catalogue, plan, ceilings, positions);
+  return forecast;
+}
+
+}  // namespace millrace

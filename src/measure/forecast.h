@@ -1,0 +1,40 @@
+// What `millrace plan` finds out: how a model would divide a machine's memory, and how fast it would run there.
+#pragma once
+
+#include "engine/engine.h"
+#include "measure/prediction.h"
+
+namespace millrace {
+
+struct ForecastRequest {
+  // Budgets that this machine cannot give describe another machine.
+  EngineOptions engine;
+  bool has_default_root = false;    // If nothing is installed there, the forecast is for the released model.
+  bool assumes_packs = false;       // Plan for the trunk as `millrace pack` would leave it.
+  std::optional<size_t> positions;  // Of the context.
+  Ceilings given;                   // 0 where the rate is to be measured.
+
+  Notice announce;  // Told of each step that takes a while.
+  ByteProgress checking_progress;
+};
+
+// A ceiling, and where its figure is from: "given", "measured" or "assumed".
+struct SourcedCeiling {
+  std::string name;
+  double per_second = 0;
+  std::string source;
+};
+
+struct Forecast {
+  std::optional<std::filesystem::path> model_root;  // None for the released model, planned without its files.
+  bool has_weights = false;                         // Otherwise the sizes come from the config alone.
+  MatrixForm trunk_form = MatrixForm::kShipped;
+  size_t positions = 0;
+  MemoryPlan plan;
+  std::vector<SourcedCeiling> ceilings;
+  Prediction prediction;
+};
+
+Forecast make_forecast(const ForecastRequest& request, const Cancellation& cancellation);
+
+}  // namespace millrace
