@@ -21,9 +21,10 @@ WORK = {
     "long-prompt": "The same drives, an 8,192-token prompt",
     "argodrive": "96 GB of GPU memory, 70 GiB of host memory, 36 GB/s of drives",
     "small-gpu": "24 GB of GPU memory",
+    "gaming-pc": "24 GB of GPU memory, a link of 25 GB/s, 58 GB of host memory, 14 GB/s of drives",
 }
-LIMIT_SECONDS = {"resident": 45, "uncached": 60, "prompt": 75, "long-prompt": 110, "argodrive": 150, "small-gpu": 150}
-OTHER_LIMIT_SECONDS = 600
+LIMIT_SECONDS = {"resident": 45, "uncached": 60, "prompt": 75, "long-prompt": 110}
+OTHER_LIMIT_SECONDS = 300
 # Added to the limit of a process's first case, which also makes the stand-in and loads its trunk.
 START_UP_SECONDS = 90
 
@@ -72,7 +73,8 @@ def profile_of(result: Any) -> str:
         f"  seconds: {phase['seconds']:.2f} for {phase['tokens']} tokens in {phase['passes']} passes, "
         f"{phase['read_wait_seconds']:.2f} waiting for reads; floor: {floor}; set-up: {set_up}\n"
         f"  drives busy {busy}; hit rate {phase['hit_rate']:.1%}; GB: {phase['expert_bytes_read'] / GB:.1f} read, "
-        f"{phase['bytes_read_in_vain'] / GB:.1f} in vain, {phase['floor_uploaded_bytes'] / GB:.1f} uploaded\n"
+        f"{phase['bytes_read_in_vain'] / GB:.1f} in vain, {phase['floor_uploaded_bytes'] / GB:.1f} on no GPU, "
+        f"of which the CPU took {(phase['trunk_bytes_on_cpu'] + phase['expert_bytes_on_cpu']) / GB:.1f}\n"
         f"  GB/s: link {result['link_bytes_per_second'] / GB:.1f}, host {host['bytes_per_second'] / GB:.1f}; "
         f"reads {host['drive_lateness_seconds'] * 1e3:.2f} ms late; {host['busy_cores']:.1f} cores busy; "
         f"peak memory {host['peak_resident_bytes'] / GB:.1f} GB\n"
@@ -80,7 +82,11 @@ def profile_of(result: Any) -> str:
 
 
 def main_table(results: Results) -> str:
-    text = table(["Case", "Work", "Measured"], ([case, WORK[case], speed_of(results[case])] for case in results))
+    rows = []
+    for case, result in results.items():
+        error = phase_of(result)["planned_seconds"] / phase_of(result)["seconds"] - 1
+        rows.append([case, WORK[case], speed_of(result), f"{error:+.0%}"])
+    text = table(["Case", "Work", "Measured", "Error of `plan`'s time"], rows)
     profiles = "".join(profile_of(results[case]) for case in ["resident", "argodrive"] if case in results)
     return f"{text}\n\n```text\n{profiles}```" if profiles else text
 

@@ -246,8 +246,8 @@ class ProductBench {
     for (size_t trial = 0; trial < 3; ++trial)
       read = std::max(read, backend_.link()->measure_memory_bytes_per_second());
     memory_bytes_per_second_ = std::max(copied, read);
-    fmt::print("  Ceilings: memory {:.0f} GB/s in reads and {:.0f} GB/s in copies; {:.0f} TFLOP/s with three terms\n",
-               read / 1e9, copied / 1e9, backend_.link()->measure_operations_per_second() / 1e12);
+    fmt::print("  Ceilings: memory {:.0f} GB/s in reads and {:.0f} GB/s in copies; {:.0f} TFLOP/s\n", read / 1e9,
+               copied / 1e9, backend_.link()->measure_operations_per_second() / 1e12);
   }
 
   GpuBench::Work products(std::span<const Matrix> matrices, Rows input, Rows output) {

@@ -6,13 +6,11 @@ It packs the slice, so it writes one of its own under TMPDIR, which takes 21 GB.
 import os
 import sys
 from argparse import Namespace
-from array import array
 from pathlib import Path
 
 from common import BUILD, MILLRACE, SLICE_SIZES, BenchmarkError, output_of, run, scratch_folder, synth
 
 WITH_PINNING_LIMIT = BUILD / "tests/compute/cuda/millrace-with-pinning-limit"
-LOGIT_TOLERANCE = 1e-3
 # Past one page of the latent cache, and enough rows for the largest blocks of a product.
 PROMPT_IDS = ",".join(str(position * 37 % 256) for position in range(140))
 SETTINGS = [
@@ -39,14 +37,15 @@ def measure(options: Namespace) -> None:
     with scratch_folder() as folder:
         model, gpu = synth(folder / "slice", *SLICE_SIZES), options.device
         on_gpu, on_cpu = logits_of(MILLRACE, model, gpu), logits_of(MILLRACE, model, "cpu")
-        largest = max(abs(left - right) for left, right in zip(array("f", on_gpu), array("f", on_cpu), strict=True))
-        checks = [report(f"Within {LOGIT_TOLERANCE} of the CPU (at most {largest:.1e})", largest <= LOGIT_TOLERANCE)]
+        checks = [report("The same bytes as on the CPU", on_gpu == on_cpu)]
         for form, all_settings in [("shipped", SETTINGS), ("packed", [[], SETTINGS[-1]])]:
             if form == "packed":
                 run(MILLRACE, "pack", "--model-root", model, stdout=sys.stderr)
             for settings in all_settings:
                 logits = logits_of(MILLRACE, model, gpu, *settings)
                 checks.append(report(" ".join(["The same bytes,", form, *settings]), logits == on_gpu))
+                for devices in [f"cpu,{gpu}", f"cpu,{gpu},{gpu}"]:
+                    checks.append(report(f"  and on {devices}", logits_of(MILLRACE, model, devices, *settings) == on_gpu))
                 for size in PINNABLE_SIZES:
                     logits = logits_of(WITH_PINNING_LIMIT, model, gpu, *settings, MILLRACE_TEST_PINNABLE_BYTES=size)
                     checks.append(report(f"  and with at most {size} pinned", logits == on_gpu))

@@ -18,10 +18,10 @@ if(MILLRACE_CUDA)
 endif()
 
 if(MILLRACE_HAS_CUDA)
-  # Code for sm_80 also runs on RTX 30 and 40 cards, and code for sm_120 on RTX 50 cards. For others the driver compiles
-  # sm_90's PTX, which it refuses if it is older than the toolkit.
+  # The RTX 30, 40 and 50 series are sm_86, sm_89 and sm_120. For later cards the driver compiles sm_90's PTX, which it
+  # refuses if it is older than the toolkit.
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 86-real 89-real 90)
     if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
       list(APPEND CMAKE_CUDA_ARCHITECTURES 120-real)
     endif()

@@ -1,4 +1,4 @@
-# Run with -P. Writes to OUTPUT a C++ string that changes with the text TOOLS, and with the PATTERNS' files under ROOT.
+# Run with -P. Writes to OUTPUT a C++ string that changes with the PATTERNS' files under ROOT.
 set(sources)
 foreach(pattern IN LISTS PATTERNS)
   file(GLOB_RECURSE matches "${ROOT}/${pattern}")
@@ -8,7 +8,7 @@ foreach(pattern IN LISTS PATTERNS)
   endif()
   list(APPEND sources ${matches})
 endforeach()
-set(digests "${TOOLS}")
+set(digests)
 foreach(source IN LISTS sources)
   file(SHA256 "${source}" digest)
   string(APPEND digests "${digest}")

@@ -14,7 +14,72 @@ namespace {
 // Long enough to bridge the gap between two operations of a layer; a wait for a drive is spent asleep.
 constexpr double kSpinSeconds = 100e-6;
 
+// Yielding here would hand a whole time slice to any other busy program.
+template <typename Condition>
+bool spin_until(Condition condition) {
+  for (const Stopwatch spin; spin.seconds() < kSpinSeconds;) {
+    if (condition()) return true;
+  }
+  return false;
+}
+
 }  // namespace
+
+// The jobs of a WorkQueue, which its own threads and a pool's helping workers take.
+struct PostedJobs {
+  // With more than these waiting, the helpers must be in long tasks.
+  static constexpr size_t kMostLeftToHelpers = 64;
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<std::function<void()>> waiting;
+  std::atomic<bool> has_waiting = false;
+  bool stopping = false;
+  bool are_brief = false;
+  size_t sleepers = 0;
+  size_t helpers = 0;
+
+  bool needs_own_threads() const { return waiting.size() > (helpers > 0 ? kMostLeftToHelpers : 0); }
+
+  std::function<void()> take() {
+    std::function<void()> job = std::move(waiting.front());
+    waiting.pop_front();
+    has_waiting = !waiting.empty();
+    return job;
+  }
+
+  void serve() {
+    while (true) {
+      std::unique_lock lock(mutex);
+      ++sleepers;
+      changed.wait(lock, [this] { return stopping || needs_own_threads(); });
+      --sleepers;
+      if (stopping) return;
+      const std::function<void()> job = take();
+      const size_t to_wake = are_brief && needs_own_threads() ? std::min<size_t>({waiting.size(), sleepers, 2}) : 0;
+      lock.unlock();
+      for (size_t woken = 0; woken < to_wake; ++woken) changed.notify_one();
+      job();
+    }
+  }
+
+  void count_helper(bool arrives) {
+    const std::lock_guard lock(mutex);
+    arrives ? ++helpers : --helpers;
+    if (needs_own_threads()) changed.notify_one();
+  }
+
+  // Does one job, unless there is none or another thread has the lock.
+  bool help() {
+    if (!has_waiting.load(std::memory_order_relaxed)) return false;
+    std::unique_lock lock(mutex, std::try_to_lock);
+    if (!lock || stopping || waiting.empty()) return false;
+    const std::function<void()> job = take();
+    lock.unlock();
+    job();
+    return true;
+  }
+};
 
 ThreadPool::ThreadPool(size_t threads, const Cancellation& cancellation) : cancellation_(cancellation) {
   try {
@@ -35,11 +100,7 @@ void ThreadPool::stop() {
 }
 
 template <typename Condition>
-void ThreadPool::Signal::wait_until(Condition condition) {
-  // Yielding here would hand a whole time slice to any other busy program.
-  for (const Stopwatch spin; spin.seconds() < kSpinSeconds;) {
-    if (condition()) return;
-  }
+void ThreadPool::Signal::sleep_until(Condition condition) {
   std::unique_lock lock(mutex);
   ++sleepers;
   changed.wait(lock, condition);
@@ -66,32 +127,54 @@ void ThreadPool::for_each(size_t count, const Task& task) {
   unfinished_ = count;
   unclaimed_ = static_cast<ptrdiff_t>(count);
   work_posted_.wake();
-  run_tasks(0);
-  work_finished_.wait_until([this] { return unfinished_ == 0; });
+  run_tasks(0, nullptr);
+  const auto is_finished = [this] { return unfinished_ == 0; };
+  if (!spin_until(is_finished)) work_finished_.sleep_until(is_finished);
   if (failed_) {
     failed_ = false;
     std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 }
 
+void ThreadPool::help_with(std::shared_ptr<PostedJobs> jobs) {
+  const std::lock_guard lock(jobs_mutex_);
+  jobs_ = std::move(jobs);
+}
+
 void ThreadPool::work(size_t worker) {
+  const auto is_called = [this] { return unclaimed_ > 0 || stopping_; };
   while (!stopping_) {
-    work_posted_.wait_until([this] { return unclaimed_ > 0 || stopping_; });
-    run_tasks(worker);
+    work_posted_.sleep_until(is_called);
+    std::unique_lock lock(jobs_mutex_);
+    const std::shared_ptr<PostedJobs> jobs = jobs_;
+    lock.unlock();
+    if (jobs) jobs->count_helper(true);
+    do {
+      run_tasks(worker, jobs.get());
+    } while (!stopping_ && spin_until([&] { return is_called() || (jobs && jobs->help() && is_called()); }));
+    if (jobs) jobs->count_helper(false);
   }
 }
 
-void ThreadPool::run_tasks(size_t worker) {
+void ThreadPool::run_tasks(size_t worker, PostedJobs* jobs) {
   size_t done = 0;
-  for (ptrdiff_t left = unclaimed_--; left > 0; left = unclaimed_--, ++done) {
+  const auto report = [&] {
+    if (done > 0 && (unfinished_ -= std::exchange(done, 0)) == 0) work_finished_.wake();
+  };
+  for (ptrdiff_t left = unclaimed_--; left > 0; left = unclaimed_--) {
     try {
       cancellation_.throw_if_requested();
       if (!failed_) (*task_)(count_ - static_cast<size_t>(left), worker);
     } catch (...) {
       if (!failed_.exchange(true)) failure_ = std::current_exception();
     }
+    ++done;
+    if (jobs == nullptr || !jobs->has_waiting) continue;
+    report();  // The round must not wait for the jobs.
+    while (jobs->help()) {
+    }
   }
-  if (done > 0 && (unfinished_ -= done) == 0) work_finished_.wake();
+  report();
 }
 
 Notice Background::notice() {
@@ -138,40 +221,17 @@ void Background::for_each(size_t count, const Task& task, const std::function<vo
   if (failure) std::rethrow_exception(failure);
 }
 
-struct WorkQueue::Jobs {
-  std::mutex mutex;
-  std::condition_variable changed;
-  std::deque<std::function<void()>> waiting;
-  bool stopping = false;
-  bool are_brief = false;
-  size_t sleepers = 0;
-
-  void serve() {
-    while (true) {
-      std::unique_lock lock(mutex);
-      ++sleepers;
-      changed.wait(lock, [this] { return stopping || !waiting.empty(); });
-      --sleepers;
-      if (stopping) return;
-      const std::function<void()> job = std::move(waiting.front());
-      waiting.pop_front();
-      const size_t helpers = are_brief ? std::min<size_t>({waiting.size(), sleepers, 2}) : 0;
-      lock.unlock();
-      for (size_t woken = 0; woken < helpers; ++woken) changed.notify_one();
-      job();
-    }
-  }
-};
-
-WorkQueue::WorkQueue(size_t threads, Kind kind) : jobs_(std::make_shared<Jobs>()) {
+WorkQueue::WorkQueue(size_t threads, Kind kind) : jobs_(std::make_shared<PostedJobs>()) {
   jobs_->are_brief = kind == Kind::kBriefJobs;
   for (size_t index = 0; index < threads; ++index) threads_.emplace_back([jobs = jobs_] { jobs->serve(); });
 }
 
 WorkQueue::~WorkQueue() {
+  std::deque<std::function<void()>> dropped;  // A pool that helps may keep `jobs_` for longer.
   {
     const std::lock_guard lock(jobs_->mutex);
     jobs_->stopping = true;
+    dropped.swap(jobs_->waiting);
   }
   jobs_->changed.notify_all();
   const IoThread::Deadline deadline = IoThread::brief_deadline();
@@ -182,7 +242,8 @@ void WorkQueue::post(std::function<void()> job) {
   {
     const std::lock_guard lock(jobs_->mutex);
     jobs_->waiting.push_back(std::move(job));
-    if (jobs_->are_brief && jobs_->sleepers < threads_.size()) return;
+    jobs_->has_waiting = true;
+    if (jobs_->are_brief && (jobs_->sleepers < threads_.size() || !jobs_->needs_own_threads())) return;
   }
   // Waking every thread for one job leaves the drives idle while they fight over the lock.
   jobs_->changed.notify_one();

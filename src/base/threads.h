@@ -18,6 +18,8 @@
 
 namespace millrace {
 
+struct PostedJobs;
+
 // Fork-join parallelism for one calling thread at a time. The caller works too, as worker 0.
 class ThreadPool {
  public:
@@ -32,6 +34,11 @@ class ThreadPool {
   // not yet begun and is thrown once the running ones have ended. Tasks must not call for_each.
   void for_each(size_t count, const Task& task);
 
+  // Has the workers do a WorkQueue's brief jobs between their tasks, for as long as they are awake. If the pool fills
+  // the cores, that queue's own threads could run only by taking a core from a worker in mid-task, and the whole round
+  // would wait for that worker.
+  void help_with(std::shared_ptr<PostedJobs> jobs);
+
  private:
   // Waking costs nothing while nobody sleeps.
   struct alignas(64) Signal {
@@ -40,13 +47,13 @@ class ThreadPool {
     std::condition_variable changed;
 
     template <typename Condition>
-    void wait_until(Condition condition);
+    void sleep_until(Condition condition);
     // After a change to an atomic that a condition reads.
     void wake();
   };
 
   void work(size_t worker);
-  void run_tasks(size_t worker);
+  void run_tasks(size_t worker, PostedJobs* jobs);
   void stop();
 
   // Each group has a cache line of its own: with many cores, a round can be over in 60 microseconds.
@@ -55,6 +62,8 @@ class ThreadPool {
   std::atomic<bool> failed_ = false;
   std::atomic<bool> stopping_ = false;
   std::exception_ptr failure_;
+  std::mutex jobs_mutex_;
+  std::shared_ptr<PostedJobs> jobs_;
 
   // Written before `unclaimed_` is raised, and read only by a worker that holds an unfinished task.
   alignas(64) const Task* task_ = nullptr;
@@ -142,10 +151,10 @@ class WorkQueue {
 
   // Thread-safe.
   void post(std::function<void()> job);
+  const std::shared_ptr<PostedJobs>& jobs() const { return jobs_; }
 
  private:
-  struct Jobs;
-  std::shared_ptr<Jobs> jobs_;
+  std::shared_ptr<PostedJobs> jobs_;
   std::vector<IoThread> threads_;
 };
 

@@ -62,4 +62,14 @@ std::string format_duration(double seconds) {
   return fmt::format("{} h {} min", whole / 3600, whole % 3600 / 60);
 }
 
+std::vector<std::string_view> split_list(std::string_view list) {
+  std::vector<std::string_view> words;
+  for (size_t start = 0; start <= list.size();) {
+    const size_t end = std::min(list.find(',', start), list.size());
+    words.push_back(trimmed(list.substr(start, end - start)));
+    start = end + 1;
+  }
+  return words;
+}
+
 }  // namespace millrace

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace millrace {
 
@@ -59,5 +60,8 @@ inline std::string_view trimmed(std::string_view text) {
 
 // The bytes that UTF-8's byte order mark takes at the start of this text, if it has one.
 inline size_t byte_order_mark_bytes(std::string_view text) { return text.starts_with("\xef\xbb\xbf") ? 3 : 0; }
+
+// The trimmed words between commas, including empty ones.
+std::vector<std::string_view> split_list(std::string_view list);
 
 }  // namespace millrace

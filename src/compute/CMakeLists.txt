@@ -3,7 +3,7 @@ pkg_check_modules(HWY REQUIRED IMPORTED_TARGET libhwy)
 millrace_layer(compute
   SOURCES
     cpu/attention.cc cpu/cpu_backend.cc cpu/experts.cc cpu/kernels.cc cpu/multiplier.cc int8_rows.cc kernel_trial.cc
-    packed_bf16.cc
+    packed_bf16.cc reference.cc
   USES base
   LIBRARIES PkgConfig::HWY)
 

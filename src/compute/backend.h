@@ -11,6 +11,8 @@
 
 namespace millrace {
 
+struct PostedJobs;
+
 // Memory that a backend owns. It must not outlive the backend.
 class Buffer {
  public:
@@ -19,21 +21,33 @@ class Buffer {
   virtual size_t size_bytes() const = 0;
 };
 
+class HostBuffer final : public Buffer {
+ public:
+  explicit HostBuffer(size_t size_bytes) : memory_(size_bytes) {}
+  std::byte* address() const override { return memory_.data(); }
+  size_t size_bytes() const override { return memory_.size_bytes(); }
+
+ private:
+  HostMemory memory_;
+};
+
 // Where a model's arithmetic runs. One thread calls it. Operations take effect in order but may only be queued:
 // download(), route() and finish() wait for them. Spans and host bytes are free again when a call returns.
 //
-// Exactness: the bits of an output row depend on that row's inputs and the weights alone, never on the rows beside it,
-// on how many there are, or on threads. Any operation may throw Cancelled, leaving its outputs undefined.
+// Every backend gives the bits that reference.cc defines. So an output row depends on that row's inputs and the weights
+// alone, never on the rows beside it or on the processor. Any operation may throw Cancelled, leaving its outputs
+// undefined.
 class Backend {
  public:
   virtual ~Backend() = default;
 
   // For people: "CPU (AVX2, 8 threads)".
   virtual std::string description() const = 0;
-  // Backends that agree in this give the same bits.
-  virtual std::string arithmetic() const { return description(); }
   // Null where operations can read the host's memory, and have done so when they return.
   virtual Link* link() { return nullptr; }
+
+  // Lets threads that compute do these jobs in between, if they would otherwise compete for the same cores.
+  virtual void help_with(const std::shared_ptr<PostedJobs>& /*jobs*/) {}
 
   // Zeroed, and aligned to at least 256 bytes.
   virtual std::unique_ptr<Buffer> allocate(size_t size_bytes) = 0;

@@ -21,6 +21,10 @@ class Link {
   virtual uint64_t free_memory_bytes() const = 0;
   // Whether that comes out of the host's memory, as with an integrated GPU.
   virtual bool shares_host_memory() const { return false; }
+  // Equal for links to the same card, which share its free memory.
+  virtual uintptr_t card() const { return reinterpret_cast<uintptr_t>(this); }
+  // For benchmarks: makes every copy take this many times as long, by repeating it.
+  virtual void slow_down(double /*factor*/) {}
 
   // Lets copies use this memory directly, for as long as it lives. Slow the first time, and free afterwards. Where the
   // system refuses, they go through other memory, and the caller waits for most of each.
@@ -38,7 +42,7 @@ class Link {
   virtual bool has_passed(const Fence& fence) = 0;
   virtual void wait_for(const Fence& fence) = 0;
 
-  // One short trial each, of the backend's own memory and of its float32-accurate products (a multiply-add is two).
+  // One short trial each, of the backend's own memory and of its float32 arithmetic (a multiply-add is two).
   virtual double measure_memory_bytes_per_second() = 0;
   virtual double measure_operations_per_second() = 0;
 };

@@ -96,8 +96,8 @@ struct KdaWeights {
   size_t width() const { return heads * head_width; }
   // An input row is q, k, v and the decay's logits (width() each), then one update logit for each head.
   size_t input_width() const { return 4 * width() + heads; }
-  // A sequence's state: each head's matrix and its last inputs, in an order that the backend chooses. All zero at
-  // first.
+  // A sequence's state: for each head, its matrix [key][value] and then the last inputs of q, of k and of v. All zero
+  // at first.
   size_t state_floats() const { return width() * (head_width + 3 * (conv_taps - 1)); }
 };
 

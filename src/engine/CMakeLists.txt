@@ -1,3 +1,3 @@
 millrace_layer(engine
-  SOURCES continuation.cc draft_plan.cc engine.cc generation.cc memory_plan.cc scheduler.cc
+  SOURCES continuation.cc draft_plan.cc engine.cc generation.cc memory_plan.cc processors.cc scheduler.cc
   USES drafts prefixes)

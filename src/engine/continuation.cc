@@ -9,6 +9,15 @@ namespace {
 // A prefix mark that is this close after a reused state is not worth a saved state of its own.
 constexpr size_t kLeastMarkRows = 4;
 
+// In a pass that has `rows` without them. Each reply's drafts may begin a further page of its context.
+size_t room_for_drafts(const Engine& engine, size_t rows, size_t replies, size_t all_positions) {
+  const size_t most_tokens = engine.draft_plan().most_tokens;
+  if (rows == 1 || most_tokens == 0) return most_tokens;
+  const size_t positions = all_positions + replies * kPagePositions;
+  if (!engine.plan().fits(positions, rows)) return 0;
+  return std::min(most_tokens, std::max(engine.rows_per_pass(positions), rows) - rows);
+}
+
 }  // namespace
 
 // Shows each continuation its own rows.
@@ -43,14 +52,38 @@ class Continuation::SharedPass final : public PassObserver {
 PhaseStats run_shared_pass(Engine& engine, std::span<const PassMember> members, size_t all_positions,
                            const std::function<void()>& after_layer) {
   if (SavedPrefixes* saved = engine.saved_prefixes()) saved->release_captures();
-  std::vector<SequenceRows> parts;
-  parts.reserve(members.size());
-  for (const PassMember& member : members)
-    parts.push_back(member.continuation->begin_pass(member.most_rows, members.size() == 1));
+  std::vector<SequenceRows> parts(members.size());
+  Company company;
+  size_t replies = 0;
+  for (size_t index = 0; index < members.size(); ++index) {
+    Continuation& member = *members[index].continuation;
+    member.begin_pass(members.size() == 1);
+    if (member.is_catching_up_) parts[index] = member.begin_catching_up(members[index].most_rows);
+    const size_t rows = std::max<size_t>(parts[index].tokens.size(), 1);
+    company.rows += rows;
+    company.independent_rows += engine.speculator().cost().independent_rows(rows);
+    replies += member.is_catching_up_ ? 0 : 1;
+  }
+  size_t drafts_left = room_for_drafts(engine, company.rows, replies, all_positions);
+  // Each reply sees all rows but its own first one.
+  company = {company.rows - 1, company.independent_rows - 1, static_cast<double>(replies) - 1};
+  for (size_t index = 0, replies_left = replies; index < members.size(); ++index) {
+    if (members[index].continuation->is_catching_up_) continue;
+    const size_t most_drafts = std::min(members[index].most_rows - 1, divide_up(drafts_left, replies_left--));
+    parts[index] = members[index].continuation->begin_decoding(most_drafts, company);
+    drafts_left -= parts[index].provisional_rows;
+  }
+
   Continuation::SharedPass observer(members, after_layer);
-  PhaseStats stats = engine.timed_pass(parts, observer, all_positions);
-  if (members.size() == 1) return members.front().continuation->end_pass(stats, true);
-  for (const PassMember& member : members) member.continuation->end_pass(stats, false);
+  const PhaseStats of_pass = engine.timed_pass(parts, observer, all_positions);
+  if (replies == members.size() && replies > 1)
+    engine.speculator().cost().observe(of_pass.rows, of_pass.seconds, of_pass.reads, replies);
+  PhaseStats stats = of_pass;
+  for (const PassMember& member : members) {
+    const PhaseStats own = member.continuation->end_pass(of_pass);
+    stats.drafted += own.drafted;
+    stats.accepted += own.accepted;
+  }
   return stats;
 }
 
@@ -109,17 +142,16 @@ bool Continuation::has_room_after(size_t generated_tokens) const {
          request_.prompt.size() + generated_tokens <= engine_.config().max_positions;
 }
 
-std::vector<TokenId> Continuation::choose_drafts(size_t most_tokens) {
+std::vector<TokenId> Continuation::choose_drafts(size_t most_tokens, Company& company) {
   // The last row's logits give a token too.
-  most_tokens =
-      std::min({most_tokens, engine_.draft_plan().most_tokens, request_.max_new_tokens - result_.ids.size() - 1,
-                engine_.config().max_positions - history_.size()});
+  most_tokens = std::min({most_tokens, request_.max_new_tokens - result_.ids.size() - 1,
+                          engine_.config().max_positions - history_.size()});
   const DraftQuery query{history_, &context_.sequence, most_tokens, request_.is_raw_text,
                          [this](std::span<const float> logits, size_t position) {
                            return sample_token(logits, request_.sampling, position);
                          }};
   return engine_.speculator().choose(
-      query, request_.draft_width, [this](TokenId token) { return is_stop(token); }, guesses_);
+      query, request_.draft_width, [this](TokenId token) { return is_stop(token); }, guesses_, company);
 }
 
 SequenceRows Continuation::begin_catching_up(size_t most_rows) {
@@ -138,13 +170,17 @@ SequenceRows Continuation::begin_catching_up(size_t most_rows) {
           request_.logits_for_prompt && result_.ids.empty() ? pass_.rows : last_rows, 0, captures_};
 }
 
-SequenceRows Continuation::begin_pass(size_t most_rows, bool is_alone) {
+void Continuation::begin_pass(bool is_alone) {
   pass_ = {length(), 0, request_.prompt.size()};
   is_row_real_ = true;
   is_catching_up_ = rows_to_catch_up() > 0;
-  if (is_catching_up_) return begin_catching_up(most_rows);
+  is_alone_ = is_alone;
+  // The memory plan has room for one pass's drafts, whoever makes them.
   if (!is_alone) context_.sequence.free_provisional_memory();
-  pass_tokens_ = choose_drafts(is_alone ? most_rows - 1 : 0);
+}
+
+SequenceRows Continuation::begin_decoding(size_t most_drafts, Company& company) {
+  pass_tokens_ = choose_drafts(most_drafts, company);
   pass_.drafted = pass_tokens_.size();
   pass_.rows = 1 + pass_.drafted;
   pass_tokens_.insert(pass_tokens_.begin(), history_.back());
@@ -173,15 +209,15 @@ void Continuation::take_logits(size_t position, std::span<const float> logits) {
   is_row_real_ = drawn_.size() <= pass_.drafted && drawn_.back() == pass_tokens_[drawn_.size()];
 }
 
-PhaseStats Continuation::end_pass(PhaseStats stats, bool is_alone) {
+PhaseStats Continuation::end_pass(PhaseStats stats) {
   const auto taken = std::span(history_).subspan(length(), pass_.rows - pass_.drafted);
   context_.tokens.insert(context_.tokens.end(), taken.begin(), taken.end());
   stats.rows = pass_.rows;
   stats.drafted = pass_.drafted;
   stats.accepted = pass_.drafted > 0 ? drawn_.size() - 1 : 0;
   *phase_ = *phase_ + stats;
-  if (is_alone && is_catching_up_) engine_.speculator().cost().observe_prompt(stats.rows, stats.reads);
-  if (is_alone && !is_catching_up_) to_price_ = stats;
+  if (is_alone_ && is_catching_up_) engine_.speculator().cost().observe_prompt(stats.rows, stats.reads);
+  if (is_alone_ && !is_catching_up_) to_price_ = stats;
   observer_.on_pass_end(pass_, stats);
   if (is_catching_up_) save_prompt_states();
   if (phase_ == &result_.stats.prefill && length() == request_.prompt.size()) end_phase();
@@ -224,6 +260,7 @@ void Continuation::deliver() {
   const Stopwatch replay_time;
   if (std::exchange(pass_.drafted, 0) > 0) {
     context_.sequence.keep_provisional(delivered - 1);
+    if (!is_alone_) context_.sequence.free_provisional_memory();
     const auto kept = std::span(pass_tokens_).subspan(1, delivered - 1);
     context_.tokens.insert(context_.tokens.end(), kept.begin(), kept.end());
   }

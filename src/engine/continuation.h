@@ -17,8 +17,8 @@ struct PassMember {
   size_t most_rows = 1;
 };
 
-// One pass for all of these. Only a continuation that has the pass to itself checks drafts, since beside others a
-// draft's row buys less than theirs. `all_positions` is as in Engine::timed_pass().
+// One pass for all of these. Each that decodes may add drafts, priced beside the rows that the pass has by then.
+// `all_positions` is as in Engine::timed_pass().
 PhaseStats run_shared_pass(Engine& engine, std::span<const PassMember> members, size_t all_positions = 0,
                            const std::function<void()>& after_layer = {});
 
@@ -56,13 +56,14 @@ class Continuation {
   size_t length() const { return context_.tokens.size(); }
   bool is_stop(TokenId token) const;
   bool has_room_after(size_t generated_tokens) const;
-  std::vector<TokenId> choose_drafts(size_t most_tokens);
+  std::vector<TokenId> choose_drafts(size_t most_tokens, Company& company);
   void reuse_saved_prefix();
+  void begin_pass(bool is_alone);
   SequenceRows begin_catching_up(size_t most_rows);
-  SequenceRows begin_pass(size_t most_rows, bool is_alone);
+  SequenceRows begin_decoding(size_t most_drafts, Company& company);
   void take_logits(size_t position, std::span<const float> logits);
   TokenId draw(std::span<const float> logits, size_t position) const;
-  PhaseStats end_pass(PhaseStats stats, bool is_alone);
+  PhaseStats end_pass(PhaseStats stats);
   void save_prompt_states();
   size_t report_drawn();
   void end_phase();
@@ -77,6 +78,7 @@ class Continuation {
 
   PassInfo pass_;
   bool is_catching_up_ = false;
+  bool is_alone_ = true;
   std::vector<TokenId> pass_tokens_;
   bool is_row_real_ = false;  // Whether all drafts before the next logits were right.
   std::vector<TokenId> drawn_;

@@ -19,8 +19,6 @@ constexpr uint64_t kSpareBytesPerRowByte = 8;
 // Qwen's tables, and its tokenizer.json while that is parsed.
 constexpr uint64_t kQwenHostBytesPerToken = 640;
 
-// The chance that a draft is right if those before it were. DSpark's gives the mean of its published lengths.
-constexpr double kUsualDsparkChance = 0.7;
 constexpr double kUsualQwenChance = 0.65;
 // What a byte costs beside one that is read from the drives.
 constexpr double kUploadedByteCost = 0.6;
@@ -49,8 +47,9 @@ double usual_hit_rate(double cached_positions) {
 // Tokens for each byte's worth of time, at the best width.
 double usual_speed(const ModelConfig& config, const MemoryPlan& plan, double draft_chance) {
   const size_t experts_per_row = config.routed_layers() * config.moe.experts_per_token;
-  const double missed_bytes = static_cast<double>(experts_per_row * plan.bytes_per_slot) *
-                              (1 - usual_hit_rate(ratio(plan.cache_slots + plan.gpu_cache_slots, experts_per_row)));
+  const double missed_bytes =
+      static_cast<double>(experts_per_row * plan.bytes_per_slot) *
+      (1 - usual_hit_rate(ratio(plan.cache_slots + plan.all_gpu_cache_slots(), experts_per_row)));
   const double trunk_bytes = static_cast<double>(plan.trunk.disk_bytes) +
                              kUploadedByteCost * static_cast<double>(plan.trunk.host_bytes) +
                              kResidentByteCost * static_cast<double>(plan.trunk_bytes);

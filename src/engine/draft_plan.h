@@ -17,6 +17,9 @@ enum class DraftMode : uint8_t { kOff, kAuto, kCopy, kDspark, kQwen };
 
 DraftMode parse_draft_mode(std::string_view name);
 
+// The chance that a draft is right if those before it were. It gives the mean of DSpark's published lengths.
+inline constexpr double kUsualDsparkChance = 0.7;
+
 struct DraftOptions {
   DraftMode mode = DraftMode::kOff;
   bool has_raw_text = true;  // Without any, Qwen has no use.

@@ -2,8 +2,6 @@
 
 #include <fmt/ranges.h>
 #include <algorithm>
-#include <map>
-#include <mutex>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -11,49 +9,11 @@
 
 #include "base/error.h"
 #include "base/units.h"
-#include "compute/cpu/cpu_backend.h"
-#include "compute/cuda/gpu.h"
 #include "compute/executor/expert_supply.h"
 #include "storage/reading/packed_model.h"
 
 namespace millrace {
 namespace {
-
-struct DeviceChoice {
-  std::optional<int> gpu;  // None for the CPU.
-  std::string reason;      // Empty unless the choice was left to Millrace.
-  // One line for each GPU that was passed over because it failed, with the remedy.
-  std::vector<std::string> passed_over;
-};
-
-// None if `name` is not cuda:N.
-std::optional<int> ordinal_in(std::string_view name) {
-  constexpr std::string_view kPrefix = "cuda:";
-  if (!name.starts_with(kPrefix)) return std::nullopt;
-  return parse_whole<uint16_t>(name.substr(kPrefix.size()));
-}
-
-// Each GPU is tried only once, since a second trial could fail for lack of the memory that the model has taken.
-GpuSearch find_gpu_once(std::optional<int> wanted) {
-  static std::mutex mutex;
-  static std::map<std::optional<int>, GpuSearch> searches;
-  const std::lock_guard lock(mutex);
-  if (!searches.contains(wanted)) searches.emplace(wanted, find_gpu(wanted));
-  return searches.at(wanted);
-}
-
-// `name` is auto, cpu, cuda or cuda:N. Throws an Error for any other, and for a GPU that cannot be used.
-DeviceChoice choose_device(std::string_view name) {
-  if (name == "cpu") return {};
-  const std::optional<int> wanted = ordinal_in(name);
-  if (name != "auto" && name != "cuda" && !wanted)
-    fail("unknown device {}; use auto, cpu, cuda or cuda:N", quote(name));
-  const GpuSearch search = find_gpu_once(wanted);
-  if (name == "auto") return {search.ordinal, search.reason, search.failures};
-  if (!search.ordinal)
-    fail("--device {} cannot be used, since {}; {}, or use --device cpu", quote(name), search.reason, search.remedy);
-  return {search.ordinal, "", search.failures};
-}
 
 class DraftingObserver final : public PassObserver {
  public:
@@ -74,11 +34,11 @@ class DraftingObserver final : public PassObserver {
   PassObserver& next_;
 };
 
-MemoryPlan plan_for(const EngineOptions& options, const StoredModel& model, Backend& backend) {
-  MemoryPlan plan =
-      plan_memory(model.config, model.catalogue,
-                  find_budgets(options.memory_bytes, options.gpu_memory_bytes, backend.link(), options.notice),
-                  options.streaming.cache_bytes);
+MemoryPlan plan_for(const EngineOptions& options, const StoredModel& model, const Processors& processors) {
+  MemoryPlan plan = plan_memory(model.config, model.catalogue,
+                                processors.budgets(options.memory_bytes, options.gpu_memory_bytes, options.notice),
+                                options.streaming.cache_bytes);
+  add_helpers_to(plan, model.config, model.catalogue, processors.helpers(options.gpu_memory_bytes));
   add_sequences_to(plan, model.config, model.catalogue, options.sequences, options.prefixes.has_value());
   if (options.serves_requests) add_requests_to(plan, model.config, model.catalogue);
   return plan;
@@ -97,12 +57,11 @@ PhaseStats operator+(const PhaseStats& left, const PhaseStats& right) {
           left.reads + right.reads,   left.drafted + right.drafted, left.accepted + right.accepted};
 }
 
-std::unique_ptr<Backend> make_backend(const EngineOptions& options, size_t threads, const Cancellation& cancellation) {
-  if (options.make_backend) return options.make_backend(threads, cancellation);
-  const DeviceChoice choice = choose_device(options.device);
-  if (options.notice) std::ranges::for_each(choice.passed_over, options.notice);
-  if (choice.gpu) return make_cuda_backend(*choice.gpu, cancellation);
-  return std::make_unique<CpuBackend>(threads, cancellation);
+Processors open_processors(const EngineOptions& options, const Cancellation& cancellation) {
+  Processors processors = open_processors(
+      DeviceOptions{options.device, options.threads, options.notice, options.make_backend}, cancellation);
+  if (Link* link = processors.main->link()) link->slow_down(options.link_slowdown);
+  return processors;
 }
 
 Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
@@ -110,21 +69,23 @@ Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
                const ByteProgress& progress)
     : options_(options),
       cancellation_(cancellation),
-      backend_(make_backend(options, threads(), cancellation)),
+      processors_(open_processors(options, cancellation)),
       stored_(stored
                   ? std::move(*stored)
                   : open_stored_model(options.model_root, {options.mirrors, options.notice, options.trunk_matrices,
                                                            OpenFor::kRun, &cancellation, progress, options.downloads})),
-      plan_(plan_for(options, stored_, *backend_)),
+      plan_(plan_for(options, stored_, processors_)),
       draft_plan_(add_drafts_to(plan_, stored_, options.model_root, options.drafts, options.notice)),
       store_(open_store(stored_.map, drives.empty() ? make_drives(*stored_.map) : std::move(drives))),
-      executor_(stored_.config, stored_.catalogue, *store_, *backend_, plan_.trunk),
+      executor_(stored_.config, stored_.catalogue, *store_, backend(), plan_.trunk,
+                processors_.keep_only(plan_.extras.helpers)),
       model_(stored_.config, executor_, progress),
       speculator_(stored_.config, options.notice) {
   for (auto& drafter :
-       load_drafters(draft_plan_, model_, *backend_, cancellation, options.notice, options.drafts.progress))
+       load_drafters(draft_plan_, model_, backend(), cancellation, options.notice, options.drafts.progress))
     speculator_.add(std::move(drafter));
   executor_.experts().pin_buffers(options.pinning_progress);
+  executor_.set_host_rates(options.host_rates);
   if (options.prefixes) open_saved_prefixes(*options.prefixes);
   if (options.notice && options.streaming.cache_bytes > 0U && plan_.cache_slots == 0) {
     options.notice(
@@ -152,8 +113,7 @@ void Engine::open_saved_prefixes(const PrefixOptions& options) {
   const std::vector<std::string> drafters = speculator_.names();
   const bool has_dspark = std::count(drafters.begin(), drafters.end(), "dspark") > 0;
   const BlobKey identity = identify_arithmetic(
-      stored_, *backend_,
-      has_dspark ? std::optional(drafter_folder(options_.model_root, DraftModel::kDspark)) : std::nullopt);
+      stored_, has_dspark ? std::optional(drafter_folder(options_.model_root, DraftModel::kDspark)) : std::nullopt);
   std::optional<BlobFolder> folder;
   try {
     if (options.folder) folder.emplace(*options.folder, options.folder_limit_bytes, identity, options_.notice);
@@ -176,7 +136,7 @@ std::unique_ptr<WeightStore> Engine::open_store(std::shared_ptr<const WeightMap>
   return std::make_unique<WeightStore>(
       stored_, std::move(map), std::move(drives), cancellation_, SchedulerOptions{options_.notice, options_.timeline},
       StreamOptions{plan_.expert_buffers, plan_.cache_slots, options_.streaming.read_ahead, plan_.gpu_expert_buffers,
-                    plan_.gpu_cache_slots, std::move(pool)},
+                    plan_.gpu_cache_slots, std::move(pool), plan_.side_gpu_cache_slots},
       earlier_runs);
 }
 
@@ -202,6 +162,7 @@ void Engine::make_room(const MemoryDivision& division, size_t rows) {
   store_->experts.resize_buffers(division.expert_buffers);
   store_->experts.resize_cache(division.cache_slots);
   executor_.experts().limit_gpu_cache(division.gpu_cache_slots);
+  executor_.experts().limit_side_gpu_caches(division.side_gpu_cache_slots);
   if (!executor_.has_layout(division.trunk) && options_.notice) {
     const uint64_t streamed_bytes = division.trunk.streamed_bytes();
     options_.notice(fmt::format("loading the trunk anew to suit the context; {} of it streams",
@@ -240,11 +201,13 @@ std::string Engine::compute_description() const {
   const TrunkLayout& trunk = plan_.trunk;
   std::string places = fmt::format("{} in {}memory", format_bytes(plan_.trunk_bytes - trunk.streamed_bytes()),
                                    plan_.budgets.gpu_bytes ? "GPU " : "");
-  if (trunk.host_bytes > 0) places += fmt::format(", {} uploaded from host memory", format_bytes(trunk.host_bytes));
+  if (trunk.host_bytes > 0) {
+    places += fmt::format(", {} {} host memory", format_bytes(trunk.host_bytes),
+                          plan_.extras.helpers.has_cpu ? "in" : "uploaded from");
+  }
   if (trunk.disk_bytes > 0) places += fmt::format(", {} streamed from the drives", format_bytes(trunk.disk_bytes));
-  const std::string reason = options_.make_backend ? "" : choose_device(options_.device).reason;
-  return fmt::format("{} layers on {}{}; {} {}", config().layers(), backend_->description(),
-                     reason.empty() ? "" : ", since " + reason, describe_trunk(stored_.catalogue), places);
+  return fmt::format("{} layers on {}; {} {}", config().layers(), processors_.description(),
+                     describe_trunk(stored_.catalogue), places);
 }
 
 std::string Engine::description() const {
@@ -252,8 +215,9 @@ std::string Engine::description() const {
       std::all_of(drives().begin(), drives().end(), [](const DriveInfo& drive) { return drive.bypasses_cache; });
   const uint64_t expert_bytes = expert_layout(config().moe).size_bytes;
   std::string caches = format_bytes(plan_.cache_slots * expert_bytes);
-  if (plan_.gpu_cache_slots > 0)
-    caches += fmt::format(", and {} on the GPU", format_bytes(plan_.gpu_cache_slots * expert_bytes));
+  if (const size_t slots = plan_.all_gpu_cache_slots(); slots > 0)
+    caches += fmt::format(", and {} on the GPU{}", format_bytes(slots * expert_bytes),
+                          processors_.side_gpus.empty() ? "" : "s");
   const std::vector<std::string> drafters = speculator_.names();
   return fmt::format("{}; experts streamed by {} from {} drive{}{}; expert cache {}{}", compute_description(),
                      store_->scheduler.method(0), drives().size(), drives().size() == 1 ? "" : "s",

@@ -10,6 +10,7 @@
 #include "engine/draft_plan.h"
 #include "engine/drafts/speculator.h"
 #include "engine/prefixes/saved_prefixes.h"
+#include "engine/processors.h"
 #include "model/model.h"
 #include "storage/reading/expert_stream.h"
 #include "storage/reading/stored_model.h"
@@ -36,7 +37,7 @@ struct EngineOptions {
   size_t pass_rows = 0;  // 0 is as many as memory allows.
   // The budgets of the memory plan. By default, what is available.
   std::optional<uint64_t> memory_bytes;
-  std::optional<uint64_t> gpu_memory_bytes;  // Only for a backend with a Link.
+  std::optional<uint64_t> gpu_memory_bytes;  // Of each GPU.
   std::vector<std::filesystem::path> mirrors;
   DownloadOptions downloads;
   MatrixForm trunk_matrices = MatrixForm::kPacked;  // Packed where there are packs. Only int8 changes the output.
@@ -49,12 +50,14 @@ struct EngineOptions {
   Notice notice;
   ByteProgress pinning_progress;  // Of the memory that experts reach a GPU from, once the trunk is loaded.
   std::shared_ptr<Timeline> timeline;
-  // Takes the place of `device`, for a backend that the caller provides.
-  std::function<std::unique_ptr<Backend>(size_t threads, const Cancellation& cancellation)> make_backend;
+  BackendMaker make_backend;  // As in DeviceOptions.
+  // For tests and benchmarks: rates in place of those measured at start-up, and Link::slow_down().
+  std::optional<HostRates> host_rates;
+  double link_slowdown = 1;
 };
 
-// The backend that an engine with these options computes on.
-std::unique_ptr<Backend> make_backend(const EngineOptions& options, size_t threads, const Cancellation& cancellation);
+// Those that an engine with these options computes on.
+Processors open_processors(const EngineOptions& options, const Cancellation& cancellation);
 
 // What one pass or several took.
 struct PhaseStats {
@@ -91,7 +94,8 @@ class Engine {
   const std::filesystem::path& model_root() const { return options_.model_root; }
   Model& model() { return model_; }
   const Executor& executor() const { return executor_; }
-  Backend& backend() { return *backend_; }
+  Backend& backend() const { return *processors_.main; }
+  const Processors& processors() const { return processors_; }
   Speculator& speculator() { return speculator_; }
   const DraftPlan& draft_plan() const { return draft_plan_; }
   // Null if none are kept.
@@ -132,7 +136,7 @@ class Engine {
 
   EngineOptions options_;
   const Cancellation& cancellation_;
-  std::unique_ptr<Backend> backend_;
+  Processors processors_;
   StoredModel stored_;
   MemoryPlan plan_;
   DraftPlan draft_plan_;

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <limits>
 
+#include <numeric>
 #include "base/error.h"
 #include "base/system.h"
+#include "compute/executor/side_work.h"
 #include "compute/packed_bf16.h"
 #include "model/model.h"
 #include "storage/formats/pack_file.h"
@@ -116,13 +118,30 @@ void refuse_less_than_minimum(const MemoryPlan& plan) {
   }
 }
 
+// What a further GPU needs before it can hold a weight.
+uint64_t side_gpu_overhead_bytes(const ModelConfig& config, const MemoryPlan& plan) {
+  return at_widths_of(config, kGpuScratchBytes) + 2 * side_buffer_bytes(config, true) +
+         wide_tail_bytes(plan.terms.wide);
+}
+
+// What helpers take of the host's memory and of the main GPU's.
+MemoryBudgets overhead_of(const ModelConfig& config, const MemoryPlan& plan, const Helpers& helpers) {
+  const auto gpus =
+      static_cast<size_t>(std::ranges::count_if(helpers.gpu_bytes, [](uint64_t bytes) { return bytes > 0; }));
+  const uint64_t buffer_bytes = helpers.has_cpu || gpus > 0 ? side_buffer_bytes(config, gpus > 0) : 0;
+  return {2 * buffer_bytes + gpus * at_widths_of(config, kGpuRuntimeHostBytes) +
+              (helpers.has_cpu ? wide_tail_bytes(plan.terms.wide) : 0),
+          buffer_bytes};
+}
+
 MemoryBudgets overhead_of(const ModelConfig& config, const MemoryPlan& plan) {
   const uint64_t model_bytes = plan.trunk_bytes + plan.terms.most_slots * plan.bytes_per_slot;
   const uint64_t host_bytes = kOverheadBytes + model_bytes / kModelBytesPerTableByte;
   const uint64_t workspace_bytes = Model::workspace_bytes_beside_rows(config);
   if (!plan.budgets.gpu_bytes) return {host_bytes + workspace_bytes};
-  return {host_bytes + at_widths_of(config, kGpuRuntimeHostBytes),
-          workspace_bytes + at_widths_of(config, kGpuScratchBytes)};
+  const MemoryBudgets helpers = overhead_of(config, plan, plan.extras.helpers);
+  return {host_bytes + at_widths_of(config, kGpuRuntimeHostBytes) + helpers.host_bytes,
+          workspace_bytes + at_widths_of(config, kGpuScratchBytes) + helpers.gpu_bytes.value_or(0)};
 }
 
 // What is taken before the wide matrices, the context and any expert buffer but the fewest.
@@ -155,15 +174,33 @@ TrunkLayout layout_beside(const MemoryPlan& plan, uint64_t context_bytes) {
   const uint64_t step_bytes = std::clamp<uint64_t>(terms.backend_room_bytes / 16, 1, kGiB);
   const uint64_t taken_bytes =
       plan.flexible_bytes + round_up(context_bytes - plan.flexible_bytes, step_bytes) + terms.backend_ring_bytes;
-  TrunkLimits limits{terms.tile_bytes, less_or_zero(terms.backend_room_bytes, taken_bytes),
-                     plan.budgets.gpu_bytes.has_value(), terms.host_room_bytes};
+  TrunkLimits limits{terms.tile_bytes,
+                     less_or_zero(terms.backend_room_bytes, taken_bytes),
+                     plan.budgets.gpu_bytes.has_value(),
+                     terms.host_room_bytes,
+                     plan.extras.helpers.has_cpu,
+                     terms.side_gpu_room_bytes};
   TrunkLayout layout = lay_out_trunk(terms.wide, limits);
   if (!limits.has_link || layout.disk_bytes == 0) return layout;
   limits.host_buffer_bytes -= terms.read_ring_bytes;
   return lay_out_trunk(terms.wide, limits);
 }
 
+// Further GPUs cache experts only once the trunk has all its places on GPUs.
+void add_side_gpu_caches(const MemoryPlan& plan, MemoryDivision& division) {
+  for (size_t gpu = 0; gpu < plan.terms.side_gpu_room_bytes.size(); ++gpu) {
+    const uint64_t trunk_bytes = division.trunk.side_gpus.empty() ? 0 : division.trunk.side_gpus[gpu].size_bytes;
+    const uint64_t left_bytes = division.trunk.tiles.empty() ? plan.terms.side_gpu_room_bytes[gpu] - trunk_bytes : 0;
+    division.side_gpu_cache_slots.push_back(
+        std::min<uint64_t>(left_bytes / plan.bytes_per_slot, plan.terms.most_slots - division.all_gpu_cache_slots()));
+  }
+}
+
 }  // namespace
+
+size_t MemoryDivision::all_gpu_cache_slots() const {
+  return std::accumulate(side_gpu_cache_slots.begin(), side_gpu_cache_slots.end(), gpu_cache_slots);
+}
 
 std::string format_minimum(uint64_t bytes) {
   uint64_t unit = 1;
@@ -212,8 +249,9 @@ size_t MemoryPlan::rows_per_pass(size_t positions) const {
          !on_gpu && terms.chosen_slots > 0 ? ", lower --cache" : "", on_gpu ? "gpu-" : "");
   }
   const auto rows_in = [&](uint64_t bytes) { return less_or_zero(bytes, context_bytes(positions, 0)) / bytes_per_row; };
-  return std::max<size_t>(rows_in(less_or_zero(terms.backend_room_bytes, terms.wide_bytes)),
-                          std::min<size_t>(rows_in(room_bytes), kRowsWorthTheTrunk));
+  const size_t rows = std::max<size_t>(rows_in(less_or_zero(terms.backend_room_bytes, terms.wide_bytes)),
+                                       std::min<size_t>(rows_in(room_bytes), kRowsWorthTheTrunk));
+  return terms.side_gpu_room_bytes.empty() ? rows : std::min(rows, kMostSideGpuRows);
 }
 
 MemoryDivision MemoryPlan::division_for(size_t positions, size_t rows) const {
@@ -224,6 +262,7 @@ MemoryDivision MemoryPlan::division_for(size_t positions, size_t rows) const {
   uint64_t left_bytes = less_or_zero(terms.backend_room_bytes, taken_bytes + terms.wide_bytes);
   if (budgets.gpu_bytes) {
     division.gpu_cache_slots = std::min<uint64_t>(left_bytes / bytes_per_slot, terms.most_slots);
+    add_side_gpu_caches(*this, division);
     left_bytes = division.trunk.disk_bytes > 0 ? 0 : terms.host_room_bytes - division.trunk.host_buffer_bytes;
   }
   // With room for a whole layer, a prompt's next layer can be read while this one computes.
@@ -233,8 +272,9 @@ MemoryDivision MemoryPlan::division_for(size_t positions, size_t rows) const {
       std::min<uint64_t>({terms.most_buffers - terms.least_buffers, left_slots / 3,
                           cache_yields ? kBuffersPerRow * less_or_zero(rows, 1) : std::numeric_limits<size_t>::max()});
   division.expert_buffers = terms.least_buffers + more_buffers;
-  division.cache_slots = cache_yields ? std::min(left_slots - more_buffers, terms.most_slots - division.gpu_cache_slots)
-                                      : terms.chosen_slots;
+  division.cache_slots = cache_yields
+                             ? std::min(left_slots - more_buffers, terms.most_slots - division.all_gpu_cache_slots())
+                             : terms.chosen_slots;
   return division;
 }
 
@@ -285,6 +325,9 @@ MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, co
   if (has_link) {
     plan.gpu_expert_buffers = decode_buffers(backend_spare_bytes / 2);
     terms.host_room_bytes = host_room_bytes;
+    for (const uint64_t budget_bytes : extras.helpers.gpu_bytes) {
+      if (budget_bytes > 0) terms.side_gpu_room_bytes.push_back(budget_bytes - side_gpu_overhead_bytes(config, plan));
+    }
     terms.backend_room_bytes =
         *budgets.gpu_bytes - *fixed.gpu_bytes - (plan.gpu_expert_buffers - kMinExpertBuffers) * plan.bytes_per_slot;
   }
@@ -297,13 +340,34 @@ MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, co
   return plan;
 }
 
+void add_helpers_to(MemoryPlan& plan, const ModelConfig& config, const Catalogue& catalogue, Helpers helpers) {
+  if (!plan.budgets.gpu_bytes) return;
+  const MemoryBudgets minimum = plan.minimum;
+  const auto fits = [&] {
+    const MemoryBudgets needs = overhead_of(config, plan, helpers);
+    return minimum.host_bytes + plan.terms.chosen_slots * plan.bytes_per_slot + needs.host_bytes <=
+               plan.budgets.host_bytes &&
+           minimum.gpu_bytes.value_or(0) + needs.gpu_bytes.value_or(0) <= plan.budgets.gpu_bytes;
+  };
+  for (uint64_t& budget_bytes : helpers.gpu_bytes) {
+    if (budget_bytes <= side_gpu_overhead_bytes(config, plan)) budget_bytes = 0;
+  }
+  if (!fits()) std::ranges::fill(helpers.gpu_bytes, 0);
+  if (!fits()) helpers.has_cpu = false;
+  MemoryExtras extras = plan.extras;
+  extras.helpers = std::move(helpers);
+  plan = plan_memory(config, catalogue, plan.budgets, plan.cache_bytes, extras);
+  plan.minimum = minimum;
+}
+
 void add_sequences_to(MemoryPlan& plan, const ModelConfig& config, const Catalogue& catalogue, size_t sequences,
                       bool keeps_prefixes) {
   const MemoryBudgets minimum = plan.minimum;
   const uint64_t sequence_bytes = std::max<uint64_t>(kda_state_bytes(config), 1);
-  const uint64_t host_spare_bytes = plan.budgets.host_bytes - minimum.host_bytes;
+  const MemoryBudgets helpers = overhead_of(config, plan, plan.extras.helpers);
   const uint64_t backend_spare_bytes =
-      plan.budgets.gpu_bytes ? *plan.budgets.gpu_bytes - *minimum.gpu_bytes : host_spare_bytes;
+      plan.budgets.gpu_bytes ? *plan.budgets.gpu_bytes - *minimum.gpu_bytes - helpers.gpu_bytes.value_or(0)
+                             : plan.budgets.host_bytes - minimum.host_bytes;
   MemoryExtras extras = plan.extras;
   extras.further_sequences =
       sequences > 0 ? sequences - 1

@@ -26,7 +26,13 @@ std::string format_minimum(uint64_t bytes);
 MemoryBudgets find_budgets(std::optional<uint64_t> host_bytes, std::optional<uint64_t> gpu_bytes, const Link* link,
                            const Notice& notice);
 
-// What is planned beside K3 and one conversation.
+// The processors that work beside the main GPU.
+struct Helpers {
+  bool has_cpu = false;
+  std::vector<uint64_t> gpu_bytes;  // The budget of each further GPU. It is 0 for one that is left out.
+};
+
+// What is planned beside K3 and one conversation on one processor.
 struct MemoryExtras {
   size_t further_sequences = 0;
   uint64_t prefix_bytes = 0;   // Of the host's memory, for saved prefixes.
@@ -37,6 +43,8 @@ struct MemoryExtras {
   uint64_t backend_bytes = 0;
   uint64_t bytes_per_position = 0;
   uint64_t bytes_per_row = 0;
+
+  Helpers helpers;
 };
 
 // The part of a plan that changes with the context and the width of a pass.
@@ -45,6 +53,9 @@ struct MemoryDivision {
   size_t expert_buffers = 0;
   size_t cache_slots = 0;
   size_t gpu_cache_slots = 0;
+  std::vector<size_t> side_gpu_cache_slots;
+
+  size_t all_gpu_cache_slots() const;
 };
 
 // How the budgets are divided. As a MemoryDivision, it is for decoding in a short context.
@@ -74,8 +85,9 @@ struct MemoryPlan : MemoryDivision {
     uint64_t tile_bytes = 0;
     uint64_t read_ring_bytes = 0;  // The most that the trunk's rings take.
     uint64_t backend_ring_bytes = 0;
-    uint64_t backend_room_bytes = 0;  // For the context, the wide matrices and a cache.
-    uint64_t host_room_bytes = 0;     // With a Link: for the wide matrices and a cache.
+    uint64_t backend_room_bytes = 0;            // For the context, the wide matrices and a cache.
+    uint64_t host_room_bytes = 0;               // With a Link: for the wide matrices and a cache.
+    std::vector<uint64_t> side_gpu_room_bytes;  // The same, for each further GPU that is used.
     size_t least_buffers = 0;
     size_t most_buffers = 0;
     size_t chosen_slots = 0;
@@ -101,6 +113,9 @@ struct MemoryPlan : MemoryDivision {
 // turns the GPU's off too. Without it, the caches get whatever is left.
 MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, const MemoryBudgets& budgets,
                        std::optional<uint64_t> cache_bytes = std::nullopt, const MemoryExtras& extras = {});
+
+// Makes room for the helpers, and leaves out those that the budgets are too small for.
+void add_helpers_to(MemoryPlan& plan, const ModelConfig& config, const Catalogue& catalogue, Helpers helpers);
 
 // Makes room for this many sequences, where 0 is as many as cost little, and for saved prefixes if they fit.
 void add_sequences_to(MemoryPlan& plan, const ModelConfig& config, const Catalogue& catalogue, size_t sequences,

@@ -76,8 +76,7 @@ class Benchmark {
 
   BenchmarkResult run() {
     const std::string description = engine_.compute_description();
-    ceilings_ = measure_ceilings(engine_.backend(), engine_.threads(), engine_.cancellation(),
-                                 progress_of("measuring the ceilings"));
+    ceilings_ = measure_ceilings(engine_.processors(), engine_.cancellation(), progress_of("measuring the ceilings"));
     if (!emulates()) ceilings_.read_bytes_per_second = measure_model_drives(engine_.stored(), engine_.cancellation());
     if (!emulates() && ceilings_.read_bytes_per_second == 0)
       fail("this model's experts are not on disk; run millrace setup --full, or use --full-depth");

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstring>
 
+#include <map>
 #include "base/error.h"
 #include "base/stopwatch.h"
 #include "base/system.h"
@@ -74,26 +75,37 @@ void raise_to_trial(Ceilings& best, ThreadPool& pool, const HostMemory& memory) 
   best.operations_per_second = std::max(best.operations_per_second, measure_operations_per_second(pool));
 }
 
-Ceilings measure_ceilings(Backend& backend, size_t threads, const Cancellation& cancellation,
+Ceilings measure_ceilings(const Processors& processors, const Cancellation& cancellation,
                           const std::function<void(double share_done)>& progress) {
   constexpr size_t kTrials = 3;
-  Link* link = backend.link();
-  ThreadPool pool(link != nullptr ? 1 : threads, cancellation);
-  const HostMemory memory = link != nullptr ? HostMemory(kUploadPieces * kUploadPieceBytes) : make_trial_memory(pool);
-  if (link != nullptr) memory.touch();
-  Ceilings best;
+  std::map<uintptr_t, Backend*> cards;
+  if (Link* link = processors.main->link()) cards.emplace(link->card(), processors.main.get());
+  for (const auto& gpu : processors.side_gpus) cards.emplace(gpu->link()->card(), gpu.get());
+  const bool cpu_computes = cards.empty() || processors.side_cpu;
+  ThreadPool pool(cpu_computes ? processors.cpu_threads : 1, cancellation);
+  const HostMemory cpu_memory = cpu_computes ? make_trial_memory(pool) : HostMemory(kPageBytes);
+  const HostMemory upload_memory(cards.empty() ? kPageBytes : kUploadPieces * kUploadPieceBytes);
+  upload_memory.touch();
+
+  Ceilings cpu;
+  Ceilings gpus;
   const auto raise = [](double& ceiling, double trial) { ceiling = std::max(ceiling, trial); };
   for (size_t trial = 0; trial < kTrials; ++trial) {
     progress(ratio(trial, kTrials));
-    if (link == nullptr) {
-      raise_to_trial(best, pool, memory);
-    } else {
-      raise(best.memory_bytes_per_second, link->measure_memory_bytes_per_second());
-      raise(best.operations_per_second, link->measure_operations_per_second());
-      raise(best.link_bytes_per_second, measure_upload_bytes_per_second(backend, memory));
+    if (cpu_computes) raise_to_trial(cpu, pool, cpu_memory);
+    if (cards.empty()) continue;
+    Ceilings sum;
+    for (const auto& [card, gpu] : cards) {
+      sum.memory_bytes_per_second += gpu->link()->measure_memory_bytes_per_second();
+      sum.operations_per_second += gpu->link()->measure_operations_per_second();
     }
+    raise(gpus.memory_bytes_per_second, sum.memory_bytes_per_second);
+    raise(gpus.operations_per_second, sum.operations_per_second);
+    raise(gpus.link_bytes_per_second, measure_upload_bytes_per_second(*processors.main, upload_memory));
   }
-  return best;
+  gpus.cpu_memory_bytes_per_second = cpu.memory_bytes_per_second;
+  gpus.cpu_operations_per_second = cpu.operations_per_second;
+  return cards.empty() ? cpu : gpus;
 }
 
 uint64_t multiplied_trunk_bytes(const Catalogue& catalogue) {
@@ -130,8 +142,13 @@ PassWork pass_work(const ModelConfig& config, size_t passes, size_t context, siz
 }
 
 Floor floor_of(const PassWork& work, const Ceilings& ceilings) {
-  return {work.read_bytes / ceilings.read_bytes_per_second, work.multiplied_bytes / ceilings.memory_bytes_per_second,
-          work.operations / ceilings.operations_per_second, ratio(work.uploaded_bytes, ceilings.link_bytes_per_second)};
+  const double cpu_bytes_per_second =
+      std::min(ceilings.cpu_memory_bytes_per_second,
+               ratio(ceilings.cpu_operations_per_second * work.multiplied_bytes, work.operations));
+  return {work.read_bytes / ceilings.read_bytes_per_second,
+          work.multiplied_bytes / (ceilings.memory_bytes_per_second + ceilings.cpu_memory_bytes_per_second),
+          work.operations / (ceilings.operations_per_second + ceilings.cpu_operations_per_second),
+          ratio(work.uploaded_bytes, ceilings.link_bytes_per_second + cpu_bytes_per_second)};
 }
 
 }  // namespace millrace

@@ -11,6 +11,7 @@
 #include "base/host_memory.h"
 #include "base/threads.h"
 #include "compute/backend.h"
+#include "engine/processors.h"
 #include "storage/checkpoint/catalogue.h"
 
 namespace millrace {
@@ -20,6 +21,9 @@ struct Ceilings {
   double memory_bytes_per_second = 0;
   double operations_per_second = 0;
   double link_bytes_per_second = 0;  // Uploads to a backend with a Link; 0 for any other.
+  // Of a CPU that helps a GPU; 0 without one.
+  double cpu_memory_bytes_per_second = 0;
+  double cpu_operations_per_second = 0;
 };
 
 // What passes cannot avoid. Only products with weights and with the latent cache count, so the floor errs low.
@@ -27,7 +31,7 @@ struct PassWork {
   double read_bytes = 0;
   double multiplied_bytes = 0;
   double operations = 0;
-  double uploaded_bytes = 0;
+  double uploaded_bytes = 0;  // All that is on no GPU, also what a CPU that helps may multiply in its place.
 };
 
 // The trunk's matrices in the form in which they are stored. A pass multiplies each once.
@@ -43,7 +47,7 @@ struct Floor {
   double read_seconds = 0;
   double memory_seconds = 0;
   double arithmetic_seconds = 0;
-  double link_seconds = 0;
+  double link_seconds = 0;  // With the best division of those bytes between the link and a CPU that helps.
 
   double compute_seconds() const { return std::max(memory_seconds, arithmetic_seconds); }
   double seconds() const { return std::max({read_seconds, link_seconds, compute_seconds()}); }
@@ -67,8 +71,8 @@ double measure_operations_per_second(ThreadPool& pool);
 // One trial of each of those two, kept where it beats the best so far.
 void raise_to_trial(Ceilings& best, ThreadPool& pool, const HostMemory& memory);
 
-// The best of a few trials of what a backend computes with: its Link, or else that many threads. No drive is read.
-Ceilings measure_ceilings(Backend& backend, size_t threads, const Cancellation& cancellation,
+// The best of a few trials of each processor. No drive is read.
+Ceilings measure_ceilings(const Processors& processors, const Cancellation& cancellation,
                           const std::function<void(double share_done)>& progress);
 
 }  // namespace millrace

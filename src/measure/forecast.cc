@@ -1,5 +1,6 @@
 #include "measure/forecast.h"
 
+#include "measure/draft_trial.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/reading/packed_model.h"
 
@@ -35,25 +36,33 @@ StoredModel find_model(const ForecastRequest& request, bool is_released, const C
   return model;
 }
 
-MemoryBudgets choose_budgets(const EngineOptions& engine, const Link* link) {
+MemoryBudgets choose_budgets(const EngineOptions& engine, const Processors& processors) {
   bool is_elsewhere = false;
-  MemoryBudgets budgets = find_budgets(engine.memory_bytes, engine.gpu_memory_bytes, link,
-                                       [&](const std::string&) { is_elsewhere = true; });
+  MemoryBudgets budgets = processors.budgets(engine.memory_bytes, engine.gpu_memory_bytes,
+                                             [&](const std::string&) { is_elsewhere = true; });
   if (is_elsewhere && engine.memory_bytes) budgets.host_bytes = *engine.memory_bytes;
   if (is_elsewhere && engine.gpu_memory_bytes) budgets.gpu_bytes = engine.gpu_memory_bytes;
   return budgets;
 }
 
 // Only what was not given, and what this machine has.
-Ceilings measure_missing(const ForecastRequest& request, const StoredModel& model, Backend& backend, bool has_gpu,
-                         const Cancellation& cancellation) {
+Ceilings measure_missing(const ForecastRequest& request, const StoredModel& model, const Processors& processors,
+                         const MemoryPlan& plan, const Cancellation& cancellation) {
   const Ceilings& given = request.given;
-  Ceilings measured;
-  const bool lacks_some = given.memory_bytes_per_second == 0 || given.operations_per_second == 0 ||
+  const bool has_gpu = plan.budgets.gpu_bytes.has_value();
+  const bool is_gpu_elsewhere = has_gpu && processors.main->link() == nullptr;
+  const bool lacks_main = given.memory_bytes_per_second == 0 || given.operations_per_second == 0 ||
                           (has_gpu && given.link_bytes_per_second == 0);
-  if (lacks_some && has_gpu == (backend.link() != nullptr)) {
+  const bool lacks_helper =
+      plan.extras.helpers.has_cpu && (given.cpu_memory_bytes_per_second == 0 || given.cpu_operations_per_second == 0);
+  Ceilings measured;
+  if (lacks_helper || (lacks_main && !is_gpu_elsewhere)) {
     request.announce("measuring this machine");
-    measured = measure_ceilings(backend, usable_cores(), cancellation, [](double) {});
+    measured = measure_ceilings(processors, cancellation, [](double) {});
+  }
+  if (is_gpu_elsewhere) {
+    measured = {.cpu_memory_bytes_per_second = measured.memory_bytes_per_second,
+                .cpu_operations_per_second = measured.operations_per_second};
   }
   if (given.read_bytes_per_second == 0 && model.map) {
     request.announce("measuring the model's drives");
@@ -62,7 +71,7 @@ Ceilings measure_missing(const ForecastRequest& request, const StoredModel& mode
   return measured;
 }
 
-Ceilings choose_ceilings(const Ceilings& given, const Ceilings& measured, bool has_gpu,
+Ceilings choose_ceilings(const Ceilings& given, const Ceilings& measured, const MemoryPlan& plan,
                          std::vector<SourcedCeiling>& sources) {
   Ceilings chosen;
   const auto choose = [&](const char* name, double Ceilings::*rate) {
@@ -71,9 +80,13 @@ Ceilings choose_ceilings(const Ceilings& given, const Ceilings& measured, bool h
     sources.push_back({name, chosen.*rate, source});
   };
   choose("drives", &Ceilings::read_bytes_per_second);
-  if (has_gpu) choose("link", &Ceilings::link_bytes_per_second);
+  if (plan.budgets.gpu_bytes) choose("link", &Ceilings::link_bytes_per_second);
   choose("memory", &Ceilings::memory_bytes_per_second);
   choose("arithmetic", &Ceilings::operations_per_second);
+  if (plan.extras.helpers.has_cpu) {
+    choose("cpu_memory", &Ceilings::cpu_memory_bytes_per_second);
+    choose("cpu_arithmetic", &Ceilings::cpu_operations_per_second);
+  }
   return chosen;
 }
 
@@ -88,11 +101,16 @@ Forecast make_forecast(const ForecastRequest& request, const Cancellation& cance
   if (positions > config.max_positions)
     fail("{} tokens do not fit the model's context of {}; lower --context", positions, config.max_positions);
 
-  const std::unique_ptr<Backend> backend = make_backend(engine, usable_cores(), cancellation);
+  const Processors processors = open_processors(engine, cancellation);
   MemoryPlan plan =
-      plan_memory(config, model.catalogue, choose_budgets(engine, backend->link()), engine.streaming.cache_bytes);
+      plan_memory(config, model.catalogue, choose_budgets(engine, processors), engine.streaming.cache_bytes);
+  // A GPU that is only described gets this CPU's help.
+  add_helpers_to(plan, config, model.catalogue,
+                 processors.main->link() != nullptr ? processors.helpers(engine.gpu_memory_bytes) : Helpers{true});
   add_sequences_to(plan, config, model.catalogue, 1, is_worth_saving_prefixes(config));
-  add_drafts_to(plan, model, engine.model_root, engine.drafts, engine.notice);
+  DraftOptions draft_options = engine.drafts;
+  if (is_released) draft_options.synthetic_dspark = synthetic_draft_tensors();  // Setup installs the real one.
+  const DraftPlan drafts = add_drafts_to(plan, model, engine.model_root, draft_options, engine.notice);
   plan.rows_per_pass(positions);  // Refuses a context that does not fit, before anything is measured.
   const bool has_gpu = plan.budgets.gpu_bytes.has_value();
   if (request.given.link_bytes_per_second > 0 && !has_gpu)
@@ -100,10 +118,10 @@ Forecast make_forecast(const ForecastRequest& request, const Cancellation& cance
 
   Forecast forecast{is_released ? std::nullopt : std::optional(engine.model_root), model.map != nullptr,
                     trunk_form(model.catalogue), positions, plan};
-  const Ceilings measured = measure_missing(request, model, *backend, has_gpu, cancellation);
-  const Ceilings ceilings = choose_ceilings(request.given, measured, has_gpu, forecast.ceilings);
+  const Ceilings measured = measure_missing(request, model, processors, plan, cancellation);
+  const Ceilings ceilings = choose_ceilings(request.given, measured, plan, forecast.ceilings);
   request.announce("replaying generated routes");
-  forecast.prediction = predict_speed(config, model.catalogue, plan, ceilings, positions);
+  forecast.prediction = predict_speed(config, model.catalogue, plan, ceilings, positions, drafts);
   return forecast;
 }
 

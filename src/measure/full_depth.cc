@@ -46,6 +46,13 @@ std::vector<FullDepthCase> full_depth_cases() {
        .gpu_memory_bytes = 24 * kGB,
        .warm_up_tokens = 2,
        .decode_tokens = 5},
+      {.name = "gaming-pc",
+       .drive_bytes_per_second = {7e9, 7e9},
+       .memory_bytes = 58 * kGB,
+       .gpu_memory_bytes = 24 * kGB,
+       .link_bytes_per_second = 25e9,
+       .warm_up_tokens = 2,
+       .decode_tokens = 5},
       after("context-1k", 1000),
       after("context-10k", 10'000),
       after("context-100k", 100'000),
@@ -87,6 +94,7 @@ std::vector<FullDepthCase> choose_cases(const FullDepthChoice& choice, const Eng
     if (engine.gpu_memory_bytes) settings.gpu_memory_bytes = engine.gpu_memory_bytes;
     if (engine.streaming.cache_bytes) settings.cache_bytes = engine.streaming.cache_bytes;
     if (!choice.drive_bytes_per_second.empty()) settings.drive_bytes_per_second = choice.drive_bytes_per_second;
+    if (choice.link_bytes_per_second) settings.link_bytes_per_second = choice.link_bytes_per_second;
     settings.prompt_tokens = choice.prompt_tokens.value_or(settings.prompt_tokens);
     if (!settings.times_prompt()) {
       settings.decode_tokens = choice.decode_tokens.value_or(settings.decode_tokens);
@@ -127,10 +135,9 @@ FullDepthBenchmark::FullDepthBenchmark(EngineOptions engine, const StandInOption
   if (stand_in.config.routed_layers() == 0) fail("this config has no routed experts to read; benchmark one that has");
   const Stopwatch time;
   // On a backend of its own, since an engine leaves a GPU no memory for trials.
-  const size_t threads = options_.threads > 0 ? options_.threads : usable_cores();
-  ceilings_ =
-      measure_ceilings(*make_backend(options_, threads, cancellation), threads, cancellation,
-                       [&](double share_done) { show("measuring the ceilings", share_done, 0, time.seconds()); });
+  ceilings_ = measure_ceilings(open_processors(options_, cancellation), cancellation, [&](double share_done) {
+    show("measuring the ceilings", share_done, 0, time.seconds());
+  });
   stand_in_ = make_stand_in(stand_in, cancellation, progress_.of_bytes("making the synthetic stand-in"));
   start_up_seconds_ = time.seconds();
 }
@@ -191,8 +198,12 @@ std::vector<std::unique_ptr<Drive>> FullDepthBenchmark::make_emulated_drives(con
 
 void FullDepthBenchmark::open(const Striping& striping, FullDepthResult& result) {
   const FullDepthCase& settings = result.settings;
-  const bool keeps_engine = engine_ && !settings.times_drafts && settings.memory_bytes == options_.memory_bytes &&
+  const double link_slowdown =
+      std::max(ratio(ceilings_.link_bytes_per_second, settings.link_bytes_per_second.value_or(0)), 1.0);
+  const bool keeps_engine = engine_ && !settings.times_drafts && link_slowdown == options_.link_slowdown &&
+                            settings.memory_bytes == options_.memory_bytes &&
                             settings.gpu_memory_bytes == options_.gpu_memory_bytes;
+  options_.link_slowdown = link_slowdown;
   options_.memory_bytes = settings.memory_bytes;
   options_.gpu_memory_bytes = settings.gpu_memory_bytes;
   options_.streaming.cache_bytes = settings.cache_bytes;
@@ -304,6 +315,17 @@ void FullDepthBenchmark::show(const std::string& activity, double share_done, si
       format_duration(seconds * (1 - share_done) / share_done)));
 }
 
+double FullDepthBenchmark::predict_seconds(const FullDepthResult& result, const Ceilings& ceilings,
+                                           size_t context) const {
+  const FullDepthCase& settings = result.settings;
+  ModelConfig config = engine_->config();
+  config.moe.experts = result.routed_experts;
+  const Prediction prediction = predict_speed(config, engine_->stored().catalogue, result.plan, ceilings,
+                                              context + (settings.times_prompt() ? settings.prompt_tokens : 1));
+  return settings.times_prompt() ? prediction.prompt.seconds
+                                 : static_cast<double>(settings.decode_tokens) * prediction.decode.seconds;
+}
+
 void FullDepthBenchmark::summarize(std::span<const Workload::Pass> passes, FullDepthResult& result) const {
   const FullDepthCase& settings = result.settings;
   size_t context = settings.context_positions;
@@ -315,6 +337,8 @@ void FullDepthBenchmark::summarize(std::span<const Workload::Pass> passes, FullD
   const std::vector<double>& rates = settings.drive_bytes_per_second;
   Ceilings ceilings = ceilings_;
   ceilings.read_bytes_per_second = sum_of(rates);
+  ceilings.link_bytes_per_second /= options_.link_slowdown;
+  if (settings.clients == 1) result.planned_seconds = predict_seconds(result, ceilings, context);
   const PhaseStats stats = total_of(passes);
   result.work = work_done(*engine_, stats, context);
   result.phase = {stats, {stats.seconds}, 1, ceilings.read_bytes_per_second, floor_of(result.work, ceilings)};

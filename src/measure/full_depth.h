@@ -24,6 +24,7 @@ struct FullDepthCase {
   std::optional<uint64_t> memory_bytes;
   std::optional<uint64_t> gpu_memory_bytes;
   std::optional<uint64_t> cache_bytes;
+  std::optional<double> link_bytes_per_second;  // A faster link is slowed to this.
   // Routes keep to so few experts that the backend's own memory holds them all.
   bool is_resident = false;
 
@@ -48,6 +49,7 @@ std::vector<FullDepthCase> full_depth_cases();
 struct FullDepthChoice {
   std::vector<FullDepthCase> cases;  // By default, the usual ones.
   std::vector<double> drive_bytes_per_second;
+  std::optional<double> link_bytes_per_second;
   std::optional<size_t> prompt_tokens;
   std::optional<size_t> warm_up_tokens;
   std::optional<size_t> decode_tokens;
@@ -77,6 +79,7 @@ struct FullDepthResult {
   std::optional<DraftTrial> drafts;  // In place of the timed phase.
   PhaseResult phase;
   PassWork work;
+  double planned_seconds = 0;  // What `plan` predicts for the timed phase on this machine. 0 with several clients.
   std::vector<double> token_seconds;  // Of each timed decode pass.
   std::vector<LayerSeconds> layers;
   double busy_cores = 0;  // The process's processor time over the timed phase's length.
@@ -133,6 +136,7 @@ class FullDepthBenchmark {
   void limit_drives(std::span<const double> rates) const;
   std::vector<Workload::Pass> timed_run(const Workload& workload, FullDepthResult& result) const;
   void show(const std::string& activity, double share_done, size_t tokens, double seconds) const;
+  double predict_seconds(const FullDepthResult& result, const Ceilings& ceilings, size_t context) const;
   void summarize(std::span<const Workload::Pass> passes, FullDepthResult& result) const;
 
   EngineOptions options_;

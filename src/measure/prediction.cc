@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/stopwatch.h"
+#include "compute/executor/division.h"
 #include "measure/drive_rate.h"
 #include "measure/route_generator.h"
 #include "storage/reading/cache_policy.h"
@@ -105,6 +106,8 @@ constexpr double kTrunkMemoryShare = 0.9;
 constexpr double kCpuExpertMemoryShare = 0.35;
 constexpr double kGpuExpertMemoryShare = 0.65;
 constexpr double kArithmeticShare = 0.75;
+// A CPU beside a GPU has short jobs, and shares its memory with the link.
+constexpr double kHelperShare = 0.8;
 // Launches, narrow operations and the read-back.
 constexpr double kGpuLayerSeconds = 175e-6;
 // Read-ahead hides all but this much of the shorter of two times: fetching the experts, and computing.
@@ -142,7 +145,7 @@ class Predictor {
         ceilings_(ceilings),
         generator_(config, 0) {}
 
-  Prediction predict(size_t positions) {
+  Prediction predict(size_t positions, const DraftPlan& drafts) {
     Prediction result;
     const size_t passes = divide_up(positions, plan_.rows_per_pass(positions));
     // The middle pass stands for all.
@@ -150,10 +153,21 @@ class Predictor {
     result.prompt = phase(passes, (positions - rows) / 2, rows, plan_.division_for(positions, rows).trunk, 0, 0);
 
     const MemoryDivision division = plan_.division_for(positions, 1);
-    result.hit_rate = replayed_hit_rate(config_, generator_, division.cache_slots + division.gpu_cache_slots);
-    result.gpu_hit_rate = replayed_hit_rate(config_, generator_, division.gpu_cache_slots,
+    result.hit_rate = replayed_hit_rate(config_, generator_, division.cache_slots + division.all_gpu_cache_slots());
+    result.gpu_hit_rate = replayed_hit_rate(config_, generator_, division.all_gpu_cache_slots(),
                                             gpu_eviction_cost_hits(division.gpu_cache_slots, division.cache_slots));
     result.decode = phase(1, positions - 1, 1, division.trunk, result.hit_rate, result.gpu_hit_rate);
+    result.drafted_tokens_per_second = 1 / result.decode.seconds;
+    double tokens = 1;
+    for (size_t width = 1; drafts.dspark && width <= std::min(kDsparkRows, drafts.most_tokens); ++width) {
+      tokens += std::pow(kUsualDsparkChance, width);
+      const double seconds =
+          phase(1, positions - 1, 1 + width, division.trunk, result.hit_rate, result.gpu_hit_rate).seconds +
+          ratio(drafts.dspark->weight_bytes(), kTrunkMemoryShare * ceilings_.memory_bytes_per_second);
+      if (tokens / seconds <= result.drafted_tokens_per_second) continue;
+      result.drafts = width;
+      result.drafted_tokens_per_second = tokens / seconds;
+    }
     return result;
   }
 
@@ -168,27 +182,63 @@ class Predictor {
     return static_cast<double>(layers * experts.size() * expert_layout(config_.moe).size_bytes);
   }
 
+  // What the CPU and the link take for the weights that are on no GPU.
+  struct HostSeconds {
+    double cpu_trunk = 0;
+    double experts = 0;
+    double all = 0;
+  };
+
+  HostSeconds host_seconds(const TrunkLayout& trunk, HostWork work) const {
+    const double link_rate = kTransferShare * ceilings_.link_bytes_per_second;
+    for (const TrunkTile& tile : trunk.tiles) work.add(plan_.terms.wide[tile.matrix], tile.rows);
+    const double all_bytes = work.exposed_bytes + work.hidden_bytes + work.expert_bytes;
+    if (!plan_.extras.helpers.has_cpu || work.rows > kMostCpuRows)
+      return {0, ratio(work.expert_bytes, ceilings_.link_bytes_per_second), all_bytes / link_rate};
+    const HostRates rates{ceilings_.link_bytes_per_second,
+                          kHelperShare * kTrunkMemoryShare * ceilings_.cpu_memory_bytes_per_second,
+                          kHelperShare * kCpuExpertMemoryShare * ceilings_.cpu_memory_bytes_per_second,
+                          kHelperShare * kArithmeticShare * ceilings_.cpu_operations_per_second};
+    const UploadShares shares = choose_upload_shares(work, rates);
+    const double cpu_bytes = (1 - shares.exposed) * work.exposed_bytes + (1 - shares.hidden) * work.hidden_bytes;
+    const double expert_rate = link_rate + 1 / rates.cpu_expert_seconds(1, std::lround(work.expert_rows));
+    const double link_trunk_seconds = (all_bytes - work.expert_bytes - cpu_bytes) / link_rate;
+    const double cpu_trunk_seconds = rates.cpu_trunk_seconds(cpu_bytes, work.rows);
+    // The experts go to whichever is free, so both end together unless the trunk alone takes one of them longer.
+    const double even_seconds =
+        (work.expert_bytes + link_trunk_seconds * link_rate + cpu_trunk_seconds * (expert_rate - link_rate)) /
+        expert_rate;
+    return {cpu_trunk_seconds, work.expert_bytes / expert_rate,
+            std::max({even_seconds, link_trunk_seconds, cpu_trunk_seconds})};
+  }
+
   PredictedPhase phase(size_t passes, size_t context, size_t rows, const TrunkLayout& trunk, double hit_rate,
                        double gpu_hit_rate) {
     const bool has_link = plan_.budgets.gpu_bytes.has_value();
     const double expert_bytes = needed_expert_bytes(rows);
-    const Floor fetch = floor_of({.read_bytes = expert_bytes * (1 - hit_rate),
-                                  .uploaded_bytes = has_link ? expert_bytes * (1 - gpu_hit_rate) : 0},
-                                 ceilings_);
     PassWork work = pass_work(config_, 1, context, rows, expert_bytes, trunk_bytes_);
     work.read_bytes = expert_bytes * (1 - hit_rate) + static_cast<double>(trunk.disk_bytes);
     if (has_link) work.uploaded_bytes = expert_bytes * (1 - gpu_hit_rate) + static_cast<double>(trunk.streamed_bytes());
     const Floor floor = floor_of(work, ceilings_);
+    const HostWork experts{
+        .rows = rows,
+        .expert_bytes = expert_bytes * (1 - gpu_hit_rate),
+        .expert_rows = std::max(ratio(static_cast<double>(rows) * needed_expert_bytes(1), expert_bytes), 1.0),
+        .read_seconds = floor.read_seconds};
+    const HostSeconds host = has_link ? host_seconds(trunk, experts) : HostSeconds();
+    const double fetch_seconds =
+        std::max(expert_bytes * (1 - hit_rate) / ceilings_.read_bytes_per_second, host.experts);
 
     const double memory_seconds = ((work.multiplied_bytes - expert_bytes) / kTrunkMemoryShare +
                                    expert_bytes / (has_link ? kGpuExpertMemoryShare : kCpuExpertMemoryShare)) /
                                   ceilings_.memory_bytes_per_second;
-    const double compute_seconds = std::max(memory_seconds, floor.arithmetic_seconds / kArithmeticShare) +
+    const double arithmetic_seconds = work.operations / (kArithmeticShare * ceilings_.operations_per_second);
+    const double compute_seconds = std::max(memory_seconds, arithmetic_seconds) + host.cpu_trunk +
                                    (has_link ? kGpuLayerSeconds * static_cast<double>(config_.layers()) : 0);
     // The trunk's tiles are known in advance, so they overlap everything. The experts are not.
-    const double seconds = std::max(
-        std::max(floor.read_seconds, floor.link_seconds) / kTransferShare,
-        std::max(fetch.seconds(), compute_seconds) + kExposedShare * std::min(fetch.seconds(), compute_seconds));
+    const double seconds =
+        std::max({floor.read_seconds / kTransferShare, host.all,
+                  std::max(fetch_seconds, compute_seconds) + kExposedShare * std::min(fetch_seconds, compute_seconds)});
 
     const auto count = static_cast<double>(passes);
     const PassWork total{count * work.read_bytes, count * work.multiplied_bytes, count * work.operations,
@@ -206,8 +256,8 @@ class Predictor {
 }  // namespace
 
 Prediction predict_speed(const ModelConfig& config, const Catalogue& catalogue, const MemoryPlan& plan,
-                         const Ceilings& ceilings, size_t positions) {
-  return Predictor(config, catalogue, plan, ceilings).predict(positions);
+                         const Ceilings& ceilings, size_t positions, const DraftPlan& drafts) {
+  return Predictor(config, catalogue, plan, ceilings).predict(positions, drafts);
 }
 
 }  // namespace millrace

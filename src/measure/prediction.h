@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/cancellation.h"
+#include "engine/draft_plan.h"
 #include "engine/memory_plan.h"
 #include "measure/floor.h"
 #include "storage/drives/drive.h"
@@ -33,10 +34,13 @@ struct Prediction {
   double gpu_hit_rate = 0;
   PredictedPhase prompt;  // The whole context, into empty caches.
   PredictedPhase decode;  // One token at its end.
+  // With DSpark at its published acceptance and the best width, or else as `decode`.
+  size_t drafts = 0;
+  double drafted_tokens_per_second = 0;
 };
 
 // Throws an Error if the plan has no room for `positions`.
 Prediction predict_speed(const ModelConfig& config, const Catalogue& catalogue, const MemoryPlan& plan,
-                         const Ceilings& ceilings, size_t positions);
+                         const Ceilings& ceilings, size_t positions, const DraftPlan& drafts = {});
 
 }  // namespace millrace

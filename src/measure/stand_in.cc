@@ -16,6 +16,7 @@
 #include "storage/checkpoint/catalogue.h"
 #include "storage/formats/extents.h"
 #include "storage/formats/pack_file.h"
+#include "storage/formats/scale_codec.h"
 
 namespace millrace {
 
@@ -103,6 +104,7 @@ struct Source {
   uint64_t offset = 0;
   uint64_t size_bytes = 0;
   std::vector<uint64_t> checksums;  // One for each extent.
+  std::map<uint64_t, Home> packed;  // Copies with packed scales, by their extent's offset within the source.
 };
 
 // One shard, in which every weight begins on a page.
@@ -130,6 +132,8 @@ class FoldedMap final : public WeightMap {
                          .size_bytes = std::min(extent_bytes_, source.size_bytes - cut),
                          .checksum = source.checksums[cut / extent_bytes_],
                          .homes = {{0, file_, source.offset + cut}}});
+      if (const auto packed = source.packed.find(cut); packed != source.packed.end())
+        extents.back().homes = {{0, file_, packed->second.offset, packed->second.packed_bytes}};
     }
     return extents;
   }
@@ -164,6 +168,7 @@ class StandInBuilder {
 
   StandIn build() {
     lay_out_sources();
+    if (options_.packs_scales) lay_out_packed_copies();
     if (content_bytes_ > options_.room_bytes) {
       fail(
           "the stand-in's pool and trunk take {} of memory and {} is left for them; lower --pool or --memory, or use a "
@@ -175,9 +180,10 @@ class StandInBuilder {
     Catalogue catalogue = make_catalogue();
     const uint64_t extent_bytes = extent_bytes_for(catalogue);
     compute_checksums(extent_bytes);
+    if (options_.packs_scales) pack_copies(extent_bytes);
     auto map = std::make_shared<FoldedMap>(std::move(sources_by_offset_), std::move(sources_), extent_bytes, content_,
                                            pool_experts_);
-    return {{config_, std::move(catalogue), std::move(map)}, pool_experts_, content_};
+    return {{config_, std::move(catalogue), std::move(map)}, pool_experts_, content_, options_.packs_scales};
   }
 
  private:
@@ -205,6 +211,30 @@ class StandInBuilder {
         originals_.push_back(tensors_.back());
       }
     }
+  }
+
+  // Each of an expert's three runs of scales may begin and end within an extent.
+  void lay_out_packed_copies() {
+    const uint64_t expert_bytes = expert_layout(config_.moe).size_bytes;
+    packed_room_bytes_ = round_up(std::min(expert_bytes, expert_bytes / 16 + 6 * kMaxExtentBytes), kPageBytes);
+    packed_offset_ = std::exchange(content_bytes_, content_bytes_ + pool_experts_ * packed_room_bytes_);
+  }
+
+  void pack_copies(uint64_t extent_bytes) {
+    pool_.for_each(pool_experts_, [&](size_t expert, size_t) {
+      Source& source = sources_[expert];
+      uint64_t offset = packed_offset_ + expert * packed_room_bytes_;
+      for (uint64_t cut = 0; cut < source.size_bytes; cut += extent_bytes) {
+        const auto extent = bytes_of(source).subspan(cut, std::min(extent_bytes, source.size_bytes - cut));
+        const ScaleRun run = scales_within(expert_layout(config_.moe), cut, extent.size());
+        if (run.count == 0) continue;
+        const std::span<std::byte> copy = content_->bytes().subspan(offset, extent.size());
+        std::ranges::copy(extent, copy.begin());
+        const uint32_t packed_bytes = pack_scales(copy, run);
+        if (packed_bytes > 0) source.packed[cut] = {.offset = offset, .packed_bytes = packed_bytes};
+        offset += round_up(packed_bytes, kPageBytes);
+      }
+    });
   }
 
   void add_source(uint64_t size_bytes) {
@@ -269,6 +299,8 @@ class StandInBuilder {
   std::vector<Tensor> tensors_;
   std::vector<Tensor> originals_;  // The first of each kind.
   uint64_t content_bytes_ = 0;
+  uint64_t packed_offset_ = 0;
+  uint64_t packed_room_bytes_ = 0;  // For each expert.
   std::shared_ptr<HostMemory> content_;
   std::map<uint64_t, size_t> sources_by_offset_;  // Of each weight in the shard.
 };

@@ -19,6 +19,7 @@ struct StandInOptions {
   MatrixForm form = MatrixForm::kPacked;  // Or as shipped.
   // Rounded up to whole experts, and no more than the model has.
   uint64_t pool_bytes = kDefaultPoolBytes;
+  bool packs_scales = false;
   uint64_t seed = 0;
   uint64_t room_bytes = std::numeric_limits<uint64_t>::max();  // The most memory to take.
 };
@@ -30,6 +31,7 @@ struct StandIn {
   StoredModel model;
   size_t pool_experts = 0;
   std::shared_ptr<const HostMemory> content;
+  bool has_packed_scales = false;
 
   uint64_t pool_bytes() const { return pool_experts * expert_layout(model.config.moe).size_bytes; }
   // For the model's map, or for an emulate_striping() of it.

@@ -142,7 +142,8 @@ PassWork work_done(const Engine& engine, const PhaseStats& stats, size_t context
   PassWork work = pass_work(engine.config(), stats.passes, context, stats.rows, needed_bytes,
                             multiplied_trunk_bytes(engine.stored().catalogue));
   work.read_bytes = static_cast<double>(reads.expert_bytes_read + reads.trunk_bytes_read);
-  work.uploaded_bytes = static_cast<double>(reads.expert_bytes_uploaded + reads.trunk_bytes_uploaded);
+  work.uploaded_bytes = static_cast<double>(reads.expert_bytes_uploaded + reads.trunk_bytes_uploaded +
+                                            reads.expert_bytes_on_cpu + reads.trunk_bytes_on_cpu);
   return work;
 }
 

@@ -1,9 +1,9 @@
 #include "model/trunk.h"
 
-#include <cmath>
 #include <cstring>
 
 #include "base/floats.h"
+#include "compute/arithmetic.h"
 
 namespace millrace {
 namespace {
@@ -65,7 +65,7 @@ class TrunkLoader {
     // A_log is per head; the values after the last head are padding.
     std::vector<float> decay_rate = read_floats("A_log");
     decay_rate.resize(sizes.heads);
-    for (float& rate : decay_rate) rate = std::exp(rate);
+    for (float& rate : decay_rate) rate = arithmetic::exp(rate);
     return {.query = wide("q_proj"),
             .key = wide("k_proj"),
             .value = wide("v_proj"),

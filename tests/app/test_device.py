@@ -16,9 +16,9 @@ def test_a_gpu_that_was_asked_for_and_is_absent_is_an_error(device):
     assert re.search(f"'{device}' cannot be used, since .+ --device cpu", refusal(*RUN, "--device", device, env=NO_GPU))
 
 
-@pytest.mark.parametrize("device", ["cuda:", "cuda:-1", "cuda:1x", "cuda:99999999999", "gpu"])
+@pytest.mark.parametrize("device", ["cuda:", "cuda:-1", "cuda:1x", "cuda:99999999999", "gpu", "cpu,", "auto,cpu"])
 def test_a_misspelt_device_gets_the_choices(device):
-    assert "auto, cpu, cuda or cuda:N" in refusal(*RUN, "--device", device, env=NO_GPU)
+    assert "auto, or one or more of cpu, cuda and cuda:N" in refusal(*RUN, "--device", device, env=NO_GPU)
 
 
 def test_auto_says_why_it_chose_the_cpu():
@@ -26,7 +26,7 @@ def test_auto_says_why_it_chose_the_cpu():
     assert b", since " not in millrace(*RUN, "--stats", "--device", "cpu").stderr
 
 
-def test_the_default_build_has_code_for_rtx_50_cards():
+def test_the_default_build_has_code_for_every_rtx_series():
     """A driver that is older than the toolkit cannot make it from PTX."""
     commands = (BINARY.parent / "compile_commands.json").read_text()
     cache = (BINARY.parent / "CMakeCache.txt").read_text()
@@ -35,4 +35,4 @@ def test_the_default_build_has_code_for_rtx_50_cards():
     if b"sm_120" not in subprocess.check_output(["nvcc", "--list-gpu-code"]):
         pytest.skip("this CUDA is older than those cards")
     compiled = subprocess.check_output(["cuobjdump", "--list-elf", BINARY], text=True)
-    assert set(re.findall(r"sm_\d+", compiled)) == {"sm_80", "sm_90", "sm_120"}
+    assert set(re.findall(r"sm_\d+", compiled)) == {"sm_80", "sm_86", "sm_89", "sm_90", "sm_120"}

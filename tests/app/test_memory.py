@@ -89,11 +89,13 @@ def test_the_released_model_is_planned_with_nothing_downloaded(tmp_path, size, s
 
 
 def test_a_gpu_that_is_not_there_is_planned_with_its_link(tmp_path):
-    small = released_plan(tmp_path, "--packed", "--memory", "192G", "--gpu-memory", "24G", "--link-rate", 12)
+    rates = ["--link-rate", 12, "--cpu-memory-rate", 8, "--cpu-arithmetic-rate", 1]
+    small = released_plan(tmp_path, "--packed", "--memory", "192G", "--gpu-memory", "24G", *rates)
     assert small["trunk"]["form"] == "packed"
     assert small["trunk"]["disk_bytes"] == 0
     assert small["decode"]["bytes_uploaded"] == EXPERT_BYTES_A_TOKEN + small["trunk"]["host_bytes"]
-    assert small["decode"]["floor_seconds"] == pytest.approx(small["decode"]["bytes_uploaded"] / 12e9)
+    assert small["decode"]["floor_seconds"] == pytest.approx(small["decode"]["bytes_uploaded"] / (12e9 + 8e9))
+    assert small["drafted_decode"]["tokens_per_second"] > 1.2 * small["decode"]["tokens_per_second"]
     assert small["decode"]["limit"] == "link"
 
     large = released_plan(tmp_path, "--packed", "--memory", "70GiB", "--gpu-memory", "96G")

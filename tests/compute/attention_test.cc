@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "compute/arithmetic.h"
 #include "rig.h"
 
 namespace millrace {
@@ -67,6 +68,22 @@ MILLRACE_TEST_ON_EVERY_BACKEND(Kda);
 TEST_P(Kda, FollowsTheRecurrenceWhereverACallBegins) {
   for_random_kdas([&](const float64::Kda& kda) {
     check_sequence(kda, random_input(kda, kda.sizes.head_width == 16 ? 300 : 10 + random_.below(30)));
+  });
+}
+
+// Saved prefixes carry it from one processor to another. Where the keys are zero it only decays, until it is cut.
+TEST_P(Kda, TheStateHasTheReferencesBitsAndNoSubnormals) {
+  for_random_kdas([&](const float64::Kda& kda) {
+    Table input = random_input(kda, 30);
+    for (Floats& row : std::span(input).subspan(3)) std::fill_n(row.begin(), 3 * kda.sizes.width(), 0.0F);
+    const auto state_on = [&](Stage stage) {
+      const Rows state = new_state(stage, kda);
+      commit(stage, kda, input, state);
+      return stage.read(state);
+    };
+    const Table state = state_on(new_stage());
+    EXPECT_TRUE(same_bits(state, state_on(reference_stage())));
+    EXPECT_EQ(std::ranges::count(state[0], FP_SUBNORMAL, [](float cell) { return std::fpclassify(cell); }), 0);
   });
 }
 
@@ -215,6 +232,12 @@ TEST_P(Attend, EveryContextLengthUpToAndAroundThePageEnds) {
   for (size_t seen = 1; seen < kPagePositions + 4; ++seen) positions.push_back(seen);
   const float64::Attention attention = random_attention({2, 9, 5, 7}, 37);
   check_attention(attention, {random_context(attention, positions)});
+}
+
+TEST_P(Attend, ContextsOfMorePagesThanParts) {
+  constexpr size_t kPositions = arithmetic::kMaxContextParts * kPagePositions;
+  const float64::Attention attention = random_attention({1, 2, 1, 2}, 3);
+  check_attention(attention, {random_context(attention, {kPositions, kPositions + 1, 2 * kPositions + 200})});
 }
 
 TEST_P(Attend, ManyHeads) {

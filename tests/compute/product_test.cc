@@ -27,6 +27,11 @@ class Multiply : public OperationTest {
     });
   }
 
+  Table defined_product(const HostMatrix& weights, const Table& input) {
+    Stage stage = reference_stage();
+    return multiply(stage, stage.matrix(weights), input);
+  }
+
   void check_shape(WeightFormat format, size_t outputs, size_t columns, size_t rows) {
     const HostMatrix weights = random_matrix(random_, format, outputs, columns);
     check_product(weights, random_table(random_, rows, columns));
@@ -50,7 +55,7 @@ TEST_P(Multiply, Int8OfAnyWidth) { check_random_shapes(kInt8, 1, 20); }
 TEST_P(Multiply, Int8InWholeGroups) { check_random_shapes(kInt8, 32, 10); }
 TEST_P(Multiply, F32) { check_random_shapes(kF32, 1, 15); }
 
-TEST_P(Multiply, WidthsAroundGroupsAndSegments) {
+TEST_P(Multiply, WidthsAroundChains) {
   for (const size_t columns : {1, 2, 31, 32, 33, 511, 512, 513, 1023, 1025, 1536, 4199}) {
     check_shape(kBf16, 7, columns, 8);
     check_shape(kInt8, 7, columns, 8);
@@ -62,10 +67,7 @@ TEST_P(Multiply, EveryRowCountGivesTheSameBits) {
   for (const WeightFormat format : {kBf16, kMxfp4, kPacked, kInt8}) {
     const HostMatrix weights = random_matrix(random_, format, 5, 544);
     const Table input = random_table(random_, 300, weights.columns);
-    Stage stage = new_stage();
-    const Matrix placed = stage.matrix(weights);
-    const Table whole = multiply(stage, placed, input);
-    ASSERT_TRUE(float64::matches(whole, float64::multiply(weights, input)));
+    const Table whole = defined_product(weights, input);
     for (size_t count = 1; count < input.size(); count += count < 140 ? 1 : 31) {
       Stage batch = new_stage();
       ASSERT_TRUE(same_bits(multiply(batch, batch.matrix(weights), slice(input, 1, count)), slice(whole, 1, count)))
@@ -82,9 +84,8 @@ TEST_P(Multiply, EveryShapeOfBlockGivesTheSameBits) {
     Stage stage = new_stage();
     stage.aligns_rows = true;
     const Matrix placed = stage.matrix(weights);
-    const Table whole = multiply(stage, placed, input);
-    ASSERT_TRUE(float64::matches(whole, float64::multiply(weights, input)));
-    for (const size_t count : {1, 2, 8, 9, 17, 33})
+    const Table whole = defined_product(weights, input);
+    for (const size_t count : {1, 2, 8, 9, 17, 33, 128})
       EXPECT_TRUE(same_bits(multiply(stage, placed, slice(input, 3, count)), slice(whole, 3, count)))
           << count << " rows";
   }
@@ -124,7 +125,28 @@ TEST_P(Multiply, MoreInputThanIsPackedAtOnce) {
   const HostMatrix weights = random_matrix(random_, kBf16, 2, 4199);
   const Table input = random_table(random_, 2200, weights.columns);
   Stage stage = new_stage();
-  EXPECT_TRUE(float64::matches(multiply(stage, stage.matrix(weights), input), float64::multiply(weights, input)));
+  EXPECT_TRUE(same_bits(multiply(stage, stage.matrix(weights), input), defined_product(weights, input)));
+}
+
+// The benchmark of the GPU's kernels measures that figure, for 7,168 columns.
+TEST_P(Multiply, ErrsNoMoreThanCublasAtTheReleasedWidths) {
+  constexpr double kCublasRelativeError = 1.4e-6;
+  for (const auto& [format, columns] : {std::pair(kMxfp4, 3584), {kBf16, 7168}, {kBf16, 33792}}) {
+    const HostMatrix weights = random_matrix(random_, format, 32, columns);
+    const Table input = random_table(random_, 4, columns);
+    Stage stage = new_stage();
+    const Table found = multiply(stage, stage.matrix(weights), input);
+    const float64::Expected expected = float64::multiply(weights, input);
+    double squared_errors = 0;
+    double squares = 0;
+    for (size_t row = 0; row < input.size(); ++row) {
+      for (size_t output = 0; output < weights.rows; ++output) {
+        squared_errors += std::pow(found[row][output] - expected[row][output].exact, 2);
+        squares += std::pow(expected[row][output].exact, 2);
+      }
+    }
+    EXPECT_LE(std::sqrt(squared_errors / squares), kCublasRelativeError) << columns << " columns";
+  }
 }
 
 TEST_P(Multiply, WeightsAtAnyAddress) {

@@ -106,17 +106,13 @@ Stage OperationTest::new_stage() {
 
 void OperationTest::check(const float64::Expected& expected, const Operation& operation) {
   const size_t rows = expected.size();
-  Table whole;
+  Stage by_definition = reference_stage();
+  const Table whole = operation(by_definition, 0, rows);
+  EXPECT_TRUE(float64::matches(whole, expected));
   const auto compute = [&](size_t first, size_t count) {
     Stage stage = new_stage();
     SCOPED_TRACE(fmt::format("{} rows from row {} of {} on {}", count, first, rows, stage.backend().description()));
-    const Table result = operation(stage, first, count);
-    if (whole.empty()) {
-      whole = result;
-      EXPECT_TRUE(float64::matches(whole, expected));
-    } else {
-      EXPECT_TRUE(same_bits(result, slice(whole, first, count)));
-    }
+    EXPECT_TRUE(same_bits(operation(stage, first, count), slice(whole, first, count)));
   };
   for (size_t turn = 0; turn < backends_.size(); ++turn) compute(0, rows);
   // Four calls, so that the next check starts on other threads.

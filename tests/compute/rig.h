@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/host_memory.h"
+#include "compute/reference.h"
 #include "float64.h"
 #include "support/backends.h"
 
@@ -55,7 +56,10 @@ class OperationTest : public testing::TestWithParam<BackendKind> {
   // On 1, 2 and 5 threads in turn.
   Stage new_stage();
 
-  // All rows together must match `expected`, and then keep their bits on other threads, alone and in random batches.
+  Stage reference_stage() { return {*reference_, true, layout_random_}; }
+
+  // The reference's result must match `expected`. The backend must give its bits for all rows together, on other
+  // threads, alone and in random batches.
   void check(const float64::Expected& expected, const Operation& operation);
 
   // Tests draw their operands from this, and nothing else does: every backend gets the same cases.
@@ -64,6 +68,7 @@ class OperationTest : public testing::TestWithParam<BackendKind> {
  private:
   Random layout_random_{2};
   std::vector<std::unique_ptr<Backend>> backends_;
+  std::unique_ptr<Backend> reference_ = make_reference_backend();
   size_t stages_ = 0;
 };
 

@@ -230,6 +230,128 @@ TEST_F(Budgets, OneByteLessThanTheMinimumIsRefused) {
   EXPECT_THAT(error_of([&] { open(budgets); }), HasSubstr("raise --memory"));
 }
 
+// Rates at which the CPU gets all the work that it can take, none of it, and a part.
+constexpr HostRates kSlowLink{1, 1e12, 1e12, 1e14};
+constexpr HostRates kSlowCpu{1e15, 1e3, 1e3, 1e3};
+constexpr HostRates kEvenRates{1e4, 1e4, 1e4, 1e8};
+
+class SeveralProcessors : public Budgets {
+ protected:
+  // Each GPU has just its budget, which has room for this percentage of the wide matrices, and for the helpers' rows.
+  std::unique_ptr<Engine> open_on(const std::string& device, const MemoryBudgets& least,
+                                  std::optional<HostRates> rates = kEvenRates) {
+    const uint64_t buffer_bytes = side_buffer_bytes(stored_.config, device != "cpu,cuda");
+    const uint64_t helper_bytes =
+        device == "cpu,cuda" ? 2 * buffer_bytes + wide_tail_bytes(plan(least).terms.wide) : 64 * kMiB;
+    const EngineOptions options{.device = device,
+                                .threads = 2,
+                                .memory_bytes = least.host_bytes + helper_bytes,
+                                .make_backend =
+                                    [&, gpus = size_t{0}](size_t threads, const Cancellation& cancellation) mutable {
+                                      const uint64_t size_bytes =
+                                          gpus++ == 0 ? *least.gpu_bytes + buffer_bytes : side_gpu_bytes_;
+                                      return std::make_unique<FakeGpu>(threads, cancellation, size_bytes);
+                                    },
+                                .host_rates = rates};
+    return std::make_unique<Engine>(options, stored_, make_drives(*stored_.map), cancellation_, ByteProgress());
+  }
+
+  // The budget at which a further GPU has room for this percentage of the wide matrices.
+  uint64_t side_budget_for(uint64_t percent) const {
+    MemoryPlan ample = plan({kAmple, kAmple});
+    add_helpers_to(ample, stored_.config, stored_.catalogue, {false, {kAmple}});
+    return kAmple - ample.terms.side_gpu_room_bytes.at(0) + ample.terms.wide_bytes * percent / 100;
+  }
+
+  uint64_t side_gpu_bytes_ = kAmple;
+};
+
+TEST_F(SeveralProcessors, TheCpuTakesWhatItWouldFinishSoonerAndChangesNoBit) {
+  for (const uint64_t host_percent : {0, 30, 4000}) {
+    std::vector<uint64_t> cpu_bytes;
+    for (const HostRates& rates : {kSlowCpu, kEvenRates, kSlowLink}) {
+      SCOPED_TRACE(fmt::format("host {}%, link {}", host_percent, rates.link_bytes_per_second));
+      const auto engine = open_on("cpu,cuda", budgets_for(host_percent, 30), rates);
+      EXPECT_THAT(engine->description(), HasSubstr("fake GPU, helped by CPU"));
+      const ReadCounters reads = one_token(*engine).reads;
+      EXPECT_EQ(reads.trunk_bytes_on_cpu + reads.trunk_bytes_uploaded, engine->plan().trunk.streamed_bytes());
+      EXPECT_EQ(reads.expert_bytes_on_cpu + reads.expert_bytes_uploaded,
+                reads.experts_needed * expert_layout(stored_.config.moe).size_bytes);
+      cpu_bytes.push_back(reads.trunk_bytes_on_cpu + reads.expert_bytes_on_cpu);
+      EXPECT_TRUE(gives_expected_logits(*engine));
+    }
+    EXPECT_EQ(cpu_bytes[0], 0U);
+    EXPECT_GT(cpu_bytes[1], 0U);
+    EXPECT_GT(cpu_bytes[2], cpu_bytes[1]);
+  }
+  EXPECT_TRUE(gives_expected_logits(*open_on("cpu,cuda", budgets_for(30, 30), std::nullopt)));
+}
+
+TEST_F(SeveralProcessors, AWidePassUploadsEverything) {
+  Random random(4);
+  const Tokens tokens = random_tokens(random, stored_.config, kMostCpuRows + 1);
+  const auto engine = open_on("cpu,cuda", budgets_for(4000, 90), kSlowLink);
+  ASSERT_GE(engine->rows_per_pass(tokens.size()), tokens.size());
+  EXPECT_TRUE(same_bits(logits_of(*engine, tokens, tokens.size()), logits_of(*open({kAmple}), tokens, tokens.size())));
+  const ReadCounters reads = engine->read_counters();
+  EXPECT_GT(reads.trunk_bytes_uploaded, 0U);
+  EXPECT_EQ(reads.trunk_bytes_on_cpu + reads.expert_bytes_on_cpu, 0U);
+}
+
+TEST_F(SeveralProcessors, TheGpuKeepsWhatReadsCannotHide) {
+  const auto engine = open_on("cpu,cuda", budgets_for(4000, 30));
+  const MemoryPlan& made = engine->plan();
+  HostWork on_host;
+  for (const TrunkTile& tile : made.trunk.tiles) on_host.add(made.terms.wide[tile.matrix], tile.rows);
+  HostWork all;
+  for (const StoredMatrix& matrix : made.terms.wide) all.add(matrix, matrix.shape.rows);
+  EXPECT_EQ(on_host.hidden_bytes, all.hidden_bytes);
+  EXPECT_LT(on_host.exposed_bytes, all.exposed_bytes);
+}
+
+TEST_F(SeveralProcessors, AFurtherGpuHoldsTrunkAndThenExperts) {
+  for (const std::string device : {"cuda:0,cuda:1", "cuda:0,cpu,cuda:1"}) {
+    for (const uint64_t percent : {30, 150, 3000}) {
+      SCOPED_TRACE(fmt::format("{} with {}%", device, percent));
+      side_gpu_bytes_ = side_budget_for(percent);
+      const auto engine = open_on(device, budgets_for(30, 30));
+      const TrunkLayout& trunk = engine->plan().trunk;
+      EXPECT_GT(trunk.side_gpu_bytes(), 0U);
+      EXPECT_EQ(trunk.tiles.empty(), percent > 100);
+      EXPECT_TRUE(gives_expected_logits(*engine));
+      EXPECT_TRUE(gives_expected_logits(*engine));
+      EXPECT_EQ(engine->read_counters().gpu_cache_hits > 0, percent > 100);
+    }
+  }
+}
+
+TEST_F(SeveralProcessors, AGpuWithoutRoomIsLeftOut) {
+  side_gpu_bytes_ = side_budget_for(0);
+  const auto engine = open_on("cuda:0,cuda:1", budgets_for(30, 30));
+  EXPECT_THAT(engine->description(), testing::Not(HasSubstr("helped")));
+  EXPECT_TRUE(gives_expected_logits(*engine));
+}
+
+TEST_F(SeveralProcessors, AFailureOfEitherGpuAtAnyCallLeavesTheEngineUsable) {
+  for (const uint64_t percent : {30, 150}) {
+    side_gpu_bytes_ = side_budget_for(percent);
+    const auto engine = open_on("cpu,cuda:0,cuda:1", budgets_for(30, 30));
+    for (FakeLink* link : {&link_of(*engine), dynamic_cast<FakeGpu&>(*engine->processors().side_gpus.at(0)).link()}) {
+      size_t failures = 0;
+      for (size_t failing_call = 0; failing_call < 1000; failing_call = failing_call * 2 + 1) {
+        SCOPED_TRACE(failing_call);
+        link->on_call = [calls = size_t{0}, failing_call](std::string_view) mutable {
+          if (calls++ == failing_call) fail("the GPU failed");
+        };
+        failures += error_of([&] { gives_expected_logits(*engine); }) == "the GPU failed" ? 1 : 0;
+        link->on_call = {};
+        ASSERT_TRUE(gives_expected_logits(*engine));
+      }
+      EXPECT_GE(failures, 5U);
+    }
+  }
+}
+
 TEST(FindBudgets, CountsSharedMemoryOnce) {
   FakeLink link(1024 * kGiB);
   link.is_integrated = true;

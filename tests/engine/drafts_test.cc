@@ -86,6 +86,34 @@ TEST_P(Drafts, EveryDrafterGivesThePlainBits) {
   EXPECT_THAT(notices_, ElementsAre());
 }
 
+TEST_P(Drafts, EveryReplyOfASharedPassMayCarryThem) {
+  EngineOptions options = options_for(demo_path(), DraftMode::kDspark);
+  options.sequences = 3;
+  Engine engine(options);
+  const Tokens text = golden_integers("demo", "ids");
+  std::array<GenerationRequest, 3> requests;
+  std::array<Transcript, 3> seen;
+  std::vector<std::shared_ptr<LocalReply>> replies;
+  size_t most_drafted = 0;
+  Scheduler scheduler(
+      engine, {.after_pass = [&](const PhaseStats& pass) { most_drafted = std::max(most_drafted, pass.drafted); }});
+  for (size_t index = 0; index < requests.size(); ++index) {
+    requests[index] = {.prompt = slice(text, 20 * index, 9 + index), .max_new_tokens = 14, .draft_width = 3};
+    scheduler.submit(replies.emplace_back(std::make_shared<LocalReply>(requests[index], seen[index])));
+    scheduler.step();  // So that a prompt shares a pass with drafts too.
+  }
+  while (scheduler.step()) continue;
+
+  EXPECT_GT(most_drafted, 6U);
+  for (size_t index = 0; index < requests.size(); ++index) {
+    seen[index].result = replies[index]->generation();
+    EXPECT_EQ(seen[index].result.stats.decode.accepted,
+              generate_cold(engine, requests[index]).result.stats.decode.accepted);
+    requests[index].draft_width = 0;
+    expect_same(seen[index], generate_cold(engine, requests[index]));
+  }
+}
+
 TEST_P(Drafts, GarbageAndFailureLeaveK3Alone) {
   Engine engine(options_for(golden_path("odd"), DraftMode::kCopy));
   GenerationRequest request{.prompt = {5, 6, 7}, .max_new_tokens = 12, .sampling = {1}, .draft_width = 0};

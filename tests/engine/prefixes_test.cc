@@ -10,15 +10,15 @@ namespace {
 
 class Prefixes : public testing::TestWithParam<BackendKind> {
  protected:
-  Engine open(std::optional<PrefixOptions> prefixes) const {
+  static Engine open(std::optional<PrefixOptions> prefixes, const BackendKind& kind = GetParam()) {
     return Engine({.model_root = demo_path(),
                    .threads = 2,
                    .memory_bytes = 2 * kGiB,
-                   .gpu_memory_bytes = GetParam().addresses_host_memory ? std::nullopt : std::optional(kGiB),
+                   .gpu_memory_bytes = kind.addresses_host_memory ? std::nullopt : std::optional(kGiB),
                    .drafts = {DraftMode::kDspark},
                    .sequences = 3,
                    .prefixes = std::move(prefixes),
-                   .make_backend = GetParam().make});
+                   .make_backend = kind.make});
   }
 
   Tokens text_ = golden_integers("demo", "ids");
@@ -29,7 +29,9 @@ TEST_P(Prefixes, AStateFromWithinAPassOrItsEndGivesTheColdBitsAndDrafts) {
   const std::vector<size_t> marks = {7, kPagePositions, kPagePositions + 5};
   const Tokens prompt = slice(text_, 0, kPagePositions + 9);
   {
-    Engine engine = open(PrefixOptions{folder_.path(), kGiB});
+    // Another processor saves them.
+    Engine engine =
+        open(PrefixOptions{folder_.path(), kGiB}, backend_kinds()[GetParam().name == backend_kinds()[0].name ? 1 : 0]);
     EXPECT_THAT(generate_cold(engine, {.prompt = prompt, .max_new_tokens = 1, .prefix_marks = marks}).pass_rows,
                 ElementsAre(prompt.size()));
   }

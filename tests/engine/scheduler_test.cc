@@ -63,6 +63,8 @@ TEST(Scheduler, RepliesJoinBetweenPassesAndGetWhatTheyWouldAlone) {
 
 TEST(Engine, RefusesADeviceThatItLacks) {
   EXPECT_THAT(error_of([] { Engine({golden_path("tiny"), "abacus"}); }), HasSubstr("unknown device 'abacus'; use"));
+  for (const char* device : {"", "cpu,", "auto,cpu", "cpu,cuda:x"})
+    EXPECT_THAT(error_of([&] { Engine({golden_path("tiny"), device}); }), HasSubstr("unknown device"));
 }
 
 TEST(Engine, ReportsLoadingAndCanBeStoppedInIt) {

@@ -28,6 +28,9 @@ TEST(Floor, IsTheLinkWhereThatIsSlowerThanTheDrives) {
   PassWork work = pass_work(released_config(), 1, 0, 1, kTokenExpertBytes);
   work.uploaded_bytes = kTokenExpertBytes;
   EXPECT_DOUBLE_EQ(floor_of(work, {33.5e9, 900e9, 1e13, 12e9}).seconds(), kTokenExpertBytes / 12e9);
+  // A CPU that helps takes a part, as far as its memory and its arithmetic allow.
+  EXPECT_DOUBLE_EQ(floor_of(work, {33.5e9, 900e9, 1e13, 12e9, 8e9, 1e12}).seconds(), kTokenExpertBytes / 20e9);
+  EXPECT_GT(floor_of(work, {33.5e9, 900e9, 1e13, 12e9, 8e9, 1e9}).seconds(), kTokenExpertBytes / 13e9);
   EXPECT_DOUBLE_EQ(floor_of(work, {33.5e9, 900e9, 1e13, 50e9}).seconds(), kTokenExpertBytes / 33.5e9);
 }
 

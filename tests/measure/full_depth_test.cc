@@ -100,7 +100,7 @@ TEST_P(FullDepth, CasesShareWhatTheyCanAndAgreeInTheirLogits) {
     loaded.push_back(result.load_seconds > 0);
     checksums.push_back(result.logits_checksum);
   }
-  EXPECT_THAT(loaded, ElementsAre(true, false, false, false, true, false));
+  EXPECT_THAT(loaded, ElementsAre(true, false, false, false, true, false, false));
   EXPECT_EQ(checksums[1], checksums[4]);
   EXPECT_NE(checksums[1], checksums[0]);
 }

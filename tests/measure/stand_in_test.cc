@@ -63,6 +63,20 @@ TEST(StandIn, GivesTheSameLogitsPackedAndAsShipped) {
   EXPECT_EQ(logits_checksums(packed), logits_checksums(shipped));
 }
 
+TEST(StandIn, WithPackedScalesReadsThePackedCopiesAndGivesTheSameLogits) {
+  StandInOptions options = small_options();
+  options.config.moe.latent_width = options.config.moe.inner_width = 1024;
+  options.pool_bytes = 1;
+  const std::vector<uint64_t> expected = logits_checksums(make_stand_in(options));
+  options.packs_scales = true;
+  const StandIn packed = make_stand_in(options);
+  EXPECT_EQ(logits_checksums(packed), expected);
+  const Home home = packed.model.map->extents_of(packed.model.catalogue.experts.back().front()).back().homes.front();
+  ASSERT_GT(home.packed_bytes, 0U);
+  packed.content->data()[home.offset + 100] ^= std::byte{1};
+  EXPECT_THAT(error_of([&] { logits_checksums(packed); }), HasSubstr("checksum"));
+}
+
 TEST(StandIn, ChecksEveryRead) {
   const StandIn stand_in = make_stand_in(small_options());
   stand_in.content->data()[100] ^= std::byte{1};

@@ -1,6 +1,8 @@
 // The model against what Moonshot's code computed.
 #include <set>
 
+#include "base/checksum.h"
+#include "compute/reference.h"
 #include "support/files.h"
 #include "support/loaded_model.h"
 
@@ -15,7 +17,14 @@ std::vector<uint32_t> experts_of(const LayerReport& report) {
   return experts;
 }
 
-void expect_golden(const std::string& name, const BackendKind& kind) {
+// Every processor must give these very bytes. They change only if the arithmetic's definition does.
+std::string digest_of(const Table& logits) {
+  Floats all;
+  for (const Floats& row : logits) append(all, row);
+  return fmt::format("{:016x}", checksum_of(std::as_bytes(std::span(all))));
+}
+
+void expect_golden(const std::string& name, const BackendKind& kind, std::string_view digest) {
   LoadedModel model(golden_path(name), kind, 2);
   size_t layers = 0;
   const Table logits = model.logits_of(golden_integers(name, "ids"), [&](const LayerReport& report) {
@@ -29,13 +38,19 @@ void expect_golden(const std::string& name, const BackendKind& kind) {
   });
   EXPECT_EQ(layers, model.config().layers());
   EXPECT_TRUE(all_within(kTolerance, logits, golden_table(name, "logits")));
+  EXPECT_EQ(digest_of(logits), digest);
 }
 
 using Golden = testing::TestWithParam<BackendKind>;
 MILLRACE_TEST_ON_EVERY_BACKEND(Golden);
 
-TEST_P(Golden, Tiny) { expect_golden("tiny", GetParam()); }
-TEST_P(Golden, Odd) { expect_golden("odd", GetParam()); }
+TEST_P(Golden, Tiny) { expect_golden("tiny", GetParam(), "66a18b9239da6378"); }
+TEST_P(Golden, Odd) { expect_golden("odd", GetParam(), "0484d7d01f220ccc"); }
+
+INSTANTIATE_TEST_SUITE_P(Definition, Golden,
+                         testing::Values(BackendKind{
+                             "Reference", true, [](size_t, const Cancellation&) { return make_reference_backend(); }}),
+                         testing::PrintToStringParamName());
 
 // With the logits right, every needed expert was read; so this total leaves no room for a second read or a spare one.
 TEST(Reads, APassReadsEachNeededExpertOnce) {

@@ -65,6 +65,8 @@ class BenchmarkCommand final : public Command {
     for (const auto& [name, given] : {std::pair("--case", !full_depth_.cases.empty()),
                                       {"--warm-up", full_depth_.warm_up_tokens.has_value()},
                                       {"--pool", pool_bytes_.has_value()},
+                                      {"--link-rate", full_depth_.link_bytes_per_second.has_value()},
+                                      {"--packed-scales", packs_scales_},
                                       {"--config-from", config_root_.has_value()}}) {
       if (given && !is_full_depth_) fail("{} needs --full-depth", name);
     }
@@ -99,7 +101,7 @@ class BenchmarkCommand final : public Command {
     options.flag("--full-depth", is_full_depth_,
                  "Time a synthetic stand-in of the released model's size; it needs no files");
     options.option(
-        "--case", "NAMES", fmt::format("With --full-depth: {} (default: the first six)", case_names()),
+        "--case", "NAMES", fmt::format("With --full-depth: {} (default: the first seven)", case_names()),
         [this](const std::string& list) {
           for (const std::string_view name : split_list(list)) full_depth_.cases.push_back(case_named(name));
         },
@@ -108,6 +110,10 @@ class BenchmarkCommand final : public Command {
                   "With --full-depth: tokens to decode before timing");
     options.option("--pool", "SIZE", "With --full-depth: distinct bytes behind the experts (default: 32GB)",
                    [this](const std::string& size) { pool_bytes_ = parse_bytes(size); });
+    options.option(
+        "--link-rate", "X", "With --full-depth: slow the GPU's link to this many GB/s",
+        [this](const std::string& rate) { full_depth_.link_bytes_per_second = 1e9 * parse_positive(rate, "a rate"); });
+    options.flag("--packed-scales", packs_scales_, "With --full-depth: read the experts with their scales packed");
     options.text("--config-from", "DIR", config_root_,
                  "With --full-depth: take all sizes from this folder's config.json");
   }
@@ -130,6 +136,7 @@ class BenchmarkCommand final : public Command {
     StandInOptions stand_in{.config = config_root_ ? read_config(*config_root_) : released_config(),
                             .form = engine_.trunk_matrices,
                             .pool_bytes = pool_bytes_.value_or(kDefaultPoolBytes),
+                            .packs_scales = packs_scales_,
                             .seed = benchmark_.seed};
     full_depth_.drive_bytes_per_second = benchmark_.emulated_bytes_per_second;
     full_depth_.prompt_tokens = prompt_tokens_;
@@ -216,6 +223,7 @@ class BenchmarkCommand final : public Command {
   bool json_ = false;
 
   bool is_full_depth_ = false;
+  bool packs_scales_ = false;
   FullDepthChoice full_depth_;
   std::optional<uint64_t> pool_bytes_;
   std::optional<std::filesystem::path> config_root_;

@@ -16,9 +16,14 @@ double share_of_drives(const PhaseResult& phase) {
 }
 
 std::string ceilings_text(const Ceilings& ceilings) {
-  return fmt::format("ceilings: memory {}, {:.0f} GFLOP/s{}\n", format_rate(ceilings.memory_bytes_per_second),
-                     ceilings.operations_per_second / 1e9,
-                     ceilings.link_bytes_per_second > 0 ? ", link " + format_rate(ceilings.link_bytes_per_second) : "");
+  std::string text = fmt::format("ceilings: memory {}, {:.0f} GFLOP/s", format_rate(ceilings.memory_bytes_per_second),
+                                 ceilings.operations_per_second / 1e9);
+  if (ceilings.link_bytes_per_second > 0) text += ", link " + format_rate(ceilings.link_bytes_per_second);
+  if (ceilings.cpu_memory_bytes_per_second > 0) {
+    text += fmt::format("; the CPU's memory {}, {:.0f} GFLOP/s", format_rate(ceilings.cpu_memory_bytes_per_second),
+                        ceilings.cpu_operations_per_second / 1e9);
+  }
+  return text + "\n";
 }
 
 std::string result_text(std::string_view name, const PhaseResult& phase, std::span<const DriveInfo> drives,
@@ -90,6 +95,7 @@ Report stand_in_json(const StandIn& stand_in) {
           {"spine", name_of(trunk_form(stand_in.model.catalogue))},
           {"trunk_bytes", multiplied_trunk_bytes(stand_in.model.catalogue)},
           {"experts", logical_experts(config)},
+          {"packed_scales", stand_in.has_packed_scales},
           {"pool_experts", stand_in.pool_experts},
           {"pool_bytes", stand_in.pool_bytes()}};
 }
@@ -99,6 +105,8 @@ Report settings_json(const FullDepthResult& result) {
   const MemoryBudgets& budgets = result.plan.budgets;
   return {{"memory_bytes", budgets.host_bytes},
           {"gpu_memory_bytes", budgets.gpu_bytes ? Report(*budgets.gpu_bytes) : Report()},
+          {"link_limit_bytes_per_second",
+           settings.link_bytes_per_second ? Report(*settings.link_bytes_per_second) : Report()},
           {"trunk_host_bytes", result.plan.trunk.host_bytes},
           {"trunk_disk_bytes", result.plan.trunk.disk_bytes},
           {"cache_slots", result.plan.cache_slots},
@@ -116,6 +124,7 @@ Report settings_json(const FullDepthResult& result) {
 Report timed_json(const FullDepthResult& result) {
   Report value = result_json(result.phase, result.drives);
   value.update({{"floor_seconds", result.phase.floor.seconds()},
+                {"planned_seconds", result.planned_seconds},
                 {"floor_uploaded_bytes", result.work.uploaded_bytes},
                 {"attention_seconds", total_of(result, &LayerSeconds::attention)},
                 {"feed_forward_seconds", total_of(result, &LayerSeconds::feed_forward)},
@@ -215,13 +224,14 @@ std::string full_depth_heading(const FullDepthBenchmark& benchmark) {
   const StandIn& stand_in = benchmark.stand_in();
   const ModelConfig& config = stand_in.model.config;
   return fmt::format(
-      "{}{}\nweights: random; {} layers, a {} of {}, and {} experts folded onto a pool of {} ({})\n"
+      "{}{}\nweights: random; {} layers, a {} of {}, and {} experts folded onto a pool of {} ({}){}\n"
       "drives: EMULATED, from host memory; reads checked\n"
       "routes: INJECTED, with their predictions, from a generator fitted to published figures\n{}start-up: {}\n",
       kLabel, is_full_size(stand_in) ? "" : "; NOT at full size", config.layers(),
       describe_trunk(stand_in.model.catalogue), format_bytes(multiplied_trunk_bytes(stand_in.model.catalogue)),
       logical_experts(config), stand_in.pool_experts, format_bytes(stand_in.pool_bytes()),
-      ceilings_text(benchmark.ceilings()), format_duration(benchmark.start_up_seconds()));
+      stand_in.has_packed_scales ? ", with packed scales" : "", ceilings_text(benchmark.ceilings()),
+      format_duration(benchmark.start_up_seconds()));
 }
 
 std::string full_depth_text(const FullDepthResult& result) {
@@ -236,6 +246,10 @@ std::string full_depth_text(const FullDepthResult& result) {
   }
   if (result.drafts) return text + draft_trial_text(*result.drafts);
   text += result_text(settings.times_prompt() ? "prompt" : "decode", result.phase, result.drives, true);
+  if (result.planned_seconds > 0) {
+    text += fmt::format("    plan: it predicts {}, {:+.0f}%\n", format_duration(result.planned_seconds),
+                        100 * (result.planned_seconds / result.phase.stats.seconds - 1));
+  }
   text +=
       fmt::format("    host: {:.1f} cores busy; it can emulate {}, and reads came {:.2f} ms late\n", result.busy_cores,
                   format_rate(result.host_bytes_per_second), 1e3 * result.drive_lateness_seconds);
@@ -260,6 +274,8 @@ std::string full_depth_json(const FullDepthBenchmark& benchmark, const FullDepth
                     {"memory_bytes_per_second", ceilings.memory_bytes_per_second},
                     {"operations_per_second", ceilings.operations_per_second},
                     {"link_bytes_per_second", ceilings.link_bytes_per_second},
+                    {"cpu_memory_bytes_per_second", ceilings.cpu_memory_bytes_per_second},
+                    {"cpu_operations_per_second", ceilings.cpu_operations_per_second},
                     {"stand_in", stand_in_json(benchmark.stand_in())},
                     {"settings", settings_json(result)},
                     {"set_up",

@@ -69,16 +69,6 @@ std::vector<std::string> words_for_parser(int argc, char** argv, const std::set<
 
 }  // namespace
 
-std::vector<std::string_view> split_list(std::string_view list) {
-  std::vector<std::string_view> words;
-  for (size_t start = 0; start <= list.size();) {
-    const size_t end = std::min(list.find(',', start), list.size());
-    words.push_back(trimmed(list.substr(start, end - start)));
-    start = end + 1;
-  }
-  return words;
-}
-
 std::optional<double> parse_real_number(const std::string& text) {
   char* end = nullptr;
   const double value = std::strtod(text.c_str(), &end);

@@ -16,9 +16,6 @@ inline constexpr int kExitFailure = 1;
 inline constexpr int kExitUsage = 2;
 inline constexpr int kExitInterrupted = 130;
 
-// The trimmed words between commas, including empty ones.
-std::vector<std::string_view> split_list(std::string_view list);
-
 std::optional<double> parse_real_number(const std::string& text);
 
 // Where a command declares its options. It keeps the parser's library, which is slow to compile, in one file.

@@ -108,13 +108,14 @@ void declare_disk_cache(Options& options, std::optional<uint64_t>& size_bytes) {
 void declare_memory_budgets(Options& options, EngineOptions& engine) {
   options.option("--memory", "SIZE", "The most memory to use, such as 8G or 7.5GiB (default: what is available)",
                  [&engine](const std::string& size) { engine.memory_bytes = parse_bytes(size); });
-  options.option("--gpu-memory", "SIZE", "The most GPU memory to use (default: what is free)",
+  options.option("--gpu-memory", "SIZE", "The most memory to use on each GPU (default: what is free)",
                  [&engine](const std::string& size) { engine.gpu_memory_bytes = parse_bytes(size); });
 }
 
 void declare_engine_options(Options& options, EngineOptions& engine) {
   declare_model_root(options, engine.model_root);
-  options.text("--device", "NAME", engine.device, "What computes: auto (the default), cpu, cuda or cuda:N");
+  options.text("--device", "NAMES", engine.device,
+               "What computes: auto (the default), or a list of cpu, cuda and cuda:N");
   options.whole("--threads", engine.threads, 0, kMaxThreads, "Threads that compute (default: one for each core)");
   options.whole("--pass-rows", engine.pass_rows, 0, kMaxCount, "The most rows of a pass (default: as memory allows)");
   declare_mirrors(options, engine.mirrors);

@@ -39,7 +39,7 @@ std::vector<Part> parts_of(const MemoryPlan& plan, const MemoryDivision& divisio
       {"Saved prefixes", "prefix_bytes", plan.extras.prefix_bytes},
       {"Drafts", "draft_bytes", plan.extras.host_bytes}};
   uint64_t Part::*const backend = plan.budgets.gpu_bytes ? &Part::gpu_bytes : &Part::host_bytes;
-  parts[0].*backend = plan.trunk_bytes - trunk.streamed_bytes();
+  parts[0].*backend = plan.trunk_bytes - trunk.streamed_bytes() - trunk.side_gpu_bytes();
   parts[2].*backend = plan.state_bytes + std::max(plan.flexible_bytes, plan.context_bytes(positions, 1));
   parts.back().*backend += plan.extras.backend_bytes;
   Part unused{"Unused", "unused_bytes", plan.budgets.host_bytes, plan.budgets.gpu_bytes.value_or(0)};
@@ -58,11 +58,29 @@ const char* limit_of(const Floor& floor) {
   return floor.seconds() == floor.memory_seconds ? "memory" : "arithmetic";
 }
 
+// For each further GPU.
+nlohmann::ordered_json further_gpus_json(const MemoryPlan& plan, const MemoryDivision& division) {
+  auto gpus = nlohmann::ordered_json::array();
+  for (size_t gpu = 0; gpu < division.side_gpu_cache_slots.size(); ++gpu) {
+    gpus.push_back({{"trunk_bytes", division.trunk.side_gpus.empty() ? 0 : division.trunk.side_gpus[gpu].size_bytes},
+                    {"expert_cache_bytes", division.side_gpu_cache_slots[gpu] * plan.bytes_per_slot}});
+  }
+  return gpus;
+}
+
+std::string ceiling_text(const SourcedCeiling& ceiling) {
+  const std::string name = ceiling.name.starts_with("cpu_") ? "CPU's " + ceiling.name.substr(4) : ceiling.name;
+  return fmt::format("Rate of the {}: {} ({})\n", name,
+                     name.ends_with("arithmetic") ? fmt::format("{:.3g} TFLOP/s", ceiling.per_second / 1e12)
+                                                  : format_rate(ceiling.per_second),
+                     ceiling.source);
+}
+
 std::string floor_text(const PredictedPhase& phase) {
   return fmt::format("  floor {}, set by the {}; {} read{}\n", format_duration(phase.floor.seconds()),
                      limit_of(phase.floor), format_bytes(static_cast<uint64_t>(phase.work.read_bytes)),
                      phase.work.uploaded_bytes > 0
-                         ? fmt::format(", {} uploaded", format_bytes(static_cast<uint64_t>(phase.work.uploaded_bytes)))
+                         ? fmt::format(", {} on no GPU", format_bytes(static_cast<uint64_t>(phase.work.uploaded_bytes)))
                          : "");
 }
 
@@ -93,17 +111,21 @@ std::string forecast_text(const Forecast& forecast) {
     add_row(part.label, format_bytes(part.host_bytes), format_bytes(part.gpu_bytes));
   add_row("Least budget", format_minimum(plan.minimum.host_bytes), format_minimum(plan.minimum.gpu_bytes.value_or(0)));
 
-  text += "\n";
-  for (const SourcedCeiling& ceiling : ceilings) {
-    text += fmt::format("Rate of the {}: {} ({})\n", ceiling.name,
-                        ceiling.name == "arithmetic" ? fmt::format("{:.3g} TFLOP/s", ceiling.per_second / 1e12)
-                                                     : format_rate(ceiling.per_second),
-                        ceiling.source);
+  for (const auto& gpu : further_gpus_json(plan, division)) {
+    text += fmt::format("A further GPU holds {} of the trunk and {} of experts\n",
+                        format_bytes(gpu["trunk_bytes"].get<uint64_t>()),
+                        format_bytes(gpu["expert_cache_bytes"].get<uint64_t>()));
   }
+  text += "\n";
+  for (const SourcedCeiling& ceiling : ceilings) text += ceiling_text(ceiling);
   text += fmt::format("\nPredicted decode: {:.3g} tokens/s, with {:.0f}% cache hits{} on generated routes\n{}",
                       1 / prediction.decode.seconds, 100 * prediction.hit_rate,
                       has_gpu ? fmt::format(" ({:.0f}% on the GPU)", 100 * prediction.gpu_hit_rate) : "",
                       floor_text(prediction.decode));
+  if (prediction.drafts > 0) {
+    text += fmt::format("Predicted with drafts: {:.3g} tokens/s, with {} a pass at DSpark's published acceptance\n",
+                        prediction.drafted_tokens_per_second, prediction.drafts);
+  }
   return text + fmt::format("Predicted prompt of {} tokens: {}, in {} pass{}\n{}", positions,
                             format_duration(prediction.prompt.seconds), prediction.prompt.passes,
                             prediction.prompt.passes == 1 ? "" : "es", floor_text(prediction.prompt));
@@ -123,21 +145,24 @@ std::string forecast_json(const Forecast& forecast) {
   nlohmann::ordered_json rates;
   for (const SourcedCeiling& ceiling : ceilings)
     rates[ceiling.name] = {{"per_second", ceiling.per_second}, {"source", ceiling.source}};
-  return json_line({{"model", model_root ? model_root->native() : kReleasedModelName},
-                    {"exact", form != MatrixForm::kInt8},
-                    {"context", positions},
-                    {"trunk",
-                     {{"form", name_of(form)},
-                      {"bytes", plan.trunk_bytes},
-                      {"host_bytes", division.trunk.host_bytes},
-                      {"disk_bytes", division.trunk.disk_bytes}}},
-                    {"host", host},
-                    {"gpu", gpu},
-                    {"rates", rates},
-                    {"hit_rate", prediction.hit_rate},
-                    {"gpu_hit_rate", prediction.gpu_hit_rate},
-                    {"decode", phase_json(prediction.decode, 1)},
-                    {"prompt", phase_json(prediction.prompt, positions)}});
+  return json_line(
+      {{"model", model_root ? model_root->native() : kReleasedModelName},
+       {"exact", form != MatrixForm::kInt8},
+       {"context", positions},
+       {"trunk",
+        {{"form", name_of(form)},
+         {"bytes", plan.trunk_bytes},
+         {"host_bytes", division.trunk.host_bytes},
+         {"disk_bytes", division.trunk.disk_bytes}}},
+       {"host", host},
+       {"gpu", gpu},
+       {"further_gpus", further_gpus_json(plan, division)},
+       {"rates", rates},
+       {"hit_rate", prediction.hit_rate},
+       {"gpu_hit_rate", prediction.gpu_hit_rate},
+       {"decode", phase_json(prediction.decode, 1)},
+       {"drafted_decode", {{"drafts", prediction.drafts}, {"tokens_per_second", prediction.drafted_tokens_per_second}}},
+       {"prompt", phase_json(prediction.prompt, positions)}});
 }
 
 class PlanCommand final : public Command {
@@ -151,7 +176,7 @@ class PlanCommand final : public Command {
     declare_drafts(options, engine_.drafts);
     options.flag("--packed", request_.assumes_packs, "Plan for the trunk as millrace pack would leave it");
     options.whole("--context", request_.positions, 1, kMaxPositions, "Tokens in the context (default: 4096)");
-    options.text("--device", "NAME", engine_.device, "What is measured, as in run (default: auto)");
+    options.text("--device", "NAMES", engine_.device, "What is measured, as in run (default: auto)");
     options.option(
         "--drive-rates", "RATES", "Each drive's GB/s, such as 13.6,7.1 (default: measured, or else 7)",
         [this](const std::string& list) { request_.given.read_bytes_per_second = sum_of(parse_drive_rates(list)); });
@@ -163,6 +188,9 @@ class PlanCommand final : public Command {
          "GB/s of the memory of the CPU or GPU that computes");
     rate("--arithmetic-rate", request_.given.operations_per_second, 1e12, "Its float32 TFLOP/s");
     rate("--link-rate", request_.given.link_bytes_per_second, 1e9, "GB/s of uploads to the GPU");
+    rate("--cpu-memory-rate", request_.given.cpu_memory_bytes_per_second, 1e9,
+         "GB/s of the memory of a CPU that helps the GPU");
+    rate("--cpu-arithmetic-rate", request_.given.cpu_operations_per_second, 1e12, "Its float32 TFLOP/s");
     options.flag("--json", json_, "Print one JSON object in place of the text");
   }
 

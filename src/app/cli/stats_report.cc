@@ -50,6 +50,10 @@ std::vector<std::string> phase_lines(const PhaseStats& phase, std::span<const Dr
                                 format_bytes(reads.bytes_uploaded_in_vain),
                                 format_bytes(reads.expert_bytes_downloaded)));
   }
+  if (reads.trunk_bytes_on_cpu + reads.expert_bytes_on_cpu > 0) {
+    lines.push_back(fmt::format("CPU: {} of the trunk and {} of experts multiplied beside the GPU",
+                                format_bytes(reads.trunk_bytes_on_cpu), format_bytes(reads.expert_bytes_on_cpu)));
+  }
   for (size_t index = 0; index < reads.drives.size(); ++index) {
     const DriveCounters& drive = reads.drives[index];
     lines.push_back(fmt::format(
@@ -120,6 +124,8 @@ nlohmann::ordered_json phase_json(const PhaseStats& phase, std::span<const Drive
           {"bytes_uploaded_early", reads.bytes_uploaded_early},
           {"bytes_uploaded_in_vain", reads.bytes_uploaded_in_vain},
           {"expert_bytes_downloaded", reads.expert_bytes_downloaded},
+          {"trunk_bytes_on_cpu", reads.trunk_bytes_on_cpu},
+          {"expert_bytes_on_cpu", reads.expert_bytes_on_cpu},
           {"layers_read", reads.layers_read},
           {"drives", drive_list}};
 }

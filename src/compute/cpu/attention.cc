@@ -1,8 +1,6 @@
 // The CPU's two kinds of attention, split into tasks by head.
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <limits>
 
 #include "compute/cpu/cpu_backend.h"
 
@@ -14,43 +12,64 @@ constexpr size_t kRoundRows = 48;
 // The heads of a task share each page of keys, and their queries and sums fit the second-level cache beside it.
 constexpr size_t kMaxTaskHeads = 24;
 constexpr size_t kMinTaskHeads = 6;
+static_assert(kPagePositions <= kMaxPanelOutputs);
 
-// Softmax-weighted sums of one row's latents for some heads, a page at a time with a running maximum.
-void sum_latents(const Kernels& kernels, Rows queries, const AttentionContext& context, Rows sums,
-                 HostMemory& scratch) {
-  const size_t heads = queries.count;
-  const size_t packed_count = packed_floats(heads, queries.width);
-  scratch.reserve((packed_count + heads * kPagePositions) * sizeof(float));
-  auto* const packed = scratch.as<float>();
-  kernels.pack(WeightFormat::kF32, queries, packed);
-
+// For some heads, the latents of a stretch of a context, weighted by exp(score - maximum).
+struct WeightedLatents {
+  Rows sums;
   std::array<float, kMaxTaskHeads> maxima{};
   std::array<float, kMaxTaskHeads> totals{};
-  maxima.fill(-std::numeric_limits<float>::infinity());
-  for (size_t head = 0; head < heads; ++head) std::fill_n(sums.row(head), sums.width, 0.0F);
+  bool is_empty = true;
 
-  for (size_t first = 0; first < context.positions; first += kPagePositions) {
-    const size_t count = std::min(kPagePositions, context.positions - first);
-    const Matrix page{WeightFormat::kF32, count, queries.width,
-                      reinterpret_cast<const std::byte*>(context.pages[first / kPagePositions])};
-    const Rows scores = Rows::dense(packed + packed_count, heads, count);
-    for (size_t key = 0; key < count; key += kMaxPanelOutputs) {
-      const size_t keys = std::min(kMaxPanelOutputs, count - key);
-      kernels.multiply(page.row_range(key, keys), packed, scores.columns(key, keys));
+  // `later` is left empty, and may be left with this one's memory.
+  void append(const Kernels& kernels, WeightedLatents& later) {
+    if (is_empty) return std::swap(*this, later);
+    for (size_t head = 0; head < sums.count; ++head) {
+      const auto both = arithmetic::SoftmaxJoin::of(maxima[head], later.maxima[head]);
+      maxima[head] = both.maximum;
+      totals[head] = both.join(totals[head], later.totals[head]);
+      kernels.scale(both.earlier_share, sums.row(head), sums.width);
+      kernels.add_scaled(later.sums.row(head), both.later_share, sums.row(head), sums.width);
     }
-    for (size_t head = 0; head < heads; ++head) {
-      const float page_maximum = *std::max_element(scores.row(head), scores.row(head) + count);
-      if (page_maximum > maxima[head]) {
-        const float shrink = std::exp(maxima[head] - page_maximum);
-        kernels.scale(shrink, sums.row(head), sums.width);
-        totals[head] *= shrink;
-        maxima[head] = page_maximum;
-      }
-      totals[head] += kernels.exponentiate(scores.row(head), maxima[head], count);
-    }
-    kernels.add_transposed_product(page, scores, sums);
+    later.is_empty = true;
   }
-  for (size_t head = 0; head < heads; ++head) kernels.scale(1 / totals[head], sums.row(head), sums.width);
+};
+
+// The softmax-weighted means of one row's latents, for some heads.
+void average_latents(const Kernels& kernels, Rows queries, float score_scale, const AttentionContext& context,
+                     Rows means, HostMemory& scratch) {
+  const size_t heads = queries.count;
+  const size_t packed_count = packed_floats(heads, queries.width);
+  scratch.reserve((packed_count + heads * (kPagePositions + 3 * means.width)) * sizeof(float));
+  auto* const packed = scratch.as<float>();
+  kernels.pack(queries, packed);
+  const Rows all_sums = Rows::dense(packed + packed_count + heads * kPagePositions, 3 * heads, means.width);
+  WeightedLatents page{all_sums.rows(0, heads)};
+  WeightedLatents part{all_sums.rows(heads, heads)};
+  WeightedLatents whole{all_sums.rows(2 * heads, heads)};
+
+  const size_t pages = divide_up(context.positions, kPagePositions);
+  const size_t part_pages = divide_up(pages, arithmetic::kMaxContextParts);
+  for (size_t index = 0; index < pages; ++index) {
+    const size_t count = std::min(kPagePositions, context.positions - index * kPagePositions);
+    const Matrix entries{WeightFormat::kF32, count, queries.width,
+                         reinterpret_cast<const std::byte*>(context.pages[index])};
+    const Rows scores = Rows::dense(packed + packed_count, heads, count);
+    kernels.multiply(entries, packed, scores);
+    for (size_t head = 0; head < heads; ++head) {
+      kernels.scale(score_scale, scores.row(head), count);
+      page.maxima[head] = kernels.maximum(scores.row(head), count);
+      page.totals[head] = kernels.exponentiate(scores.row(head), page.maxima[head], count);
+    }
+    kernels.multiply_transposed(entries, scores, page.sums);
+    page.is_empty = false;
+    part.append(kernels, page);
+    if ((index + 1) % part_pages == 0 || index + 1 == pages) whole.append(kernels, part);
+  }
+  for (size_t head = 0; head < heads; ++head) {
+    std::copy_n(whole.sums.row(head), means.width, means.row(head));
+    kernels.scale(arithmetic::reciprocal(whole.totals[head]), means.row(head), means.width);
+  }
 }
 
 }  // namespace
@@ -88,16 +107,13 @@ void CpuBackend::attend_rows(const AttentionWeights& weights, Rows queries, std:
   pool_.for_each(heads, [&](size_t head, size_t) {
     const Rows plain = queries.columns(head * query_width, query_width);
     const Rows folded = slots.columns(head * slot_width, entry_width);
-    for (size_t row = 0; row < plain.count; ++row) {
-      std::fill_n(folded.row(row), latent_width, 0.0F);
+    for (size_t row = 0; row < plain.count; ++row)
       std::copy_n(plain.row(row) + weights.key_width, weights.shared_key_width, folded.row(row) + latent_width);
-    }
-    kernels_.add_transposed_product(weights.expansion.row_range(head * expanded_width, weights.key_width),
-                                    plain.columns(0, weights.key_width), folded.columns(0, latent_width));
-    const float score_scale = 1 / std::sqrt(static_cast<float>(query_width));
-    for (size_t row = 0; row < plain.count; ++row) kernels_.scale(score_scale, folded.row(row), entry_width);
+    kernels_.multiply_transposed(weights.expansion.row_range(head * expanded_width, weights.key_width),
+                                 plain.columns(0, weights.key_width), folded.columns(0, latent_width));
   });
 
+  const float score_scale = arithmetic::reciprocal_root(static_cast<float>(query_width));
   size_t task_heads = kMaxTaskHeads;
   while (task_heads > kMinTaskHeads && queries.count * heads < task_heads * pool_.size()) task_heads /= 2;
   const size_t row_tasks = divide_up(heads, task_heads);
@@ -106,8 +122,8 @@ void CpuBackend::attend_rows(const AttentionWeights& weights, Rows queries, std:
     const size_t first_head = task % row_tasks * task_heads;
     const Rows mine =
         Rows::dense(slots.row(row), heads, slot_width).rows(first_head, std::min(task_heads, heads - first_head));
-    sum_latents(kernels_, mine.columns(0, entry_width), contexts[row], mine.columns(entry_width, latent_width),
-                worker_scratch_[worker]);
+    average_latents(kernels_, mine.columns(0, entry_width), score_scale, contexts[row],
+                    mine.columns(entry_width, latent_width), worker_scratch_[worker]);
   });
 
   std::vector<Product> values;

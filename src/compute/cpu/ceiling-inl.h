@@ -22,7 +22,7 @@ inline double saturate_arithmetic(size_t iterations) {
   for (Vector& sum : sums) sum = hn::Iota(d, opaque);
   for (size_t iteration = 0; iteration < iterations; ++iteration) {
     MILLRACE_UNROLL
-    for (Vector& sum : sums) sum = hn::MulAdd(sum, factor, factor);
+    for (Vector& sum : sums) sum = fused(sum, factor, factor);
   }
   MILLRACE_UNROLL
   for (const Vector& sum : sums) opaque = hn::GetLane(sum);

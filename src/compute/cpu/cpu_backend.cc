@@ -5,22 +5,13 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "base/system.h"
 
 namespace millrace {
 namespace {
 
 constexpr size_t kTaskFloats = 16384;
 constexpr size_t kCopyTaskBytes = 2 * kMiB;
-
-class HostBuffer final : public Buffer {
- public:
-  explicit HostBuffer(size_t size_bytes) : memory_(size_bytes) {}
-  std::byte* address() const override { return memory_.data(); }
-  size_t size_bytes() const override { return memory_.size_bytes(); }
-
- private:
-  HostMemory memory_;
-};
 
 void require_same_shape(Rows left, Rows right) {
   require(left.count == right.count && left.width == right.width, "an operation's rows have one shape");
@@ -33,6 +24,10 @@ CpuBackend::CpuBackend(size_t threads, const Cancellation& cancellation, const K
 
 std::string CpuBackend::description() const {
   return fmt::format("CPU ({}, {} thread{})", kernels_.instruction_set, pool_.size(), pool_.size() == 1 ? "" : "s");
+}
+
+void CpuBackend::help_with(const std::shared_ptr<PostedJobs>& jobs) {
+  if (4 * pool_.size() > 3 * usable_cores()) pool_.help_with(jobs);
 }
 
 std::unique_ptr<Buffer> CpuBackend::allocate(size_t size_bytes) { return std::make_unique<HostBuffer>(size_bytes); }
@@ -91,14 +86,13 @@ void CpuBackend::mix_residuals(std::span<const Rows> sources, const float* query
     std::vector<float> scores;
     scores.reserve(sources.size());
     for (const Rows& source : sources) {
-      const float mean_square = kernels_.dot(source.row(row), source.row(row), width) / static_cast<float>(width);
-      scores.push_back(kernels_.dot(source.row(row), query, width) / std::sqrt(mean_square + epsilon));
+      const float squares = kernels_.dot(source.row(row), source.row(row), width);
+      scores.push_back(kernels_.dot(source.row(row), query, width) * arithmetic::norm_factor(squares, width, epsilon));
     }
-    const float sum =
-        kernels_.exponentiate(scores.data(), *std::max_element(scores.begin(), scores.end()), scores.size());
+    arithmetic::apply_softmax(scores.data(), scores.size());
     std::fill_n(output.row(row), width, 0.0F);
     for (size_t index = 0; index < sources.size(); ++index) {
-      kernels_.add_scaled(sources[index].row(row), scores[index] / sum, output.row(row), width);
+      kernels_.add_scaled(sources[index].row(row), scores[index], output.row(row), width);
     }
   });
 }
@@ -119,11 +113,7 @@ void CpuBackend::rotate(Rows turns, Rows values, size_t head_width) {
     const float* turn = turns.row(row);
     for (size_t head_end = head_width; head_end <= values.width; head_end += head_width) {
       float* pairs = values.row(row) + head_end - turns.width;
-      for (size_t at = 0; at < turns.width; at += 2) {
-        const float first = pairs[at];
-        pairs[at] = first * turn[at] - pairs[at + 1] * turn[at + 1];
-        pairs[at + 1] = first * turn[at + 1] + pairs[at + 1] * turn[at];
-      }
+      for (size_t at = 0; at < turns.width; at += 2) arithmetic::turn_pair(turn + at, pairs + at);
     }
   });
 }

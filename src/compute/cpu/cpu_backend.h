@@ -15,7 +15,7 @@ class CpuBackend final : public Backend {
                       const Kernels& kernels = supported_kernels().front());
 
   std::string description() const override;
-  std::string arithmetic() const override { return kernels_.instruction_set; }
+  void help_with(const std::shared_ptr<PostedJobs>& jobs) override;
 
   std::unique_ptr<Buffer> allocate(size_t size_bytes) override;
   void upload(std::span<const std::byte> host, void* destination) override;

@@ -6,7 +6,7 @@
 #define MILLRACE_ELEMENTWISE_INL_H
 #endif
 
-#include <cmath>
+#include <algorithm>
 
 #include "compute/cpu/vector-inl.h"
 #include "compute/operands.h"
@@ -14,26 +14,44 @@
 HWY_BEFORE_NAMESPACE();
 namespace millrace::HWY_NAMESPACE {
 
-inline float dot(const float* left, const float* right, size_t count) {
-  constexpr size_t kChains = 4;
-  const Wide d;
-  Vector sums[kChains] = {hn::Zero(d), hn::Zero(d), hn::Zero(d), hn::Zero(d)};
-  size_t index = 0;
-  for (; index + kChains * kLanes <= count; index += kChains * kLanes) {
-    MILLRACE_UNROLL
-    for (size_t chain = 0; chain < kChains; ++chain) {
-      const size_t at = index + chain * kLanes;
-      sums[chain] = hn::MulAdd(hn::LoadU(d, left + at), hn::LoadU(d, right + at), sums[chain]);
-    }
+// A sum over one row. add_term(tag, index, chain) returns the chain with that term added.
+template <typename AddTerm>
+HWY_INLINE float row_sum(size_t count, AddTerm add_term) {
+  alignas(64) float lanes[arithmetic::kSumLanes] = {};
+  for (size_t first = 0; first < count; first += arithmetic::kSumLanes) {
+    for_each_vector(std::min(arithmetic::kSumLanes, count - first), [&](auto d, size_t lane) HWY_ATTR {
+      hn::StoreU(add_term(d, first + lane, hn::LoadU(d, lanes + lane)), d, lanes + lane);
+    });
   }
-  float sum = hn::GetLane(hn::SumOfLanes(d, hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3]))));
-  for (; index < count; ++index) sum += left[index] * right[index];
-  return sum;
+  for (size_t half = arithmetic::kSumLanes / 2; half > 0; half /= 2) {
+    for_each_vector(half, [&](auto d, size_t lane) HWY_ATTR {
+      hn::StoreU(hn::Add(hn::LoadU(d, lanes + lane), hn::LoadU(d, lanes + half + lane)), d, lanes + lane);
+    });
+  }
+  return lanes[0];
+}
+
+inline float dot(const float* left, const float* right, size_t count) {
+  return row_sum(count, [&](auto d, size_t at, auto chain)
+                            HWY_ATTR { return fused(hn::LoadU(d, left + at), hn::LoadU(d, right + at), chain); });
+}
+
+inline float maximum(const float* values, size_t count) {
+  const Wide d;
+  Vector largest = hn::Set(d, -INFINITY);
+  size_t at = 0;
+  for (; at + kLanes <= count; at += kLanes) {
+    const Vector next = hn::LoadU(d, values + at);
+    largest = hn::IfThenElse(hn::Gt(next, largest), next, largest);
+  }
+  float result = hn::GetLane(hn::MaxOfLanes(d, largest));
+  for (; at < count; ++at) result = std::max(result, values[at]);
+  return result;
 }
 
 inline void add_scaled(const float* from, float factor, float* to, size_t count) {
   for_each_vector(count, [&](auto d, size_t at) HWY_ATTR {
-    hn::StoreU(hn::MulAdd(hn::Set(d, factor), hn::LoadU(d, from + at), hn::LoadU(d, to + at)), d, to + at);
+    hn::StoreU(fused(hn::Set(d, factor), hn::LoadU(d, from + at), hn::LoadU(d, to + at)), d, to + at);
   });
 }
 
@@ -44,7 +62,7 @@ inline void scale(float factor, float* values, size_t count) {
 }
 
 inline void rms_norm(const float* input, const float* weight, float epsilon, float* output, size_t count) {
-  const float factor = 1 / std::sqrt(dot(input, input, count) / static_cast<float>(count) + epsilon);
+  const float factor = arithmetic::norm_factor(dot(input, input, count), count, epsilon);
   for_each_vector(count, [&](auto d, size_t at) HWY_ATTR {
     hn::StoreU(hn::Mul(hn::LoadU(d, weight + at), hn::Mul(hn::LoadU(d, input + at), hn::Set(d, factor))), d,
                output + at);
@@ -52,20 +70,20 @@ inline void rms_norm(const float* input, const float* weight, float epsilon, flo
 }
 
 inline float exponentiate(float* values, float offset, size_t count) {
-  float sum = 0;
-  for_each_vector(count, [&](auto d, size_t at) HWY_ATTR {
+  return row_sum(count, [&](auto d, size_t at, auto chain) HWY_ATTR {
     const auto powers = exp_of(d, hn::Sub(hn::LoadU(d, values + at), hn::Set(d, offset)));
     hn::StoreU(powers, d, values + at);
-    sum += hn::GetLane(hn::SumOfLanes(d, powers));
+    return hn::Add(chain, powers);
   });
-  return sum;
 }
 
 inline void activate_glu(float* gate, const float* up, GluCaps caps, size_t count) {
+  const auto gate_cap = arithmetic::SoftCap::of(caps.gate);
+  const auto up_cap = arithmetic::SoftCap::of(caps.up);
   for_each_vector(count, [&](auto d, size_t at) HWY_ATTR {
     const auto logit = hn::LoadU(d, gate + at);
-    const auto opening = hn::Mul(soft_cap(d, logit, caps.gate), sigmoid_of(d, logit));
-    hn::StoreU(hn::Mul(opening, soft_cap(d, hn::LoadU(d, up + at), caps.up)), d, gate + at);
+    const auto opening = hn::Mul(soft_cap(d, logit, gate_cap), sigmoid_of(d, logit));
+    hn::StoreU(hn::Mul(opening, soft_cap(d, hn::LoadU(d, up + at), up_cap)), d, gate + at);
   });
 }
 

@@ -33,7 +33,7 @@ void route_row(const Kernels& kernels, const RouterWeights& weights, std::span<c
   }
   for (size_t index = 0; index < routes.size(); ++index) total += scores[experts[index]];
   for (size_t index = 0; index < routes.size(); ++index) {
-    routes[index] = {experts[index], weights.scaling_factor * (scores[experts[index]] / (total + 1e-20F)),
+    routes[index] = {experts[index], arithmetic::route_weight(scores[experts[index]], total, weights.scaling_factor),
                      ranks[experts[index]]};
   }
 }

@@ -1,4 +1,4 @@
-// Products with few rows, which take their weights straight from registers.
+// Products with few rows, which multiply each vector of weights as soon as it is decoded. Memory is their limit.
 #if defined(MILLRACE_FEW_ROWS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef MILLRACE_FEW_ROWS_INL_H
 #undef MILLRACE_FEW_ROWS_INL_H
@@ -6,95 +6,95 @@
 #define MILLRACE_FEW_ROWS_INL_H
 #endif
 
-#include "compute/cpu/tile-inl.h"
+#include "compute/cpu/decode-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace millrace::HWY_NAMESPACE {
 
-// Up to this many rows, decoding again for each tile of rows is quicker than storing a decoded tile.
-template <typename Decoder>
-constexpr size_t kMaxDirectRows = HWY_TARGET == HWY_AVX3 ? (std::is_same_v<Decoder, PackedDecoder> ? kTileRows : 8)
-                                  : std::is_same_v<Decoder, PackedDecoder> ? 2 * kTileRows
-                                  : !std::is_same_v<Decoder, Mxfp4Decoder> ? 3 * kTileRows
-                                  : kHas32Registers                        ? 4
-                                                                           : 2;
+// The most rows that share one decoding. More would only multiply the code.
+constexpr size_t kMaxRowsAtOnce = 4;
 
-// MXFP4's groups are so small that a segment's are fetched together.
-template <typename Decoder>
-constexpr bool kPrefetchesByGroup = !std::is_same_v<Decoder, Mxfp4Decoder>;
+// Fetches the lanes' rows in turns, some lines ahead of the decoder. Past their ends, it goes on with the next rows.
+HWY_INLINE void prefetch_turn(LaneBytes values, size_t turn) {
+  constexpr size_t kLinesAhead = 8;
+  const size_t offset = (turn / kLanes + kLinesAhead) * kCacheLineBytes;
+  prefetch<2>(values.first, (turn % kLanes + (offset >= values.stride ? kLanes - 1 : 0)) * values.stride + offset);
+}
 
-// Moves `packed` on to the next group.
-template <bool kMayPatch, typename Decoder, size_t kRows>
-HWY_INLINE void multiply_group(TileWeights<Decoder>& tile, size_t group, const float*& packed, size_t ahead_bytes,
-                               TileSums<kRows>& sums) {
+// For kLanes rows of weights, in whole steps of `kGroups` groups. `packed` is within an input of `packed_rows` rows.
+template <typename Decoder, size_t kRows, size_t kGroups>
+HWY_NOINLINE void multiply_directly(const Matrix& weights, const float* packed, size_t packed_rows, Rows output) {
+  constexpr size_t kStepColumns = kGroups * kGroupColumns;
+  constexpr size_t kStepLines = divide_up(kGroups * kLanes * Decoder::kGroupBytes, kCacheLineBytes);
+  const Wide d;
+  const LaneBytes values{weights.values, weights.row_bytes()};
+  const Matrix next = weights.row_range(kLanes, 0);
+  Decoder decoder;
+  decoder.start(weights);
+  Vector totals[kRows];
   MILLRACE_UNROLL
-  for (size_t output = 0; output < kTileOutputs; ++output) {
-    if constexpr (kPrefetchesByGroup<Decoder>) {
-      prefetch(tile.values[output], group * Decoder::kGroupBytes + ahead_bytes);
-    }
-    Vector decoded[kGroupVectors];
-    tile.template decode<kMayPatch>(output, group, decoded);
+  for (Vector& total : totals) total = hn::Zero(d);
+
+  for (size_t group = 0; group < weights.columns / kGroupColumns; group += kGroups) {
+    if (std::is_same_v<Decoder, Mxfp4Decoder>) prefetch<2>(next.scales, group * kLanes);
+    const float* inputs[kGroups];
     MILLRACE_UNROLL
-    for (size_t index = 0; index < kGroupVectors * kRows; ++index) {
-      Vector& sum = sums.sums[index % kRows][output];
-      sum = hn::MulAdd(decoded[index / kRows], hn::Load(Wide(), packed + index * kLanes), sum);
+    for (size_t index = 0; index < kGroups; ++index) inputs[index] = packed + packed_offset(packed_rows, group + index);
+    Vector chains[kGroups][kRows];
+    MILLRACE_UNROLL
+    for (size_t index = 0; index < kGroups * kRows; ++index) chains[index / kRows][index % kRows] = hn::Zero(d);
+    const auto visit = [&](size_t column, Vector decoded) HWY_ATTR {
+      const size_t line = column * kStepLines / kStepColumns;
+      if (column == 0 || line != (column - 1) * kStepLines / kStepColumns)
+        prefetch_turn(values, group / kGroups * kStepLines + line);
+      const float* input = inputs[column / kGroupColumns] + column % kGroupColumns;
+      Vector* own = chains[column / kGroupColumns];
+      MILLRACE_UNROLL
+      for (size_t row = 0; row < kRows; ++row)
+        own[row] = fused(decoded, hn::Set(d, input[row * kSlabColumns]), own[row]);
+    };
+    if constexpr (kGroups == 1) {
+      decoder.decode(values.ahead(group * Decoder::kGroupBytes), group, visit);
+    } else {
+      Decoder::template decode_groups<kGroups>(values.ahead(group * Decoder::kGroupBytes), visit);
+    }
+    MILLRACE_UNROLL
+    for (size_t index = 0; index < kGroups; ++index) {
+      const Vector scales = decoder.scales(group + index);
+      MILLRACE_UNROLL
+      for (size_t row = 0; row < kRows; ++row) totals[row] = fused(chains[index][row], scales, totals[row]);
     }
   }
-  packed += kRows * kGroupColumns;
+  MILLRACE_UNROLL
+  for (size_t row = 0; row < kRows; ++row) hn::StoreU(totals[row], d, output.row(row));
 }
 
-// One segment of one tile, for whole tiles of rows and then the rest as a smaller one.
-template <typename Decoder, size_t kRows>
-HWY_INLINE void multiply_segment(TileWeights<Decoder>& tile, size_t first_group, size_t end_group, const float* packed,
-                                 size_t rows, size_t ahead_bytes, float* totals) {
-  for (; rows >= kRows; rows -= kRows, totals += kRows * kTileOutputs) {
-    const TileWeights<Decoder> at_start = tile;
-    TileSums<kRows> sums;
-    // Patches are rare, and testing each group for them would cost a packed product all that its size saves.
-    for (size_t group = first_group; group < end_group;) {
-      for (const size_t patched = tile.next_patched_group(end_group); group < patched; ++group)
-        multiply_group<false>(tile, group, packed, ahead_bytes, sums);
-      if constexpr (TileWeights<Decoder>::kPacked) {
-        if (group < end_group) multiply_group<true>(tile, group++, packed, ahead_bytes, sums);
-      }
-    }
-    sums.add_to(totals, kTileOutputs);
-    if (rows > kRows) tile = at_start;
-  }
+template <typename Decoder, size_t kRows = kMaxRowsAtOnce>
+void multiply_some_rows(const Matrix& weights, const float* packed, size_t packed_rows, Rows output) {
   if constexpr (kRows > 1) {
-    if (rows > 0) multiply_segment<Decoder, kRows - 1>(tile, first_group, end_group, packed, rows, ahead_bytes, totals);
+    if (output.count < kRows) return multiply_some_rows<Decoder, kRows - 1>(weights, packed, packed_rows, output);
   }
+  // The latency of one or two chains would hold MXFP4 to a fraction of what memory gives.
+  constexpr size_t kGroups =
+      std::is_same_v<Decoder, Mxfp4Decoder> && kRows <= 2 ? (kHas32Registers ? 4 : 2) / kRows : 1;
+  if (weights.columns % (kGroups * kGroupColumns) == 0)
+    return multiply_directly<Decoder, kRows, kGroups>(weights, packed, packed_rows, output);
+  multiply_directly<Decoder, kRows, 1>(weights, packed, packed_rows, output);
 }
 
-// Memory is the limit here, and serves long streams best. So a tile takes one row from each quarter of the panel.
+// Does whole vectors of outputs, and returns how many outputs that was.
 template <typename Decoder>
-HWY_NOINLINE void multiply_from_registers(const Matrix& weights, const float* packed, size_t rows, float* totals) {
-  const size_t ahead_bytes = rows == 1 && Decoder::kGroupBytes >= kCacheLineBytes ? 256 : 1024;
-  const size_t groups = weights.columns / kGroupColumns;
-  const size_t quarter = divide_up(weights.rows, kTileOutputs);
-  for (size_t first_output = 0; first_output < quarter; ++first_output) {
-    TileWeights<Decoder> tile(weights, first_output, quarter);
-    float tile_totals[kMaxDirectRows<Decoder> * kTileOutputs] = {};
-    for (size_t first_group = 0; first_group < groups; first_group += kSegmentGroups) {
-      if constexpr (!kPrefetchesByGroup<Decoder>) {
-        MILLRACE_UNROLL
-        for (size_t output = 0; output < kTileOutputs; ++output) {
-          prefetch(tile.scales[output], first_group + 2 * kCacheLineBytes);
-          MILLRACE_UNROLL
-          for (size_t offset = 0; offset < kSegmentGroups * Decoder::kGroupBytes; offset += kCacheLineBytes) {
-            prefetch(tile.values[output], first_group * Decoder::kGroupBytes + ahead_bytes + offset);
-          }
-        }
-      }
-      multiply_segment<Decoder, std::min(kTileRows, kMaxDirectRows<Decoder>)>(
-          tile, first_group, std::min(groups, first_group + kSegmentGroups),
-          packed + first_group * kGroupColumns * rows, rows, ahead_bytes, tile_totals);
-    }
-    for (size_t index = 0; index < rows * kTileOutputs; ++index) {
-      totals[index / kTileOutputs * kMaxPanelOutputs + index % kTileOutputs * quarter + first_output] =
-          tile_totals[index];
+size_t multiply_few_rows(const Matrix& weights, const float* packed, Rows output) {
+  if (output.count > kMaxDirectRows || weights.columns % kGroupColumns != 0) return 0;
+  const size_t rows_at_once = divide_up(output.count, divide_up(output.count, kMaxRowsAtOnce));
+  size_t first = 0;
+  for (; first + kLanes <= weights.rows; first += kLanes) {
+    for (size_t row = 0; row < output.count; row += rows_at_once) {
+      multiply_some_rows<Decoder>(weights.row_range(first, kLanes), packed + row * kSlabColumns, output.count,
+                                  output.rows(row, std::min(rows_at_once, output.count - row)).columns(first, kLanes));
     }
   }
+  return first;
 }
 
 }  // namespace millrace::HWY_NAMESPACE

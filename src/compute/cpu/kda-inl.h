@@ -7,7 +7,6 @@
 #endif
 
 #include <algorithm>
-#include <cmath>
 
 #include "compute/cpu/elementwise-inl.h"
 
@@ -21,45 +20,59 @@ struct KdaStep {
   float* key;
   float* value;
   float* decay;
-  float* decayed_key;
   float update_rate;
 };
 
-// The state's value columns are independent, so it is stored in strips of them that the first-level cache can hold.
+// The sums over a strip's keys, in a product's order. update(key, index, cell) gives each cell its next value, which is
+// then weighted by factors[key].
+template <size_t kVectors, typename D, typename Update>
+HWY_INLINE void sweep_strip(D d, size_t width, float* strip, const float* factors, Update update, hn::Vec<D>* totals) {
+  constexpr size_t kStep = hn::MaxLanes(D());
+  MILLRACE_UNROLL
+  for (size_t index = 0; index < kVectors; ++index) totals[index] = hn::Zero(d);
+  for (size_t first = 0; first < width; first += arithmetic::kChainTerms) {
+    hn::Vec<D> chains[kVectors];
+    MILLRACE_UNROLL
+    for (auto& chain : chains) chain = hn::Zero(d);
+    for (size_t key = first; key < std::min(width, first + arithmetic::kChainTerms); ++key) {
+      const auto factor = hn::Set(d, factors[key]);
+      hn::Vec<D> cells[kVectors];
+      MILLRACE_UNROLL
+      for (size_t index = 0; index < kVectors; ++index)
+        cells[index] = update(key, index, hn::LoadU(d, strip + key * width + index * kStep));
+      MILLRACE_UNROLL
+      for (size_t index = 0; index < kVectors; ++index) {
+        hn::StoreU(cells[index], d, strip + key * width + index * kStep);
+        chains[index] = fused(factor, cells[index], chains[index]);
+      }
+    }
+    MILLRACE_UNROLL
+    for (size_t index = 0; index < kVectors; ++index) totals[index] = hn::Add(totals[index], chains[index]);
+  }
+}
+
+// The state's value columns are independent, so it advances in strips of them.
 template <size_t kVectors, typename D>
 HWY_INLINE void advance_strip(D d, const KdaStep& step, size_t column, float* state, float* output) {
+  using V = hn::Vec<D>;
   constexpr size_t kStep = hn::MaxLanes(D());
-  float* strip = state + column * step.width;
-  hn::Vec<D> update[kVectors];
-  hn::Vec<D> result[kVectors];
-  MILLRACE_UNROLL
-  for (size_t index = 0; index < kVectors; ++index) update[index] = result[index] = hn::Zero(d);
-  for (size_t row = 0; row < step.width; ++row) {
-    const auto key = hn::Set(d, step.decayed_key[row]);
-    MILLRACE_UNROLL
-    for (size_t index = 0; index < kVectors; ++index) {
-      update[index] = hn::MulAdd(key, hn::LoadU(d, strip + (row * kVectors + index) * kStep), update[index]);
-    }
-  }
+  const auto decay = [&](size_t key, size_t, V cell) HWY_ATTR {
+    const V product = hn::Mul(cell, hn::Set(d, step.decay[key]));
+    return hn::IfThenZeroElse(hn::Lt(hn::Abs(product), hn::Set(d, arithmetic::kLeastState)), product);
+  };
+  V updates[kVectors];
+  sweep_strip<kVectors>(d, step.width, state + column, step.key, decay, updates);
   MILLRACE_UNROLL
   for (size_t index = 0; index < kVectors; ++index) {
-    const auto error = hn::Sub(hn::LoadU(d, step.value + column + index * kStep), update[index]);
-    update[index] = hn::Mul(hn::Set(d, step.update_rate), error);
+    const V error = hn::Sub(hn::LoadU(d, step.value + column + index * kStep), updates[index]);
+    updates[index] = hn::Mul(hn::Set(d, step.update_rate), error);
   }
-  for (size_t row = 0; row < step.width; ++row) {
-    const auto decay = hn::Set(d, step.decay[row]);
-    const auto key = hn::Set(d, step.key[row]);
-    const auto query = hn::Set(d, step.query[row]);
-    MILLRACE_UNROLL
-    for (size_t index = 0; index < kVectors; ++index) {
-      float* cell = strip + (row * kVectors + index) * kStep;
-      const auto updated = hn::MulAdd(key, update[index], hn::Mul(decay, hn::LoadU(d, cell)));
-      hn::StoreU(updated, d, cell);
-      result[index] = hn::MulAdd(query, updated, result[index]);
-    }
-  }
+  const auto learn = [&](size_t key, size_t index, V cell)
+                         HWY_ATTR { return fused(hn::Set(d, step.key[key]), updates[index], cell); };
+  V results[kVectors];
+  sweep_strip<kVectors>(d, step.width, state + column, step.query, learn, results);
   MILLRACE_UNROLL
-  for (size_t index = 0; index < kVectors; ++index) hn::StoreU(result[index], d, output + column + index * kStep);
+  for (size_t index = 0; index < kVectors; ++index) hn::StoreU(results[index], d, output + column + index * kStep);
 }
 
 inline void advance_state(const KdaStep& step, float* state, float* output) {
@@ -85,7 +98,7 @@ struct ConvWindow {
     for_each_vector(fresh.width, [&](auto d, size_t at) HWY_ATTR {
       auto sum = hn::Zero(d);
       for (size_t tap = 0; tap <= kept.count; ++tap) {
-        sum = hn::MulAdd(hn::LoadU(d, taps + tap * tap_stride + at), hn::LoadU(d, row(fresh_row + tap) + at), sum);
+        sum = fused(hn::LoadU(d, taps + tap * tap_stride + at), hn::LoadU(d, row(fresh_row + tap) + at), sum);
       }
       hn::StoreU(hn::Mul(sum, sigmoid_of(d, sum)), d, output + at);
     });
@@ -98,10 +111,12 @@ struct ConvWindow {
 };
 
 inline void prepare_step(const KdaWeights& weights, size_t head, const float* input, KdaStep& step) {
-  constexpr float kEpsilon = 1e-6F;
+  using arithmetic::kKdaNormEpsilon;
+  using arithmetic::reciprocal_root;
   const size_t width = step.width;
-  scale(1 / std::sqrt((dot(step.query, step.query, width) + kEpsilon) * static_cast<float>(width)), step.query, width);
-  scale(1 / std::sqrt(dot(step.key, step.key, width) + kEpsilon), step.key, width);
+  scale(reciprocal_root((dot(step.query, step.query, width) + kKdaNormEpsilon) * static_cast<float>(width)), step.query,
+        width);
+  scale(reciprocal_root(dot(step.key, step.key, width) + kKdaNormEpsilon), step.key, width);
   const float* logits = input + 3 * weights.width() + head * width;
   const float* bias = weights.decay_bias + head * width;
   for_each_vector(width, [&](auto d, size_t at) HWY_ATTR {
@@ -109,9 +124,8 @@ inline void prepare_step(const KdaWeights& weights, size_t head, const float* in
         hn::Mul(hn::Set(d, weights.decay_rate[head]), hn::Add(hn::LoadU(d, logits + at), hn::LoadU(d, bias + at)));
     const auto decay = exp_of(d, hn::Mul(hn::Set(d, weights.gate_lower_bound), sigmoid_of(d, logit)));
     hn::StoreU(decay, d, step.decay + at);
-    hn::StoreU(hn::Mul(decay, hn::LoadU(d, step.key + at)), d, step.decayed_key + at);
   });
-  step.update_rate = hn::GetLane(sigmoid_of(Single(), hn::Set(Single(), input[4 * weights.width() + head])));
+  step.update_rate = arithmetic::sigmoid(input[4 * weights.width() + head]);
 }
 
 inline void run_kda_head(const KdaWeights& weights, size_t head, Rows input, const KdaSequence& sequence, Rows output,
@@ -126,10 +140,10 @@ inline void run_kda_head(const KdaWeights& weights, size_t head, Rows input, con
     windows[part] = {Rows::dense(state + (width + part * kept_rows) * width, kept_rows, width),
                      input.columns(column, width), weights.conv + column, 3 * weights.width()};
   }
-  KdaStep step{width, scratch, scratch + width, scratch + 2 * width, scratch + 3 * width, scratch + 4 * width, 0};
+  KdaStep step{width, scratch, scratch + width, scratch + 2 * width, scratch + 3 * width, 0};
   for (size_t row = 0; row < sequence.row_count; ++row) {
     if (row == sequence.committed_rows) {
-      float* provisional_state = scratch + 5 * width;
+      float* provisional_state = scratch + 4 * width;
       std::copy_n(state, width * width, provisional_state);
       state = provisional_state;
     }

@@ -2,7 +2,8 @@
 #include "compute/cpu/kernels.h"
 
 // The kernels keep arrays of vectors, whose size must be known, and more variants of one width would gain nothing.
-#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_SSE4 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
+// SSE4 has no fused multiply-add, so a processor that stops there gets the portable loops.
+#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "compute/cpu/kernels.cc"
@@ -19,9 +20,12 @@ namespace millrace::HWY_NAMESPACE {
 
 Kernels kernels() {
   return {.instruction_set = HWY_TARGET == HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET),
+          .direct_outputs = kLanes,
+          .strip_outputs = kStripOutputs,
           .pack = pack,
           .multiply = multiply,
-          .add_transposed_product = add_transposed_product,
+          .multiply_transposed = multiply_transposed,
+          .maximum = maximum,
           .dot = dot,
           .add_scaled = add_scaled,
           .scale = scale,
@@ -49,7 +53,7 @@ std::vector<Kernels> find_supported_kernels() {
   std::vector<Kernels> supported;
   for (const Variant variant :
        {Variant{HWY_AVX3, HWY_CHOOSE_AVX3(kernels)}, Variant{HWY_AVX2, HWY_CHOOSE_AVX2(kernels)},
-        Variant{HWY_SSE4, HWY_CHOOSE_SSE4(kernels)}, Variant{HWY_NEON, HWY_CHOOSE_NEON(kernels)}}) {
+        Variant{HWY_NEON, HWY_CHOOSE_NEON(kernels)}}) {
     if (variant.kernels != nullptr && variant.target != HWY_STATIC_TARGET &&
         (hwy::SupportedTargets() & variant.target) != 0) {
       supported.push_back(variant.kernels());

@@ -4,35 +4,47 @@
 #include <vector>
 
 #include "base/units.h"
+#include "compute/arithmetic.h"
 #include "compute/operands.h"
 
 namespace millrace {
 
-// Products decode this many columns at a time, and packed inputs are padded to a multiple of it.
-inline constexpr size_t kGroupColumns = 32;
-// Part of the order of summation: changing it changes the logits' last bits.
-inline constexpr size_t kSegmentColumns = 512;
+// Products decode this many columns at a time, which is one chain of their sums.
+inline constexpr size_t kGroupColumns = arithmetic::kChainTerms;
+// A product's input is packed in slabs of this many columns, of which each has all the rows.
+inline constexpr size_t kSlabColumns = 64;
 // The most input rows and weight rows of one call of Kernels::multiply.
 inline constexpr size_t kMaxBlockRows = 132;
-inline constexpr size_t kMaxPanelOutputs = 96;
+inline constexpr size_t kMaxPanelOutputs = 128;
+// With up to this many input rows, memory is the limit, and weights are multiplied as soon as they are decoded.
+inline constexpr size_t kMaxDirectRows = 8;
 
-constexpr size_t packed_floats(size_t rows, size_t columns) { return rows * round_up(columns, kGroupColumns); }
+constexpr size_t packed_floats(size_t rows, size_t columns) { return rows * round_up(columns, kSlabColumns); }
+// Where a group of the first row begins in a packed input. Each further row's is kSlabColumns later.
+constexpr size_t packed_offset(size_t rows, size_t group) {
+  return round_down(group * kGroupColumns, kSlabColumns) * rows + group * kGroupColumns % kSlabColumns;
+}
 
 // Floats of scratch that Kernels::run_kda_head needs.
-constexpr size_t kda_scratch_floats(size_t head_width) { return head_width * (head_width + 5); }
+constexpr size_t kda_scratch_floats(size_t head_width) { return head_width * (head_width + 4); }
 
 // The single-threaded inner loops, compiled once for each instruction set.
 struct Kernels {
   const char* instruction_set;
 
-  // Reorders rows to meet weights of this format as they are decoded. `packed` is aligned to 64 bytes. Whole
-  // segments may be packed apart, each at `rows` times its first column.
-  void (*pack)(WeightFormat format, Rows input, float* packed);
+  // Panels of a multiple of these many weight rows waste no work: for up to kMaxDirectRows input rows, and for more.
+  size_t direct_outputs;
+  size_t strip_outputs;
+
+  // Whole slabs may be packed apart, each at `rows` times its first column.
+  void (*pack)(Rows input, float* packed);
   // output = input . weights^T, for a packed input of output.count rows.
   void (*multiply)(const Matrix& weights, const float* packed, Rows output);
-  // output += input . weights, over the first output.width columns. F32 and BF16 weights only.
-  void (*add_transposed_product)(const Matrix& weights, Rows input, Rows output);
+  // output = input . weights, over the first output.width columns. F32 and BF16 weights only.
+  void (*multiply_transposed)(const Matrix& weights, Rows input, Rows output);
 
+  // Passes over NaN.
+  float (*maximum)(const float* values, size_t count);
   float (*dot)(const float* left, const float* right, size_t count);
   // to += factor * from
   void (*add_scaled)(const float* from, float factor, float* to, size_t count);

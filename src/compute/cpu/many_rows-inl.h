@@ -1,4 +1,5 @@
-// Products with many rows, which share a decoded tile in the first-level cache.
+// Products with many rows. A slab of weights is decoded once, and all the rows pass it while it is in the first-level
+// cache. Arithmetic is their limit.
 #if defined(MILLRACE_MANY_ROWS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef MILLRACE_MANY_ROWS_INL_H
 #undef MILLRACE_MANY_ROWS_INL_H
@@ -6,159 +7,155 @@
 #define MILLRACE_MANY_ROWS_INL_H
 #endif
 
-#include <cstring>
-
-#include "compute/cpu/tile-inl.h"
+#include "compute/cpu/decode-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace millrace::HWY_NAMESPACE {
 
-// Fills `decoded` in the order [vector][output][lane].
-template <typename Decoder>
-HWY_INLINE void decode_group(TileWeights<Decoder>& tile, size_t group, float* HWY_RESTRICT decoded) {
-  MILLRACE_UNROLL
-  for (size_t output = 0; output < kTileOutputs; ++output) {
-    Vector vectors[kGroupVectors];
-    tile.decode(output, group, vectors);
-    MILLRACE_UNROLL
-    for (size_t index = 0; index < kGroupVectors; ++index) {
-      hn::Store(vectors[index], Wide(), decoded + (index * kTileOutputs + output) * kLanes);
-    }
-  }
-}
+// A tile is some input rows by a strip of outputs, and its chains fill the registers.
+constexpr size_t kStripVectors = kHas32Registers ? 4 : 2;
+constexpr size_t kStripOutputs = kStripVectors * kLanes;
+constexpr size_t kTileRows = 6;
+constexpr size_t kSlabGroups = kSlabColumns / kGroupColumns;
+static_assert(kMaxPanelOutputs % kStripOutputs == 0);
 
-template <typename Decoder>
-HWY_NOINLINE void decode_tile(const Matrix& weights, TileWeights<Decoder>& HWY_RESTRICT tile, size_t first_group,
-                              size_t end_group, float* HWY_RESTRICT decoded) {
-  const size_t whole_groups = std::min(end_group, weights.columns / kGroupColumns);
-  for (size_t group = first_group; group < whole_groups; ++group, decoded += kTileOutputs * kGroupColumns) {
-    decode_group<Decoder>(tile, group, decoded);
-  }
-  if (whole_groups == end_group) return;
-  alignas(64) std::byte padded[kTileOutputs][Decoder::kGroupBytes] = {};
-  TileWeights<Decoder> last = tile;
-  for (size_t output = 0; output < kTileOutputs; ++output) {
-    const size_t offset = whole_groups * Decoder::kGroupBytes;
-    std::memcpy(padded[output], tile.values[output] + offset, weights.row_bytes() - offset);
-    last.values[output] = padded[output];
-  }
-  decode_group<Decoder>(last, 0, decoded);
-}
+struct alignas(64) DecodedGroup {
+  float weights[kGroupColumns][kStripOutputs];
+  float scales[kStripOutputs];
+};
 
-// The tiles that are decoded together, and that share each tile of input rows while it is in the first-level cache.
-// AVX-512 would otherwise ask the second level for more than it can give.
-constexpr size_t kBandTiles = HWY_TARGET == HWY_AVX3 ? 2 : 1;
-constexpr size_t kBandOutputs = kBandTiles * kTileOutputs;
-constexpr size_t kDecodedTileFloats = kTileOutputs * kSegmentColumns;
+// Brings a panel's coming weights to the second-level cache a few lines at a time, so that the misses overlap
+// arithmetic. It takes a burst from each row in turn.
+struct WeightPrefetcher {
+  static constexpr size_t kBurstBytes = 4 * kCacheLineBytes;
 
-// What is fetched ahead, a cache line of each kind for each call of step(), so that the misses overlap arithmetic.
-struct Fetches {
-  // A coming band's weights.
-  const std::byte* first_row = nullptr;
-  size_t row_bytes = 0;
-  size_t lines = 0;
-  size_t line = 0;
-  // The next segment's inputs, for the second-level cache.
-  const float* inputs = nullptr;
-  const float* inputs_end = nullptr;
+  const std::byte* values;
+  size_t row_bytes;
+  size_t rows;
+  size_t end_offset = 0;  // In each row.
+  size_t offset = 0;
+  size_t row = 0;
 
   HWY_INLINE void step() {
-    if (line < lines) {
-      prefetch(first_row, line % kBandOutputs * row_bytes + line / kBandOutputs * kCacheLineBytes);
-      ++line;
-    }
-    if (kBandTiles > 1 && inputs < inputs_end) {
-      __builtin_prefetch(inputs, 0, 2);
-      inputs += kCacheLineBytes / sizeof(float);
-    }
+    if (offset >= end_offset) return;
+    MILLRACE_UNROLL
+    for (size_t line = 0; line < kBurstBytes; line += kCacheLineBytes)
+      prefetch<2>(values, row * row_bytes + offset + line);
+    if (++row < rows) return;
+    row = 0;
+    offset += kBurstBytes;
   }
 };
-
-// With 32 registers, GCC would load a third of a tile's inputs again for each output.
-HWY_INLINE Vector held(Vector vector) { return kHas32Registers ? in_register(vector) : vector; }
 
 template <size_t kRows>
-HWY_INLINE void multiply_tile(const float* decoded, const float* packed, size_t groups, Fetches& fetches,
+HWY_INLINE void multiply_tile(std::span<const DecodedGroup> slab, const float* input, WeightPrefetcher& prefetcher,
                               float* totals) {
   const Wide d;
-  TileSums<kRows> sums;
-  for (size_t group = 0; group < groups; ++group) {
-    fetches.step();
+  for (const DecodedGroup& group : slab) {
+    Vector chains[kRows][kStripVectors];
     MILLRACE_UNROLL
-    for (size_t index = 0; index < kGroupVectors; ++index, decoded += kTileOutputs * kLanes, packed += kRows * kLanes) {
-      Vector inputs[kRows];
+    for (size_t index = 0; index < kRows * kStripVectors; ++index)
+      chains[index / kStripVectors][index % kStripVectors] = hn::Zero(d);
+    _Pragma("GCC unroll 1") for (size_t first = 0; first < kGroupColumns; first += 8, input += 8) {
+      prefetcher.step();
       MILLRACE_UNROLL
-      for (size_t row = 0; row < kRows; ++row) inputs[row] = held(hn::Load(d, packed + row * kLanes));
-      MILLRACE_UNROLL
-      for (size_t output = 0; output < kTileOutputs; ++output) {
-        const Vector weight = held(hn::Load(d, decoded + output * kLanes));
+      for (size_t column = 0; column < 8; ++column) {
+        Vector weights[kStripVectors];
         MILLRACE_UNROLL
-        for (size_t row = 0; row < kRows; ++row)
-          sums.sums[row][output] = held(hn::MulAdd(weight, inputs[row], sums.sums[row][output]));
+        for (size_t index = 0; index < kStripVectors; ++index)
+          weights[index] = in_register(hn::Load(d, group.weights[first + column] + index * kLanes));
+        MILLRACE_UNROLL
+        for (size_t row = 0; row < kRows; ++row) {
+          const Vector factor = hn::Set(d, input[row * kSlabColumns + column]);
+          MILLRACE_UNROLL
+          for (size_t index = 0; index < kStripVectors; ++index)
+            chains[row][index] = in_register(fused(weights[index], factor, chains[row][index]));
+        }
       }
     }
-  }
-  sums.add_to(totals, kMaxPanelOutputs);
-}
-
-struct Band {
-  const float* decoded;
-  size_t tiles;
-  size_t groups;
-};
-
-// Runs a decoded band past all the rows: whole tiles of them, then the rest as a smaller one.
-template <size_t kRows = kTileRows>
-HWY_NOINLINE void multiply_band(const Band& band, const float* packed, size_t rows, Fetches& shared_fetches,
-                                float* totals) {
-  const size_t input_floats = kRows * band.groups * kGroupColumns;
-  Fetches fetches = shared_fetches;
-  for (; rows >= kRows; rows -= kRows, packed += input_floats, totals += kRows * kMaxPanelOutputs) {
-    for (size_t tile = 0; tile < (kBandTiles > 1 ? band.tiles : 1); ++tile) {
-      multiply_tile<kRows>(band.decoded + tile * kDecodedTileFloats, packed, band.groups, fetches,
-                           totals + tile * kTileOutputs);
+    MILLRACE_UNROLL
+    for (size_t index = 0; index < kRows * kStripVectors; ++index) {
+      const Vector scales = hn::Load(d, group.scales + index % kStripVectors * kLanes);
+      float* total = totals + index * kLanes;
+      hn::Store(fused(chains[index / kStripVectors][index % kStripVectors], scales, hn::Load(d, total)), d, total);
     }
   }
-  shared_fetches = fetches;
-  if constexpr (kRows > 1) {
-    if (rows > 0) multiply_band<kRows - 1>(band, packed, rows, shared_fetches, totals);
+}
+
+// Runs all the rows past a decoded slab: whole tiles of them, then the rest as a smaller one.
+template <size_t kRows = kTileRows>
+HWY_NOINLINE void multiply_slab(std::span<const DecodedGroup> slab, const float* input, size_t rows,
+                                WeightPrefetcher& shared_prefetcher, float* totals) {
+  WeightPrefetcher prefetcher = shared_prefetcher;
+  // A tile of one row has too few chains to keep the processor busy, so seven rows go as five and two.
+  for (; rows >= kRows && (rows != kRows + 1 || kRows < kTileRows); rows -= kRows) {
+    multiply_tile<kRows>(slab, input, prefetcher, totals);
+    input += kRows * kSlabColumns;
+    totals += kRows * kStripOutputs;
   }
+  shared_prefetcher = prefetcher;
+  if constexpr (kRows > 1) {
+    if (rows > 0) multiply_slab<kRows - 1>(slab, input, rows, shared_prefetcher, totals);
+  }
+}
+
+// Decodes one group of up to kLanes rows into the strip's outputs from `first_output` on.
+template <typename Decoder>
+HWY_NOINLINE void decode_group(Decoder& decoder, LaneBytes values, size_t group, WeightPrefetcher& shared_prefetcher,
+                               DecodedGroup& HWY_RESTRICT decoded, size_t first_output) {
+  WeightPrefetcher prefetcher = shared_prefetcher;
+  prefetcher.step();
+  decoder.decode(values, group, [&](size_t column, Vector weights) HWY_ATTR {
+    hn::Store(weights, Wide(), decoded.weights[column] + first_output);
+  });
+  hn::Store(decoder.scales(group), Wide(), decoded.scales + first_output);
+  shared_prefetcher = prefetcher;
 }
 
 template <typename Decoder>
-void multiply_from_tiles(const Matrix& weights, const float* packed, size_t rows, float* totals) {
-  constexpr size_t kAheadOutputs = 2 * kTileOutputs;
-  constexpr size_t kSegmentBytes = kSegmentGroups * Decoder::kGroupBytes;
-  alignas(64) float decoded[kBandTiles * kDecodedTileFloats];
-  TileWeights<Decoder> tiles[kMaxPanelOutputs / kTileOutputs];
-  for (size_t first_output = 0; first_output < weights.rows; first_output += kTileOutputs)
-    tiles[first_output / kTileOutputs] = TileWeights<Decoder>(weights, first_output, 1);
+void multiply_many_rows(const Matrix& weights, const float* packed, Rows output) {
+  constexpr size_t kAheadBytes = 2 * WeightPrefetcher::kBurstBytes;
   const size_t groups = divide_up(weights.columns, kGroupColumns);
-  const auto inputs_at = [&](size_t group) { return packed + std::min(group, groups) * kGroupColumns * rows; };
-  // One line more for each row, since a segment need not start on a line.
-  Fetches fetches{.row_bytes = weights.row_bytes(), .lines = kBandOutputs * (kSegmentBytes / kCacheLineBytes + 1)};
-  for (size_t first_group = 0; first_group < groups; first_group += kSegmentGroups) {
-    const size_t end_group = std::min(groups, first_group + kSegmentGroups);
-    fetches.inputs = inputs_at(end_group < groups ? end_group : 0);
-    fetches.inputs_end = inputs_at((end_group < groups ? end_group : 0) + kSegmentGroups);
-    for (size_t first_output = 0; first_output < weights.rows; first_output += kBandOutputs) {
-      const bool wraps = first_output + kAheadOutputs >= weights.rows;
-      const Matrix ahead = weights.row_range((first_output + kAheadOutputs) % weights.rows, 1);
-      const size_t ahead_group = std::min(wraps ? end_group : first_group, groups - 1);
-      if constexpr (std::is_same_v<Decoder, Mxfp4Decoder>) {
-        for (size_t output = 0; output < kBandOutputs; ++output)
-          prefetch(ahead.scales, output * weights.row_scale_bytes() + ahead_group);
+  const size_t row_bytes = weights.row_bytes();
+  const size_t strips = divide_up(weights.rows, kStripOutputs);
+  const auto lanes_from = [&](size_t first) { return std::min(kLanes, weights.rows - std::min(first, weights.rows)); };
+  Decoder decoders[kMaxPanelOutputs / kLanes];
+  for (size_t first = 0; first < strips * kStripOutputs; first += kLanes)
+    decoders[first / kLanes].start(weights.row_range(std::min(first, weights.rows), lanes_from(first)));
+  // [strip][row][output]. The output's own rows lie a multiple of 4096 bytes apart, and would fight over cache sets.
+  alignas(64) float totals[kMaxBlockRows * kMaxPanelOutputs];
+  std::fill_n(totals, strips * output.count * kStripOutputs, 0.0F);
+  DecodedGroup slab[kSlabGroups];
+  WeightPrefetcher prefetcher{weights.values, row_bytes, weights.rows};
+
+  for (size_t first_group = 0; first_group < groups; first_group += kSlabGroups) {
+    const size_t slab_groups = std::min(kSlabGroups, groups - first_group);
+    prefetcher.end_offset = std::min(row_bytes, first_group * Decoder::kGroupBytes + kAheadBytes);
+    for (size_t strip = 0; strip < strips; ++strip) {
+      for (size_t index = 0; index < kStripVectors * slab_groups; ++index) {
+        const size_t first = strip * kStripOutputs + index / slab_groups * kLanes;
+        const size_t group = first_group + index % slab_groups;
+        const size_t offset = group * Decoder::kGroupBytes;
+        const auto decode = [&](LaneBytes values) {
+          decode_group(decoders[first / kLanes], values, group, prefetcher, slab[group - first_group],
+                       first % kStripOutputs);
+        };
+        const LaneBytes values{weights.values + std::min(first, weights.rows - 1) * row_bytes + offset, row_bytes};
+        if (lanes_from(first) == kLanes && offset + Decoder::kGroupBytes <= row_bytes) {
+          decode(values);
+        } else {
+          const size_t size_bytes = std::min(Decoder::kGroupBytes, row_bytes - offset);
+          decode(PaddedLanes<Decoder::kGroupBytes>(values, lanes_from(first), size_bytes).bytes());
+        }
       }
-      fetches.first_row = ahead.values + ahead_group * Decoder::kGroupBytes;
-      fetches.line = 0;
-      const Band band{decoded, std::min<size_t>(kBandTiles, divide_up(weights.rows - first_output, kTileOutputs)),
-                      end_group - first_group};
-      for (size_t tile = 0; tile < band.tiles; ++tile) {
-        decode_tile<Decoder>(weights, tiles[first_output / kTileOutputs + tile], first_group, end_group,
-                             decoded + tile * kDecodedTileFloats);
-      }
-      multiply_band(band, inputs_at(first_group), rows, fetches, totals + first_output);
+      multiply_slab({slab, slab_groups}, packed + packed_offset(output.count, first_group), output.count, prefetcher,
+                    totals + strip * output.count * kStripOutputs);
     }
+  }
+  for (size_t index = 0; index < strips * output.count; ++index) {
+    const size_t first = index / output.count * kStripOutputs;
+    std::copy_n(totals + index * kStripOutputs, std::min(kStripOutputs, weights.rows - first),
+                output.row(index % output.count) + first);
   }
 }
 

@@ -10,10 +10,8 @@ namespace {
 
 // Bounds the packed copy of the inputs, however long the prompt.
 constexpr size_t kRoundPackedFloats = 32 * kMiB / sizeof(float);
-// Every instruction set's tile divides these.
+// Every instruction set's tile of rows divides this.
 constexpr size_t kRowMultiple = 6;
-constexpr size_t kOutputMultiple = 4;
-constexpr size_t kMinPanelOutputs = 8;
 constexpr size_t kPackTaskFloats = 32768;
 
 }  // namespace
@@ -46,7 +44,7 @@ void Multiplier::run_blocks(size_t packed_count) {
   pack_blocks();
   cut_into_panels();
   pool_.for_each(parts_.size(), [&](size_t task, size_t) {
-    multiply_panel(parts_[task], packed_.as<float>() + blocks_[parts_[task].block].packed_offset);
+    multiply_panel(parts_[task], packed_.as<float>() + blocks_[parts_[task].block].packed_start);
   });
 }
 
@@ -56,8 +54,7 @@ void Multiplier::run_one_row(const Product& product, size_t packed_count) {
   cut_into_panels();
   pool_.for_each(parts_.size(), [&, round = ++round_](size_t task, size_t worker) {
     float* const packed = packed_.as<float>() + worker * packed_count;
-    if (std::exchange(workers_[worker].packed_round, round) != round)
-      kernels_.pack(product.weights.format, product.input, packed);
+    if (std::exchange(workers_[worker].packed_round, round) != round) kernels_.pack(product.input, packed);
     multiply_panel(parts_[task], packed);
   });
 }
@@ -66,15 +63,15 @@ void Multiplier::pack_blocks() {
   parts_.clear();
   for (uint32_t block = 0; block < blocks_.size(); ++block) {
     const Rows input = blocks_[block].product.input;
-    const size_t columns = round_up(kPackTaskFloats / input.count, kSegmentColumns);
+    const size_t columns = round_up(kPackTaskFloats / input.count, kSlabColumns);
     for (uint32_t first = 0; first < input.width; first += parts_.back().count)
       parts_.push_back({block, first, static_cast<uint32_t>(std::min(columns, input.width - first))});
   }
   pool_.for_each(parts_.size(), [&](size_t task, size_t) {
     const Part& part = parts_[task];
-    const auto& [product, packed_offset] = blocks_[part.block];
-    kernels_.pack(product.weights.format, product.input.columns(part.first, part.count),
-                  packed_.as<float>() + packed_offset + part.first * product.input.count);
+    const auto& [product, packed_start] = blocks_[part.block];
+    kernels_.pack(product.input.columns(part.first, part.count),
+                  packed_.as<float>() + packed_start + part.first * product.input.count);
   });
 }
 
@@ -85,9 +82,11 @@ void Multiplier::cut_into_panels() {
   parts_.clear();
   for (uint32_t block = 0; block < blocks_.size(); ++block) {
     const size_t outputs = blocks_[block].product.weights.rows;
+    const size_t multiple =
+        blocks_[block].product.input.count <= kMaxDirectRows ? kernels_.direct_outputs : kernels_.strip_outputs;
     for (uint32_t first = 0; first < outputs; first += parts_.back().count) {
-      const size_t share = round_down(outputs_left / (2 * pool_.size()), kOutputMultiple);
-      const size_t count = std::min(std::clamp(share, kMinPanelOutputs, kMaxPanelOutputs), outputs - first);
+      const size_t share = round_down(outputs_left / (2 * pool_.size()), multiple);
+      const size_t count = std::min(std::clamp(share, multiple, kMaxPanelOutputs), outputs - first);
       parts_.push_back({block, first, static_cast<uint32_t>(count)});
       outputs_left -= count;
     }

@@ -27,7 +27,7 @@ class Multiplier {
   // A product over few enough rows for one call of the kernel.
   struct Block {
     Product product;
-    size_t packed_offset = 0;
+    size_t packed_start = 0;
   };
 
   // Some of a block's input columns, or of its outputs.

@@ -1,4 +1,4 @@
-// Weighted sums of a matrix's rows. Each output is one chain of multiply-adds, whatever the tile around it.
+// Weighted sums of a matrix's rows. The lanes are columns, so no weight has to move between them.
 #if defined(MILLRACE_TRANSPOSED_PRODUCT_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef MILLRACE_TRANSPOSED_PRODUCT_INL_H
 #undef MILLRACE_TRANSPOSED_PRODUCT_INL_H
@@ -24,30 +24,31 @@ HWY_INLINE hn::Vec<D> load_widened(D d, const uint16_t* bf16) {
 }
 
 template <typename Element, size_t kRows, size_t kVectors, typename D>
-HWY_INLINE void add_transposed_tile(D d, const Matrix& weights, Rows input, Rows output, size_t column) {
+HWY_INLINE void multiply_transposed_tile(D d, const Matrix& weights, Rows input, Rows output, size_t column) {
   constexpr size_t kStep = hn::MaxLanes(D());
-  hn::Vec<D> sums[kRows * kVectors];
-  MILLRACE_UNROLL
-  for (size_t index = 0; index < kRows * kVectors; ++index) {
-    sums[index] = hn::LoadU(d, output.row(index / kVectors) + column + index % kVectors * kStep);
-  }
-  for (size_t term = 0; term < weights.rows; ++term) {
-    const Element* values = reinterpret_cast<const Element*>(weights.values) + term * weights.columns + column;
+  for (size_t first = 0; first < weights.rows; first += arithmetic::kChainTerms) {
+    hn::Vec<D> chains[kRows * kVectors];
+    MILLRACE_UNROLL
+    for (auto& chain : chains) chain = hn::Zero(d);
+    for (size_t term = first; term < std::min(weights.rows, first + arithmetic::kChainTerms); ++term) {
+      const Element* values = reinterpret_cast<const Element*>(weights.values) + term * weights.columns + column;
+      MILLRACE_UNROLL
+      for (size_t index = 0; index < kRows * kVectors; ++index) {
+        const auto factor = hn::Set(d, input.row(index / kVectors)[term]);
+        chains[index] = fused(factor, load_widened(d, values + index % kVectors * kStep), chains[index]);
+      }
+    }
     MILLRACE_UNROLL
     for (size_t index = 0; index < kRows * kVectors; ++index) {
-      const auto factor = hn::Set(d, input.row(index / kVectors)[term]);
-      sums[index] = hn::MulAdd(factor, load_widened(d, values + index % kVectors * kStep), sums[index]);
+      float* total = output.row(index / kVectors) + column + index % kVectors * kStep;
+      hn::StoreU(hn::Add(first == 0 ? hn::Zero(d) : hn::LoadU(d, total), chains[index]), d, total);
     }
-  }
-  MILLRACE_UNROLL
-  for (size_t index = 0; index < kRows * kVectors; ++index) {
-    hn::StoreU(sums[index], d, output.row(index / kVectors) + column + index % kVectors * kStep);
   }
 }
 
 // Whole tiles of kRows rows, then the rest in smaller ones.
 template <typename Element, size_t kRows = 6>
-void add_transposed_rows(const Matrix& weights, Rows input, Rows output) {
+void multiply_transposed_rows(const Matrix& weights, Rows input, Rows output) {
   constexpr size_t kVectors = kHas32Registers || kRows == 1 ? 4 : 2;
   size_t row = 0;
   for (; row + kRows <= input.count; row += kRows) {
@@ -55,19 +56,20 @@ void add_transposed_rows(const Matrix& weights, Rows input, Rows output) {
     const Rows to = output.rows(row, kRows);
     size_t column = 0;
     for (; column + kVectors * kLanes <= output.width; column += kVectors * kLanes) {
-      add_transposed_tile<Element, kRows, kVectors>(Wide(), weights, from, to, column);
+      multiply_transposed_tile<Element, kRows, kVectors>(Wide(), weights, from, to, column);
     }
-    for (; column < output.width; ++column) add_transposed_tile<Element, kRows, 1>(Single(), weights, from, to, column);
+    for (; column < output.width; ++column)
+      multiply_transposed_tile<Element, kRows, 1>(Single(), weights, from, to, column);
   }
   if constexpr (kRows > 1) {
-    add_transposed_rows<Element, kRows / 2>(weights, input.rows(row, input.count - row),
-                                            output.rows(row, input.count - row));
+    multiply_transposed_rows<Element, kRows / 2>(weights, input.rows(row, input.count - row),
+                                                 output.rows(row, input.count - row));
   }
 }
 
-inline void add_transposed_product(const Matrix& weights, Rows input, Rows output) {
-  if (weights.format == WeightFormat::kBf16) return add_transposed_rows<uint16_t>(weights, input, output);
-  add_transposed_rows<float>(weights, input, output);
+inline void multiply_transposed(const Matrix& weights, Rows input, Rows output) {
+  if (weights.format == WeightFormat::kBf16) return multiply_transposed_rows<uint16_t>(weights, input, output);
+  multiply_transposed_rows<float>(weights, input, output);
 }
 
 }  // namespace millrace::HWY_NAMESPACE

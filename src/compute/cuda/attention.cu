@@ -5,8 +5,9 @@
 namespace millrace::cuda {
 namespace {
 
-// A context is cut into at most this many parts of whole pages. Its length alone says where.
-constexpr size_t kMaxParts = 128;
+using arithmetic::SoftmaxJoin;
+
+constexpr size_t kMaxParts = arithmetic::kMaxContextParts;
 constexpr size_t kMaxRoundRows = 1024;
 
 struct Context {
@@ -40,7 +41,7 @@ struct PartShared {
   float weights[PlainTile<kWarpHeads>::kRows][kPagePositions];
 };
 
-// Block (x, y, z) has some heads, a part and a row. It goes a page at a time, with a running maximum.
+// Block (x, y, z) has some heads, a part and a row. It joins each page's sums to those of the pages before.
 template <uint32_t kWarpHeads>
 __global__ void __launch_bounds__(PlainTile<kWarpHeads>::kThreads, 2)
     attend_parts(const __grid_constant__ Round round) {
@@ -60,9 +61,7 @@ __global__ void __launch_bounds__(PlainTile<kWarpHeads>::kThreads, 2)
   const float* folded = round.latents + (size_t{blockIdx.z} * round.heads + first_head) * latent_width;
   const float* shared_keys = row_of(round.queries, blockIdx.z) + first_head * query_width + round.key_width;
   const size_t first_slot = size_t{context.first_part + blockIdx.y} * round.heads + first_head;
-  float2 scales[kWarpHeads];
-#pragma unroll
-  for (float2& scale : scales) scale = {-INFINITY, 0};
+  float2 scales[kWarpHeads] = {};
 
   for (uint32_t page = first_page; page < end_page; ++page) {
     const float* entries = round.pages[context.first_page + page];
@@ -76,10 +75,10 @@ __global__ void __launch_bounds__(PlainTile<kWarpHeads>::kThreads, 2)
         },
         [&](uint32_t k, uint32_t position) { return entries[position * round.entry_width + k]; });
 
-    float shrinks[kWarpHeads];
+    SoftmaxJoin joins[kWarpHeads];
 #pragma unroll
     for (uint32_t head = 0; head < kWarpHeads; ++head) {
-      float maximum = scales[head].x;
+      float maximum = -INFINITY;
 #pragma unroll
       for (uint32_t index = 0; index < Tile::kLaneColumns; ++index) {
         float& score = scores.sums[head][index];
@@ -87,12 +86,15 @@ __global__ void __launch_bounds__(PlainTile<kWarpHeads>::kThreads, 2)
         maximum = fmaxf(maximum, score);
       }
       maximum = maximum_of_lanes(maximum);
-      float total = 0;
 #pragma unroll
-      for (uint32_t index = 0; index < Tile::kLaneColumns; ++index)
-        total += shared.weights[Tile::row(head)][Tile::column(index)] = expf(scores.sums[head][index] - maximum);
-      shrinks[head] = expf(scales[head].x - maximum);
-      scales[head] = {maximum, fmaf(scales[head].y, shrinks[head], sum_of_lanes(total))};
+      for (uint32_t index = 0; index < Tile::kLaneColumns; ++index) {
+        float& score = scores.sums[head][index];
+        shared.weights[Tile::row(head)][Tile::column(index)] = score = arithmetic::exp(score - maximum);
+      }
+      const float total = finish_row_sum(scores.sums[head]);
+      joins[head] = SoftmaxJoin::of(scales[head].x, maximum);
+      scales[head] = page == first_page ? float2{maximum, total}
+                                        : float2{joins[head].maximum, joins[head].join(scales[head].y, total)};
     }
 
     // Each thread reads back only the weights that it wrote.
@@ -108,7 +110,7 @@ __global__ void __launch_bounds__(PlainTile<kWarpHeads>::kThreads, 2)
         for (uint32_t index = 0; index < Tile::kLaneColumns; ++index) {
           if (Tile::row(head) >= heads || first + Tile::column(index) >= latent_width) continue;
           float& sum = round.sums[(first_slot + Tile::row(head)) * latent_width + first + Tile::column(index)];
-          sum = page == first_page ? part.sums[head][index] : fmaf(sum, shrinks[head], part.sums[head][index]);
+          sum = page == first_page ? part.sums[head][index] : joins[head].join(sum, part.sums[head][index]);
         }
       }
     }
@@ -123,24 +125,27 @@ __global__ void __launch_bounds__(PlainTile<kWarpHeads>::kThreads, 2)
 __global__ void join_parts(const __grid_constant__ Round round) {
   begin_kernel();
   auto* scales = reinterpret_cast<float2*>(shared_memory());
-  auto* shares = reinterpret_cast<float*>(scales + kMaxParts);
+  auto* joins = reinterpret_cast<SoftmaxJoin*>(scales + kMaxParts);
   const Context context = round.contexts[blockIdx.y];
   const uint32_t parts = context.parts();
   const auto slot_of = [&](uint32_t part) { return size_t{context.first_part + part} * round.heads + blockIdx.x; };
   if (threadIdx.x < parts) scales[threadIdx.x] = round.scales[slot_of(threadIdx.x)];
   __syncthreads();
-  float maximum = -INFINITY;
-  for (uint32_t part = 0; part < parts; ++part) maximum = fmaxf(maximum, scales[part].x);
-  if (threadIdx.x < parts) shares[threadIdx.x] = expf(scales[threadIdx.x].x - maximum);
+  if (threadIdx.x < parts) {
+    float earlier_maximum = -INFINITY;
+    for (uint32_t part = 0; part < threadIdx.x; ++part) earlier_maximum = fmaxf(earlier_maximum, scales[part].x);
+    joins[threadIdx.x] = SoftmaxJoin::of(earlier_maximum, scales[threadIdx.x].x);
+  }
   __syncthreads();
-  float total = 0;
-  for (uint32_t part = 0; part < parts; ++part) total = fmaf(shares[part], scales[part].y, total);
+  float total = scales[0].y;
+  for (uint32_t part = 1; part < parts; ++part) total = joins[part].join(total, scales[part].y);
+  const float inverse_total = arithmetic::reciprocal(total);
   for (uint32_t column = threadIdx.x; column < round.latent_width; column += blockDim.x) {
-    float sum = 0;
+    float sum = round.sums[slot_of(0) * round.latent_width + column];
 #pragma unroll 8
-    for (uint32_t part = 0; part < parts; ++part)
-      sum = fmaf(shares[part], round.sums[slot_of(part) * round.latent_width + column], sum);
-    round.latents[(size_t{blockIdx.y} * round.heads + blockIdx.x) * round.latent_width + column] = sum / total;
+    for (uint32_t part = 1; part < parts; ++part)
+      sum = joins[part].join(sum, round.sums[slot_of(part) * round.latent_width + column]);
+    round.latents[(size_t{blockIdx.y} * round.heads + blockIdx.x) * round.latent_width + column] = sum * inverse_total;
   }
 }
 
@@ -187,7 +192,7 @@ void attend_round(Queue& queue, const AttentionWeights& weights, Rows queries, c
               .key_width = static_cast<uint32_t>(weights.key_width),
               .latent_width = static_cast<uint32_t>(latent_width),
               .entry_width = static_cast<uint32_t>(weights.entry_width()),
-              .score_scale = 1 / std::sqrt(static_cast<float>(query_width))};
+              .score_scale = arithmetic::reciprocal_root(static_cast<float>(query_width))};
   float* scratch = queue.scratch((queries.count + lists.parts) * heads * (latent_width + 2));
   round.scales = reinterpret_cast<float2*>(scratch);
   round.sums = scratch + lists.parts * heads * 2;
@@ -205,7 +210,10 @@ void attend_round(Queue& queue, const AttentionWeights& weights, Rows queries, c
     launch_parts<6>(queue, round, lists);
   }
   queue.launch(join_parts,
-               {.x = heads, .y = queries.count, .threads = kMaxParts, .shared_bytes = 3 * kMaxParts * sizeof(float)},
+               {.x = heads,
+                .y = queries.count,
+                .threads = kMaxParts,
+                .shared_bytes = kMaxParts * (sizeof(float2) + sizeof(SoftmaxJoin))},
                round);
   multiply_plainly(
       queue, {weights.expansion.row_range(weights.key_width, weights.value_width), latents,

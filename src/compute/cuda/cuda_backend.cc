@@ -5,7 +5,8 @@
 namespace millrace::cuda {
 namespace {
 
-constexpr size_t kMaxQueuedUploadBytes = 256 * kKiB;
+// Up to this size, kernels fetch an upload, so that it does not wait behind the link's large copies.
+constexpr size_t kMaxQueuedUploadBytes = Queue::kMaxListBytes;
 // Keeps a round's two products for each expert within one launch and one list.
 constexpr size_t kMaxRoundRows = 16384;
 

@@ -51,11 +51,19 @@ Fence CudaLink::mark(cudaStream_t stream) {
   return fence;
 }
 
+void CudaLink::copy_pinned(const void* from, void* to, size_t size_bytes, cudaStream_t stream) const {
+  for (auto left = static_cast<size_t>(slowdown_ * static_cast<double>(size_bytes)); left > 0;) {
+    const size_t piece_bytes = std::min(left, size_bytes);
+    check(cudaMemcpyAsync(to, from, piece_bytes, cudaMemcpyDefault, stream), "copy");
+    left -= piece_bytes;
+  }
+}
+
 Fence CudaLink::start_upload(std::span<const std::byte> host, void* destination, const Fence& after) {
   queue_.select();
   hold(uploads_.get(), after);
   if (pinned_.holds(host)) {
-    check(cudaMemcpyAsync(destination, host.data(), host.size(), cudaMemcpyDefault, uploads_.get()), "copy");
+    copy_pinned(host.data(), destination, host.size(), uploads_.get());
   } else {
     staging_ring().upload(host, static_cast<std::byte*>(destination), uploads_.get());
   }
@@ -66,7 +74,7 @@ Fence CudaLink::start_download(const void* source, std::span<std::byte> host, co
   queue_.select();
   hold(downloads_.get(), after);
   if (pinned_.holds(host)) {
-    check(cudaMemcpyAsync(host.data(), source, host.size(), cudaMemcpyDefault, downloads_.get()), "copy");
+    copy_pinned(source, host.data(), host.size(), downloads_.get());
   } else {
     staging_ring().download(static_cast<const std::byte*>(source), host, downloads_.get());
   }
@@ -107,7 +115,7 @@ double CudaLink::measure_memory_bytes_per_second() {
 
 double CudaLink::measure_operations_per_second() {
   double operations = 0;
-  const double seconds = time_seconds([&] { operations = spin_tensor_cores(queue_); });
+  const double seconds = time_seconds([&] { operations = spin_arithmetic(queue_); });
   return operations / seconds;
 }
 

@@ -20,6 +20,8 @@ class CudaLink final : public Link {
 
   uint64_t free_memory_bytes() const override;
   bool shares_host_memory() const override { return queue_.gpu().integrated != 0; }
+  uintptr_t card() const override { return queue_.ordinal(); }
+  void slow_down(double factor) override { slowdown_ = factor; }
   void pin(const HostMemory& memory) override;
   Fence start_upload(std::span<const std::byte> host, void* destination, const Fence& after) override;
   Fence start_download(const void* source, std::span<std::byte> host, const Fence& after) override;
@@ -32,11 +34,13 @@ class CudaLink final : public Link {
 
  private:
   Fence mark(cudaStream_t stream);
+  void copy_pinned(const void* from, void* to, size_t size_bytes, cudaStream_t stream) const;
   StagingRing& staging_ring();
   // Of one of several runs in a row.
   double time_seconds(const std::function<void()>& work);
 
   Queue& queue_;
+  double slowdown_ = 1;
   PinnedRanges pinned_;
   std::optional<StagingRing> staging_ring_;  // Before the streams, whose work ends first.
   Stream uploads_;

@@ -1,12 +1,13 @@
 #pragma once
 
-#include <cmath>
-
+#include "compute/arithmetic.h"
 #include "compute/cuda/kernels.h"
 #include "compute/cuda/ptx.cuh"
 
-// What the kernels share. Every sum has one order, whatever the grid.
+// What the kernels share. They give the bits of compute/reference.cc, whatever the grid.
 namespace millrace::cuda {
+
+using arithmetic::sigmoid;
 
 inline constexpr uint32_t kWarpLanes = 32;
 inline constexpr uint32_t kAllLanes = 0xffffffff;
@@ -28,11 +29,17 @@ __device__ inline void begin_kernel() {
   await_earlier_kernels();
 }
 
-// Over each run of `kLanes` lanes, all of which get the result.
-template <uint32_t kLanes = kWarpLanes>
-__device__ inline float sum_of_lanes(float value) {
+// The end of a sum over one row, by a whole warp. A lane has every 32nd of its chains, and those beyond are zero.
+template <uint32_t kChains>
+__device__ inline float finish_row_sum(float (&chains)[kChains]) {
 #pragma unroll
-  for (uint32_t distance = kLanes / 2; distance > 0; distance /= 2)
+  for (uint32_t half = kChains / 2; half > 0; half /= 2) {
+#pragma unroll
+    for (uint32_t index = 0; index < half; ++index) chains[index] += chains[index + half];
+  }
+  float value = chains[0];
+#pragma unroll
+  for (uint32_t distance = kWarpLanes / 2; distance > 0; distance /= 2)
     value += __shfl_xor_sync(kAllLanes, value, distance);
   return value;
 }
@@ -44,7 +51,5 @@ __device__ inline float maximum_of_lanes(float value) {
     value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
   return value;
 }
-
-__device__ inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 }  // namespace millrace::cuda

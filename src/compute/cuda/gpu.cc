@@ -92,6 +92,11 @@ GpuSearch find_gpu(std::optional<int> wanted) {
   return none;
 }
 
+int count_gpus() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
 std::unique_ptr<Backend> make_cuda_backend(int ordinal, const Cancellation& cancellation) {
   return std::make_unique<cuda::CudaBackend>(ordinal, cancellation);
 }

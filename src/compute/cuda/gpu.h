@@ -23,6 +23,9 @@ struct GpuSearch {
 // filling a GPU's memory, since the trial needs some.
 GpuSearch find_gpu(std::optional<int> wanted = std::nullopt);
 
+// Usable or not.
+int count_gpus();
+
 std::unique_ptr<Backend> make_cuda_backend(int ordinal, const Cancellation& cancellation = Cancellation::never());
 
 }  // namespace millrace

@@ -6,9 +6,10 @@ namespace {
 
 // Narrower heads are padded with zeros.
 constexpr uint32_t kMaxHeadWidth = 128;
-// This many threads share a value column of the state, each with every fourth run of four keys.
-constexpr uint32_t kColumnThreads = 4;
-constexpr uint32_t kThreadRuns = kMaxHeadWidth / kColumnThreads / 4;
+// Several threads share a value column of the state. Each has the keys of one chain of its sums.
+constexpr uint32_t kThreadKeys = arithmetic::kChainTerms;
+constexpr uint32_t kColumnThreads = kMaxHeadWidth / kThreadKeys;
+constexpr uint32_t kThreadRuns = kThreadKeys / 4;
 constexpr uint32_t kThreads = kMaxHeadWidth * kColumnThreads;
 // Each warp prepares one of a batch's rows.
 constexpr uint32_t kBatchRows = kThreads / kWarpLanes;
@@ -21,12 +22,19 @@ struct Kda {
   Rows output;
 };
 
+// A value for each key. Gaps put the threads of a column on different banks.
+struct alignas(16) ByKey {
+  float chains[kColumnThreads][kThreadKeys + 4];
+
+  __device__ float& operator[](uint32_t key) { return chains[key / kThreadKeys][key % kThreadKeys]; }
+};
+
 // One position's operands.
-struct alignas(16) Step {
-  float query[kMaxHeadWidth];
-  float key[kMaxHeadWidth];
+struct Step {
+  ByKey query;
+  ByKey key;
+  ByKey decay;
   float value[kMaxHeadWidth];
-  float decay[kMaxHeadWidth];
   float update_rate;
 };
 
@@ -49,7 +57,8 @@ struct Head {
 };
 
 __device__ void prepare_step(const Head& head, size_t row, Step& step) {
-  constexpr float kEpsilon = 1e-6F;
+  using arithmetic::kKdaNormEpsilon;
+  using arithmetic::reciprocal_root;
   const KdaWeights& weights = head.kda.weights;
   float mixed[3][kLaneChannels] = {};
   for (uint32_t tap = 0; tap <= head.kept_rows; ++tap) {
@@ -65,17 +74,16 @@ __device__ void prepare_step(const Head& head, size_t row, Step& step) {
       }
     }
   }
-  float squares[3] = {};
+  float squares[3][kLaneChannels];
 #pragma unroll
-  for (uint32_t part = 0; part < 3; ++part) {
-#pragma unroll
-    for (float& value : mixed[part]) {
-      value *= sigmoid(value);
-      squares[part] = fmaf(value, value, squares[part]);
-    }
+  for (uint32_t index = 0; index < 3 * kLaneChannels; ++index) {
+    float& value = mixed[index / kLaneChannels][index % kLaneChannels];
+    value *= sigmoid(value);
+    squares[index / kLaneChannels][index % kLaneChannels] = value * value;
   }
-  const float query_factor = 1 / sqrtf((sum_of_lanes(squares[0]) + kEpsilon) * static_cast<float>(head.width));
-  const float key_factor = 1 / sqrtf(sum_of_lanes(squares[1]) + kEpsilon);
+  const float query_factor =
+      reciprocal_root((finish_row_sum(squares[0]) + kKdaNormEpsilon) * static_cast<float>(head.width));
+  const float key_factor = reciprocal_root(finish_row_sum(squares[1]) + kKdaNormEpsilon);
   const float* input = row_of(head.kda.input, head.sequence.first_row + row);
 #pragma unroll
   for (uint32_t index = 0; index < kLaneChannels; ++index) {
@@ -85,7 +93,7 @@ __device__ void prepare_step(const Head& head, size_t row, Step& step) {
     step.query[channel] = mixed[0][index] * query_factor;
     step.key[channel] = mixed[1][index] * key_factor;
     step.value[channel] = mixed[2][index];
-    step.decay[channel] = expf(weights.gate_lower_bound * sigmoid(weights.decay_rate[head.index] * logit));
+    step.decay[channel] = arithmetic::exp(weights.gate_lower_bound * sigmoid(weights.decay_rate[head.index] * logit));
   }
   if (lane_index() == 0) step.update_rate = sigmoid(input[4 * head.all_width() + head.index]);
 }
@@ -105,26 +113,26 @@ class Cells {
   // Returns the column's output.
   __device__ float advance(const Step& step) {
     Run keys[kThreadRuns];
-    Run recalled = {};
+    float recalled = 0;
 #pragma unroll
     for (uint32_t run = 0; run < kThreadRuns; ++run) {
       const Run decay = run_of(step.decay, run);
       keys[run] = run_of(step.key, run);
 #pragma unroll
       for (uint32_t index = 0; index < 4; ++index) {
-        cells_[run].at[index] *= decay.at[index];
-        recalled.at[index] = fmaf(cells_[run].at[index], keys[run].at[index], recalled.at[index]);
+        cells_[run].at[index] = arithmetic::decayed(cells_[run].at[index], decay.at[index]);
+        recalled = fmaf(cells_[run].at[index], keys[run].at[index], recalled);
       }
     }
     const float update = step.update_rate * (step.value[column()] - column_sum(recalled));
-    Run result = {};
+    float result = 0;
 #pragma unroll
     for (uint32_t run = 0; run < kThreadRuns; ++run) {
       const Run query = run_of(step.query, run);
 #pragma unroll
       for (uint32_t index = 0; index < 4; ++index) {
         cells_[run].at[index] = fmaf(keys[run].at[index], update, cells_[run].at[index]);
-        result.at[index] = fmaf(cells_[run].at[index], query.at[index], result.at[index]);
+        result = fmaf(cells_[run].at[index], query.at[index], result);
       }
     }
     return column_sum(result);
@@ -135,14 +143,16 @@ class Cells {
     float at[4];
   };
 
-  __device__ static uint32_t first_key(uint32_t run) {
-    return (run * kColumnThreads + threadIdx.x % kColumnThreads) * 4;
+  __device__ static uint32_t first_key(uint32_t run) { return threadIdx.x % kColumnThreads * kThreadKeys + run * 4; }
+  __device__ static Run run_of(const ByKey& values, uint32_t run) {
+    return *reinterpret_cast<const Run*>(values.chains[threadIdx.x % kColumnThreads] + run * 4);
   }
-  __device__ static Run run_of(const float* channels, uint32_t run) {
-    return *reinterpret_cast<const Run*>(channels + first_key(run));
-  }
-  __device__ static float column_sum(const Run& run) {
-    return sum_of_lanes<kColumnThreads>((run.at[0] + run.at[1]) + (run.at[2] + run.at[3]));
+  __device__ static float column_sum(float chain) {
+    float total = 0;
+#pragma unroll
+    for (uint32_t thread = 0; thread < kColumnThreads; ++thread)
+      total += __shfl_xor_sync(kAllLanes, chain, threadIdx.x % kColumnThreads ^ thread);
+    return total;
   }
 
   template <typename Visit>

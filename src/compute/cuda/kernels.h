@@ -53,7 +53,7 @@ void route(Queue& queue, const RouterWeights& weights, Rows logits, Route* route
 // Of the code that the current GPU runs: 90 for sm_90.
 int compiled_capability();
 void read_memory(Queue& queue, const Buffer& memory);
-// Keeps the tensor cores busy. Returns the operations of the float32-accurate products that this amounts to.
-double spin_tensor_cores(Queue& queue);
+// Keeps every core busy with float32 multiply-adds. Returns their operations.
+double spin_arithmetic(Queue& queue);
 
 }  // namespace millrace::cuda

@@ -56,7 +56,7 @@ __device__ void read_run(const uint16_t* weights, size_t stride, float (&run)[kR
 }
 
 // With few rows, a tile would spend its time waiting for each step's weights. Here a thread has one output, and reads
-// a run of them at once. It sums in a tile's order.
+// a run of them at once.
 template <bool kTransposes>
 __global__ void __launch_bounds__(kRunThreads) multiply_runs(const __grid_constant__ HeadProducts products) {
   const size_t output = size_t{blockIdx.y} * kRunThreads + threadIdx.x;
@@ -77,8 +77,14 @@ __global__ void __launch_bounds__(kRunThreads) multiply_runs(const __grid_consta
   for (size_t first = 0; first < depth; first += kRunColumns) {
     float run[kRunColumns];
     read_run<kTransposes>(weights + first * k_stride, stride, run);
+    float chains[kRunColumns / arithmetic::kChainTerms] = {};
 #pragma unroll
-    for (uint32_t k = 0; k < kRunColumns; ++k) sum = fmaf(input[first + k], run[k], sum);
+    for (uint32_t k = 0; k < kRunColumns; ++k) {
+      float& chain = chains[k / arithmetic::kChainTerms];
+      chain = fmaf(input[first + k], run[k], chain);
+    }
+#pragma unroll
+    for (const float chain : chains) sum += chain;
   }
   row_of(products.output, blockIdx.x)[blockIdx.z * products.output_step_floats + output] = sum;
 }

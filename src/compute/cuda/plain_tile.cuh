@@ -5,7 +5,7 @@
 namespace millrace::cuda {
 
 // A block's tile of a product in plain float32. A warp has `kWarpRows` rows, and a lane every 32nd of 128 columns.
-// Each sum runs through k in order, so its bits do not depend on the tile's shape.
+// Each step of k is one chain of the sums.
 template <uint32_t kWarpRows>
 struct PlainTile {
   static constexpr uint32_t kWarps = 8;
@@ -13,7 +13,7 @@ struct PlainTile {
   static constexpr uint32_t kRows = kWarps * kWarpRows;
   static constexpr uint32_t kLaneColumns = 4;
   static constexpr uint32_t kColumns = kLaneColumns * kWarpLanes;
-  static constexpr uint32_t kDepth = 32;
+  static constexpr uint32_t kDepth = arithmetic::kChainTerms;
 
   struct alignas(16) Shared {
     float left[kRows][kDepth];
@@ -65,15 +65,19 @@ struct PlainTile {
 
  private:
   __device__ void multiply(const Shared& shared) {
+    float chains[kWarpRows][kLaneColumns] = {};
 #pragma unroll
     for (uint32_t k = 0; k < kDepth; ++k) {
 #pragma unroll
       for (uint32_t across = 0; across < kLaneColumns; ++across) {
 #pragma unroll
         for (uint32_t down = 0; down < kWarpRows; ++down)
-          sums[down][across] = fmaf(shared.left[row(down)][k], shared.right[k][column(across)], sums[down][across]);
+          chains[down][across] = fmaf(shared.left[row(down)][k], shared.right[k][column(across)], chains[down][across]);
       }
     }
+#pragma unroll
+    for (uint32_t index = 0; index < kWarpRows * kLaneColumns; ++index)
+      sums[index / kLaneColumns][index % kLaneColumns] += chains[index / kLaneColumns][index % kLaneColumns];
   }
 };
 

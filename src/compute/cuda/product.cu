@@ -1,8 +1,11 @@
 // Chooses a shape of block for a product. All give the same bits, so the choice is free to follow speed.
 #include "compute/cuda/product_kernel.cuh"
+#include "compute/cuda/wide_product.cuh"
 
 namespace millrace::cuda {
 namespace {
+
+constexpr size_t kMostNarrowRows = 24;
 
 template <typename Decoder>
 struct Launch {
@@ -41,7 +44,7 @@ struct Launch {
 
   bool few_rows() const {
     if constexpr (Decoder::kIsMxfp4) {
-      return first_of<BlockShape<8, 4, 4, 1, 2, 3>>();
+      return first_of<BlockShape<8, 1, 4, 1, 2, 4>>();
     } else {
       return first_in_one_wave<BlockShape<8, 1, 2, 4, 2, 1>>() ||
              first_of<BlockShape<8, 1, 6, 2, 2, 1>, BlockShape<8, 1, 4, 1, 3, 3>>();
@@ -50,9 +53,9 @@ struct Launch {
 
   bool aligned() const {
     if (rows == 1 && one_row()) return true;
-    if (rows > 64 && first_of<BlockShape<64, 2, 8, 1, 1, 1>>()) return true;
-    if (rows > 16 && first_of<BlockShape<32, Decoder::kIsMxfp4 ? 2 : 1, 4, 1, 1, 2>>()) return true;
-    return few_rows();
+    if (rows <= kMostNarrowRows || products.columns % kGroupColumns != 0) return few_rows();
+    launch_wide(queue, products, jobs, rows);
+    return true;
   }
 };
 
@@ -105,7 +108,7 @@ void multiply(Queue& queue, std::span<const Product> products, Rows input, std::
   if (format == WeightFormat::kBf16) return multiply_as<Bf16Decoder>(queue, products, input, input_rows);
   if (format == WeightFormat::kPackedBf16) return multiply_as<PackedDecoder>(queue, products, input, input_rows);
   if (format == WeightFormat::kInt8) return multiply_as<Int8Decoder>(queue, products, input, input_rows);
-  require(format == WeightFormat::kMxfp4, "tensor cores take these weights");
+  require(format == WeightFormat::kMxfp4, "these weights have a decoder");
   multiply_as<Mxfp4Decoder>(queue, products, input, input_rows);
 }
 

@@ -2,34 +2,9 @@
 
 #include "compute/cuda/product_stages.cuh"
 
-// Products on tensor cores with float32 inputs. Every shape of block gives an output the same bits: each of an input's
-// three terms is summed over a unit on the tensor cores, a unit's sum is high + (middle + low), and the units' sums are
-// added first to last in ordinary float32, since the tensor cores' own additions truncate.
+// Products with few rows, whose limit is memory. A lane runs the chains of one group of columns for a few outputs. The
+// chains' sums meet in shared memory, where one thread for each result adds them first to last.
 namespace millrace::cuda {
-
-struct ProductJob {
-  const std::byte* values;
-  WeightTables tables;
-  float* output;
-  uint32_t output_stride;
-  uint32_t rows;
-  uint32_t first_input;
-};
-
-template <typename Decoder>
-struct Products {
-  const float* input;
-  uint32_t input_stride_bytes;
-  uint32_t outputs;
-  uint32_t columns;
-  uint32_t row_bytes;
-  bool gathers;
-  // Of the products just before it, which release it only once all before them has ended. So it need not wait.
-  bool is_independent;
-  // Only experts come in groups, and parameters make a launch slower.
-  List<ProductJob, Decoder::kIsMxfp4 ? 32 : 1> jobs;
-  List<uint32_t, Decoder::kIsMxfp4 ? 64 : 1> input_rows;
-};
 
 // A block has `Rows` input rows. Its warps lie side by side over the outputs, `Tiles` x 16 each, and over the columns,
 // `WarpUnits` units each in a step. `Stages` steps are on their way. Registers are rationed to fit `Blocks` at once.
@@ -49,7 +24,8 @@ struct BlockShape {
   static constexpr uint32_t kThreads = kWarps * kWarpLanes;
   static constexpr uint32_t kWarpOutputs = 16 * Tiles;
   static constexpr uint32_t kOutputs = kWarpOutputs * OutputWarps;
-  static constexpr uint32_t kRowTiles = (Rows + 7) / 8;
+  static constexpr uint32_t kStepGroups = kStepUnits * kUnitGroups;
+  static constexpr uint32_t kThreadResults = (Rows * kOutputs + kThreads - 1) / kThreads;
   // A line is one unit of one input row.
   static constexpr uint32_t kLines = Rows * kStepUnits;
   static constexpr uint32_t kWarpLines = (kLines + kWarps - 1) / kWarps;
@@ -58,18 +34,13 @@ struct BlockShape {
 template <typename Decoder, typename Shape>
 class ProductBlock {
  public:
-  struct alignas(16) TileSums {
-    float at[4];
-  };
-
   struct Shared {
     WeightStage<Decoder, Shape::kWarpOutputs> weights[Shape::kStages][Shape::kWarps][Shape::kWarpUnits];
-    float4 inputs[Shape::kStages][Shape::kLines][kWarpLanes];
-    // These alternate from step to step, so one barrier a step is enough.
-    Terms<Shape::kRows> terms[2][Shape::kStepUnits];
-    // What the warps of later units hand to those of the first.
-    TileSums handed[2][std::max(1U, (Shape::kStepUnits - Shape::kWarpUnits) * Shape::kOutputWarps * Shape::kTiles *
-                                        Shape::kRowTiles)][kWarpLanes];
+    // All warps read these, so there is one more, to be filled while the slowest still reads.
+    InputUnit inputs[Shape::kStages + 1][Shape::kLines];
+    // These alternate from step to step, so one barrier a step is enough. Odd widths spread them over the banks.
+    float chains[2][Shape::kRows * Shape::kOutputs][Shape::kStepGroups + 1];
+    float scales[2][Decoder::kIsMxfp4 ? Shape::kOutputs : 1][Shape::kStepGroups + 1];
   };
 
   __device__ ProductBlock(const Products<Decoder>& products, const ProductJob& job)
@@ -79,9 +50,7 @@ class ProductBlock {
         shared_(*static_cast<Shared*>(held_shared_memory())),
         first_row_(blockIdx.x * Shape::kRows),
         rows_(job.rows - first_row_),
-        // The last warps step back to whole tiles, and write again what their neighbours write.
-        first_output_(min(blockIdx.y * Shape::kOutputs + output_warp() * Shape::kWarpOutputs,
-                          max(products.outputs, Shape::kWarpOutputs) - Shape::kWarpOutputs)),
+        first_output_(first_output_of(output_warp())),
         steps_(divide_up(products.columns, Shape::kStepUnits * kUnitColumns)),
         weights_(job.values, job.tables.scales, first_output_, products.outputs, products.row_bytes, first_unit()) {}
 
@@ -93,23 +62,26 @@ class ProductBlock {
     release_next_kernel();
 #pragma unroll 1
     for (uint32_t step = 0; step < Shape::kStages; ++step) {
-      if (step < steps_) fetch_inputs(step, step);
+      if (step < steps_) fetch_inputs(step);
       end_copy_group();
     }
 #pragma unroll 1
     for (uint32_t step = 0, stage = 0; step < steps_; ++step, stage = stage + 1 == Shape::kStages ? 0 : stage + 1)
       run_step(step, stage);
     __syncthreads();
-    add_handed(steps_ - 1);
-    if (first_unit() == 0) write();
+    add_chains(steps_ - 1);
+    write();
   }
 
  private:
-  // This many tiles are decoded at a time, and share each read of the inputs. A tile's halves are eight outputs each.
-  static constexpr uint32_t kHeldTiles = Shape::kTiles % 2 == 0 ? 2 : 1;
+  // A tile's halves are eight outputs each.
   using Groups = Group<Decoder::kChunks>[2 * Shape::kTiles];
-  using Pairs = uint32_t[2 * kHeldTiles][kGroupPairs];
 
+  // The last warps step back to whole tiles, and write again what their neighbours write.
+  __device__ uint32_t first_output_of(uint32_t warp) const {
+    return min(blockIdx.y * Shape::kOutputs + warp * Shape::kWarpOutputs,
+               max(products_.outputs, Shape::kWarpOutputs) - Shape::kWarpOutputs);
+  }
   __device__ uint32_t first_unit() const {
     return Shape::kUnitWarps == 1 ? 0 : warp_ / Shape::kOutputWarps * Shape::kWarpUnits;
   }
@@ -117,12 +89,7 @@ class ProductBlock {
 
   __device__ void run_step(uint32_t step, uint32_t stage) {
     await_copy_groups<Shape::kStages - 1>();
-    __syncwarp();
-    for_each_line([&](uint32_t, uint32_t line, uint32_t row, uint32_t unit) {
-      shared_.terms[step % 2][unit].template split<Decoder::kIsMxfp4>(row, shared_.inputs[stage][line]);
-    });
     __syncthreads();
-    if (step > 0) add_handed(step - 1);
 
     // Once in registers, the stage can be filled again while they are multiplied.
     Groups groups[Shape::kWarpUnits];
@@ -137,12 +104,13 @@ class ProductBlock {
     __syncwarp();
     if (step + Shape::kStages < steps_) {
       fetch_weights(stage);
-      fetch_inputs(step + Shape::kStages, stage);
+      fetch_inputs(step + Shape::kStages);
     }
     end_copy_group();
+    if (step > 0) add_chains(step - 1);
 #pragma unroll
-    for (uint32_t unit = 0; unit < Shape::kWarpUnits; ++unit)
-      decode_and_multiply(step, first_unit() + unit, groups[unit]);
+    for (uint32_t index = 0; index < Shape::kWarpUnits * Shape::kTiles; ++index)
+      multiply_tile(step, first_unit() + index / Shape::kTiles, index % Shape::kTiles, groups[index / Shape::kTiles]);
   }
 
   template <typename Visit>
@@ -161,8 +129,7 @@ class ProductBlock {
     for (uint32_t half = 0; half < 2 * Shape::kTiles; ++half)
       decoders_[half].start(job_.tables, min(first_output_ + half * 8 + lane_row(), products_.outputs - 1));
     for_each_line([&](uint32_t index, uint32_t, uint32_t row, uint32_t) {
-      const uint32_t place = job_.first_input + first_row_ + row;
-      input_rows_[index] = products_.gathers ? products_.input_rows[place] : place;
+      input_rows_[index] = products_.input_row(job_, first_row_ + row);
     });
   }
 
@@ -172,111 +139,80 @@ class ProductBlock {
     weights_.advance(Shape::kStepUnits);
   }
 
-  __device__ void fetch_inputs(uint32_t step, uint32_t stage) {
+  __device__ void fetch_inputs(uint32_t step) {
+    InputUnit* lines = shared_.inputs[step % (Shape::kStages + 1)];
     for_each_line([&](uint32_t index, uint32_t line, uint32_t, uint32_t unit) {
       const uint32_t offset = ((step * Shape::kStepUnits + unit) * kWarpLanes + lane_index()) * kChunkBytes;
       RowCursor<Shape::kAligned, kChunkBytes>(products_.input, offset, products_.columns * 4)
-          .fetch(&shared_.inputs[stage][line][lane_index()], 0, input_rows_[index], products_.input_stride_bytes);
+          .fetch(&lines[line].groups[lane_index() / 8][lane_index() % 8], 0, input_rows_[index],
+                 products_.input_stride_bytes);
     });
   }
 
-  __device__ void decode_and_multiply(uint32_t step, uint32_t unit, const Groups& groups) {
+  __device__ void multiply_tile(uint32_t step, uint32_t unit, uint32_t tile, const Groups& groups) {
+    const uint32_t first_output = output_warp() * Shape::kWarpOutputs + tile * 16 + lane_row();
+    const uint32_t step_group = unit * kUnitGroups + lane_group();
+    GroupWeights weights[2];
 #pragma unroll
-    for (uint32_t first_tile = 0; first_tile < Shape::kTiles; first_tile += kHeldTiles) {
-      Pairs pairs;
+    for (uint32_t half = 0; half < 2; ++half) {
+      const Group<Decoder::kChunks>& group = groups[2 * tile + half];
+      decoders_[2 * tile + half].decode(job_.tables, group, weights[half]);
+      if constexpr (Decoder::kIsMxfp4)
+        shared_.scales[step % 2][first_output + half * 8][step_group] = arithmetic::mxfp4_scale(group.scale);
+    }
+#pragma unroll 1
+    for (uint32_t row = 0; row < Shape::kRows && (Shape::kRows == 1 || row < rows_); ++row) {
+      const InputUnit& line = shared_.inputs[step % (Shape::kStages + 1)][row * Shape::kStepUnits + unit];
+      float chains[2] = {};
 #pragma unroll
-      for (uint32_t half = 0; half < 2 * kHeldTiles; ++half)
-        decoders_[2 * first_tile + half].decode(job_.tables, groups[2 * first_tile + half], pairs[half]);
-      if constexpr (Decoder::kIsMxfp4) Decoder::finish_large_scales(&groups[2 * first_tile], pairs);
+      for (uint32_t column = 0; column < kGroupColumns; column += 4) {
+        const float4 chunk = line.groups[lane_group()][column / 4];
+        const float inputs[] = {chunk.x, chunk.y, chunk.z, chunk.w};
 #pragma unroll
-      for (uint32_t row_tile = 0; row_tile < Shape::kRowTiles; ++row_tile) {
-        if (row_tile == 0 || row_tile * 8 < rows_) multiply(step, unit, row_tile, first_tile, pairs);
+        for (uint32_t index = 0; index < 8; ++index)
+          chains[index % 2] = fmaf(inputs[index / 2], weights[index % 2][column + index / 2], chains[index % 2]);
       }
+#pragma unroll
+      for (uint32_t half = 0; half < 2; ++half)
+        shared_.chains[step % 2][row * Shape::kOutputs + first_output + half * 8][step_group] = chains[half];
     }
   }
 
-  // A single row's terms take three columns of one tile, where more rows need a tile for each term.
-  __device__ void multiply(uint32_t step, uint32_t unit, uint32_t row_tile, uint32_t first_tile, const Pairs& pairs) {
-    constexpr uint32_t kTermTiles = Shape::kRows == 1 ? 1 : kTerms;
-    Terms<Shape::kRows>& terms = shared_.terms[step % 2][unit];
-    float sums[kHeldTiles][kTermTiles][4] = {};
+  // Calls visit(total, result) for this thread's results. They are numbered row by row.
+  template <typename Visit>
+  __device__ void for_each_result(Visit visit) {
 #pragma unroll
-    for (uint32_t chunk = 0; chunk < 4; ++chunk) {
-      uint4 inputs[kTermTiles];
-#pragma unroll
-      for (uint32_t term = 0; term < kTermTiles; ++term) {
-        inputs[term] = Shape::kRows == 1 ? terms.chunk_of(min(lane_row(), kTerms - 1), 0, chunk)
-                                         : terms.chunk_of(term, row_tile * 8 + lane_row(), chunk);
-      }
-#pragma unroll
-      for (uint32_t index = 0; index < 2 * kTermTiles * kHeldTiles; ++index) {
-        const uint32_t tile = index % kHeldTiles;
-        const uint32_t term = index / kHeldTiles % kTermTiles;
-        const bool is_second = index >= kTermTiles * kHeldTiles;
-        const uint32_t pair = 4 * chunk + (is_second ? 2 : 0);
-        multiply_tiles(sums[tile][term], {pairs[2 * tile][pair], pairs[2 * tile][pair + 1]},
-                       {pairs[2 * tile + 1][pair], pairs[2 * tile + 1][pair + 1]},
-                       is_second ? uint2{inputs[term].z, inputs[term].w} : uint2{inputs[term].x, inputs[term].y});
-      }
+    for (uint32_t index = 0; index < Shape::kThreadResults; ++index) {
+      const uint32_t result = index * Shape::kThreads + threadIdx.x;
+      if (result < min(rows_, Shape::kRows) * Shape::kOutputs) visit(totals_[index], result);
     }
+  }
+
+  __device__ void add_chains(uint32_t step) {
+    const uint32_t groups_left = divide_up(products_.columns, kGroupColumns) - step * Shape::kStepGroups;
+    for_each_result([&](float& total, uint32_t result) {
 #pragma unroll
-    for (uint32_t tile = 0; tile < kHeldTiles; ++tile) {
-      TileSums joined = {};
-#pragma unroll
-      for (uint32_t cell = 0; cell < 4; cell += kCellStep) {
-        if constexpr (Shape::kRows == 1) {
-          const float low = __shfl_xor_sync(kAllLanes, sums[tile][0][cell], 1);
-          joined.at[cell] = sums[tile][0][cell] + (sums[tile][0][cell + 1] + low);
+      for (uint32_t group = 0; group < Shape::kStepGroups; ++group) {
+        const float chain = shared_.chains[step % 2][result][group];
+        if constexpr (Decoder::kIsMxfp4) {
+          const float scale = shared_.scales[step % 2][result % Shape::kOutputs][group];
+          if (group < groups_left) total = fmaf(chain, scale, total);
         } else {
-          joined.at[cell] = sums[tile][0][cell] + (sums[tile][1][cell] + sums[tile][2][cell]);
+          total += chain;
         }
       }
-      if (first_unit() == 0) {
-        add(joined, row_tile, first_tile + tile);
-      } else {
-        handed(step, unit, row_tile, first_tile + tile) = joined;
-      }
-    }
-  }
-
-  __device__ TileSums& handed(uint32_t step, uint32_t unit, uint32_t row_tile, uint32_t tile) {
-    const uint32_t warp = (unit - Shape::kWarpUnits) * Shape::kOutputWarps + output_warp();
-    return shared_.handed[step % 2][(warp * Shape::kRowTiles + row_tile) * Shape::kTiles + tile][lane_index()];
-  }
-
-  __device__ void add(const TileSums unit, uint32_t row_tile, uint32_t tile) {
-#pragma unroll
-    for (uint32_t cell = 0; cell < 4; cell += kCellStep) totals_[row_tile][tile].at[cell] += unit.at[cell];
-  }
-
-  __device__ void add_handed(uint32_t step) {
-    if (first_unit() != 0) return;
-#pragma unroll
-    for (uint32_t unit = Shape::kWarpUnits; unit < Shape::kStepUnits; ++unit) {
-#pragma unroll
-      for (uint32_t index = 0; index < Shape::kRowTiles * Shape::kTiles; ++index) {
-        const uint32_t row_tile = index / Shape::kTiles;
-        add(handed(step, unit, row_tile, index % Shape::kTiles), row_tile, index % Shape::kTiles);
-      }
-    }
+    });
   }
 
   __device__ void write() {
-#pragma unroll
-    for (uint32_t index = 0; index < Shape::kRowTiles * Shape::kTiles * 4; index += kCellStep) {
-      const uint32_t cell = index % 4;
-      const uint32_t tile = index / 4 % Shape::kTiles;
-      const uint32_t row_tile = index / 4 / Shape::kTiles;
-      const uint32_t row = row_tile * 8 + lane_group() * 2 + cell % 2;
-      const uint32_t output = first_output_ + tile * 16 + cell / 2 * 8 + lane_row();
-      if (row >= min(rows_, Shape::kRows) || output >= products_.outputs) continue;
-      job_.output[size_t{first_row_ + row} * job_.output_stride + output] =
-          Decoder::finish(job_.tables, output, totals_[row_tile][tile].at[cell]);
-    }
+    for_each_result([&](float total, uint32_t result) {
+      const uint32_t output =
+          first_output_of(result % Shape::kOutputs / Shape::kWarpOutputs) + result % Shape::kWarpOutputs;
+      if (output >= products_.outputs) return;
+      job_.output[size_t{first_row_ + result / Shape::kOutputs} * job_.output_stride + output] =
+          Decoder::finish(job_.tables, output, total);
+    });
   }
-
-  // A tile's odd cells belong to odd rows.
-  static constexpr uint32_t kCellStep = Shape::kRows == 1 ? 2 : 1;
 
   const Products<Decoder>& products_;
   const ProductJob job_;
@@ -289,7 +225,7 @@ class ProductBlock {
   WeightFetcher<Decoder, Shape::kWarpOutputs, Shape::kAligned> weights_;
   uint32_t input_rows_[Shape::kWarpLines] = {};
   Decoder decoders_[2 * Shape::kTiles];
-  TileSums totals_[Shape::kRowTiles][Shape::kTiles] = {};
+  float totals_[Shape::kThreadResults] = {};
 };
 
 // Block (x, y, z) has some rows, some outputs and a job. Neighbours in x share their weights in the cache.

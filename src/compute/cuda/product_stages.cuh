@@ -7,24 +7,45 @@
 // How a product's weights and inputs reach shared memory, a unit of 128 columns at a time.
 namespace millrace::cuda {
 
-// Each of four neighbouring lanes has one group of a unit.
+struct ProductJob {
+  const std::byte* values;
+  WeightTables tables;
+  float* output;
+  uint32_t output_stride;
+  uint32_t rows;
+  uint32_t first_input;
+};
+
+template <typename Decoder>
+struct Products {
+  const float* input;
+  uint32_t input_stride_bytes;
+  uint32_t outputs;
+  uint32_t columns;
+  uint32_t row_bytes;
+  bool gathers;
+  // Of the products just before it, which release it only once all before them has ended. So it need not wait.
+  bool is_independent;
+  // Only experts come in groups, and parameters make a launch slower.
+  List<ProductJob, Decoder::kIsMxfp4 ? 32 : 1> jobs;
+  List<uint32_t, Decoder::kIsMxfp4 ? 64 : 1> input_rows;
+
+  // The input's row for a row of a job.
+  __device__ uint32_t input_row(const ProductJob& job, uint32_t row) const {
+    return gathers ? input_rows[job.first_input + row] : job.first_input + row;
+  }
+};
+
+// Each quarter of a warp has one group of a unit, and each of its lanes a row of weights.
 inline constexpr uint32_t kUnitGroups = 4;
 inline constexpr uint32_t kUnitColumns = kUnitGroups * kGroupColumns;
-// A float32 is the exact sum of this many BF16 numbers.
-inline constexpr uint32_t kTerms = 3;
 
-__device__ inline uint32_t lane_row() { return lane_index() / kUnitGroups; }
-__device__ inline uint32_t lane_group() { return lane_index() % kUnitGroups; }
+__device__ inline uint32_t lane_row() { return lane_index() % 8; }
+__device__ inline uint32_t lane_group() { return lane_index() / 8; }
 
-// Some rows of one unit, each of four groups of `kChunks`. Gaps put the eight lanes of two rows on different banks.
-template <uint32_t kRows, uint32_t kChunks>
-struct UnitRows {
-  static constexpr uint32_t kRowChunks = kUnitGroups * kChunks;
-
-  uint4 rows[kRows][kRowChunks + (kChunks % 2 == 0 ? kChunks / 2 : 0)];
-
-  __device__ uint4* at(uint32_t row, uint32_t chunk) { return &rows[row][chunk + (kChunks == 4 ? chunk / 8 : 0)]; }
-  __device__ const uint4* lanes_group(uint32_t row) { return at(row, lane_group() * kChunks); }
+// One unit of one input row. Gaps put its groups on different banks.
+struct InputUnit {
+  float4 groups[kUnitGroups][kGroupColumns / 4 + 1];
 };
 
 // A lane's place in a row, which moves along it. Past the row's end the bytes are zero.
@@ -60,19 +81,14 @@ class RowCursor {
 // One unit of the `kRows` rows of weights that one warp multiplies.
 template <typename Decoder, uint32_t kRows>
 struct WeightStage {
-  UnitRows<kRows, Decoder::kChunks> chunks;
+  uint4 chunks[kRows][kUnitGroups * Decoder::kChunks + 1];  // The gap puts eight rows on different banks.
   uint8_t scales[Decoder::kIsMxfp4 ? kRows : 4][kUnitGroups];
 
   __device__ Group<Decoder::kChunks> group_of(uint32_t row, uint32_t unit, uint32_t columns) {
     Group<Decoder::kChunks> group;
 #pragma unroll
-    for (uint32_t index = 0; index < Decoder::kChunks; ++index) {
-      const uint4 chunk = chunks.lanes_group(row)[index];
-      group.words[4 * index] = chunk.x;
-      group.words[4 * index + 1] = chunk.y;
-      group.words[4 * index + 2] = chunk.z;
-      group.words[4 * index + 3] = chunk.w;
-    }
+    for (uint32_t index = 0; index < Decoder::kChunks; ++index)
+      group.set_chunk(index, chunks[row][lane_group() * Decoder::kChunks + index]);
     group.first_column = unit * kUnitColumns + lane_group() * kGroupColumns;
     group.exists = group.first_column < columns;
     group.scale = Decoder::kIsMxfp4 ? scales[row][lane_group()] : 0;
@@ -99,7 +115,7 @@ class WeightFetcher {
 #pragma unroll
     for (uint32_t down = 0; down < kRows; down += kWarpLanes / kRowLanes) {
       if (chunk < kRowChunks)
-        values_.fetch(stage.chunks.at(row + down, chunk), ahead_units * kUnitBytes, rows_down(row, down), row_bytes_);
+        values_.fetch(&stage.chunks[row + down][chunk], ahead_units * kUnitBytes, rows_down(row, down), row_bytes_);
     }
 #pragma unroll
     for (uint32_t down = 0; Decoder::kIsMxfp4 && down < kRows; down += kWarpLanes) {
@@ -128,34 +144,6 @@ class WeightFetcher {
   uint32_t row_bytes_;
   RowCursor<kAligned, kChunkBytes> values_;
   RowCursor<kAligned, kUnitGroups> scales_;
-};
-
-// One unit of `kRows` input rows as BF16 terms, the largest first, in the order of the weights' pairs.
-template <uint32_t kRows>
-struct Terms {
-  UnitRows<kTerms * kRows, 4> chunks;
-
-  // By one warp. Cutting, unlike rounding, cannot overflow.
-  template <bool kIsMxfp4>
-  __device__ void split(uint32_t row, const float4 (&unit)[kWarpLanes]) {
-    float4 rest = unit[lane_index()];
-    if constexpr (kIsMxfp4) {
-      const float2* pairs = reinterpret_cast<const float2*>(unit) + lane_index() / 2 * 4 + lane_index() % 2;
-      rest = {pairs[0].x, pairs[2].x, pairs[0].y, pairs[2].y};
-    }
-    const auto remainder = [](float value) { return value - __uint_as_float(__float_as_uint(value) & 0xffff0000); };
-#pragma unroll
-    for (uint32_t term = 0; term < kTerms; ++term) {
-      reinterpret_cast<uint2*>(chunks.at(term * kRows + row, lane_index() / 2))[lane_index() % 2] = {
-          upper_halves(rest.x, rest.y), upper_halves(rest.z, rest.w)};
-      rest = {remainder(rest.x), remainder(rest.y), remainder(rest.z), remainder(rest.w)};
-    }
-  }
-
-  // Eight columns of the lane's group.
-  __device__ uint4 chunk_of(uint32_t term, uint32_t row, uint32_t index) {
-    return chunks.lanes_group(term * kRows + row)[index];
-  }
 };
 
 }  // namespace millrace::cuda

@@ -55,15 +55,6 @@ __device__ inline void await_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kLatest) : "memory");
 }
 
-// sums (16 x 8) += a (16 x 16) . b (16 x 8) in BF16, by a whole warp. With g = lane / 4 and q = lane % 4, a lane has
-// a's rows g and g + 8, b's column g, the same two pairs of k in both, and the sums of its rows in columns 2q and 2q
-// + 1.
-__device__ inline void multiply_tiles(float (&sums)[4], uint2 upper, uint2 lower, uint2 b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(b.x), "r"(b.y));
-}
-
 // Two BF16 products. Subnormals are kept.
 __device__ inline uint32_t multiply_pairs(uint32_t left, uint32_t right) {
   uint32_t product;

@@ -40,6 +40,7 @@ class Queue {
   Queue(int ordinal, const Cancellation& cancellation);
 
   const cudaDeviceProp& gpu() const { return gpu_; }
+  int ordinal() const { return ordinal_; }
   // Makes this GPU the calling thread's.
   void select() const { check(cudaSetDevice(ordinal_), "start"); }
   cudaStream_t stream() const { return stream_.get(); }

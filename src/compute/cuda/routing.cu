@@ -85,9 +85,9 @@ __global__ void __launch_bounds__(kMaxThreads) route_rows(const __grid_constant_
   for (uint32_t index = 0; index < choices; ++index) total += scores[chosen[index]];
   for (uint32_t index = lane_index(); index < choices; index += kWarpLanes) {
     const uint32_t expert = chosen[index];
-    routing.routes[blockIdx.x * choices + index] = {expert,
-                                                    weights.scaling_factor * (scores[expert] / (total + 1e-20F)),
-                                                    scores[expert] + weights.choice_bias[expert]};
+    routing.routes[blockIdx.x * choices + index] = {
+        expert, arithmetic::route_weight(scores[expert], total, weights.scaling_factor),
+        scores[expert] + weights.choice_bias[expert]};
   }
 }
 

@@ -1,4 +1,6 @@
 // The operations that work on one row at a time.
+#include <bit>
+
 #include "compute/cuda/device_math.cuh"
 
 namespace millrace::cuda {
@@ -8,6 +10,7 @@ constexpr size_t kThreads = 256;
 constexpr size_t kMaxRowThreads = 1024;
 constexpr size_t kMaxColumnBlocks = 1024;
 constexpr uint32_t kBatch = 7;
+constexpr uint32_t kSumLanes = arithmetic::kSumLanes;
 
 // Block x has a row, and the blocks in y share its columns.
 Grid cell_grid(Rows rows) {
@@ -23,23 +26,40 @@ __device__ void for_each_column(size_t width, Step step) {
     step(column);
 }
 
-// One block for each row. Its size sets the order of a row's sums, so it depends on the width alone.
-Grid row_grid(Rows rows, size_t sums) {
+// One block for each row, of one or more teams. A team has a thread for each chain of a sum over the row.
+Grid row_grid(Rows rows, size_t more_floats) {
+  const size_t threads = std::min<size_t>(round_up(divide_up(rows.width, kBatch), kSumLanes), kMaxRowThreads);
+  const size_t fewest = std::bit_ceil(std::max<size_t>(rows.width, kWarpLanes));
   return {.x = rows.count,
-          .threads = std::min<size_t>(round_up(divide_up(rows.width, kBatch), kWarpLanes), kMaxRowThreads),
-          .shared_bytes = sums * kWarpLanes * sizeof(float)};
+          .threads = std::min(threads, fewest),
+          .shared_bytes = (2 * threads + more_floats) * sizeof(float)};
 }
 
 __device__ float* shared_floats() { return reinterpret_cast<float*>(shared_memory()); }
 
-// A block's sum number `index` takes a share from each thread, then a barrier, then block_sum().
-__device__ void share_sum(size_t index, float value) {
-  value = sum_of_lanes(value);
-  if (lane_index() == 0) shared_floats()[index * kWarpLanes + warp_index()] = value;
+// Calls step(left[i], right[i]) for the terms of this thread's chain. Many are read at once, so their waits overlap.
+template <typename Step>
+__device__ void for_each_term(const float* left, const float* right, uint32_t width, Step step) {
+  constexpr uint32_t kTerms = 2 * kBatch;
+  for (uint32_t first = threadIdx.x % kSumLanes; first < width; first += kTerms * kSumLanes) {
+    float2 terms[kTerms] = {};
+#pragma unroll
+    for (uint32_t index = 0; index < kTerms; ++index) {
+      const uint32_t column = first + index * kSumLanes;
+      if (column < width) terms[index] = {left[column], right[column]};
+    }
+#pragma unroll
+    for (const float2& term : terms) step(term.x, term.y);
+  }
 }
 
-__device__ float block_sum(size_t index) {
-  return sum_of_lanes(lane_index() < blockDim.x / kWarpLanes ? shared_floats()[index * kWarpLanes + lane_index()] : 0);
+// By a whole warp, once a team has stored its chains.
+__device__ float sum_of_team(const float* stored) {
+  float chains[kSumLanes / kWarpLanes];
+#pragma unroll
+  for (uint32_t index = 0; index < kSumLanes / kWarpLanes; ++index)
+    chains[index] = index * kWarpLanes < blockDim.x ? stored[index * kWarpLanes + lane_index()] : 0;
+  return finish_row_sum(chains);
 }
 
 // Some of a thread's columns of a row, read together so that their waits overlap. Past the end they are zero.
@@ -89,11 +109,10 @@ struct SigmoidGate {
 };
 
 struct Glu {
-  GluCaps caps;
+  arithmetic::SoftCap gate_cap;
+  arithmetic::SoftCap up_cap;
 
-  __device__ void operator()(float up, float& gate) const {
-    gate = caps.gate * tanhf(gate / caps.gate) * sigmoid(gate) * (caps.up * tanhf(up / caps.up));
-  }
+  __device__ void operator()(float up, float& gate) const { gate = arithmetic::glu(gate, up, gate_cap, up_cap); }
 };
 
 template <typename Update>
@@ -131,9 +150,7 @@ __global__ void rotate_pairs(const __grid_constant__ Rotation rotation) {
     const size_t head_end = (index / head_pairs + 1) * rotation.head_width;
     const float* turn = row_of(rotation.turns, blockIdx.x) + at;
     float* pair = row_of(rotation.values, blockIdx.x) + (head_end - rotation.turns.width + at);
-    const float first = pair[0];
-    pair[0] = first * turn[0] - pair[1] * turn[1];
-    pair[1] = first * turn[1] + pair[1] * turn[0];
+    arithmetic::turn_pair(turn, pair);
   });
 }
 
@@ -149,15 +166,13 @@ __global__ void __launch_bounds__(kMaxRowThreads) normalize_rows(const __grid_co
   begin_kernel();
   const auto width = static_cast<uint32_t>(norm.input.width);
   const float* input = row_of(norm.input, blockIdx.x);
-  float squares = 0;
-  for (uint32_t first = threadIdx.x; first < width; first += kBatch * blockDim.x) {
-    const Batch values(input, first, width);
-#pragma unroll
-    for (const float value : values.at) squares = fmaf(value, value, squares);
+  if (threadIdx.x < kSumLanes) {
+    float squares = 0;
+    for_each_term(input, input, width, [&](float value, float) { squares = fmaf(value, value, squares); });
+    shared_floats()[threadIdx.x] = squares;
   }
-  share_sum(0, squares);
   __syncthreads();
-  const float factor = 1 / sqrtf(block_sum(0) / static_cast<float>(width) + norm.epsilon);
+  const float factor = arithmetic::norm_factor(sum_of_team(shared_floats()), width, norm.epsilon);
   for (uint32_t first = threadIdx.x; first < width; first += kBatch * blockDim.x) {
     Batch values(input, first, width);
     const Batch weights(norm.weight, first, width);
@@ -176,44 +191,36 @@ struct Mix {
   Rows output;
 };
 
-// Two sums for each source, then the sources' scores and their shares.
+// Each team scores one source at a time.
 __global__ void __launch_bounds__(kMaxRowThreads) mix_rows(const __grid_constant__ Mix mix) {
   prefetch_floats(mix.query, mix.output.width);
   begin_kernel();
   const auto width = static_cast<uint32_t>(mix.output.width);
-#pragma unroll 3
-  for (uint32_t source = 0; source < mix.source_count; ++source) {
-    float squares = 0;
-    float match = 0;
-    for (uint32_t first = threadIdx.x; first < width; first += kBatch * blockDim.x) {
-      const Batch values(row_of(mix.sources[source], blockIdx.x), first, width);
-      const Batch query(mix.query, first, width);
-#pragma unroll
-      for (uint32_t index = 0; index < kBatch; ++index) {
-        squares = fmaf(values.at[index], values.at[index], squares);
-        match = fmaf(values.at[index], query.at[index], match);
-      }
+  const uint32_t team = threadIdx.x / kSumLanes;
+  float* team_squares = shared_floats() + team * kSumLanes;
+  float* team_matches = team_squares + blockDim.x;
+  float* shares = shared_floats() + 2 * blockDim.x;
+  for (uint32_t first = 0; first < mix.source_count; first += divide_up(blockDim.x, kSumLanes)) {
+    const uint32_t source = first + team;
+    if (source < mix.source_count) {
+      float squares = 0;
+      float match = 0;
+      for_each_term(row_of(mix.sources[source], blockIdx.x), mix.query, width, [&](float value, float query) {
+        squares = fmaf(value, value, squares);
+        match = fmaf(value, query, match);
+      });
+      team_squares[threadIdx.x % kSumLanes] = squares;
+      team_matches[threadIdx.x % kSumLanes] = match;
     }
-    share_sum(2 * source, squares);
-    share_sum(2 * source + 1, match);
+    __syncthreads();
+    if (source < mix.source_count && threadIdx.x % kSumLanes < kWarpLanes) {
+      const float factor = arithmetic::norm_factor(sum_of_team(team_squares), width, mix.epsilon);
+      const float score = sum_of_team(team_matches) * factor;
+      if (lane_index() == 0) shares[source] = score;
+    }
+    __syncthreads();
   }
-  __syncthreads();
-  float* scores = shared_floats() + 2 * mix.source_count * kWarpLanes;
-  // Apart from the scores, whose loads the compiler widens past their end.
-  float* shares = scores + mix.source_count * kWarpLanes / 2;
-  for (size_t source = warp_index(); source < mix.source_count; source += blockDim.x / kWarpLanes) {
-    const float size = sqrtf(block_sum(2 * source) / static_cast<float>(width) + mix.epsilon);
-    const float score = block_sum(2 * source + 1) / size;
-    if (lane_index() == 0) scores[source] = score;
-  }
-  __syncthreads();
-  for (size_t source = threadIdx.x; source < mix.source_count; source += blockDim.x) {
-    float largest = scores[0];
-    for (size_t other = 1; other < mix.source_count; ++other) largest = fmaxf(largest, scores[other]);
-    float total = 0;
-    for (size_t other = 0; other < mix.source_count; ++other) total += expf(scores[other] - largest);
-    shares[source] = expf(scores[source] - largest) / total;
-  }
+  if (threadIdx.x == 0) arithmetic::apply_softmax(shares, mix.source_count);
   __syncthreads();
   for (uint32_t first = threadIdx.x; first < width; first += kBatch * blockDim.x) {
     Batch sums;
@@ -258,7 +265,9 @@ void copy_bytes(Queue& queue, const std::byte* from, std::byte* to, size_t size_
 
 void copy(Queue& queue, Rows from, Rows to) { update(queue, from, to, Copy()); }
 void add(Queue& queue, Rows from, Rows to) { update(queue, from, to, Add()); }
-void activate_glu(Queue& queue, Rows gate, Rows up, GluCaps caps) { update(queue, up, gate, Glu{caps}); }
+void activate_glu(Queue& queue, Rows gate, Rows up, GluCaps caps) {
+  update(queue, up, gate, Glu{arithmetic::SoftCap::of(caps.gate), arithmetic::SoftCap::of(caps.up)});
+}
 void apply_sigmoid_gate(Queue& queue, Rows logits, Rows values) { update(queue, logits, values, SigmoidGate()); }
 
 void rotate(Queue& queue, Rows turns, Rows values, size_t head_width) {
@@ -266,13 +275,13 @@ void rotate(Queue& queue, Rows turns, Rows values, size_t head_width) {
 }
 
 void rms_norm(Queue& queue, Rows input, const float* weight, float epsilon, Rows output) {
-  queue.launch(normalize_rows, row_grid(output, 1), {input, weight, epsilon, output});
+  queue.launch(normalize_rows, row_grid(output, 0), {input, weight, epsilon, output});
 }
 
 void mix_residuals(Queue& queue, std::span<const Rows> sources, const float* query, float epsilon, Rows output) {
   Mix mix{{}, static_cast<uint32_t>(sources.size()), query, epsilon, output};
   queue.fill(mix.sources, sources);
-  queue.launch(mix_rows, row_grid(output, 3 * sources.size()), mix);
+  queue.launch(mix_rows, row_grid(output, round_up(sources.size(), 4)), mix);
 }
 
 void sum_rows(Queue& queue, Rows input, std::span<const WeightedRow> terms, Rows output) {

@@ -25,19 +25,21 @@ __global__ void read_words(const __grid_constant__ Trial trial) {
   if (mixed == 0x9e3779b9) trial.memory->x = 0;
 }
 
-__global__ void chain_tiles(const __grid_constant__ Trial trial) {
+__global__ void run_chains(const __grid_constant__ Trial trial) {
   begin_kernel();
-  // Varied bits near 1, since zeros take less power and so run faster.
-  const auto pair = [](uint32_t salt) { return ((threadIdx.x + salt) * 0x9e3779b9 & 0x807f807f) | 0x3f003f00; };
-  float sums[kChains][4] = {};
+  // Varied bits, since zeros take less power and so run faster.
+  const float factor = -1 + static_cast<float>(threadIdx.x + 1) * 1e-5F;
+  float sums[kChains];
+#pragma unroll
+  for (uint32_t chain = 0; chain < kChains; ++chain) sums[chain] = factor * static_cast<float>(chain + 2);
+#pragma unroll 64
   for (uint32_t step = 0; step < kChainSteps; ++step) {
 #pragma unroll
-    for (uint32_t chain = 0; chain < kChains; ++chain)
-      multiply_tiles(sums[chain], {pair(1), pair(2)}, {pair(3), pair(4)}, {pair(5 + chain), pair(20 + chain)});
+    for (float& sum : sums) sum = fmaf(sum, factor, 0.3F);
   }
 #pragma unroll
-  for (const auto& tile : sums) {
-    if (isnan(tile[0])) trial.memory->x = 0;
+  for (const float sum : sums) {
+    if (isnan(sum)) trial.memory->x = 0;
   }
 }
 
@@ -54,13 +56,10 @@ void read_memory(Queue& queue, const Buffer& memory) {
                {reinterpret_cast<uint4*>(memory.address())});
 }
 
-double spin_tensor_cores(Queue& queue) {
-  constexpr double kTileOperations = 2 * 16 * 8 * 16;
-  constexpr double kTermsOfAFloat = 3;
-  const size_t blocks = size_t{4} * queue.gpu().multiProcessorCount;
-  queue.launch(chain_tiles, {.x = blocks, .threads = kThreads}, {reinterpret_cast<uint4*>(queue.scratch(4))});
-  const size_t tiles = blocks * (kThreads / kWarpLanes) * kChains * kChainSteps;
-  return static_cast<double>(tiles) * kTileOperations / kTermsOfAFloat;
+double spin_arithmetic(Queue& queue) {
+  const size_t blocks = size_t{16} * queue.gpu().multiProcessorCount;
+  queue.launch(run_chains, {.x = blocks, .threads = kThreads}, {reinterpret_cast<uint4*>(queue.scratch(4))});
+  return 2 * static_cast<double>(blocks * kThreads * kChains * kChainSteps);
 }
 
 }  // namespace millrace::cuda

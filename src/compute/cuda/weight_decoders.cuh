@@ -3,11 +3,10 @@
 #include "compute/cuda/device_math.cuh"
 #include "compute/packed_bf16.h"
 
-// Each decoder follows one row of weights for one lane, and turns a group of 32 columns into exact BF16 pairs.
+// Each decoder follows one row of weights for one lane, and turns a group of 32 columns into float32, without rounding.
 namespace millrace::cuda {
 
-inline constexpr uint32_t kGroupColumns = 32;
-inline constexpr uint32_t kGroupPairs = kGroupColumns / 2;
+inline constexpr uint32_t kGroupColumns = arithmetic::kChainTerms;
 inline constexpr uint32_t kChunkBytes = sizeof(uint4);
 
 struct WeightTables {
@@ -21,17 +20,25 @@ struct Group {
   uint32_t first_column;
   bool exists;     // Past the row's end, the words are zero and so must the weights be.
   uint32_t scale;  // MXFP4's.
+
+  __device__ void set_chunk(uint32_t index, uint4 chunk) {
+    words[4 * index] = chunk.x;
+    words[4 * index + 1] = chunk.y;
+    words[4 * index + 2] = chunk.z;
+    words[4 * index + 3] = chunk.w;
+  }
 };
 
-// The pair of two floats' upper halves.
-__device__ inline uint32_t upper_halves(float first, float second) {
-  return __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x7632);
+using GroupWeights = float[kGroupColumns];
+
+__device__ inline void widen_pair(uint32_t bf16_pair, float& lower, float& upper) {
+  lower = __uint_as_float(bf16_pair << 16);
+  upper = __uint_as_float(bf16_pair & 0xffff0000);
 }
 
 template <uint32_t kChunkCount>
 struct Decoder {
   static constexpr uint32_t kChunks = kChunkCount;
-  // If so, pair j of each eight columns is columns j and j + 4.
   static constexpr bool kIsMxfp4 = false;
 
   __device__ void start(const WeightTables& /*tables*/, size_t /*row*/) {}
@@ -39,11 +46,10 @@ struct Decoder {
 };
 
 struct Bf16Decoder : Decoder<4> {
-  __device__ void decode(const WeightTables& /*tables*/, const Group<4>& group, uint32_t (&pairs)[kGroupPairs]) const {
-    // Times one. A plain copy into the tensor cores' order of registers would be repeated at each use.
+  __device__ void decode(const WeightTables& /*tables*/, const Group<4>& group, GroupWeights& weights) const {
 #pragma unroll
-    for (uint32_t index = 0; index < kGroupPairs; ++index)
-      pairs[index] = multiply_pairs(group.words[index], 0x3f803f80);
+    for (uint32_t index = 0; index < kGroupColumns; index += 2)
+      widen_pair(group.words[index / 2], weights[index], weights[index + 1]);
   }
 };
 
@@ -59,7 +65,7 @@ class PackedDecoder : public Decoder<3> {
     after_next_ = read_patch(tables);
   }
 
-  __device__ void decode(const WeightTables& tables, const Group<3>& group, uint32_t (&pairs)[kGroupPairs]) {
+  __device__ void decode(const WeightTables& tables, const Group<3>& group, GroupWeights& weights) {
     const uint32_t bases = group.exists ? bases_ : 0;
     uint32_t high_bytes[8];
 #pragma unroll
@@ -82,8 +88,9 @@ class PackedDecoder : public Decoder<3> {
 #pragma unroll
     for (uint32_t index = 0; index < 8; ++index) {
       const size_t word = packed_place_of(4 * index) / 4;
-      pairs[2 * index] = __byte_perm(group.words[word], high_bytes[word], 0x5140);
-      pairs[2 * index + 1] = __byte_perm(group.words[word], high_bytes[word], 0x7362);
+      widen_pair(__byte_perm(group.words[word], high_bytes[word], 0x5140), weights[4 * index], weights[4 * index + 1]);
+      widen_pair(__byte_perm(group.words[word], high_bytes[word], 0x7362), weights[4 * index + 2],
+                 weights[4 * index + 3]);
     }
   }
 
@@ -100,15 +107,12 @@ class PackedDecoder : public Decoder<3> {
 };
 
 struct Int8Decoder : Decoder<2> {
-  __device__ void decode(const WeightTables& /*tables*/, const Group<2>& group, uint32_t (&pairs)[kGroupPairs]) const {
+  __device__ void decode(const WeightTables& /*tables*/, const Group<2>& group, GroupWeights& weights) const {
 #pragma unroll
-    for (uint32_t index = 0; index < kGroupPairs; ++index) {
+    for (uint32_t index = 0; index < kGroupColumns; ++index) {
       // A byte plus 128, as the low bits of 2^23.
-      const auto value = [&](uint32_t byte) {
-        return __uint_as_float(__byte_perm(group.words[index / 2] ^ 0x80808080, 0x4b000000, 0x7440 + byte)) -
-               8388736.0F;
-      };
-      pairs[index] = upper_halves(value(index % 2 * 2), value(index % 2 * 2 + 1));
+      const uint32_t bits = __byte_perm(group.words[index / 4] ^ 0x80808080, 0x4b000000, 0x7440 + index % 4);
+      weights[index] = __uint_as_float(bits) - 8388736.0F;
     }
   }
 
@@ -117,37 +121,20 @@ struct Int8Decoder : Decoder<2> {
   }
 };
 
+// The group's scale is left for its chain's sum.
 struct Mxfp4Decoder : Decoder<1> {
   static constexpr bool kIsMxfp4 = true;
-  static constexpr uint32_t kLargestSingleScale = 128;
-
-  __device__ static uint32_t powers_of_two(uint32_t biased_exponent) { return biased_exponent * 0x00800080; }
 
   // A code's three low bits at the foot of BF16's exponent give its value times 2^-126, also for the subnormal 0.5.
-  __device__ void decode(const WeightTables& /*tables*/, const Group<1>& group, uint32_t (&pairs)[kGroupPairs]) const {
-    const uint32_t factors = powers_of_two(min(group.scale, kLargestSingleScale) + 126);
+  __device__ void decode(const WeightTables& /*tables*/, const Group<1>& group, GroupWeights& weights) const {
+    constexpr uint32_t kTwoToThe126 = 0x7e807e80;
 #pragma unroll
-    for (uint32_t index = 0; index < kGroupPairs; ++index) {
+    for (uint32_t index = 0; index < kGroupColumns / 2; ++index) {
       const uint32_t word = group.words[index / 4] >> (index & 2) * 4;
       // One multiplication makes two shifted copies, one for the sign and one for the rest.
       const uint32_t copies = index % 2 == 0 ? (word & 0x000f000f) * 0x1040 : (word & 0x00f000f0) * 0x104;
-      pairs[index] = multiply_pairs(copies & 0x81c081c0, factors);
-    }
-  }
-
-  // Larger scales need a second factor. They are rare, so several groups share one test.
-  template <uint32_t kGroups>
-  __device__ static void finish_large_scales(const Group<1>* groups, uint32_t (&pairs)[kGroups][kGroupPairs]) {
-    uint32_t all_bits = 0;
-#pragma unroll
-    for (uint32_t index = 0; index < kGroups; ++index) all_bits |= groups[index].scale;
-    if (all_bits < kLargestSingleScale) return;
-#pragma unroll
-    for (uint32_t index = 0; index < kGroups; ++index) {
-      const uint32_t scale = max(groups[index].scale, kLargestSingleScale);
-      const uint32_t rest = scale == 255 ? 0x7fc07fc0 : powers_of_two(scale - kLargestSingleScale + 127);
-#pragma unroll
-      for (uint32_t& pair : pairs[index]) pair = multiply_pairs(pair, rest);
+      const uint32_t column = index / 4 * 8 + index % 4;
+      widen_pair(multiply_pairs(copies & 0x81c081c0, kTwoToThe126), weights[column], weights[column + 4]);
     }
   }
 };

@@ -45,14 +45,16 @@ Matrix expert_matrix(const ExpertMatrixLayout& layout, const std::byte* expert) 
 void WideMatrix::multiply(Rows input, Rows output) const { owner->multiply(index, input, output); }
 
 Executor::Executor(const ModelConfig& config, const Catalogue& catalogue, WeightStore& store, Backend& backend,
-                   TrunkLayout layout)
+                   TrunkLayout layout, const SideBackends& side)
     : config_(config),
       catalogue_(catalogue),
       store_(&store),
       backend_(backend),
+      side_(side.is_empty() ? nullptr : std::make_unique<SideWork>(config, backend, side)),
       loading_(std::make_unique<WeightArena>(backend, fixed_trunk_bytes(catalogue, wide_matrices(config, catalogue)))),
       first_layout_(std::move(layout)),
-      wide_(std::make_unique<WideMatrices>(wide_matrices(config, catalogue), *loading_, backend)) {}
+      wide_(std::make_unique<WideMatrices>(wide_matrices(config, catalogue), *loading_, backend, side_.get(),
+                                           [this] { experts_->tend(); })) {}
 
 Executor::~Executor() = default;
 
@@ -99,11 +101,40 @@ void Executor::load(const ByteProgress& progress) {
   fixed_part_ = loading_->load(store_->ranges, on_loaded);
   loading_.reset();
   wide_->arrange(first_layout_, *store_, on_loaded);
-  experts_ = make_expert_supply(config_, *store_, backend_);
+  experts_ = make_expert_supply(config_, *store_, backend_, side_.get());
+  share_cores();
 }
 
-void Executor::run_pass(const std::function<void()>& pass) {
+void Executor::share_cores() {
+  (side_ && side_->has_cpu() ? side_->backend(side_->cpu()) : backend_).help_with(store_->scheduler.checks());
+}
+
+void Executor::set_host_rates(const std::optional<HostRates>& given) {
+  constexpr size_t kMostTrialBuffers = 32;  // More than any processor's caches hold.
+  if (!side_ || !side_->has_cpu()) return;
+  if (given) return side_->set_rates(*given);
+  const ExpertStream& stream = store_->experts;
+  const Matrix expert{WeightFormat::kMxfp4, 3 * config_.moe.inner_width, config_.moe.latent_width};
+  side_->set_rates(measure_host_rates(backend_, side_->backend(side_->cpu()), stream.pool(),
+                                      std::clamp<size_t>(stream.spare_buffers(), 1, kMostTrialBuffers), expert));
+}
+
+void Executor::divide_host_work(size_t rows) {
+  const MoeConfig& moe = config_.moe;
+  const ReadCounters seen = store_->experts.counters();
+  const double experts = static_cast<double>(moe.experts_per_token) * distinct_experts(moe, rows, kReleasedRouteSpread);
+  const double needed_bytes = experts * static_cast<double>(config_.routed_layers() * expert_layout(moe).size_bytes);
+  const double read_bytes = needed_bytes * (1 - seen.hit_rate()) + static_cast<double>(wide_->disk_bytes());
+  side_->forget_a_little();
+  wide_->divide({.rows = rows,
+                 .expert_bytes = needed_bytes * (1 - ratio(seen.gpu_cache_hits, seen.experts_needed)),
+                 .expert_rows = std::max(ratio(rows * moe.experts_per_token, experts), 1.0),
+                 .read_seconds = ratio(read_bytes, store_->scheduler.bytes_per_second())});
+}
+
+void Executor::run_pass(size_t rows, const std::function<void()>& pass) {
   try {
+    if (side_ && side_->has_cpu()) divide_host_work(rows);
     experts_->begin_pass();
     pass();
     experts_->end_pass();
@@ -143,7 +174,7 @@ void Executor::embed(std::span<const TokenId> tokens, Rows output) {
 std::vector<Route> Executor::start_experts(size_t layer, const WorkBeforeExperts& work) {
   // A GPU with nothing to predict has the shared part to do during the read-back. Otherwise that waits until the drives
   // have their demands and their predictions.
-  const bool starts_early = backend_.link() != nullptr && !experts_->wants_predictions();
+  const bool starts_early = backend_.link() != nullptr && !wide_->uses_side() && !experts_->wants_predictions();
   experts_->work_ahead();
   std::vector<Route> routes = work.choose([&] {
     if (starts_early) work.run_shared_part();
@@ -167,16 +198,22 @@ void Executor::read_ahead(size_t layer, const std::function<std::optional<std::v
 void Executor::run_experts(std::span<const Route> routes, Rows input, Rows output, Rows scratch) {
   const Dispatch dispatch(routes, config_.moe);
   const ExpertLayout layout = expert_layout(config_.moe);
-  while (true) {
-    std::vector<ExpertWork> work;
-    for (const auto& [expert, bytes] : experts_->take_ready()) {
-      const std::span<const uint32_t> rows = dispatch.rows_of(expert);
-      work.push_back({expert_matrix(layout.gate, bytes), expert_matrix(layout.up, bytes),
-                      expert_matrix(layout.down, bytes), rows,
-                      scratch.rows(dispatch.first_slots[expert], rows.size())});
+  const auto work_of = [&](uint32_t expert, const std::byte* bytes) {
+    const std::span<const uint32_t> rows = dispatch.rows_of(expert);
+    return ExpertWork{expert_matrix(layout.gate, bytes), expert_matrix(layout.up, bytes),
+                      expert_matrix(layout.down, bytes), rows, scratch.rows(dispatch.first_slots[expert], rows.size())};
+  };
+  const ExpertOperands operands{input, glu_caps(config_), work_of};
+  try {
+    while (true) {
+      std::vector<ExpertWork> work;
+      for (const auto& [expert, bytes] : experts_->take_ready(operands)) work.push_back(work_of(expert, bytes));
+      if (work.empty()) break;
+      backend_.run_experts(work, input, operands.caps);
     }
-    if (work.empty()) break;
-    backend_.run_experts(work, input, glu_caps(config_));
+  } catch (...) {
+    if (side_) side_->abandon();  // Its jobs read `dispatch`.
+    throw;
   }
   backend_.sum_rows(scratch, dispatch.terms, output);
 }
@@ -195,7 +232,8 @@ void Executor::use_store(WeightStore& store) {
   wide_->use_store(store);
   experts_.reset();  // The new one's cache on a GPU needs this one's memory.
   store_ = &store;
-  experts_ = make_expert_supply(config_, store, backend_);
+  experts_ = make_expert_supply(config_, store, backend_, side_.get());
+  share_cores();
 }
 
 }  // namespace millrace

@@ -10,6 +10,7 @@
 #include "base/progress.h"
 #include "base/token.h"
 #include "compute/backend.h"
+#include "compute/executor/side_work.h"
 #include "compute/executor/trunk_layout.h"
 #include "storage/checkpoint/catalogue.h"
 
@@ -47,7 +48,7 @@ struct WorkBeforeExperts {
 class Executor {
  public:
   Executor(const ModelConfig& config, const Catalogue& catalogue, WeightStore& store, Backend& backend,
-           TrunkLayout layout = {});
+           TrunkLayout layout = {}, const SideBackends& side = {});
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
   ~Executor();
@@ -65,7 +66,7 @@ class Executor {
   // For the model, in a pass.
 
   // Runs `pass`, and leaves no read or copy under way if that fails.
-  void run_pass(const std::function<void()>& pass);
+  void run_pass(size_t rows, const std::function<void()>& pass);
   // The embedding table stays on disk, since a pass needs only a few of its rows.
   void embed(std::span<const TokenId> tokens, Rows output);
   // Asks for a layer's experts, and returns the routes. run_experts() must follow.
@@ -89,12 +90,18 @@ class Executor {
   // Later passes read the same weights from here.
   void use_store(WeightStore& store);
   ExpertSupply& experts() { return *experts_; }
+  // Once before the first pass, if the CPU helps a GPU. Without `given`, it measures the rates that divide their work.
+  void set_host_rates(const std::optional<HostRates>& given);
 
  private:
+  void divide_host_work(size_t rows);
+  void share_cores();
+
   const ModelConfig& config_;
   const Catalogue& catalogue_;
   WeightStore* store_;
   Backend& backend_;
+  std::unique_ptr<SideWork> side_;  // Null if the backend works alone.
 
   std::unique_ptr<WeightArena> loading_;  // Until load().
   TrunkLayout first_layout_;

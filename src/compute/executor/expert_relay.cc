@@ -19,16 +19,26 @@ constexpr size_t kQuietLayers = 4;
 }  // namespace
 
 ExpertRelay::ExpertRelay(const ModelConfig& config, ExpertStream& stream, Backend& backend,
-                         const UsageCounts& earlier_runs)
+                         const UsageCounts& earlier_runs, SideWork* side)
     : stream_(stream),
       backend_(backend),
       link_(*backend.link()),
+      side_(side),
+      experts_per_row_(config.moe.experts_per_token),
+      experts_per_layer_(config.moe.experts),
       expert_bytes_(expert_layout(config.moe).size_bytes),
       batch_experts_(std::clamp<size_t>(stream.options().gpu_buffers / 4, 1, kMaxBatchExperts)),
       // One batch is uploaded while another runs.
       most_early_(stream.options().gpu_buffers - std::min(stream.options().gpu_buffers, 2 * batch_experts_)),
       cache_limit_(stream.options().gpu_cache_slots),
-      cache_(config, backend, stream.options().gpu_buffers, cache_limit_, earlier_runs) {}
+      cache_(config, backend, stream.options().gpu_buffers, cache_limit_, earlier_runs) {
+  if (side != nullptr) side_experts_.emplace(config, *side, stream.options(), earlier_runs);
+}
+
+CachePolicy& ExpertRelay::cache_of(size_t layer) {
+  CachePolicy* side_cache = side_experts_ ? side_experts_->cache_of(layer) : nullptr;
+  return side_cache != nullptr ? *side_cache : cache_.policy();
+}
 
 void ExpertRelay::pin_buffers(const ByteProgress& progress) {
   const size_t buffers = stream_.options().buffers + stream_.options().cache_slots;
@@ -60,8 +70,13 @@ void ExpertRelay::limit_gpu_cache(size_t slots) {
   }
 }
 
+void ExpertRelay::limit_side_gpu_caches(std::span<const size_t> slots) {
+  if (side_experts_) side_experts_->limit_caches(slots);
+}
+
 void ExpertRelay::begin_pass() {
   pin_buffers({});
+  if (side_experts_) side_experts_->begin_pass();
   cache_.grow_to(cache_limit_);
   cache_.policy().set_eviction_cost(gpu_eviction_cost_hits(cache_limit_, stream_.options().cache_slots));
 }
@@ -69,6 +84,10 @@ void ExpertRelay::begin_pass() {
 void ExpertRelay::end_pass() { drain(); }
 
 void ExpertRelay::abandon_pass() noexcept {
+  if (side_experts_) {
+    side_->abandon();
+    side_experts_->clear_caches();
+  }
   try {
     drain();
   } catch (const std::exception&) {
@@ -91,7 +110,9 @@ void ExpertRelay::drain() {
 
 void ExpertRelay::forget_pass() {
   unobserved_.clear();
+  side_operands_ = nullptr;
   resident_.clear();
+  unplaced_.clear();
   begun_.clear();
   sent_.clear();
   early_.clear();
@@ -113,9 +134,19 @@ void ExpertRelay::work_ahead() {
   }
 }
 
+void ExpertRelay::tend() {
+  send_what_is_at_hand();
+  tend_link();
+}
+
 void ExpertRelay::request(size_t layer, std::span<const uint32_t> chosen) {
   layer_ = static_cast<uint32_t>(layer);
   earlier_layers_ = last_batch_;
+  rows_of_.clear();
+  if (side_ != nullptr && side_->has_cpu() && chosen.size() <= kMostCpuRows * experts_per_row_) {
+    rows_of_.resize(experts_per_layer_);
+    for (const uint32_t expert : chosen) ++rows_of_[expert];
+  }
   const bool all_resident = std::all_of(chosen.begin(), chosen.end(), [&](uint32_t expert) {
     return cache_.policy().contains({layer_, expert});
   });
@@ -131,16 +162,21 @@ void ExpertRelay::request(size_t layer, std::span<const uint32_t> chosen) {
 void ExpertRelay::start_layer(std::span<const uint32_t> chosen) {
   settle_early_transfers(chosen);
   send_one_ahead(chosen);
-  for (const uint32_t expert : stream_.prepare(layer_, chosen, &cache_.policy()))
-    resident_.push_back({expert, cache_.address(cache_.slot_of({layer_, expert}))});
+  for (const uint32_t expert : stream_.prepare(layer_, chosen, &cache_of(layer_))) {
+    if (cache_.policy().contains({layer_, expert})) {
+      resident_.push_back({expert, cache_.address(cache_.slot_of({layer_, expert}))});
+    } else {
+      unplaced_.push_back({expert, {}, true});
+    }
+  }
   // With a warm cache the link has more to do than the drives, so it goes first.
-  send_what_is_at_hand();
-  tend_link();
+  tend();
 }
 
 // The caches and the drives take as long to hear of a layer as the link takes for most of an expert.
 void ExpertRelay::send_one_ahead(std::span<const uint32_t> chosen) {
-  if (begun_.size() >= most_early_ || cache_.free_slots() == 0) return;
+  if (begun_.size() >= most_early_ || cache_.free_slots() == 0 || &cache_of(layer_) != &cache_.policy()) return;
+  if (!rows_of_.empty() && side_->seconds_until_link_is_free() > 0) return;
   for (const uint32_t expert : chosen) {
     const Landed* held = stream_.find_cached({layer_, expert});
     if (held == nullptr || find_begun(expert) != begun_.end()) continue;
@@ -173,16 +209,19 @@ bool ExpertRelay::wants_predictions() const {
 void ExpertRelay::read_ahead(size_t layer, std::span<const uint32_t> predicted) {
   settle_early_transfers({});
   early_layer_ = static_cast<uint32_t>(layer);
-  stream_.expect(layer, predicted, &cache_.policy());
-  send_what_is_at_hand();
-  tend_link();
+  stream_.expect(layer, predicted, &cache_of(layer));
+  tend();
 }
 
-ExpertRelay::Upload ExpertRelay::begin_transfer(const LandedExpert& landed) {
-  // Only what was handed down a moment ago can still be on its way.
+// Only what was handed down a moment ago can still be on its way.
+void ExpertRelay::await_hand_down(const LandedExpert& landed) {
   for (const Copy& download : downloads_) {
     if (download.buffer == landed.data.buffer) link_.wait_for(download.fence);
   }
+}
+
+ExpertRelay::Upload ExpertRelay::begin_transfer(const LandedExpert& landed) {
+  await_hand_down(landed);
   link_.pin(*landed.data.buffer);
   auto [slot, last_use] = cache_.take_slot();
   return {landed.expert, slot, std::move(last_use), landed.data};
@@ -194,16 +233,57 @@ void ExpertRelay::upload(Upload& transfer, size_t most_bytes) {
   transfer.fence =
       link_.start_upload(piece, cache_.address(transfer.slot) + offset, offset == 0 ? transfer.fence : nullptr);
   uploads_.push_back({transfer.fence, transfer.source.buffer});
+  if (side_ != nullptr) side_->count_upload(transfer.fence, piece.size());
   transfer.bytes_sent += piece.size();
   if (transfer.bytes_sent == expert_bytes_) transfer.source = {};
 }
 
-void ExpertRelay::send_what_is_at_hand() {
-  while (cache_.free_slots() > 0) {
-    const std::vector<LandedExpert> at_hand = stream_.take_at_hand(cache_.free_slots());
-    if (at_hand.empty()) return;
-    for (const LandedExpert& landed : at_hand) send(landed);
+ExpertRelay::Place ExpertRelay::choose_place(uint32_t expert) {
+  const ExpertKey key{layer_, expert};
+  const CachePolicy& cache = cache_of(layer_);
+  const bool is_begun = find_begun(expert) != begun_.end();
+  const Place main_gpu = is_begun || cache_.free_slots() > 0 ? Place::kMainGpu : Place::kUndecided;
+  if (cache.contains(key) || cache.has_chosen(key)) {
+    if (&cache == &cache_.policy()) return main_gpu;
+    return side_operands_ != nullptr ? Place::kSideGpu : Place::kUndecided;
   }
+  if (rows_of_.empty() || is_begun) return main_gpu;
+
+  const double upload_seconds = ratio(expert_bytes_, side_->rates().link_bytes_per_second);
+  const double link_seconds = side_->seconds_until_link_is_free() + upload_seconds;
+  // Until the CPU can be asked, the link gets only as much as keeps it busy.
+  if (side_operands_ == nullptr)
+    return link_seconds <= (kUploadsAhead + 1) * upload_seconds ? main_gpu : Place::kUndecided;
+  return side_experts_->seconds_until_cpu_has_done(rows_of_[expert]) < link_seconds ? Place::kCpu : main_gpu;
+}
+
+void ExpertRelay::send_what_is_at_hand() {
+  for (LandedExpert& landed : stream_.take_at_hand(SIZE_MAX)) unplaced_.push_back(std::move(landed));
+  for (LandedExpert& landed : std::exchange(unplaced_, {})) {
+    const Place place = choose_place(landed.expert);
+    if (place == Place::kUndecided) {
+      unplaced_.push_back(std::move(landed));
+    } else if (place == Place::kMainGpu) {
+      send(landed);
+    } else if (place == Place::kSideGpu) {
+      await_hand_down(landed);
+      side_experts_->add_for_gpu(layer_, landed, *side_operands_);
+      counters_.expert_bytes_uploaded += landed.data.bytes.size();
+    } else {
+      await_hand_down(landed);
+      side_experts_->add_for_cpu(landed, *side_operands_);
+      counters_.expert_bytes_on_cpu += expert_bytes_;
+    }
+  }
+  if (side_operands_ != nullptr) side_experts_->start_jobs(*side_operands_);
+}
+
+// Fetching the input waits for the GPU, so it comes before the GPU is given experts that are still on the link.
+void ExpertRelay::start_side_work(const ExpertOperands& operands) {
+  const bool may_have_work = !rows_of_.empty() || &cache_of(layer_) != &cache_.policy();
+  if (side_operands_ != nullptr || !may_have_work || (unplaced_.empty() && !stream_.has_more())) return;
+  side_->take_input(operands.input);
+  side_operands_ = &operands;
 }
 
 void ExpertRelay::send(const LandedExpert& landed) {
@@ -238,7 +318,16 @@ Fence ExpertRelay::hand_down(const GpuExpertCache::Evicted& evicted) {
 }
 
 void ExpertRelay::send_guesses() {
-  while (uploads_.size() < kUploadsAhead) {
+  // An expert that a further GPU's cache wants must go there.
+  if (&cache_of(early_layer_) != &cache_.policy()) {
+    while (stream_.show_guess()) {
+    }
+    return;
+  }
+  while (uploads_.size() < kUploadsAhead && unplaced_.empty()) {
+    if (!rows_of_.empty() &&
+        side_->seconds_until_link_is_free() > ratio(expert_bytes_, side_->rates().link_bytes_per_second))
+      return;
     if (early_.empty() || early_.back().bytes_sent == expert_bytes_) {
       if (early_.size() + begun_.size() >= most_early_ || cache_.free_slots() == 0) return;
       const std::optional<LandedExpert> guess = stream_.show_guess();
@@ -249,15 +338,18 @@ void ExpertRelay::send_guesses() {
   }
 }
 
-// Gives the drives the buffers of the copies that have passed, and an idle link a guess. Returns whether it is busy.
+// Gives the drives the buffers of the copies and jobs that have ended, and an idle link a guess. Returns whether the
+// link or a side processor is busy.
 bool ExpertRelay::tend_link() {
   for (std::deque<Copy>* copies : {&uploads_, &downloads_}) {
     for (; !copies->empty() && link_.has_passed(copies->front().fence); copies->pop_front())
       lent_buffers_ -= copies->front().is_lent ? 1 : 0;
   }
-  stream_.start_reads(lent_buffers_);
+  const bool side_is_busy = side_operands_ != nullptr && side_->deliver();
+  const size_t unplaced_buffers = std::ranges::count(unplaced_, false, &LandedExpert::is_cached);
+  stream_.start_reads(lent_buffers_ + unplaced_buffers + (side_ != nullptr ? side_->held_read_buffers() : 0));
   send_guesses();
-  return !uploads_.empty();
+  return !uploads_.empty() || side_is_busy;
 }
 
 void ExpertRelay::release_batch() {
@@ -270,28 +362,34 @@ void ExpertRelay::release_batch() {
 // A batch takes as many launches whatever its size, so it grows for as long as the one before has not run.
 void ExpertRelay::wait_for_batch() {
   while (true) {
-    send_what_is_at_hand();
-    tend_link();
-    if (!stream_.has_more() || sent_.size() >= batch_experts_) return;
+    tend();
+    if ((!stream_.has_more() && unplaced_.empty()) || sent_.size() >= batch_experts_) return;
     if (!sent_.empty() && (cache_.free_slots() == 0 || link_.has_passed(last_batch_))) return;
     if (stream_.is_reading()) {
       stream_.wait([this] { return tend_link(); });
-    } else {
-      require(!uploads_.empty(), "reads that cannot start are waiting for the buffers of uploads");
+    } else if (!uploads_.empty()) {
       link_.wait_for(uploads_.front().fence);
+    } else {
+      require(side_operands_ != nullptr, "reads that cannot start are waiting for the buffers of uploads or jobs");
+      std::this_thread::yield();
     }
   }
 }
 
-std::vector<ReadyExpert> ExpertRelay::take_ready() {
+std::vector<ReadyExpert> ExpertRelay::take_ready(const ExpertOperands& operands) {
   if (!unobserved_.empty()) start_layer(std::exchange(unobserved_, {}));
   release_batch();
+  start_side_work(operands);
   if (!resident_.empty()) {
     batch_buffers_.emplace();
     return std::exchange(resident_, {});
   }
   wait_for_batch();
-  if (sent_.empty()) return {};
+  if (sent_.empty()) {
+    if (side_operands_ != nullptr) side_->finish([this] { tend_link(); });
+    side_operands_ = nullptr;
+    return {};
+  }
 
   std::vector<ReadyExpert> ready;
   batch_buffers_.emplace();

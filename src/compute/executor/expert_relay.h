@@ -4,28 +4,35 @@
 
 #include "compute/executor/expert_supply.h"
 #include "compute/executor/gpu_expert_cache.h"
+#include "compute/executor/side_experts.h"
 
 namespace millrace {
 
 // Takes experts across a Link: each is uploaded as it lands, and its buffer returns to the drives once the upload has
 // passed. Fences order the uploads, the operations and the reuse of slots, so the host waits only for the drives.
 // No copy is under way between passes.
+//
+// With side processors, an expert that a GPU's cache holds or wants goes to that GPU. Any other goes to the CPU or over
+// the link, whichever would finish it sooner.
 class ExpertRelay final : public ExpertSupply {
  public:
-  ExpertRelay(const ModelConfig& config, ExpertStream& stream, Backend& backend, const UsageCounts& earlier_runs);
+  ExpertRelay(const ModelConfig& config, ExpertStream& stream, Backend& backend, const UsageCounts& earlier_runs,
+              SideWork* side);
 
   void pin_buffers(const ByteProgress& progress) override;
   void limit_gpu_cache(size_t slots) override;
+  void limit_side_gpu_caches(std::span<const size_t> slots) override;
 
   void begin_pass() override;
   void end_pass() override;
   void abandon_pass() noexcept override;
 
   void work_ahead() override;
+  void tend() override;
   void request(size_t layer, std::span<const uint32_t> chosen) override;
   bool wants_predictions() const override;
   void read_ahead(size_t layer, std::span<const uint32_t> predicted) override;
-  std::vector<ReadyExpert> take_ready() override;
+  std::vector<ReadyExpert> take_ready(const ExpertOperands& operands) override;
 
   const CachePolicy& gpu_policy() { return cache_.policy(); }
 
@@ -47,13 +54,19 @@ class ExpertRelay final : public ExpertSupply {
     bool is_lent = false;  // The stream is short of a buffer until then.
   };
 
+  enum class Place : uint8_t { kUndecided, kMainGpu, kSideGpu, kCpu };
+
+  CachePolicy& cache_of(size_t layer);
   void start_layer(std::span<const uint32_t> chosen);
   void send_one_ahead(std::span<const uint32_t> chosen);
   std::vector<Upload>::iterator find_begun(uint32_t expert);
   void settle_early_transfers(std::span<const uint32_t> chosen);
   Upload begin_transfer(const LandedExpert& landed);
   void upload(Upload& transfer, size_t most_bytes);
+  void await_hand_down(const LandedExpert& landed);
   void send_what_is_at_hand();
+  Place choose_place(uint32_t expert);
+  void start_side_work(const ExpertOperands& operands);
   void send(const LandedExpert& landed);
   void send_guesses();
   Fence hand_down(const GpuExpertCache::Evicted& evicted);
@@ -66,6 +79,10 @@ class ExpertRelay final : public ExpertSupply {
   ExpertStream& stream_;
   Backend& backend_;
   Link& link_;
+  SideWork* side_;
+  std::optional<SideExperts> side_experts_;
+  size_t experts_per_row_;
+  size_t experts_per_layer_;
   size_t expert_bytes_;
   size_t batch_experts_;
   size_t most_early_;
@@ -75,9 +92,12 @@ class ExpertRelay final : public ExpertSupply {
 
   uint32_t layer_ = 0;
   size_t layers_without_upload_ = 0;
-  std::vector<uint32_t> unobserved_;  // A request that the caches have yet to see.
+  std::vector<uint32_t> unobserved_;               // A request that the caches have yet to see.
+  std::vector<uint32_t> rows_of_;                  // By expert, for the CPU. Empty in a pass that is too wide for it.
+  const ExpertOperands* side_operands_ = nullptr;  // Once the side processors have the layer's input.
   std::vector<ReadyExpert> resident_;
-  std::vector<Upload> begun_;  // Early ones that the layer needs, and that the stream has yet to hand over.
+  std::vector<LandedExpert> unplaced_;  // At hand, but with no processor or no slot yet.
+  std::vector<Upload> begun_;           // Early ones that the layer needs, and that the stream has yet to hand over.
   std::deque<Upload> sent_;
   std::optional<std::vector<uint32_t>> batch_buffers_;  // The slots that are free once the last batch has run.
   Fence last_batch_;

@@ -18,7 +18,7 @@ class DirectSupply final : public ExpertSupply {
   bool wants_predictions() const override { return stream_.wants_predictions(); }
   void read_ahead(size_t layer, std::span<const uint32_t> predicted) override { stream_.read_ahead(layer, predicted); }
 
-  std::vector<ReadyExpert> take_ready() override {
+  std::vector<ReadyExpert> take_ready(const ExpertOperands& /*operands*/) override {
     taken_.clear();  // The next reads need these buffers.
     taken_ = stream_.take_landed();
     std::vector<ReadyExpert> ready;
@@ -34,9 +34,10 @@ class DirectSupply final : public ExpertSupply {
 
 }  // namespace
 
-std::unique_ptr<ExpertSupply> make_expert_supply(const ModelConfig& config, WeightStore& store, Backend& backend) {
+std::unique_ptr<ExpertSupply> make_expert_supply(const ModelConfig& config, WeightStore& store, Backend& backend,
+                                                 SideWork* side) {
   if (backend.link() == nullptr || config.routed_layers() == 0) return std::make_unique<DirectSupply>(store.experts);
-  return std::make_unique<ExpertRelay>(config, store.experts, backend, store.earlier_usage);
+  return std::make_unique<ExpertRelay>(config, store.experts, backend, store.earlier_usage, side);
 }
 
 }  // namespace millrace

@@ -10,6 +10,15 @@
 
 namespace millrace {
 
+class SideWork;
+
+// What the requested experts are to compute.
+struct ExpertOperands {
+  Rows input;
+  GluCaps caps;
+  std::function<ExpertWork(uint32_t expert, const std::byte* bytes)> work_of;
+};
+
 struct ReadyExpert {
   uint32_t expert = 0;
   const std::byte* bytes = nullptr;  // In the backend's memory.
@@ -25,6 +34,7 @@ class ExpertSupply {
   virtual void pin_buffers(const ByteProgress& /*progress*/) {}
   // Between passes. The cache in the backend's own memory shrinks at once, and grows in begin_pass().
   virtual void limit_gpu_cache(size_t /*slots*/) {}
+  virtual void limit_side_gpu_caches(std::span<const size_t> /*slots*/) {}
 
   // Once the pass has allocated all that it needs.
   virtual void begin_pass() {}
@@ -34,15 +44,19 @@ class ExpertSupply {
 
   // Before a read-back: goes on with the next layer's experts while the backend does what is queued.
   virtual void work_ahead() {}
+  // While the host waits for something else: moves on whatever has landed.
+  virtual void tend() {}
   virtual void request(size_t layer, std::span<const uint32_t> chosen) = 0;
   virtual bool wants_predictions() const = 0;
   // Within a row, the surest comes first.
   virtual void read_ahead(size_t layer, std::span<const uint32_t> predicted) = 0;
-  // Some of the requested experts, for the operations that are queued before the next call. Empty once all were taken.
-  virtual std::vector<ReadyExpert> take_ready() = 0;
+  // Some of the requested experts, for the operations that are queued before the next call. Side processors may compute
+  // others meanwhile. Empty once all were taken or their results are queued.
+  virtual std::vector<ReadyExpert> take_ready(const ExpertOperands& operands) = 0;
 };
 
-// Everything that it is given must outlive it.
-std::unique_ptr<ExpertSupply> make_expert_supply(const ModelConfig& config, WeightStore& store, Backend& backend);
+// Everything that it is given must outlive it. `side` may be null.
+std::unique_ptr<ExpertSupply> make_expert_supply(const ModelConfig& config, WeightStore& store, Backend& backend,
+                                                 SideWork* side);
 
 }  // namespace millrace

@@ -1,9 +1,11 @@
 #include "compute/executor/trunk_layout.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <functional>
 #include <numeric>
+#include <utility>
 
 namespace millrace {
 namespace {
@@ -27,36 +29,38 @@ size_t rows_per_tile(const Matrix& shape, uint64_t tile_bytes) {
   return round_up(divide_up(shape.rows, tiles), multiple);
 }
 
-// Hands out a limited number of bytes at an even pace, to claims that add up to `total_bytes`.
-class EvenQuota {
- public:
-  EvenQuota(uint64_t limit_bytes, uint64_t total_bytes) : limit_bytes_(limit_bytes), total_bytes_(total_bytes) {}
-
-  void advance(uint64_t claimed_bytes) { claimed_bytes_ += claimed_bytes; }
-  bool take(uint64_t size_bytes) {
-    const double due_bytes = static_cast<double>(limit_bytes_) * ratio(claimed_bytes_, total_bytes_);
-    if (limit_bytes_<total_bytes_&& static_cast<double>(taken_bytes_ + size_bytes)> due_bytes) return false;
-    taken_bytes_ += size_bytes;
-    return true;
-  }
-
- private:
-  uint64_t limit_bytes_;
-  uint64_t total_bytes_;
-  uint64_t claimed_bytes_ = 0;
-  uint64_t taken_bytes_ = 0;
-};
-
 uint64_t resident_bytes(const Matrix& shape, size_t rows) {
   return round_up(rows * shape.row_bytes(), kWeightAlignmentBytes);
 }
 
-std::vector<TrunkTile> tiles_that_stream(std::span<const StoredMatrix> wide, const TrunkLimits& limits) {
+// A GPU's room for the trunk. Beside a CPU that helps, the matrices that reads cannot hide have first call on it.
+class GpuRoom {
+ public:
+  // `claims` has the bytes of those that are not hidden, and of those that are.
+  GpuRoom(uint64_t room_bytes, std::array<uint64_t, 2> claims, bool cpu_helps)
+      : ranks_claims_(cpu_helps),
+        first_(room_bytes, claims[0] + (cpu_helps ? 0 : claims[1])),
+        second_(room_bytes - std::min(room_bytes, claims[0]), claims[1]) {}
+
+  EvenQuota& quota_for(const StoredMatrix& matrix) { return ranks_claims_ && matrix.is_hidden ? second_ : first_; }
+
+ private:
+  bool ranks_claims_;
+  EvenQuota first_;
+  EvenQuota second_;
+};
+
+// Those that the main backend has no room for.
+std::vector<TrunkTile> cut_tiles(std::span<const StoredMatrix> wide, const TrunkLimits& limits) {
+  std::array<uint64_t, 2> claims{};
+  for (const StoredMatrix& matrix : wide)
+    claims[matrix.is_hidden ? 1 : 0] += resident_bytes(matrix.shape, matrix.shape.rows);
+  GpuRoom room(limits.resident_bytes, claims, limits.cpu_helps);
   std::vector<TrunkTile> tiles;
-  EvenQuota quota(limits.resident_bytes, wide_trunk_bytes(wide));
   for (size_t index = 0; index < wide.size(); ++index) {
     const Matrix& shape = wide[index].shape;
     const size_t tile_rows = rows_per_tile(shape, limits.tile_bytes);
+    EvenQuota& quota = room.quota_for(wide[index]);
     quota.advance(resident_bytes(shape, shape.rows));
     bool stays = true;
     for (size_t first = 0; first < shape.rows; first += tile_rows) {
@@ -68,7 +72,39 @@ std::vector<TrunkTile> tiles_that_stream(std::span<const StoredMatrix> wide, con
   return tiles;
 }
 
+// Takes them out of `tiles`.
+SideGpuTiles fill_side_gpu(std::span<const StoredMatrix> wide, uint64_t room_bytes, bool cpu_helps,
+                           std::vector<TrunkTile>& tiles) {
+  const auto bytes_of = [&](const TrunkTile& tile) { return resident_bytes(wide[tile.matrix].shape, tile.rows); };
+  std::array<uint64_t, 2> claims{};
+  for (const TrunkTile& tile : tiles) claims[wide[tile.matrix].is_hidden ? 1 : 0] += bytes_of(tile);
+  GpuRoom room(room_bytes, claims, cpu_helps);
+  SideGpuTiles taken;
+  for (const TrunkTile& tile : std::exchange(tiles, {})) {
+    EvenQuota& quota = room.quota_for(wide[tile.matrix]);
+    quota.advance(bytes_of(tile));
+    const bool fits = quota.take(bytes_of(tile));
+    (fits ? taken.tiles : tiles).push_back(tile);
+    taken.size_bytes += fits ? bytes_of(tile) : 0;
+  }
+  return taken;
+}
+
 }  // namespace
+
+uint64_t TrunkLayout::side_gpu_bytes() const {
+  uint64_t total = 0;
+  for (const SideGpuTiles& gpu : side_gpus) total += gpu.size_bytes;
+  return total;
+}
+
+bool EvenQuota::take(uint64_t size_bytes) {
+  const double due_bytes = static_cast<double>(limit_bytes_) * ratio(claimed_bytes_, total_bytes_);
+  const bool is_due = static_cast<double>(taken_bytes_ + size_bytes) <= due_bytes;
+  if (!is_due && limit_bytes_ < total_bytes_) return false;
+  taken_bytes_ += size_bytes;
+  return true;
+}
 
 NamedRange StoredMatrix::values(size_t first_row, size_t rows) const {
   return {{range.shard, range.offset + first_row * shape.row_bytes(), rows * shape.row_bytes()}, name};
@@ -103,8 +139,10 @@ std::vector<StoredMatrix> wide_matrices(const ModelConfig& config, const Catalog
     if (layer < config.dense_layers) {
       add("mlp.", {"gate", "up", "down"});
     } else {
-      add("block_sparse_moe.", {"routed_expert_down", "shared_experts.gate", "shared_experts.up", "shared_experts.down",
-                                "routed_expert_up"});
+      add("block_sparse_moe.",
+          {"routed_expert_down", "shared_experts.gate", "shared_experts.up", "shared_experts.down"});
+      for (StoredMatrix& matrix : std::span(wide).last(4)) matrix.is_hidden = true;
+      add("block_sparse_moe.", {"routed_expert_up"});
     }
   }
   wide.push_back(stored_matrix(catalogue, std::string(kHeadTensor)));
@@ -120,11 +158,8 @@ uint64_t fixed_trunk_bytes(const Catalogue& catalogue, std::span<const StoredMat
     const uint64_t count = std::accumulate(tensor.shape.begin(), tensor.shape.end(), uint64_t{1}, std::multiplies());
     total += round_up(is_vector ? count * sizeof(float) : tensor.range.size_bytes, kWeightAlignmentBytes);
   }
-  for (const StoredMatrix& matrix : wide) {
-    total += round_up(matrix.tail().range.size_bytes, kWeightAlignmentBytes);
-    total -= round_up(matrix.range.size_bytes, kWeightAlignmentBytes);
-  }
-  return total;
+  for (const StoredMatrix& matrix : wide) total -= round_up(matrix.range.size_bytes, kWeightAlignmentBytes);
+  return total + wide_tail_bytes(wide);
 }
 
 uint64_t wide_trunk_bytes(std::span<const StoredMatrix> wide) {
@@ -133,8 +168,16 @@ uint64_t wide_trunk_bytes(std::span<const StoredMatrix> wide) {
   return total;
 }
 
+uint64_t wide_tail_bytes(std::span<const StoredMatrix> wide) {
+  uint64_t total = 0;
+  for (const StoredMatrix& matrix : wide) total += round_up(matrix.tail().range.size_bytes, kWeightAlignmentBytes);
+  return total;
+}
+
 TrunkLayout lay_out_trunk(std::span<const StoredMatrix> wide, const TrunkLimits& limits) {
-  TrunkLayout layout{tiles_that_stream(wide, limits)};
+  TrunkLayout layout{cut_tiles(wide, limits)};
+  for (const uint64_t room_bytes : limits.side_gpu_bytes)
+    layout.side_gpus.push_back(fill_side_gpu(wide, room_bytes, limits.cpu_helps, layout.tiles));
   uint64_t all_buffer_bytes = 0;
   for (const TrunkTile& tile : layout.tiles) all_buffer_bytes += wide[tile.matrix].buffer_bytes(tile.rows);
   EvenQuota host(limits.has_link ? limits.host_buffer_bytes : 0, all_buffer_bytes);

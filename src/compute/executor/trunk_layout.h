@@ -6,7 +6,8 @@
 #include "compute/operands.h"
 #include "storage/reading/range_reader.h"
 
-// Which bytes of the trunk stay in the backend's memory, and which are brought there in every pass.
+// Where the trunk's bytes lie: in the main backend's memory, in a further GPU's, in the host's beside a GPU, or on the
+// drives, from which they are read in every pass.
 //
 // Only the values of the wide matrices can stream. The rest is a fiftieth of the trunk, and is fixed: vectors, the
 // scales and patches of every matrix, and the narrow matrices, among them those that are not multiplied just once.
@@ -19,6 +20,7 @@ struct StoredMatrix {
   std::string name;
   Matrix shape;  // With no addresses.
   ShardRange range;
+  bool is_hidden = false;  // It is multiplied while a layer's experts are read, so its time need not show.
 
   uint64_t value_bytes() const { return shape.rows * shape.row_bytes(); }
   NamedRange values(size_t first_row, size_t rows) const;
@@ -35,6 +37,8 @@ std::vector<StoredMatrix> wide_matrices(const ModelConfig& config, const Catalog
 // The memory that the fixed part takes, and that the values of `wide` take if they all stay.
 uint64_t fixed_trunk_bytes(const Catalogue& catalogue, std::span<const StoredMatrix> wide);
 uint64_t wide_trunk_bytes(std::span<const StoredMatrix> wide);
+// Their scales and patches, of which each side processor has a copy.
+uint64_t wide_tail_bytes(std::span<const StoredMatrix> wide);
 
 // Rows that stream together.
 struct TrunkTile {
@@ -46,9 +50,17 @@ struct TrunkTile {
   bool operator==(const TrunkTile&) const = default;
 };
 
-// By default, everything stays.
+// What one further GPU holds. Its tiles never move.
+struct SideGpuTiles {
+  std::vector<TrunkTile> tiles;
+  uint64_t size_bytes = 0;
+
+  bool operator==(const SideGpuTiles&) const = default;
+};
+
+// By default, everything stays in the main backend's memory.
 struct TrunkLayout {
-  std::vector<TrunkTile> tiles;  // In the order of use. A matrix's tiles are its last rows.
+  std::vector<TrunkTile> tiles;  // In the order of use. A matrix's tiles, here and on further GPUs, are its last rows.
   uint64_t host_bytes = 0;       // Of values, in those tiles.
   uint64_t disk_bytes = 0;
   uint64_t host_buffer_bytes = 0;  // What holds the tiles that are on the host.
@@ -59,6 +71,9 @@ struct TrunkLayout {
   size_t upload_slots = 0;
   size_t upload_slot_bytes = 0;
 
+  std::vector<SideGpuTiles> side_gpus;
+
+  uint64_t side_gpu_bytes() const;
   uint64_t streamed_bytes() const { return host_bytes + disk_bytes; }
   uint64_t read_ring_bytes() const { return read_buffers * read_buffer_bytes; }
   uint64_t upload_ring_bytes() const { return upload_slots * upload_slot_bytes; }
@@ -70,6 +85,23 @@ struct TrunkLimits {
   uint64_t resident_bytes = 0;  // For the wide matrices in the backend's memory, without the rings.
   bool has_link = false;
   uint64_t host_buffer_bytes = 0;  // Only with a Link.
+  bool cpu_helps = false;          // Then GPUs take the matrices that are not hidden first.
+  std::vector<uint64_t> side_gpu_bytes;
+};
+
+// Hands out a limited number of bytes at an even pace, to claims that add up to `total_bytes`.
+class EvenQuota {
+ public:
+  EvenQuota(uint64_t limit_bytes, uint64_t total_bytes) : limit_bytes_(limit_bytes), total_bytes_(total_bytes) {}
+
+  void advance(uint64_t claimed_bytes) { claimed_bytes_ += claimed_bytes; }
+  bool take(uint64_t size_bytes);
+
+ private:
+  uint64_t limit_bytes_;
+  uint64_t total_bytes_;
+  uint64_t claimed_bytes_ = 0;
+  uint64_t taken_bytes_ = 0;
 };
 
 // Spreads each tier evenly over the pass, so that small rings keep the drives and the link busy.

@@ -11,25 +11,6 @@ constexpr size_t kUploadsInFlight = 4;
 
 }  // namespace
 
-StagedUploads::~StagedUploads() {
-  try {
-    retire(0);
-  } catch (const std::exception&) {
-    // A link that has failed copies nothing more, and its failure has been reported or soon will be.
-  }
-}
-
-Fence StagedUploads::start(const Landed& source, std::byte* destination, const Fence& after) {
-  link_.pin(*source.buffer);
-  return uploads_.emplace_back(Upload{source, link_.start_upload(source.bytes, destination, after)}).landed;
-}
-
-size_t StagedUploads::retire(size_t most) {
-  for (; uploads_.size() > most; uploads_.pop_front()) link_.wait_for(uploads_.front().landed);
-  while (!uploads_.empty() && link_.has_passed(uploads_.front().landed)) uploads_.pop_front();
-  return uploads_.size();
-}
-
 WeightArena::WeightArena(Backend& backend, uint64_t size_bytes)
     : backend_(backend), memory_(size_bytes > 0 ? backend.allocate(size_bytes) : nullptr) {}
 
@@ -70,110 +51,9 @@ std::unique_ptr<Buffer> WeightArena::load(RangeReader& reader, const LoadedBytes
   return std::move(memory_);
 }
 
-namespace {
-
-constexpr size_t kHostTilesInFlight = 8;
-
-std::vector<NamedRange> ranges_on_disk(std::span<const StoredMatrix> wide, const TrunkLayout& layout) {
-  std::vector<NamedRange> ranges;
-  for (const TrunkTile& tile : layout.tiles) {
-    if (!tile.is_on_host) ranges.push_back(wide[tile.matrix].values(tile.first_row, tile.rows));
-  }
-  return ranges;
-}
-
-}  // namespace
-
-TileStream::TileStream(std::span<const StoredMatrix> wide, const TrunkLayout& layout, ReadScheduler& scheduler,
-                       Backend& backend, const LoadedBytes& on_loaded)
-    : link_(backend.link()),
-      sources_(layout.tiles.size()),
-      reader_(scheduler, ranges_on_disk(wide, layout), layout.read_buffers, layout.read_buffer_bytes) {
-  require((link_ != nullptr) == (layout.upload_slots > 0), "a layout suits its backend");
-  size_t read_index = 0;
-  for (size_t index = 0; index < sources_.size(); ++index) {
-    if (!layout.tiles[index].is_on_host) sources_[index].read_index = read_index++;
-  }
-  if (link_ == nullptr) return;
-  ring_ = backend.allocate(layout.upload_ring_bytes());
-  for (size_t slot = 0; slot < layout.upload_slots; ++slot)
-    slots_.push_back({ring_->address() + slot * layout.upload_slot_bytes, nullptr, link_->mark_operations()});
-  from_host_.emplace(*link_);
-  from_drives_.emplace(*link_);
-  read_host_tiles(wide, layout.tiles, scheduler, on_loaded);
-}
-
-// Each stays in the buffer that it lands in, which is pinned while the next ones are read.
-void TileStream::read_host_tiles(std::span<const StoredMatrix> wide, std::span<const TrunkTile> tiles,
-                                 ReadScheduler& scheduler, const LoadedBytes& on_loaded) {
-  std::deque<std::pair<Source*, std::shared_ptr<Fetch>>> reading;
-  const auto keep_oldest = [&] {
-    const Landed& kept = reading.front().first->on_host = scheduler.finish(reading.front().second);
-    reading.pop_front();
-    link_->pin(*kept.buffer);
-    on_loaded(kept.bytes.size());
-  };
-  for (size_t index = 0; index < tiles.size(); ++index) {
-    const TrunkTile& tile = tiles[index];
-    if (!tile.is_on_host) continue;
-    if (reading.size() == kHostTilesInFlight) keep_oldest();
-    const StoredMatrix& matrix = wide[tile.matrix];
-    reading.emplace_back(&sources_[index], scheduler.start(matrix.values(tile.first_row, tile.rows).range, matrix.name,
-                                                           BufferPool(matrix.buffer_bytes(tile.rows))));
-  }
-  while (!reading.empty()) keep_oldest();
-}
-
-void TileStream::use(size_t tile, const std::function<void(const std::byte* values)>& operation) {
-  if (link_ == nullptr) {
-    operation(reader_.take(sources_[tile].read_index, 0).bytes.data());
-    reader_.read_ahead(0);
-    return;
-  }
-  if (tile != next_tile_) {
-    next_tile_ = tile;
-    filled_slots_ = 0;
-  }
-  if (filled_slots_ == 0) upload_next();
-  Slot& slot = slots_[next_slot_];
-  next_tile_ = (tile + 1) % sources_.size();
-  next_slot_ = (next_slot_ + 1) % slots_.size();
-  --filled_slots_;
-  link_->hold_operations(slot.filled);
-  try {
-    operation(slot.address);
-  } catch (...) {
-    slot.used = link_->mark_operations();  // A part of it may be queued.
-    throw;
-  }
-  slot.used = link_->mark_operations();
-  upload_ahead();
-}
-
-void TileStream::upload_next() {
-  const Source& source = next_to_upload();
-  Slot& slot = slots_[(next_slot_ + filled_slots_) % slots_.size()];
-  if (source.on_host.buffer) {
-    from_host_->retire(sources_.size() + slots_.size());
-    slot.filled = from_host_->start(source.on_host, slot.address, slot.used);
-  } else {
-    const size_t held_buffers = from_drives_->retire(reader_.buffers() - 1);
-    slot.filled = from_drives_->start(reader_.take(source.read_index, held_buffers), slot.address, slot.used);
-  }
-  ++filled_slots_;
-}
-
-// Never waits for the drives.
-void TileStream::upload_ahead() {
-  while (filled_slots_ < slots_.size() &&
-         (next_to_upload().on_host.buffer || reader_.has_landed(next_to_upload().read_index))) {
-    upload_next();
-  }
-  reader_.read_ahead(from_drives_->retire(reader_.buffers()));
-}
-
-WideMatrices::WideMatrices(std::vector<StoredMatrix> stored, WeightArena& fixed, Backend& backend)
-    : backend_(backend), stored_(std::move(stored)) {
+WideMatrices::WideMatrices(std::vector<StoredMatrix> stored, WeightArena& fixed, Backend& backend, SideWork* side,
+                           std::function<void()> meanwhile)
+    : backend_(backend), side_(side), meanwhile_(std::move(meanwhile)), stored_(std::move(stored)) {
   for (const StoredMatrix& matrix : stored_) {
     Matrix& resident = entries_.emplace_back(Entry{matrix.shape}).resident;
     resident.scales = fixed.add(matrix.tail());
@@ -193,15 +73,21 @@ void WideMatrices::arrange(const TrunkLayout& layout, WeightStore& store, const 
   backend_.finish();
   stream_.reset();
   resident_values_.reset();
+  side_values_.clear();
 
   for (size_t index = 0; index < entries_.size(); ++index) {
     entries_[index].resident.rows = stored_[index].shape.rows;
     entries_[index].tile_count = 0;
+    entries_[index].side_tails.clear();
+    entries_[index].side_parts.clear();
   }
   for (size_t tile = 0; tile < layout.tiles.size(); ++tile) {
     Entry& entry = entries_.at(layout.tiles[tile].matrix);
     if (entry.tile_count++ == 0) entry.first_tile = tile;
     entry.resident.rows -= layout.tiles[tile].rows;
+  }
+  for (const SideGpuTiles& gpu : layout.side_gpus) {
+    for (const TrunkTile& tile : gpu.tiles) entries_.at(tile.matrix).resident.rows -= tile.rows;
   }
   uint64_t resident_bytes = 0;
   for (const Entry& entry : entries_)
@@ -210,34 +96,116 @@ void WideMatrices::arrange(const TrunkLayout& layout, WeightStore& store, const 
   for (size_t index = 0; index < entries_.size(); ++index)
     entries_[index].resident.values = arena.add(stored_[index].values(0, entries_[index].resident.rows));
   resident_values_ = arena.load(store.ranges, on_loaded);
+  if (side_ != nullptr) load_side_processors(layout, store.ranges, on_loaded);
 
   if (!layout.tiles.empty())
-    stream_ = std::make_unique<TileStream>(stored_, layout, store.scheduler, backend_, on_loaded);
+    stream_ = std::make_unique<TileStream>(stored_, layout, store.scheduler, backend_, side_, on_loaded);
   layout_ = layout;
+}
+
+void WideMatrices::load_side_processors(const TrunkLayout& layout, RangeReader& reader, const LoadedBytes& on_loaded) {
+  for (size_t processor = 0; processor < side_->gpus() + (side_->has_cpu() ? 1 : 0); ++processor) {
+    const SideGpuTiles own = processor < layout.side_gpus.size() ? layout.side_gpus[processor] : SideGpuTiles();
+    const bool has_work = processor == side_->cpu() ? !layout.tiles.empty() : !own.tiles.empty();
+    WeightArena tails(side_->backend(processor), has_work ? wide_tail_bytes(stored_) : 0);
+    WeightArena values(side_->backend(processor), own.size_bytes);
+    for (size_t index = 0; index < entries_.size(); ++index)
+      entries_[index].side_tails.push_back(has_work ? tails.add(stored_[index].tail()) : nullptr);
+    if (!has_work) continue;
+    for (const TrunkTile& tile : own.tiles) {
+      Entry& entry = entries_[tile.matrix];
+      const std::byte* address = values.add(stored_[tile.matrix].values(tile.first_row, tile.rows));
+      entry.side_parts.resize(side_->gpus());
+      entry.side_parts[processor].push_back(part_of(tile, address, entry.side_tails.back()));
+    }
+    side_values_.push_back(tails.load(reader, [](uint64_t) {}));
+    side_values_.push_back(values.load(reader, on_loaded));
+  }
+}
+
+// `tail` has the scales and patches of the whole matrix.
+WideMatrices::Part WideMatrices::part_of(const TrunkTile& tile, const std::byte* values, const std::byte* tail) const {
+  const Matrix& shape = stored_[tile.matrix].shape;
+  return {{shape.format, tile.rows, shape.columns, values, tail + tile.first_row * shape.row_scale_bytes(),
+           tail + (shape.patches_offset() - shape.scales_offset())},
+          tile.first_row};
 }
 
 void WideMatrices::use_store(WeightStore& store) {
   if (stream_) stream_->use_scheduler(store.scheduler);
 }
 
+void WideMatrices::divide(HostWork work) {
+  if (!stream_ || !layout_) return;
+  for (const TrunkTile& tile : layout_->tiles) work.add(stored_[tile.matrix], tile.rows);
+  stream_->upload_shares(choose_upload_shares(work, side_->recent_rates()));
+}
+
 void WideMatrices::multiply(size_t index, Rows input, Rows output) {
   require(layout_.has_value(), "the trunk is loaded");
   const Entry& entry = entries_[index];
-  if (entry.resident.rows > 0) backend_.multiply(entry.resident, input, output.columns(0, entry.resident.rows));
-  for (size_t tile = 0; tile < entry.tile_count; ++tile) multiply_tile(entry, entry.first_tile + tile, input, output);
+  const size_t end_tile = entry.first_tile + entry.tile_count;
+  bool needs_side = !entry.side_parts.empty();
+  for (size_t tile = entry.first_tile; side_ != nullptr && tile < end_tile; ++tile)
+    needs_side |= !stream_->is_uploaded(tile);
+
+  // The CPU has tiles only in a pass whose rows all cross at once.
+  const size_t most_rows = needs_side ? side_->capacity_floats() / std::max(input.width, output.width) : input.count;
+  try {
+    for (size_t first = 0; first < input.count; first += most_rows) {
+      const Rows from = input.rows(first, std::min(most_rows, input.count - first));
+      const Rows to = output.rows(first, from.count);
+      if (needs_side) side_->take_input(from);
+      for (size_t gpu = 0; gpu < entry.side_parts.size(); ++gpu) start_side_job(gpu, entry.side_parts[gpu], to);
+      if (entry.resident.rows > 0) backend_.multiply(entry.resident, from, to.columns(0, entry.resident.rows));
+    }
+    for (size_t tile = entry.first_tile; tile < end_tile; tile += stream_->most_taken())
+      multiply_tiles(entry, tile, std::min(tile + stream_->most_taken(), end_tile), input, output);
+    if (needs_side) side_->finish(meanwhile_);
+  } catch (...) {
+    if (side_ != nullptr) side_->abandon();
+    if (stream_) stream_->release();
+    throw;
+  }
 }
 
-void WideMatrices::multiply_tile(const Entry& entry, size_t tile, Rows input, Rows output) {
-  const TrunkTile& place = layout_->tiles[tile];
-  Matrix part = entry.resident;
-  part.rows = place.rows;
-  part.scales += place.first_row * part.row_scale_bytes();
-  stream_->use(tile, [&](const std::byte* values) {
-    part.values = values;
-    backend_.multiply(part, input, output.columns(place.first_row, place.rows));
-  });
-  if (!place.is_on_host) counters_.trunk_bytes_read += part.rows * part.row_bytes();
-  if (backend_.link() != nullptr) counters_.trunk_bytes_uploaded += part.rows * part.row_bytes();
+void WideMatrices::start_side_job(size_t processor, std::vector<Part> parts, Rows output) {
+  if (parts.empty()) return;
+  SideWork::Job job;
+  for (const auto& [weights, first_output] : parts) {
+    job.outputs.push_back(output.columns(first_output, weights.rows));
+    if (processor == side_->cpu())
+      job.cpu_seconds += side_->rates().cpu_trunk_seconds(static_cast<double>(weights.scales_offset()), output.count);
+  }
+  job.compute = [parts = std::move(parts)](Backend& backend, Rows input, std::span<const Rows> outputs) {
+    for (size_t index = 0; index < parts.size(); ++index) backend.multiply(parts[index].weights, input, outputs[index]);
+  };
+  side_->start(processor, std::move(job));
+}
+
+void WideMatrices::multiply_tiles(const Entry& entry, size_t first_tile, size_t end_tile, Rows input, Rows output) {
+  std::vector<Part> for_main;
+  std::vector<Part> for_cpu;
+  for (size_t tile = first_tile; tile < end_tile; ++tile) {
+    const TrunkTile& place = layout_->tiles[tile];
+    const bool is_on_cpu = side_ != nullptr && !stream_->is_uploaded(tile);
+    const Part part = part_of(place, stream_->take(tile), is_on_cpu ? entry.side_tails.back() : entry.resident.scales);
+    (is_on_cpu ? for_cpu : for_main).push_back(part);
+    const uint64_t size_bytes = place.rows * part.weights.row_bytes();
+    counters_.trunk_bytes_read += place.is_on_host ? 0 : size_bytes;
+    counters_.trunk_bytes_uploaded += stream_->is_uploaded(tile) ? size_bytes : 0;
+    counters_.trunk_bytes_on_cpu += is_on_cpu ? size_bytes : 0;
+  }
+  if (!for_cpu.empty()) start_side_job(side_->cpu(), for_cpu, output);
+  for (const auto& [weights, first_output] : for_main)
+    backend_.multiply(weights, input, output.columns(first_output, weights.rows));
+  if (!for_cpu.empty()) {
+    stream_->release_uploaded();
+    stream_->work_ahead();
+    side_->finish(meanwhile_);
+  }
+  stream_->release();
+  stream_->work_ahead();
 }
 
 }  // namespace millrace

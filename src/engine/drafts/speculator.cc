@@ -26,20 +26,16 @@ DriftingFit<4>::Vector time_terms(size_t rows, double distinct, double missed) {
 
 }  // namespace
 
-double distinct_experts(const MoeConfig& moe, size_t rows, double spread) {
-  const double chosen = ratio(moe.experts_per_token, moe.experts);
-  return (1 - std::pow(1 - chosen, std::pow(rows, spread))) / chosen;
-}
-
 PassCost::PassCost(const ModelConfig& config)
     : moe_(config.moe), experts_per_row_(config.routed_layers() * config.moe.experts_per_token) {}
 
-std::vector<double> PassCost::predict(size_t most_rows) const {
+std::vector<double> PassCost::predict(size_t most_rows, const Company& company) const {
   std::vector<double> predicted;
   DriftingFit<4>::Vector one_row{};
   for (size_t rows = 1; rows <= most_rows; ++rows) {
-    const double distinct = distinct_experts(moe_, rows, spread_);
-    const auto terms = time_terms(rows, distinct, std::clamp(missed_->predict(miss_terms(distinct)), 0.0, distinct));
+    const double distinct = distinct_experts(moe_, company.independent_rows + independent_rows(rows));
+    const auto terms =
+        time_terms(company.rows + rows, distinct, std::clamp(missed_->predict(miss_terms(distinct)), 0.0, distinct));
     if (rows == 1) one_row = terms;
     DriftingFit<4>::Vector added{};
     std::transform(terms.begin(), terms.end(), one_row.begin(), added.begin(), std::minus());
@@ -61,24 +57,28 @@ void PassCost::observe_prompt(size_t rows, const ReadCounters& reads) {
 
 // The first estimate: the drives' busy time is the price of the misses, and each further row costs a small part of the
 // rest.
-void PassCost::start(double seconds, double missed, const ReadCounters& reads) {
+void PassCost::start(size_t rows, double distinct, double seconds, double missed, const ReadCounters& reads) {
   double busy_seconds = 0;
   for (const DriveCounters& drive : reads.drives) busy_seconds = std::max(busy_seconds, drive.busy_seconds);
   const double miss_seconds = std::min(busy_seconds, seconds) *
                               ratio(reads.expert_bytes_read, reads.expert_bytes_read + reads.trunk_bytes_read);
-  const double rest = seconds - miss_seconds;
-  usual_seconds_ = seconds;
-  missed_.emplace(DriftingFit<2>({missed, 0}, {kMissNoise, 0.2}));
-  seconds_.emplace(DriftingFit<4>({rest, ratio(miss_seconds, missed), 0.15 * rest, 0.04 * rest},
-                                  {0.3 * seconds, 0.3 * seconds, 0.2 * seconds, 0.03 * seconds}));
+  constexpr double kExpertsShare = 0.15;
+  constexpr double kRowShare = 0.04;
+  const double rest =
+      (seconds - miss_seconds) / (1 + kExpertsShare * (distinct - 1) + kRowShare * static_cast<double>(rows - 1));
+  usual_seconds_ = seconds / distinct;
+  missed_.emplace(DriftingFit<2>({missed / distinct, 0}, {kMissNoise, 0.2}));
+  seconds_.emplace(
+      DriftingFit<4>({rest, ratio(miss_seconds, missed), kExpertsShare * rest, kRowShare * rest},
+                     {0.3 * usual_seconds_, 0.3 * usual_seconds_, 0.2 * usual_seconds_, 0.03 * usual_seconds_}));
 }
 
-void PassCost::observe(size_t rows, double seconds, const ReadCounters& reads) {
-  observe_prompt(rows, reads);
+void PassCost::observe(size_t rows, double seconds, const ReadCounters& reads, size_t sequences) {
+  if (sequences == 1) observe_prompt(rows, reads);
   const double distinct = std::max(ratio(reads.experts_needed, experts_per_row_), 1.0);
   const double missed = ratio(reads.experts_needed - reads.cache_hits, experts_per_row_);
-  if (seconds <= 0 || (!is_known() && rows > 1)) return;
-  if (!is_known()) start(seconds, missed, reads);
+  if (seconds <= 0 || (!is_known() && rows > sequences)) return;
+  if (!is_known()) start(rows, distinct, seconds, missed, reads);
 
   usual_seconds_ += 0.2 * (seconds / distinct - usual_seconds_);
   const double drift = kTimeDrift * usual_seconds_;
@@ -95,22 +95,22 @@ namespace {
 constexpr size_t kTrialProposals = 3;
 constexpr double kProbeShare = 0.01;
 constexpr double kLearningRate = 0.15;
-// Drafts must promise this much over a plain pass, since both sides are estimates.
-constexpr double kLeastGain = 1.03;
+// Drafts must promise this share of one reply's rate over a plain pass, since both sides are estimates.
+constexpr double kLeastGain = 0.03;
 
 struct Offer {
   size_t width = 0;
-  double tokens = 1;  // Expected, with K3's own.
+  double tokens = 1;  // Expected, with K3's own and those of the company.
   double seconds = 1;
 
   double rate() const { return tokens / seconds; }
 };
 
-// `seconds` has the time of a pass for each width.
-Offer best_offer(const Proposal& proposal, const Acceptance& acceptance, std::span<const double> seconds) {
-  Offer best{0, 1, seconds[0]};
+// `seconds` has the time of a pass for each width, and `tokens` is what it yields without these drafts.
+Offer best_offer(const Proposal& proposal, const Acceptance& acceptance, std::span<const double> seconds,
+                 double tokens) {
+  Offer best{0, tokens, seconds[0]};
   double survival = 1;
-  double tokens = 1;
   for (size_t width = 1; width <= proposal.size(); ++width) {
     survival *= acceptance.chance(proposal[width - 1].confidence);
     tokens += survival;
@@ -181,33 +181,41 @@ Proposal Speculator::ask(Candidate& candidate, const DraftQuery& query) {
 }
 
 std::vector<TokenId> Speculator::choose(const DraftQuery& query, std::optional<size_t> width,
-                                        const std::function<bool(TokenId)>& ends_text, OpenGuesses& guesses) {
+                                        const std::function<bool(TokenId)>& ends_text, OpenGuesses& guesses,
+                                        Company& company) {
   DraftQuery limited = query;
   limited.most_tokens = std::min(query.most_tokens, width.value_or(kMaxDraftTokens));
   if (limited.most_tokens == 0 || candidates_.empty() || (!width && !cost_.is_known())) return {};
   const size_t most_rows = limited.most_tokens + 1;
-  const std::vector<double> seconds = width ? std::vector(most_rows, 1.0) : cost_.predict(most_rows);
+  const std::vector<double> seconds = width ? std::vector(most_rows, 1.0) : cost_.predict(most_rows, company);
+  const double plain_tokens = company.tokens + 1;
+  double chosen_tokens = plain_tokens;
 
   std::vector<TokenId> chosen;
-  double best_rate = (width ? 1 : kLeastGain) / seconds[0];
+  double best_rate = (plain_tokens + (width ? 0 : kLeastGain)) / seconds[0];
   for (size_t index = 0; index < candidates_.size(); ++index) {
     Candidate& candidate = candidates_[index];
     const size_t reach = candidate.has_failed ? 0 : std::min(candidate.drafter->reach(limited), limited.most_tokens);
-    const bool could_win = reach > 0 && ratio(reach + 1, seconds[reach] + (width ? 0 : candidate.seconds)) > best_rate;
+    const bool could_win = reach > 0 && ratio(static_cast<double>(reach) + plain_tokens,
+                                              seconds[reach] + (width ? 0 : candidate.seconds)) > best_rate;
     if (!(could_win && (width || is_worth_asking(candidate))) && !(reach > 0 && candidate.drafter->is_free())) continue;
 
     Proposal proposal = ask(candidate, limited);
     if (!proposal.empty()) guesses.push_back({index, proposal});
     proposal.erase(std::find_if(proposal.begin(), proposal.end(), [&](Draft draft) { return ends_text(draft.token); }),
                    proposal.end());
-    const Offer offer = best_offer(proposal, candidate.acceptance, seconds);
+    const Offer offer = best_offer(proposal, candidate.acceptance, seconds, plain_tokens);
     learn(candidate.saved_seconds, width ? 0 : std::max(offer.tokens / best_rate - offer.seconds, 0.0),
           candidate.proposals);
     if (offer.rate() < best_rate) continue;
     best_rate = offer.rate();
+    chosen_tokens = offer.tokens;
     chosen.resize(offer.width);
     for (size_t row = 0; row < offer.width; ++row) chosen[row] = proposal[row].token;
   }
+  company.rows += chosen.size();
+  company.independent_rows += cost_.independent_rows(chosen.size() + 1) - 1;
+  company.tokens += chosen_tokens - plain_tokens;
   return chosen;
 }
 

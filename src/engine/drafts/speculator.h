@@ -10,6 +10,7 @@
 
 #include "base/progress.h"
 #include "base/stopwatch.h"
+#include "compute/executor/division.h"
 #include "engine/drafts/drafter.h"
 #include "storage/checkpoint/config.h"
 #include "storage/reading/read_counters.h"
@@ -60,29 +61,30 @@ class DriftingFit {
   std::array<Vector, kTerms> covariance_{};
 };
 
-// The experts that `rows` consecutive positions need, in units of one position's. They route as rows^spread
-// independent ones would.
-double distinct_experts(const MoeConfig& moe, size_t rows, double spread);
+// The rows of other sequences in a pass.
+struct Company {
+  size_t rows = 0;
+  double independent_rows = 0;  // As many of those would need as many experts.
+  double tokens = 0;            // What those that decode are expected to yield.
+};
 
-// Fits the published counts from 2 to 1,533 positions.
-inline constexpr double kReleasedRouteSpread = 0.74;
-
-// Learns what a pass over one sequence takes at each width: its experts, the share of those that no cache holds, and
+// Learns what a pass takes at each width: its experts, the share of those that no cache holds, and
 // the time for each of these and for each row.
 class PassCost {
  public:
   explicit PassCost(const ModelConfig& config);
 
-  // False until a pass of one row has been observed.
+  // False until a pass without drafts has been observed.
   bool is_known() const { return seconds_.has_value(); }
-  // For passes of 1 to `most_rows` rows. Widths that it has not seen lately come out cheap, so that they get tried.
-  std::vector<double> predict(size_t most_rows) const;
+  // For a sequence of 1 to `most_rows` rows. Widths that it has not seen lately come out cheap, so that they get tried.
+  std::vector<double> predict(size_t most_rows, const Company& company = {}) const;
+  double independent_rows(size_t consecutive_rows) const { return std::pow(consecutive_rows, spread_); }
 
   void observe_prompt(size_t rows, const ReadCounters& reads);
-  void observe(size_t rows, double seconds, const ReadCounters& reads);
+  void observe(size_t rows, double seconds, const ReadCounters& reads, size_t sequences = 1);
 
  private:
-  void start(double seconds, double missed, const ReadCounters& reads);
+  void start(size_t rows, double distinct, double seconds, double missed, const ReadCounters& reads);
 
   MoeConfig moe_;
   size_t experts_per_row_;  // In all layers.
@@ -115,9 +117,10 @@ class Speculator {
   PassCost& cost() { return cost_; }
 
   // The tokens for the next pass to check. None is a token that `ends_text`, since a row for it would yield nothing.
-  // With `width`, the likeliest proposal is cut to that many, whatever they cost.
+  // With `width`, the likeliest proposal is cut to that many, whatever they cost. The drafts, and the tokens that they
+  // promise, are added to `company`, for the sequence that chooses next.
   std::vector<TokenId> choose(const DraftQuery& query, std::optional<size_t> width,
-                              const std::function<bool(TokenId)>& ends_text, OpenGuesses& guesses);
+                              const std::function<bool(TokenId)>& ends_text, OpenGuesses& guesses, Company& company);
   // For each token that K3 adds to the text.
   void score(TokenId token, OpenGuesses& guesses);
   void follow(std::span<const SequenceRows> parts, const LayerReport& report);

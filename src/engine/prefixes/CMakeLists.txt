@@ -9,7 +9,6 @@ target_link_libraries(millrace_prefixes PRIVATE PkgConfig::CRYPTO)
 add_custom_command(OUTPUT arithmetic_digest.inc
   COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}/src" "-DOUTPUT=${CMAKE_CURRENT_BINARY_DIR}/arithmetic_digest.inc"
           "-DPATTERNS=compute/*;model/*;engine/drafts/dense_layers.*;engine/drafts/dspark*"
-          "-DTOOLS=${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION} ${CMAKE_CUDA_COMPILER_VERSION}"
           -P "${PROJECT_SOURCE_DIR}/cmake/digest_sources.cmake"
   DEPFILE "${CMAKE_CURRENT_BINARY_DIR}/arithmetic_digest.inc.d"
   VERBATIM)

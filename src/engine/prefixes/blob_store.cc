@@ -87,9 +87,8 @@ BlobFolder::BlobFolder(fs::path folder, uint64_t limit_bytes, const BlobKey& ide
   const std::vector<Listed> files = list();
   const auto is_ours = [&](const Listed& file) { return file.path.filename().string().starts_with(name_start_); };
   if (!files.empty() && std::none_of(files.begin(), files.end(), is_ours)) {
-    notice_(
-        fmt::format("the prefixes saved in {} are of another model, drafter, device or version; prompts are recomputed",
-                    quote_path(folder_)));
+    notice_(fmt::format("the prefixes saved in {} are of another model, drafter or version; prompts are recomputed",
+                        quote_path(folder_)));
   }
 }
 

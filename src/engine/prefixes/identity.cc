@@ -38,8 +38,7 @@ BlobKey extend_key(const BlobKey& key, std::span<const std::byte> bytes) {
   return extended;
 }
 
-BlobKey identify_arithmetic(const StoredModel& model, const Backend& backend,
-                            const std::optional<std::filesystem::path>& drafter_folder) {
+BlobKey identify_arithmetic(const StoredModel& model, const std::optional<std::filesystem::path>& drafter_folder) {
   std::vector<uint64_t> checksums;
   std::set<std::filesystem::path> files;
   const auto add = [&](const ShardRange& weight) {
@@ -56,7 +55,7 @@ BlobKey identify_arithmetic(const StoredModel& model, const Backend& backend,
     std::for_each(model.catalogue.experts[layer].begin(), model.catalogue.experts[layer].end(), add);
   if (drafter_folder) files.insert({*drafter_folder / "config.json", *drafter_folder / "model.safetensors"});
 
-  std::string text = fmt::format("{} {} {}", kSourceDigest, backend.arithmetic(), describe_config(model.config));
+  std::string text = fmt::format("{} {}", kSourceDigest, describe_config(model.config));
   for (const std::filesystem::path& path : files) text += describe_file(path);
   return extend_key(extend_key({}, bytes_of(text)), std::as_bytes(std::span(checksums)));
 }

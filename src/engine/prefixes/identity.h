@@ -17,7 +17,6 @@ BlobKey extend_key(const BlobKey& key, std::span<const std::byte> bytes);
 
 // All that a sequence's state depends on besides its tokens. Weights count by their recorded checksums, or else by
 // their files' sizes and times. `drafter_folder` is that of a drafter whose cache is part of the state.
-BlobKey identify_arithmetic(const StoredModel& model, const Backend& backend,
-                            const std::optional<std::filesystem::path>& drafter_folder);
+BlobKey identify_arithmetic(const StoredModel& model, const std::optional<std::filesystem::path>& drafter_folder);
 
 }  // namespace millrace

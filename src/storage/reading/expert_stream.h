@@ -90,6 +90,7 @@ struct StreamOptions {
   size_t gpu_cache_slots = 0;
   // An earlier stream's buffers, which saves pinning them again.
   std::optional<BufferPool> pool;
+  std::vector<size_t> side_gpu_cache_slots;  // For each further GPU.
 };
 
 struct LandedExpert {

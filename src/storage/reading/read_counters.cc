@@ -22,6 +22,8 @@ void combine(ReadCounters& into, const ReadCounters& other, Apply apply) {
   apply(into.expert_bytes_downloaded, other.expert_bytes_downloaded);
   apply(into.trunk_bytes_read, other.trunk_bytes_read);
   apply(into.trunk_bytes_uploaded, other.trunk_bytes_uploaded);
+  apply(into.trunk_bytes_on_cpu, other.trunk_bytes_on_cpu);
+  apply(into.expert_bytes_on_cpu, other.expert_bytes_on_cpu);
   apply(into.wait_seconds, other.wait_seconds);
   apply(into.layers_read, other.layers_read);
   into.drives.resize(std::max(into.drives.size(), other.drives.size()));

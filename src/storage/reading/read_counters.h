@@ -33,6 +33,10 @@ struct ReadCounters {
   uint64_t trunk_bytes_read = 0;      // Of the part of the trunk that streams from the drives.
   uint64_t trunk_bytes_uploaded = 0;  // Of the part that crosses a Link in every pass.
 
+  // Beside a GPU: what the CPU multiplied, which therefore crossed no link.
+  uint64_t trunk_bytes_on_cpu = 0;
+  uint64_t expert_bytes_on_cpu = 0;
+
   double wait_seconds = 0;
   uint64_t layers_read = 0;  // Layers that needed a drive.
   std::vector<DriveCounters> drives;

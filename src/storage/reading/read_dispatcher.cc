@@ -144,9 +144,10 @@ void ReadDispatcher::feed(Lane& lane) {
 void ReadDispatcher::submit(Lane& lane, Fetch& fetch, const Order& order) {
   Fetch::Piece& piece = fetch.pieces[order.piece];
   const Home& home = piece.extent.homes[order.home];
-  const bool lands_aside = std::exchange(piece.buffer_in_use, true);
-  const std::shared_ptr<HostMemory> buffer =
-      lands_aside ? std::make_shared<HostMemory>(piece.buffer_bytes()) : fetch.buffer;
+  const bool lands_aside = fetch.is_only_checked(home) || std::exchange(piece.buffer_in_use, true);
+  const std::shared_ptr<HostMemory> buffer = fetch.is_only_checked(home) ? checking_buffers_.take()
+                                             : lands_aside ? std::make_shared<HostMemory>(piece.buffer_bytes())
+                                                           : fetch.buffer;
   const double now = now_seconds();
   lane.meter.begin_read(order.read_bytes, now);
   const double expected_seconds =
@@ -272,7 +273,7 @@ void ReadDispatcher::settle(Read& read, const ReadFailure& failure) {
   if (fault.empty()) {
     piece.landed = true;
     piece.wanted = false;
-    if (read.lands_aside) piece.landed_aside = buffer;
+    if (read.lands_aside && !fetch->is_only_checked(piece.extent.homes[read.order.home])) piece.landed_aside = buffer;
     if (lanes_.size() == 1 && !piece.last_fault.message.empty() && !std::exchange(told_of_retry_, true)) {
       notices_.push_back(
           fmt::format("reading {} took another try ({}); check the drive", fetch->name, piece.last_fault.message));

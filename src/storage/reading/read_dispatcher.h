@@ -100,6 +100,7 @@ class ReadDispatcher : public std::enable_shared_from_this<ReadDispatcher> {
   void give_up(Fetch& fetch, const Fetch::Piece& piece);
 
   WorkQueue& checkers_;
+  BufferPool checking_buffers_{kMaxExtentBytes + kPageBytes};
   SchedulerOptions options_;
   std::vector<Lane> lanes_;
   std::deque<std::weak_ptr<Fetch>> fetches_;  // Oldest first.

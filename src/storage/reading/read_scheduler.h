@@ -65,6 +65,8 @@ struct Fetch {
   bool has_landed() const { return missing == 0; }
   bool ended() const { return missing == 0 || !failure.message.empty(); }
   // Where a piece's pages belong.
+  // Memory that a read lands in place in holds the extent expanded, so a packed copy is read and checked elsewhere.
+  bool is_only_checked(const Home& home) const { return in_place_offset && home.packed_bytes > 0; }
   size_t buffer_offset(const Piece& piece) const;
   // Brings the pieces together once all have landed, in a new buffer if a straggler still holds the first.
   Landed assemble();
@@ -74,7 +76,7 @@ struct Fetch {
   Priority priority;
   BufferPool buffers;
   std::shared_ptr<HostMemory> buffer;
-  std::optional<uint64_t> in_place_offset;  // If the buffer is a loan.
+  std::optional<uint64_t> in_place_offset;  // If the buffer is an emulated drive's own memory.
   std::vector<Piece> pieces;
   std::atomic<size_t> missing;
   ReadFailure failure;
@@ -129,6 +131,8 @@ class ReadScheduler {
   Landed finish(const std::shared_ptr<Fetch>& fetch);
 
   std::string_view method(size_t drive) const { return drives_[drive]->method(); }
+  // The checks of what has been read, which threads that compute may help with.
+  const std::shared_ptr<PostedJobs>& checks() const { return checkers_.jobs(); }
   // The drives' summed rate, as learned.
   double bytes_per_second() const;
   double wait_seconds() const { return wait_seconds_; }

@@ -1,5 +1,5 @@
 # The CUDA backend, kernels included, built for the CPU. Its objects come before the real ones, which go unused.
-add_library(emulated_cuda OBJECT ${MILLRACE_CUDA_SOURCES} emulator/ptx.cc emulator/threads.cc)
+add_library(emulated_cuda OBJECT ${MILLRACE_CUDA_SOURCES} emulator/threads.cc)
 set_source_files_properties(${MILLRACE_CUDA_SOURCES} PROPERTIES LANGUAGE CXX)
 # nvcc compiles each file of kernels alone, so their private names may be the same.
 set(kernel_sources ${MILLRACE_CUDA_SOURCES})

@@ -127,8 +127,8 @@ TEST_F(CudaMachine, RefusesKdaHeadsThatAreTooWide) {
       ThrowsMessage<Error>(AllOf(HasSubstr("at most 128"), HasSubstr("--device cpu"))));
 }
 
-// RTX cards have less than half of an H200's shared memory.
-TEST_F(CudaMachine, ASmallerCardGivesTheSameBits) {
+// An H200 has more than twice an RTX card's shared memory, and so gets other shapes of block.
+TEST_F(CudaMachine, ALargerCardGivesTheSameBits) {
   constexpr size_t kOutputs = 40;
   constexpr size_t kColumns = 384;
   Random random(1);
@@ -147,7 +147,7 @@ TEST_F(CudaMachine, ASmallerCardGivesTheSameBits) {
   };
   std::vector<float> expected = multiply(200);
   ASSERT_NE(expected.back(), 0);
-  machine.gpus[0].sharedMemPerBlockOptin = 99 * kKiB;
+  machine.gpus[0].sharedMemPerBlockOptin = 227 * kKiB;
   for (const size_t rows : {200, 20, 8, 1}) {
     expected.resize(rows * kOutputs);
     EXPECT_EQ(multiply(rows), expected) << rows << " rows";

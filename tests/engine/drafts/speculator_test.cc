@@ -35,8 +35,9 @@ class Simulation {
     const double start_seconds = clock_seconds_;
     double tokens = 0;
     for (size_t pass = 0; pass < passes; ++pass) {
+      Company company;
       const Tokens drafts = speculator_.choose(
-          {.most_tokens = kMaxDraftTokens}, width, [](TokenId) { return false; }, guesses_);
+          {.most_tokens = kMaxDraftTokens}, width, [](TokenId) { return false; }, guesses_, company);
       double survival = 1;
       tokens += survival;
       for (size_t row = 0; row < drafts.size(); ++row) tokens += survival *= truth[row];
@@ -45,6 +46,13 @@ class Simulation {
       take_pass(drafts.size() + 1);
     }
     return tokens / (clock_seconds_ - start_seconds);
+  }
+
+  size_t width_beside(Company company) {
+    return speculator_
+        .choose(
+            {.most_tokens = kMaxDraftTokens}, std::nullopt, [](TokenId) { return false; }, guesses_, company)
+        .size();
   }
 
   Chances truth;
@@ -94,6 +102,17 @@ TEST(Speculator, ComesWithinFivePercentOfTheBestFixedWidth) {
       EXPECT_GE(Simulation(machine, chances).run(300) / best, 0.95) << machine(2, 2) << ", " << chances[0];
     }
   }
+}
+
+// Beside many rows, nearly every expert is read anyway.
+TEST(Speculator, PricesDraftsByTheReadsThatTheyAddToASharedPass) {
+  const auto width_beside = [](size_t rows) {
+    Simulation simulation(drives_alone, creative());
+    simulation.run(100);
+    return simulation.width_beside({rows, static_cast<double>(rows), static_cast<double>(rows)});
+  };
+  EXPECT_LE(width_beside(0), 1U);
+  EXPECT_GE(width_beside(200), 3U);
 }
 
 TEST(Speculator, TakesWholeBlocksOfPredictableText) {

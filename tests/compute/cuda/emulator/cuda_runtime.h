@@ -39,7 +39,7 @@ struct cudaDeviceProp {
   int major = 9;
   int minor = 0;
   size_t totalGlobalMem = size_t{4} << 30;
-  size_t sharedMemPerBlockOptin = size_t{227} << 10;
+  size_t sharedMemPerBlockOptin = size_t{99} << 10;  // An RTX card's.
   int multiProcessorCount = 4;
   int integrated = 0;
   // The emulator's own.

@@ -24,7 +24,11 @@ void await_copy_groups() {
   emulator::await_copy_groups(kLatest);
 }
 
-void multiply_tiles(float (&sums)[4], uint2 upper, uint2 lower, uint2 b);
-uint32_t multiply_pairs(uint32_t left, uint32_t right);
+// The kernels only multiply by powers of two, so nothing is left to round.
+inline uint32_t multiply_pairs(uint32_t left, uint32_t right) {
+  const float lower = __uint_as_float(left << 16) * __uint_as_float(right << 16);
+  const float upper = __uint_as_float(left & 0xffff0000) * __uint_as_float(right & 0xffff0000);
+  return __float_as_uint(lower) >> 16 | __float_as_uint(upper);
+}
 
 }  // namespace millrace::cuda
