@@ -6,9 +6,11 @@
 #include <algorithm>
 #include <cstdlib>
 #include <set>
+#include <utility>
 
 #ifndef __APPLE__
 #include <sched.h>
+#include <sys/syscall.h>
 #endif
 
 #include "base/error.h"
@@ -37,6 +39,23 @@ uint64_t available_memory_bytes() {
   const auto free_bytes = static_cast<uint64_t>(::sysconf(_SC_AVPHYS_PAGES) * ::sysconf(_SC_PAGESIZE));
   const uint64_t available_bytes = number_in_file("/proc/meminfo", "MemAvailable:").value_or(free_bytes / kKiB) * kKiB;
   return std::min(available_bytes, control_group_room_bytes().value_or(available_bytes));
+}
+
+// Since Linux 6.12, a thread that asks for short time slices goes first when it wakes. It needs no privilege.
+void ask_for_prompt_wake_ups() {
+  thread_local bool has_asked = false;
+  if (std::exchange(has_asked, true)) return;
+  // The kernel's sched_attr, which glibc declares only since 2.41.
+  struct {
+    uint32_t size_bytes, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t slice_nanoseconds, deadline_nanoseconds, period_nanoseconds;
+  } settings{};
+  if (::syscall(SYS_sched_getattr, 0, &settings, sizeof settings, 0) != 0 || settings.policy != SCHED_OTHER) return;
+  settings.slice_nanoseconds = 100'000;
+  ::syscall(SYS_sched_setattr, 0, &settings, 0);
 }
 
 #endif

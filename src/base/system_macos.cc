@@ -27,6 +27,9 @@ size_t usable_cores() {
   return std::max<size_t>(first_setting<uint32_t>({"hw.perflevel0.physicalcpu", "hw.physicalcpu"}), 1);
 }
 
+// macOS lowers the priority of threads that keep a core busy, so one that mostly sleeps goes first by itself.
+void ask_for_prompt_wake_ups() {}
+
 // Files' pages are given up on demand, in whichever queue they are. The inactive queue holds programs' pages as well.
 uint64_t available_memory_bytes() {
   static const host_t host = ::mach_host_self();

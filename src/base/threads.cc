@@ -27,8 +27,9 @@ bool spin_until(Condition condition) {
 
 // The jobs of a WorkQueue, which its own threads and a pool's helping workers take.
 struct PostedJobs {
-  // With more than these waiting, the helpers must be in long tasks.
+  // Helpers that leave more jobs than these for so long must be in long tasks.
   static constexpr size_t kMostLeftToHelpers = 64;
+  static constexpr double kNeglectSeconds = 2e-3;
 
   std::mutex mutex;
   std::condition_variable changed;
@@ -38,8 +39,12 @@ struct PostedJobs {
   bool are_brief = false;
   size_t sleepers = 0;
   size_t helpers = 0;
+  Stopwatch neglect;  // Since a helper took a job, or since there was none.
 
-  bool needs_own_threads() const { return waiting.size() > (helpers > 0 ? kMostLeftToHelpers : 0); }
+  bool needs_own_threads() const {
+    if (helpers == 0) return !waiting.empty();
+    return waiting.size() > kMostLeftToHelpers && neglect.seconds() > kNeglectSeconds;
+  }
 
   std::function<void()> take() {
     std::function<void()> job = std::move(waiting.front());
@@ -75,6 +80,7 @@ struct PostedJobs {
     std::unique_lock lock(mutex, std::try_to_lock);
     if (!lock || stopping || waiting.empty()) return false;
     const std::function<void()> job = take();
+    neglect = {};
     lock.unlock();
     job();
     return true;
@@ -241,6 +247,7 @@ WorkQueue::~WorkQueue() {
 void WorkQueue::post(std::function<void()> job) {
   {
     const std::lock_guard lock(jobs_->mutex);
+    if (jobs_->waiting.empty()) jobs_->neglect = {};
     jobs_->waiting.push_back(std::move(job));
     jobs_->has_waiting = true;
     if (jobs_->are_brief && (jobs_->sleepers < threads_.size() || !jobs_->needs_own_threads())) return;

@@ -33,6 +33,7 @@ struct EmulatedDrive::Queue {
 
   void serve() {
     constexpr double kIdleSeconds = 1;
+    ask_for_prompt_wake_ups();
     std::unique_lock lock(mutex);
     while (!stopping) {
       const double now = now_seconds();

@@ -5,6 +5,7 @@
 #include <cerrno>
 
 #include "base/host_memory.h"
+#include "base/system.h"
 #include "base/threads.h"
 
 namespace millrace {
@@ -52,7 +53,10 @@ class PreadDrive final : public Drive {
   std::string_view method() const override { return "pread"; }
 
   void submit(DriveRead read) override {
-    threads_.post([read = std::move(read)] { read.done(read_fully(read)); });
+    threads_.post([read = std::move(read)] {
+      ask_for_prompt_wake_ups();
+      read.done(read_fully(read));
+    });
   }
 
  private:
@@ -72,7 +76,7 @@ constexpr double kKeptPerRead = 0.96;
 // One pause counts for no more than this. Taken in full, it would make a drive look too slow ever to be tried again.
 constexpr double kPauseSeconds = 0.02;
 // Lets the least latency rise again when a drive slows for good.
-constexpr double kLatencyGrowthPerRead = 1.002;
+constexpr double kLatencyGrowthPerRead = 1.05;
 
 }  // namespace
 
@@ -94,7 +98,9 @@ void DriveMeter::end_read(uint64_t size_bytes, double start_seconds, double now_
   recent_seconds_ =
       recent_seconds_ * kKeptPerRead + std::clamp(seconds, 1e-9, std::max(kPauseSeconds, recent_seconds_));
   const double latency = now_seconds - start_seconds;
-  latency_seconds_ = latency_seconds_ > 0 ? std::min(latency, latency_seconds_ * kLatencyGrowthPerRead) : latency;
+  // A read that queued says nothing of a rise. It would deepen the queue, which would seem a further rise.
+  const double growth = start_seconds == busy_since_seconds_ ? kLatencyGrowthPerRead : 1;
+  latency_seconds_ = latency_seconds_ > 0 ? std::min(latency, latency_seconds_ * growth) : latency;
 }
 
 }  // namespace millrace

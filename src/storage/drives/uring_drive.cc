@@ -7,6 +7,7 @@
 #include <mutex>
 #include <utility>
 
+#include "base/system.h"
 #include "base/threads.h"
 #include "storage/drives/drive.h"
 
@@ -41,6 +42,7 @@ class Ring {
   }
 
   void serve() {
+    ask_for_prompt_wake_ups();
     listen_to_doorbell();
     while (start_waiting_reads()) {
       // A failure here is passing (a signal, or no memory), and the next round submits the same entries.

@@ -67,6 +67,8 @@ constexpr size_t kMaxBatchExperts = 16;
 // Below the first chance a read is not worth its memory traffic; from the second on it is as good as a demand.
 constexpr double kWorthwhileChance = 0.25;
 constexpr double kLikelyChance = 0.97;
+// The idle time varies from pass to pass, and a guess that is not begun costs nothing.
+constexpr double kSpareGuesses = 3;
 
 }  // namespace
 
@@ -180,15 +182,14 @@ void ExpertStream::measure_idle_time(size_t layer, size_t pass_rows) {
   idle_start_seconds_ = now;
 }
 
-// How many experts the drives can read in the idle time before this layer routes. Reading further ahead would only
-// leave the least likely guess in flight when the real requests arrive.
+// How many experts the drives can read in the idle time before this layer routes.
 size_t ExpertStream::experts_in_idle_time(size_t layer, size_t pass_rows) const {
   const IdleTime& idle = idle_times_[layer];
   if (idle.pass_rows == 0) return options_.buffers;
   // With drafts the width changes from pass to pass. A wider one computes longer, at most in proportion.
   const double seconds = idle.seconds * std::max(ratio(pass_rows, idle.pass_rows), 1.0);
   const double experts = seconds * scheduler_.bytes_per_second() / static_cast<double>(buffers_.buffer_bytes());
-  return static_cast<size_t>(std::min(std::ceil(experts) + 1, static_cast<double>(options_.buffers)));
+  return static_cast<size_t>(std::min(std::ceil(experts) + kSpareGuesses, static_cast<double>(options_.buffers)));
 }
 
 void ExpertStream::read_ahead(size_t layer, std::span<const uint32_t> predicted) {
@@ -198,6 +199,9 @@ void ExpertStream::read_ahead(size_t layer, std::span<const uint32_t> predicted)
 
 void ExpertStream::expect(size_t layer, std::span<const uint32_t> predicted, const CachePolicy* above) {
   guessed_layer_ = layer;
+  // A GPU is sent guesses early. A CPU would check them when the layer needs its cores most, and the wrong ones in
+  // vain.
+  guess_priority_ = above != nullptr ? Priority::kGuess : Priority::kLazyGuess;
   drop_guesses();
   const size_t depth =
       options_.read_ahead.value_or(experts_in_idle_time(layer, predicted.size() / config_.moe.experts_per_token));
@@ -244,7 +248,7 @@ void ExpertStream::start_reads(size_t held_buffers) {
   for (; !unstarted_guesses_.empty() && has_buffer(); unstarted_guesses_.pop_front()) {
     const Guess& guess = unstarted_guesses_.front();
     guessed_.push_back(
-        start(guessed_layer_, guess.expert, guess.chance >= kLikelyChance ? Priority::kLikely : Priority::kGuess));
+        start(guessed_layer_, guess.expert, guess.chance >= kLikelyChance ? Priority::kLikely : guess_priority_));
     guessed_.back().chance = guess.chance;
   }
 }

@@ -15,7 +15,7 @@ namespace {
 constexpr size_t kDeepQueueReads = 48;
 // Reads in flight cannot be taken back. So guesses, and pieces that another drive might yet do sooner, are sent only
 // as far ahead as keeps a drive busy: its latency and this much more.
-constexpr double kGuessQueueSeconds = 1e-3;
+constexpr double kGuessQueueSeconds = 0.2e-3;
 constexpr double kChoiceQueueSeconds = 4e-3;
 constexpr size_t kShallowQueueReads = 3;
 
@@ -40,6 +40,14 @@ void ReadDispatcher::add(const std::shared_ptr<Fetch>& fetch) {
   fetches_.push_back(fetch);
   enqueue_wanted(fetch);
   feed_all();
+}
+
+void ReadDispatcher::promote(std::span<const std::shared_ptr<Fetch>> fetches) {
+  for (const std::shared_ptr<Fetch>& fetch : fetches) fetch->priority = Priority::kDemand;
+  plan_anew();
+  for (const std::shared_ptr<Fetch>& fetch : fetches) {
+    for (std::function<void()>& check : std::exchange(fetch->deferred_checks, {})) checkers_.post(std::move(check));
+  }
 }
 
 void ReadDispatcher::plan_anew() {
@@ -122,7 +130,7 @@ void ReadDispatcher::feed(Lane& lane) {
     const Order& order = queue.orders.front();
     const std::shared_ptr<Fetch> fetch = order.fetch.lock();
     if (fetch && !fetch->ended() && fetch->pieces[order.piece].wanted) {
-      const bool is_guess = fetch->priority == Priority::kGuess;
+      const bool is_guess = fetch->priority >= Priority::kGuess;
       if ((is_guess || fetch->pieces[order.piece].tries.size() > 1) && lane.in_flight.size() >= kShallowQueueReads) {
         const double queue_seconds =
             lane.meter.latency_seconds() + (is_guess ? kGuessQueueSeconds : kChoiceQueueSeconds);
@@ -231,13 +239,18 @@ void ReadDispatcher::on_read_ended(const std::shared_ptr<Read>& read, int64_t re
       const auto bytes = read->buffer->bytes().subspan(
           (read->lands_aside ? 0 : fetch->buffer_offset(piece)) + piece.lead_bytes(), piece.extent.size_bytes);
       const uint32_t packed_bytes = piece.extent.homes[read->order.home].packed_bytes;
-      checkers_.post([dispatcher = shared_from_this(), read, bytes, packed_bytes, checksum = piece.extent.checksum,
-                      witness = piece.extent.witness, number = piece.extent.number] {
+      auto check = [dispatcher = shared_from_this(), read, bytes, packed_bytes, checksum = piece.extent.checksum,
+                    witness = piece.extent.witness, number = piece.extent.number] {
         const std::string found =
             checksum ? expand_and_check(bytes, packed_bytes, *checksum) : witness->see(number, bytes);
         const std::unique_lock checked_lock = lock_briefly(dispatcher->mutex);
         dispatcher->settle(*read, {found, true});
-      });
+      };
+      if (fetch->priority == Priority::kLazyGuess) {
+        fetch->deferred_checks.emplace_back(std::move(check));
+      } else {
+        checkers_.post(std::move(check));
+      }
     } else {
       settle(*read, {fault});
     }

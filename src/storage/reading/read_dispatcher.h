@@ -23,7 +23,7 @@ class ReadDispatcher : public std::enable_shared_from_this<ReadDispatcher> {
                  SchedulerOptions options);
 
   void add(const std::shared_ptr<Fetch>& fetch);
-  void plan_anew();
+  void promote(std::span<const std::shared_ptr<Fetch>> fetches);
   // Asks for stragglers elsewhere, and gives up on reads that hang.
   void watch_overdue_reads();
   // After this, reads that still end touch neither the drives nor the checkers.
@@ -84,6 +84,7 @@ class ReadDispatcher : public std::enable_shared_from_this<ReadDispatcher> {
   };
 
   // Which drive reads what, and when.
+  void plan_anew();
   void enqueue_wanted(const std::shared_ptr<Fetch>& fetch);
   void enqueue(const std::shared_ptr<Fetch>& fetch, size_t piece_index);
   bool plan_is_stale(const Lane& lane, double now) const;

@@ -90,8 +90,7 @@ std::shared_ptr<Fetch> ReadScheduler::start(const ShardRange& range, std::string
 
 void ReadScheduler::promote(std::span<const std::shared_ptr<Fetch>> fetches) {
   const std::lock_guard lock(dispatcher_->mutex);
-  for (const auto& fetch : fetches) fetch->priority = Priority::kDemand;
-  dispatcher_->plan_anew();
+  dispatcher_->promote(fetches);
 }
 
 ReadScheduler::Status ReadScheduler::status_of(const Fetch& fetch) const {

@@ -19,9 +19,10 @@
 namespace millrace {
 
 enum class Priority : uint8_t {
-  kDemand,  // A pass is waiting for it.
-  kLikely,  // Read ahead, and almost sure to be needed.
-  kGuess,   // Read ahead, with so little in flight that a wrong guess delays nobody for long.
+  kDemand,     // A pass is waiting for it.
+  kLikely,     // Read ahead, and almost sure to be needed.
+  kGuess,      // Read ahead, with so little in flight that a wrong guess delays nobody for long.
+  kLazyGuess,  // The same, but it is checked only once promoted, and so cannot land before.
 };
 
 // Bytes that were read and checked, and the buffer that holds them. No drive writes to it any more.
@@ -64,9 +65,9 @@ struct Fetch {
   // Needs no lock, so a caller can poll it without holding up the drives.
   bool has_landed() const { return missing == 0; }
   bool ended() const { return missing == 0 || !failure.message.empty(); }
-  // Where a piece's pages belong.
   // Memory that a read lands in place in holds the extent expanded, so a packed copy is read and checked elsewhere.
   bool is_only_checked(const Home& home) const { return in_place_offset && home.packed_bytes > 0; }
+  // Where a piece's pages belong.
   size_t buffer_offset(const Piece& piece) const;
   // Brings the pieces together once all have landed, in a new buffer if a straggler still holds the first.
   Landed assemble();
@@ -80,6 +81,7 @@ struct Fetch {
   std::vector<Piece> pieces;
   std::atomic<size_t> missing;
   ReadFailure failure;
+  std::vector<std::function<void()>> deferred_checks;
 
   uint64_t bytes_begun = 0;  // Both as stored.
   uint64_t bytes_landed = 0;

@@ -20,7 +20,7 @@ endforeach()
 set_source_files_properties(${macos_sources} fake_macos.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
   INCLUDE_DIRECTORIES "${CMAKE_CURRENT_BINARY_DIR}/include;${CMAKE_CURRENT_SOURCE_DIR}/frameworks")
 set_source_files_properties("${base_folder}/system.cc" PROPERTIES
-  COMPILE_DEFINITIONS "usable_cores=linux_cores;available_memory_bytes=linux_memory_bytes")
+  COMPILE_DEFINITIONS "usable_cores=linux_cores;available_memory_bytes=linux_memory_bytes;ask_for_prompt_wake_ups=linux_ask")
 
 add_library(fake_macos OBJECT ${base_sources} fake_macos.cc)
 # A fortified call has another name, and would pass the fake by.

@@ -79,6 +79,26 @@ TEST(DriveMeter, FollowsADriveThatThrottlesAndIgnoresIdleTime) {
   }
 }
 
+TEST(DriveMeter, TakesNoWaitInItsQueueForLatency) {
+  constexpr double kReadSeconds = 0x1p-13;
+  DriveMeter meter(7e9);
+  double now = 100;
+  for (int read = 0; read < 8; ++read) meter.begin_read(kMaxExtentBytes, now);
+  for (int read = 0; read < 5000; ++read) {
+    now += kReadSeconds;
+    meter.end_read(kMaxExtentBytes, std::max(100.0, now - 8 * kReadSeconds), now);
+    if (read < 4992) meter.begin_read(kMaxExtentBytes, now);
+  }
+  EXPECT_LT(meter.latency_seconds(), 1.5 * kReadSeconds);
+
+  for (int read = 0; read < 100; ++read) {
+    const double start = now += 1;
+    meter.begin_read(kMaxExtentBytes, start);
+    meter.end_read(kMaxExtentBytes, start, now += 8 * kReadSeconds);
+  }
+  EXPECT_EQ(meter.latency_seconds(), 8 * kReadSeconds);
+}
+
 TEST(DriveMeter, ForgivesOnePause) {
   DriveMeter meter(7e9);
   double now = 100;
