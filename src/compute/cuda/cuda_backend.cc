@@ -1,12 +1,14 @@
 #include "compute/cuda/cuda_backend.h"
 
+#include <cstring>
+
 #include "base/error.h"
 
 namespace millrace::cuda {
 namespace {
 
-// Up to this size, kernels fetch an upload, so that it does not wait behind the link's large copies.
-constexpr size_t kMaxQueuedUploadBytes = Queue::kMaxListBytes;
+// Up to this size, kernels make a copy, so that it does not wait behind the link's large copies.
+constexpr size_t kMaxQueuedCopyBytes = Queue::kMaxListBytes;
 // Keeps a round's two products for each expert within one launch and one list.
 constexpr size_t kMaxRoundRows = 16384;
 
@@ -32,12 +34,16 @@ void CudaBackend::copy_and_wait(const void* from, void* to, size_t size_bytes) {
 }
 
 void CudaBackend::upload(std::span<const std::byte> host, void* destination) {
-  if (host.size() > kMaxQueuedUploadBytes) return copy_and_wait(host.data(), destination, host.size());
+  if (host.size() > kMaxQueuedCopyBytes) return copy_and_wait(host.data(), destination, host.size());
   if (!host.empty()) queue_.stage(host, static_cast<std::byte*>(destination));
 }
 
 void CudaBackend::download(const void* source, std::span<std::byte> host) {
-  copy_and_wait(source, host.data(), host.size());
+  if (host.empty() || host.size() > kMaxQueuedCopyBytes) return copy_and_wait(source, host.data(), host.size());
+  std::byte* mapped = queue_.take_mapped(host.size());
+  copy_bytes(queue_, static_cast<const std::byte*>(source), mapped, host.size());
+  queue_.finish();
+  std::memcpy(host.data(), mapped, host.size());
 }
 
 void CudaBackend::multiply(const Matrix& weights, Rows input, Rows output) {

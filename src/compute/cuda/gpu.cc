@@ -9,7 +9,7 @@
 namespace millrace {
 namespace {
 
-// BF16 on tensor cores and asynchronous copies came with Ampere.
+// BF16 arithmetic and asynchronous copies came with Ampere.
 constexpr int kLeastMajorCapability = 8;
 
 GpuSearch explain_no_gpu(cudaError_t status) {

@@ -103,7 +103,7 @@ class WideBlock {
 
   __device__ void multiply(uint32_t half) {
     float chains[kThreadRows][8] = {};
-#pragma unroll 2
+#pragma unroll 4
     for (uint32_t chunk = 0; chunk < kGroupChunks; ++chunk) {
       float4 inputs[kThreadRows];
 #pragma unroll

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/stopwatch.h"
 #include "storage/checkpoint/layout.h"
 
 namespace millrace {
@@ -15,6 +16,8 @@ constexpr size_t kPiecesPerGuess = 4;
 constexpr size_t kUploadsAhead = 2;
 // A prediction costs a second read-back, which shows only when nothing else is waited for.
 constexpr size_t kQuietLayers = 4;
+// Fast drives deliver the next expert within this time, and to sleep and be woken would take a tenth of it.
+constexpr double kPollSeconds = 1e-3;
 
 }  // namespace
 
@@ -143,7 +146,8 @@ void ExpertRelay::request(size_t layer, std::span<const uint32_t> chosen) {
   layer_ = static_cast<uint32_t>(layer);
   earlier_layers_ = last_batch_;
   rows_of_.clear();
-  if (side_ != nullptr && side_->has_cpu() && chosen.size() <= kMostCpuRows * experts_per_row_) {
+  is_wide_pass_ = chosen.size() > kMostCpuRows * experts_per_row_;
+  if (side_ != nullptr && side_->has_cpu() && !is_wide_pass_) {
     rows_of_.resize(experts_per_layer_);
     for (const uint32_t expert : chosen) ++rows_of_[expert];
   }
@@ -169,7 +173,8 @@ void ExpertRelay::start_layer(std::span<const uint32_t> chosen) {
       unplaced_.push_back({expert, {}, true});
     }
   }
-  // With a warm cache the link has more to do than the drives, so it goes first.
+  // With a warm cache the link has more to do than the drives, so it goes first unless the CPU relieves it.
+  if (!rows_of_.empty()) start_reads();
   tend();
 }
 
@@ -259,6 +264,8 @@ ExpertRelay::Place ExpertRelay::choose_place(uint32_t expert) {
 
 void ExpertRelay::send_what_is_at_hand() {
   for (LandedExpert& landed : stream_.take_at_hand(SIZE_MAX)) unplaced_.push_back(std::move(landed));
+  // They are read with the most rows first. Mixed, those with many keep the GPU busy while those with few are uploaded.
+  if (is_wide_pass_) std::ranges::sort(unplaced_, {}, &LandedExpert::expert);
   for (LandedExpert& landed : std::exchange(unplaced_, {})) {
     const Place place = choose_place(landed.expert);
     if (place == Place::kUndecided) {
@@ -338,6 +345,11 @@ void ExpertRelay::send_guesses() {
   }
 }
 
+void ExpertRelay::start_reads() {
+  const size_t unplaced_buffers = std::ranges::count(unplaced_, false, &LandedExpert::is_cached);
+  stream_.start_reads(lent_buffers_ + unplaced_buffers + (side_ != nullptr ? side_->held_read_buffers() : 0));
+}
+
 // Gives the drives the buffers of the copies and jobs that have ended, and an idle link a guess. Returns whether the
 // link or a side processor is busy.
 bool ExpertRelay::tend_link() {
@@ -346,8 +358,7 @@ bool ExpertRelay::tend_link() {
       lent_buffers_ -= copies->front().is_lent ? 1 : 0;
   }
   const bool side_is_busy = side_operands_ != nullptr && side_->deliver();
-  const size_t unplaced_buffers = std::ranges::count(unplaced_, false, &LandedExpert::is_cached);
-  stream_.start_reads(lent_buffers_ + unplaced_buffers + (side_ != nullptr ? side_->held_read_buffers() : 0));
+  start_reads();
   send_guesses();
   return !uploads_.empty() || side_is_busy;
 }
@@ -366,7 +377,7 @@ void ExpertRelay::wait_for_batch() {
     if ((!stream_.has_more() && unplaced_.empty()) || sent_.size() >= batch_experts_) return;
     if (!sent_.empty() && (cache_.free_slots() == 0 || link_.has_passed(last_batch_))) return;
     if (stream_.is_reading()) {
-      stream_.wait([this] { return tend_link(); });
+      stream_.wait([this, time = Stopwatch()] { return tend_link() || time.seconds() < kPollSeconds; });
     } else if (!uploads_.empty()) {
       link_.wait_for(uploads_.front().fence);
     } else {

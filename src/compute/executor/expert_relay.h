@@ -70,6 +70,7 @@ class ExpertRelay final : public ExpertSupply {
   void send(const LandedExpert& landed);
   void send_guesses();
   Fence hand_down(const GpuExpertCache::Evicted& evicted);
+  void start_reads();
   bool tend_link();
   void wait_for_batch();
   void release_batch();
@@ -91,6 +92,7 @@ class ExpertRelay final : public ExpertSupply {
   GpuExpertCache cache_;
 
   uint32_t layer_ = 0;
+  bool is_wide_pass_ = false;
   size_t layers_without_upload_ = 0;
   std::vector<uint32_t> unobserved_;               // A request that the caches have yet to see.
   std::vector<uint32_t> rows_of_;                  // By expert, for the CPU. Empty in a pass that is too wide for it.
