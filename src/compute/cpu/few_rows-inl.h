@@ -14,18 +14,16 @@ namespace millrace::HWY_NAMESPACE {
 // The most rows that share one decoding. More would only multiply the code.
 constexpr size_t kMaxRowsAtOnce = 4;
 
-// Fetches the lanes' rows in turns, some lines ahead of the decoder. Past their ends, it goes on with the next rows.
-HWY_INLINE void prefetch_turn(LaneBytes values, size_t turn) {
-  constexpr size_t kLinesAhead = 8;
-  const size_t offset = (turn / kLanes + kLinesAhead) * kCacheLineBytes;
-  prefetch<2>(values.first, (turn % kLanes + (offset >= values.stride ? kLanes - 1 : 0)) * values.stride + offset);
+// Where to fetch the lanes' rows while the decoder is at `offset`. Past their ends, it goes on with the next rows.
+HWY_INLINE size_t offset_ahead(LaneBytes values, size_t offset) {
+  offset += 8 * kCacheLineBytes;
+  return offset + (offset >= values.stride ? (kLanes - 1) * values.stride : 0);
 }
 
 // For kLanes rows of weights, in whole steps of `kGroups` groups. `packed` is within an input of `packed_rows` rows.
 template <typename Decoder, size_t kRows, size_t kGroups>
 HWY_NOINLINE void multiply_directly(const Matrix& weights, const float* packed, size_t packed_rows, Rows output) {
   constexpr size_t kStepColumns = kGroups * kGroupColumns;
-  constexpr size_t kStepLines = divide_up(kGroups * kLanes * Decoder::kGroupBytes, kCacheLineBytes);
   const Wide d;
   const LaneBytes values{weights.values, weights.row_bytes()};
   const Matrix next = weights.row_range(kLanes, 0);
@@ -43,10 +41,14 @@ HWY_NOINLINE void multiply_directly(const Matrix& weights, const float* packed, 
     Vector chains[kGroups][kRows];
     MILLRACE_UNROLL
     for (size_t index = 0; index < kGroups * kRows; ++index) chains[index / kRows][index % kRows] = hn::Zero(d);
+    const size_t ahead = offset_ahead(values, group * Decoder::kGroupBytes);
     const auto visit = [&](size_t column, Vector decoded) HWY_ATTR {
-      const size_t line = column * kStepLines / kStepColumns;
-      if (column == 0 || line != (column - 1) * kStepLines / kStepColumns)
-        prefetch_turn(values, group / kGroups * kStepLines + line);
+      if (column % (kStepColumns / kLanes) == 0) {
+        const size_t row_offset = column / (kStepColumns / kLanes) * values.stride;
+        prefetch<2>(values.first, row_offset + ahead);
+        // MXFP4 has so much work for each line that the processor itself does not look as far as the next.
+        if (kGroups > 1) prefetch(values.first, row_offset + group * Decoder::kGroupBytes + 2 * kCacheLineBytes);
+      }
       const float* input = inputs[column / kGroupColumns] + column % kGroupColumns;
       Vector* own = chains[column / kGroupColumns];
       MILLRACE_UNROLL
