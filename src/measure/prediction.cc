@@ -103,15 +103,18 @@ constexpr size_t kReplayedTokens = 512;
 // The shares of the ceilings that the engine reaches, from its own benchmarks.
 constexpr double kTransferShare = 0.95;
 constexpr double kTrunkMemoryShare = 0.9;
-constexpr double kCpuExpertMemoryShare = 0.35;
+constexpr double kCpuExpertMemoryShare = 0.42;  // Its checksum reads it too.
 constexpr double kGpuExpertMemoryShare = 0.65;
-constexpr double kArithmeticShare = 0.75;
-// A CPU beside a GPU has short jobs, and shares its memory with the link.
-constexpr double kHelperShare = 0.8;
+constexpr double kCpuArithmeticShare = 0.75;
+constexpr double kGpuArithmeticShare = 0.55;
+// A CPU beside a GPU has short jobs, and checks all that is read.
+constexpr double kHelperShare = 0.6;
 // Launches, narrow operations and the read-back.
 constexpr double kGpuLayerSeconds = 175e-6;
-// Read-ahead hides all but this much of the shorter of two times: fetching the experts, and computing.
-constexpr double kExposedShare = 0.35;
+// From a layer's last read to its result, and from the next routes to their first read.
+constexpr double kGpuTurnSeconds = 1.3e-3;
+// Of what the drives read ahead while the trunk is multiplied, this share is needed.
+constexpr double kReadAheadPrecision = 0.65;
 
 // Of decoding into a cache that starts empty.
 double replayed_hit_rate(const ModelConfig& config, RouteGenerator& generator, size_t slots,
@@ -198,7 +201,7 @@ class Predictor {
     const HostRates rates{ceilings_.link_bytes_per_second,
                           kHelperShare * kTrunkMemoryShare * ceilings_.cpu_memory_bytes_per_second,
                           kHelperShare * kCpuExpertMemoryShare * ceilings_.cpu_memory_bytes_per_second,
-                          kHelperShare * kArithmeticShare * ceilings_.cpu_operations_per_second};
+                          kHelperShare * kCpuArithmeticShare * ceilings_.cpu_operations_per_second};
     const UploadShares shares = choose_upload_shares(work, rates);
     const double cpu_bytes = (1 - shares.exposed) * work.exposed_bytes + (1 - shares.hidden) * work.hidden_bytes;
     const double expert_rate = link_rate + 1 / rates.cpu_expert_seconds(1, std::lround(work.expert_rows));
@@ -229,16 +232,21 @@ class Predictor {
     const double fetch_seconds =
         std::max(expert_bytes * (1 - hit_rate) / ceilings_.read_bytes_per_second, host.experts);
 
-    const double memory_seconds = ((work.multiplied_bytes - expert_bytes) / kTrunkMemoryShare +
-                                   expert_bytes / (has_link ? kGpuExpertMemoryShare : kCpuExpertMemoryShare)) /
-                                  ceilings_.memory_bytes_per_second;
-    const double arithmetic_seconds = work.operations / (kArithmeticShare * ceilings_.operations_per_second);
-    const double compute_seconds = std::max(memory_seconds, arithmetic_seconds) + host.cpu_trunk +
-                                   (has_link ? kGpuLayerSeconds * static_cast<double>(config_.layers()) : 0);
-    // The trunk's tiles are known in advance, so they overlap everything. The experts are not.
-    const double seconds =
-        std::max({floor.read_seconds / kTransferShare, host.all,
-                  std::max(fetch_seconds, compute_seconds) + kExposedShare * std::min(fetch_seconds, compute_seconds)});
+    const double operation_rate =
+        (has_link ? kGpuArithmeticShare : kCpuArithmeticShare) * ceilings_.operations_per_second;
+    const double expert_operations = kOperationsPerExpertByte * static_cast<double>(rows) * needed_expert_bytes(1);
+    const double expert_seconds = std::max(
+        expert_bytes / ((has_link ? kGpuExpertMemoryShare : kCpuExpertMemoryShare) * ceilings_.memory_bytes_per_second),
+        expert_operations / operation_rate);
+    const double layer_seconds = !has_link ? 0 : kGpuLayerSeconds + (fetch_seconds > 0 ? kGpuTurnSeconds : 0);
+    const double trunk_seconds =
+        std::max((work.multiplied_bytes - expert_bytes) / (kTrunkMemoryShare * ceilings_.memory_bytes_per_second),
+                 (work.operations - expert_operations) / operation_rate) +
+        host.cpu_trunk + layer_seconds * static_cast<double>(config_.layers());
+    // The trunk's tiles are known in advance, so they overlap everything. Experts are multiplied as they are fetched.
+    const double fetch_seconds_left = fetch_seconds - kReadAheadPrecision * std::min(fetch_seconds, trunk_seconds);
+    const double seconds = std::max(
+        {floor.read_seconds / kTransferShare, host.all, trunk_seconds + std::max(expert_seconds, fetch_seconds_left)});
 
     const auto count = static_cast<double>(passes);
     const PassWork total{count * work.read_bytes, count * work.multiplied_bytes, count * work.operations,

@@ -33,7 +33,7 @@ def results():
 
 
 def test_every_case_gives_a_labelled_line(results):
-    assert list(results) == ["resident", "uncached", "prompt", "long-prompt", "argodrive", "small-gpu"]
+    assert list(results) == ["resident", "uncached", "prompt", "long-prompt", "argodrive", "small-gpu", "gaming-pc"]
     for case, result in results.items():
         assert "SYNTHETIC STAND-IN" in result["label"] and result["logits_agree"]
         assert not result["standard"] and not result["stand_in"]["full_size"]

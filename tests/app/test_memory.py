@@ -98,7 +98,7 @@ def test_a_gpu_that_is_not_there_is_planned_with_its_link(tmp_path):
     assert small["drafted_decode"]["tokens_per_second"] > 1.2 * small["decode"]["tokens_per_second"]
     assert small["decode"]["limit"] == "link"
 
-    large = released_plan(tmp_path, "--packed", "--memory", "70GiB", "--gpu-memory", "96G")
+    large = released_plan(tmp_path, "--packed", "--memory", "70GiB", "--gpu-memory", "96G", "--draft", "off")
     assert large["rates"]["link"] == {"per_second": 25e9, "source": "assumed"}
     assert 0.05 < large["gpu_hit_rate"] < 0.2 < 0.48 < large["hit_rate"] < 0.55
     assert large["decode"]["bytes_read"] == pytest.approx(EXPERT_BYTES_A_TOKEN * (1 - large["hit_rate"]))

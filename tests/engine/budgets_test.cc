@@ -235,6 +235,17 @@ constexpr HostRates kSlowLink{1, 1e12, 1e12, 1e14};
 constexpr HostRates kSlowCpu{1e15, 1e3, 1e3, 1e3};
 constexpr HostRates kEvenRates{1e4, 1e4, 1e4, 1e8};
 
+TEST(UploadShares, GoToAttentionFirstAndAreSharesWhereAKindIsAbsent) {
+  constexpr HostRates kRates{50e9, 100e9, 50e9, 2e12};
+  const auto shares_of = [&](double exposed_bytes, double hidden_bytes, double read_seconds) {
+    return choose_upload_shares({1, exposed_bytes, hidden_bytes, 25e9, 1, read_seconds}, kRates);
+  };
+  EXPECT_EQ(shares_of(40e9, 20e9, 0.7), (UploadShares{0.75, 0}));
+  EXPECT_EQ(shares_of(40e9, 20e9, 3), (UploadShares{1, 1}));
+  EXPECT_EQ(shares_of(0, 20e9, 0.3), (UploadShares{1, 0}));
+  EXPECT_EQ(shares_of(0, 0, 0.3), (UploadShares{1, 1}));
+}
+
 class SeveralProcessors : public Budgets {
  protected:
   // Each GPU has just its budget, which has room for this percentage of the wide matrices, and for the helpers' rows.

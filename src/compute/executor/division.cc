@@ -10,9 +10,6 @@
 namespace millrace {
 namespace {
 
-// A multiply-add for each weight. The trunk is taken to be packed.
-constexpr double kOperationsPerTrunkByte = 2 / 1.5;
-constexpr double kOperationsPerExpertByte = 2 * 32 / 17.0;
 // The link cannot be kept busy all the time, since uploads wait for their slots and their experts.
 constexpr double kLinkLoad = 0.85;
 constexpr double kShareSteps = 8;
@@ -21,8 +18,8 @@ constexpr size_t kTrialRows = 24;
 constexpr size_t kTrialUploads = 8;
 
 double rounded_share(double part_bytes, double whole_bytes) {
-  return part_bytes >= whole_bytes ? 1
-                                   : std::round(kShareSteps * std::max(part_bytes, 0.0) / whole_bytes) / kShareSteps;
+  if (std::max(part_bytes, 0.0) >= whole_bytes) return 1;
+  return std::round(kShareSteps * std::max(part_bytes, 0.0) / whole_bytes) / kShareSteps;
 }
 
 }  // namespace

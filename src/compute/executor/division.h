@@ -14,6 +14,10 @@ namespace millrace {
 // In a wider pass, the rows pay for any upload.
 inline constexpr size_t kMostCpuRows = 64;
 
+// A multiply-add for each weight. The trunk is taken to be packed.
+inline constexpr double kOperationsPerTrunkByte = 2 / 1.5;
+inline constexpr double kOperationsPerExpertByte = 2 * 32 / 17.0;
+
 // The experts that `rows` consecutive positions need, in units of one position's. They route as rows^spread
 // independent ones would.
 double distinct_experts(const MoeConfig& moe, size_t rows, double spread);
