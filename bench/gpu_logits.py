@@ -45,7 +45,9 @@ def measure(options: Namespace) -> None:
                 logits = logits_of(MILLRACE, model, gpu, *settings)
                 checks.append(report(" ".join(["The same bytes,", form, *settings]), logits == on_gpu))
                 for devices in [f"cpu,{gpu}", f"cpu,{gpu},{gpu}"]:
-                    checks.append(report(f"  and on {devices}", logits_of(MILLRACE, model, devices, *settings) == on_gpu))
+                    checks.append(
+                        report(f"  and on {devices}", logits_of(MILLRACE, model, devices, *settings) == on_gpu)
+                    )
                 for size in PINNABLE_SIZES:
                     logits = logits_of(WITH_PINNING_LIMIT, model, gpu, *settings, MILLRACE_TEST_PINNABLE_BYTES=size)
                     checks.append(report(f"  and with at most {size} pinned", logits == on_gpu))
