@@ -12,7 +12,7 @@
 
 // Arrays of vectors stay in registers only if the loops over them are unrolled. With a sanitizer's checks, that would
 // take many minutes to compile.
-#ifdef __SANITIZE_ADDRESS__
+#if HWY_IS_ASAN
 #define MILLRACE_UNROLL
 #else
 #define MILLRACE_UNROLL _Pragma("GCC unroll 32")
