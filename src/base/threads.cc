@@ -41,8 +41,9 @@ struct PostedJobs {
   size_t helpers = 0;
   Stopwatch neglect;  // Since a helper took a job, or since there was none.
 
+  // Each helper stands in for one sleeper. A few stragglers of a pool could not keep up with the drives.
   bool needs_own_threads() const {
-    if (helpers == 0) return !waiting.empty();
+    if (helpers < sleepers) return !waiting.empty();
     return waiting.size() > kMostLeftToHelpers && neglect.seconds() > kNeglectSeconds;
   }
 

@@ -1,4 +1,5 @@
 #include <atomic>
+#include <latch>
 
 #include "base/file.h"
 #include "base/stopwatch.h"
@@ -93,6 +94,30 @@ TEST(ThreadPool, WakesThoseThatHaveFallenAsleep) {
     });
     ASSERT_EQ(seen, std::vector<size_t>(3, 3));
   }
+}
+
+// Each task posts a job, and holds its thread until the job has run or for `patience`. Returns how many ran by then.
+size_t jobs_run_beside_tasks(size_t pool_threads, size_t queue_threads, std::chrono::milliseconds patience) {
+  WorkQueue queue(queue_threads, WorkQueue::Kind::kBriefJobs);
+  ThreadPool pool(pool_threads);
+  pool.help_with(queue.jobs());
+  std::latch all_busy(static_cast<ptrdiff_t>(pool_threads));
+  std::latch all_done(static_cast<ptrdiff_t>(pool_threads));
+  std::atomic<size_t> jobs_run = 0;
+  pool.for_each(pool_threads, [&](size_t, size_t) {
+    all_busy.arrive_and_wait();
+    const auto ran = std::make_shared<std::promise<void>>();
+    const std::future<void> end = ran->get_future();
+    queue.post([ran] { ran->set_value(); });
+    jobs_run += end.wait_for(patience) == std::future_status::ready ? 1 : 0;
+    all_done.arrive_and_wait();
+  });
+  return jobs_run;
+}
+
+TEST(WorkQueue, LeavesItsJobsToAPoolOnlyIfThatHasEnoughThreadsAwake) {
+  EXPECT_EQ(jobs_run_beside_tasks(2, 3, std::chrono::seconds(10)), 2U);
+  EXPECT_EQ(jobs_run_beside_tasks(4, 3, std::chrono::milliseconds(100)), 0U);
 }
 
 TEST(ThreadPool, PassesOnAFailureAndStaysUsable) {
