@@ -39,7 +39,9 @@ def test_every_case_gives_a_labelled_line(results):
         assert not result["standard"] and not result["stand_in"]["full_size"]
         phase = result["prompt" if "prompt" in case else "decode"]
         assert phase["tokens"] == (6 if "prompt" in case else 3)
-        assert phase["drive_bytes_per_second"] == pytest.approx({"argodrive": 36e9, "gaming-pc": 14e9}.get(case, 33.5e9))
+        assert phase["drive_bytes_per_second"] == pytest.approx(
+            {"argodrive": 36e9, "gaming-pc": 14e9}.get(case, 33.5e9)
+        )
     assert results["resident"]["set_up"]["load_seconds"] > 0
     assert results["prompt"]["set_up"]["load_seconds"] == 0
 

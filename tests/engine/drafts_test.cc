@@ -166,7 +166,7 @@ TEST_P(Drafts, AnEndInsideAnAcceptedRunLeavesThePlainState) {
   }
 }
 
-MILLRACE_TEST_ON_EVERY_BACKEND(Drafts);
+MILLRACE_TEST_ON_EVERY_PROCESSOR(Drafts);
 
 // The released sizes, with a drafter that needs no files.
 std::pair<DraftPlan, std::string> plan_release(MemoryPlan& plan, const MemoryBudgets& budgets, DraftMode mode) {

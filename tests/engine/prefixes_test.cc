@@ -107,7 +107,7 @@ TEST_P(Prefixes, TheLogitsOfAFailedPassAreNotSavedUnderAnEarlierMark) {
   EXPECT_TRUE(same_bits(generate_cold(engine, up_to_the_mark).logits, generate_cold(cold, up_to_the_mark).logits));
 }
 
-MILLRACE_TEST_ON_EVERY_BACKEND(Prefixes);
+MILLRACE_TEST_ON_EVERY_PROCESSOR(Prefixes);
 
 }  // namespace
 }  // namespace millrace

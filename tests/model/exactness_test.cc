@@ -141,7 +141,7 @@ class Comparison {
 constexpr size_t kBeforePageEnd = kPagePositions - 3;
 
 using Exactness = testing::TestWithParam<BackendKind>;
-MILLRACE_TEST_ON_EVERY_BACKEND(Exactness);
+MILLRACE_TEST_ON_EVERY_PROCESSOR(Exactness);
 
 TEST_P(Exactness, TinyGolden) { Comparison(golden_path("tiny"), GetParam(), 20).run_all(); }
 TEST_P(Exactness, OddGolden) { Comparison(golden_path("odd"), GetParam(), 5).run_all(); }

@@ -31,6 +31,12 @@ const std::vector<BackendKind>& backend_kinds() {
   return kinds;
 }
 
+std::vector<BackendKind> processor_kinds() {
+  std::vector<BackendKind> kinds = backend_kinds();
+  kinds.erase(kinds.begin() + 1, kinds.begin() + std::ssize(supported_kernels()));
+  return kinds;
+}
+
 Table download_rows(Backend& backend, Rows rows) {
   Table table(rows.count, Floats(rows.width));
   for (size_t row = 0; row < rows.count; ++row) {

@@ -9,7 +9,7 @@
 
 namespace millrace {
 
-// One way to compute. Every test of operations and of the model runs on each.
+// One way to compute. Every test of operations and of the goldens runs on each.
 struct BackendKind {
   std::string name;  // Letters and digits, since it becomes part of a test's name.
   bool addresses_host_memory = false;
@@ -18,6 +18,8 @@ struct BackendKind {
 
 // All that this machine can run, the default first.
 const std::vector<BackendKind>& backend_kinds();
+// The same with just one instruction set. The others' kernels have its bits, and a model cannot tell them apart.
+std::vector<BackendKind> processor_kinds();
 
 inline std::ostream& operator<<(std::ostream& stream, const BackendKind& kind) { return stream << kind.name; }
 
@@ -27,3 +29,5 @@ Table download_rows(Backend& backend, Rows rows);
 
 #define MILLRACE_TEST_ON_EVERY_BACKEND(Suite) \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(backend_kinds()), testing::PrintToStringParamName())
+#define MILLRACE_TEST_ON_EVERY_PROCESSOR(Suite) \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(processor_kinds()), testing::PrintToStringParamName())
