@@ -23,11 +23,11 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   list(APPEND cxx_options -Wno-subobject-linkage)  # It takes the included sources for headers.
 endif()
 if(MILLRACE_SANITIZE)
-  # GCC takes twice as long over instrumented code at -O1 as at -Og. The tests spend too little time in these to repay it.
+  # Optimizing instrumented code doubles the time to compile it. The tests spend too little time in these to repay it.
   set(seldom_run millrace_cli millrace_doctor millrace_engine millrace_hub millrace_server millrace_setup millrace-bench)
   list(JOIN seldom_run "$<SEMICOLON>" seldom_run)
   list(APPEND cxx_options -fsanitize=${MILLRACE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1
-    "$<IF:$<IN_LIST:$<TARGET_PROPERTY:NAME>,${seldom_run}>,-Og,-O1>")
+    "$<IF:$<IN_LIST:$<TARGET_PROPERTY:NAME>,${seldom_run}>,$<IF:$<CXX_COMPILER_ID:GNU>,-Og,-O0>,-O1>")
   add_link_options(-fsanitize=${MILLRACE_SANITIZE})
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>")
