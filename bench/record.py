@@ -31,7 +31,7 @@ def measure_block(name: str, options: Namespace) -> str:
         return output_of(sys.executable, Path(__file__).with_name("main.py"), name, *arguments).strip()
 
     if name in SUITES:
-        source = ["--results", options.results] if options.results else ["--device", "cuda"]
+        source = ["--results", options.results] if options.results else []
         return figures(*source).removeprefix(LABEL).strip()  # The page has the label above the block.
     if name == "gpu-kernels":
         return f"```text\n{figures()}\n```"
