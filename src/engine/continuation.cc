@@ -69,7 +69,7 @@ PhaseStats run_shared_pass(Engine& engine, std::span<const PassMember> members, 
   company = {company.rows - 1, company.independent_rows - 1, static_cast<double>(replies) - 1};
   for (size_t index = 0, replies_left = replies; index < members.size(); ++index) {
     if (members[index].continuation->is_catching_up_) continue;
-    const size_t most_drafts = std::min(members[index].most_rows - 1, divide_up(drafts_left, replies_left--));
+    const size_t most_drafts = std::min<size_t>(members[index].most_rows - 1, divide_up(drafts_left, replies_left--));
     parts[index] = members[index].continuation->begin_decoding(most_drafts, company);
     drafts_left -= parts[index].provisional_rows;
   }
