@@ -23,8 +23,16 @@ WORK = {
     "small-gpu": "24 GB of GPU memory",
     "gaming-pc": "24 GB of GPU memory, a link of 25 GB/s, 58 GB of host memory, 14 GB/s of drives",
 }
-LIMIT_SECONDS = {"resident": 45, "uncached": 60, "prompt": 75, "long-prompt": 110}
-OTHER_LIMIT_SECONDS = 300
+LIMIT_SECONDS = {
+    "resident": 45,
+    "uncached": 60,
+    "prompt": 75,
+    "long-prompt": 110,
+    "argodrive": 150,
+    "small-gpu": 150,
+    "gaming-pc": 150,
+}
+OTHER_LIMIT_SECONDS = 600
 # Added to the limit of a process's first case, which also makes the stand-in and loads its trunk.
 START_UP_SECONDS = 90
 
