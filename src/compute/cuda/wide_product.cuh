@@ -160,10 +160,17 @@ template <typename Decoder>
 __global__ void __launch_bounds__(kWideOutputs, 2) multiply_wide(const __grid_constant__ Products<Decoder> products) {
   const ProductJob job = products.jobs[blockIdx.z];
   if (blockIdx.y * kWideRows >= job.rows) return;
-  if (job.rows - blockIdx.y * kWideRows > kWideRows / 2) {
-    WideBlock<Decoder, 8>(products, job).run();
-  } else {
+  const uint32_t rows = job.rows - blockIdx.y * kWideRows;
+  // Every expert ends in a block that is partly full, so theirs have finer steps.
+  constexpr uint32_t kStep = Decoder::kIsMxfp4 ? 2 : 4;
+  if (rows <= 8 * kStep) {
+    WideBlock<Decoder, kStep>(products, job).run();
+  } else if (rows <= 32) {
     WideBlock<Decoder, 4>(products, job).run();
+  } else if (rows <= 64 - 8 * kStep) {
+    WideBlock<Decoder, 8 - kStep>(products, job).run();
+  } else {
+    WideBlock<Decoder, 8>(products, job).run();
   }
   // Later kernels take this one's end for the end of all before it.
   if (blockIdx.x + 1 == gridDim.x) await_earlier_kernels();
