@@ -5,9 +5,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 
-#include <atomic>
 #include "base/error.h"
 #include "base/host_memory.h"
 #include "base/platform.h"

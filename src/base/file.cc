@@ -4,6 +4,7 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <utf8proc.h>
 #include <algorithm>
 #include <array>
 #include <cerrno>
@@ -11,7 +12,6 @@
 #include <thread>
 #include <utility>
 
-#include <utf8proc.h>
 #include "base/checksum.h"
 #include "base/error.h"
 #include "base/host_memory.h"

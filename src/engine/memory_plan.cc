@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <limits>
-
 #include <numeric>
+
 #include "base/error.h"
 #include "base/system.h"
 #include "compute/executor/side_work.h"
@@ -189,8 +189,8 @@ TrunkLayout layout_beside(const MemoryPlan& plan, uint64_t context_bytes) {
 // Further GPUs cache experts only once the trunk has all its places on GPUs.
 void add_side_gpu_caches(const MemoryPlan& plan, MemoryDivision& division) {
   for (size_t gpu = 0; gpu < plan.terms.side_gpu_room_bytes.size(); ++gpu) {
-    const uint64_t trunk_bytes = division.trunk.side_gpus.empty() ? 0 : division.trunk.side_gpus[gpu].size_bytes;
-    const uint64_t left_bytes = division.trunk.tiles.empty() ? plan.terms.side_gpu_room_bytes[gpu] - trunk_bytes : 0;
+    const uint64_t left_bytes =
+        division.trunk.tiles.empty() ? plan.terms.side_gpu_room_bytes[gpu] - division.trunk.side_gpu_bytes(gpu) : 0;
     division.side_gpu_cache_slots.push_back(
         std::min<uint64_t>(left_bytes / plan.bytes_per_slot, plan.terms.most_slots - division.all_gpu_cache_slots()));
   }

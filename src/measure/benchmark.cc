@@ -1,9 +1,9 @@
 #include "measure/benchmark.h"
 
+#include <fmt/ranges.h>
 #include <algorithm>
 #include <numeric>
 
-#include <fmt/ranges.h>
 #include "base/error.h"
 #include "engine/text/reply_parser.h"
 #include "measure/emulation/emulated_drive.h"

@@ -2,8 +2,8 @@
 
 #include <atomic>
 #include <cstring>
-
 #include <map>
+
 #include "base/error.h"
 #include "base/stopwatch.h"
 #include "base/system.h"

@@ -116,10 +116,11 @@ constexpr double kGpuTurnSeconds = 1.3e-3;
 // Of what the drives read ahead while the trunk is multiplied, this share is needed.
 constexpr double kReadAheadPrecision = 0.65;
 
-// Of decoding into a cache that starts empty.
+// Of decoding into a cache that starts empty, unless it can hold every expert.
 double replayed_hit_rate(const ModelConfig& config, RouteGenerator& generator, size_t slots,
                          float eviction_cost_hits = 0) {
   if (slots == 0) return 0;
+  if (slots >= config.routed_layers() * config.moe.experts) return 1;
   CachePolicy cache(config, slots, UsageCounts(config));
   cache.set_eviction_cost(eviction_cost_hits);
   size_t needed = 0;

@@ -1,8 +1,8 @@
 #include "measure/workload.h"
 
 #include <algorithm>
-
 #include <list>
+
 #include "base/checksum.h"
 #include "base/random.h"
 #include "measure/route_generator.h"

@@ -2,8 +2,8 @@
 
 #include <sys/stat.h>
 #include <unistd.h>
-
 #include <cstring>
+
 #include "base/host_memory.h"
 #include "base/units.h"
 #include "support/files.h"

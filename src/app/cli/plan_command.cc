@@ -62,7 +62,7 @@ const char* limit_of(const Floor& floor) {
 nlohmann::ordered_json further_gpus_json(const MemoryPlan& plan, const MemoryDivision& division) {
   auto gpus = nlohmann::ordered_json::array();
   for (size_t gpu = 0; gpu < division.side_gpu_cache_slots.size(); ++gpu) {
-    gpus.push_back({{"trunk_bytes", division.trunk.side_gpus.empty() ? 0 : division.trunk.side_gpus[gpu].size_bytes},
+    gpus.push_back({{"trunk_bytes", division.trunk.side_gpu_bytes(gpu)},
                     {"expert_cache_bytes", division.side_gpu_cache_slots[gpu] * plan.bytes_per_slot}});
   }
   return gpus;
@@ -111,10 +111,10 @@ std::string forecast_text(const Forecast& forecast) {
     add_row(part.label, format_bytes(part.host_bytes), format_bytes(part.gpu_bytes));
   add_row("Least budget", format_minimum(plan.minimum.host_bytes), format_minimum(plan.minimum.gpu_bytes.value_or(0)));
 
-  for (const auto& gpu : further_gpus_json(plan, division)) {
+  for (size_t gpu = 0; gpu < division.side_gpu_cache_slots.size(); ++gpu) {
     text += fmt::format("A further GPU holds {} of the trunk and {} of experts\n",
-                        format_bytes(gpu["trunk_bytes"].get<uint64_t>()),
-                        format_bytes(gpu["expert_cache_bytes"].get<uint64_t>()));
+                        format_bytes(division.trunk.side_gpu_bytes(gpu)),
+                        format_bytes(division.side_gpu_cache_slots[gpu] * plan.bytes_per_slot));
   }
   text += "\n";
   for (const SourcedCeiling& ceiling : ceilings) text += ceiling_text(ceiling);

@@ -5,8 +5,8 @@
 
 #include <functional>
 #include <memory>
-
 #include <optional>
+
 #include "base/progress.h"
 #include "base/token.h"
 #include "compute/backend.h"

@@ -74,6 +74,7 @@ struct TrunkLayout {
   std::vector<SideGpuTiles> side_gpus;
 
   uint64_t side_gpu_bytes() const;
+  uint64_t side_gpu_bytes(size_t gpu) const { return side_gpus.empty() ? 0 : side_gpus[gpu].size_bytes; }
   uint64_t streamed_bytes() const { return host_bytes + disk_bytes; }
   uint64_t read_ring_bytes() const { return read_buffers * read_buffer_bytes; }
   uint64_t upload_ring_bytes() const { return upload_slots * upload_slot_bytes; }

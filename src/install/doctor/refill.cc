@@ -2,8 +2,8 @@
 
 #include <map>
 #include <mutex>
-
 #include <set>
+
 #include "base/checksum.h"
 #include "base/error.h"
 #include "install/setup/folder_setup.h"

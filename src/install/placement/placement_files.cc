@@ -1,8 +1,8 @@
 #include "install/placement/placement_files.h"
 
+#include <fmt/ranges.h>
 #include <random>
 
-#include <fmt/ranges.h>
 #include "base/checksum.h"
 #include "base/error.h"
 #include "base/file.h"

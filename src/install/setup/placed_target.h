@@ -1,9 +1,9 @@
 #pragma once
 
-#include <mutex>
-
 #include <array>
+#include <mutex>
 #include <set>
+
 #include "install/placement/mover.h"
 #include "install/placement/reservation.h"
 #include "install/setup/transfer.h"

@@ -4,10 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <span>
 #include <string>
 #include <vector>
 
-#include <span>
 #include "base/progress.h"
 #include "base/token.h"
 #include "base/units.h"

@@ -2,10 +2,10 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
-#include <span>
 #include "base/error.h"
 #include "base/file.h"
 #include "base/host_memory.h"

@@ -3,11 +3,11 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <memory>
 #include <mutex>
 #include <thread>
 
-#include <condition_variable>
 #include "storage/formats/weight_map.h"
 #include "storage/inventory/published.h"
 

@@ -199,9 +199,6 @@ void ExpertStream::read_ahead(size_t layer, std::span<const uint32_t> predicted)
 
 void ExpertStream::expect(size_t layer, std::span<const uint32_t> predicted, const CachePolicy* above) {
   guessed_layer_ = layer;
-  // A GPU is sent guesses early. A CPU would check them when the layer needs its cores most, and the wrong ones in
-  // vain.
-  guess_priority_ = above != nullptr ? Priority::kGuess : Priority::kLazyGuess;
   drop_guesses();
   const size_t depth =
       options_.read_ahead.value_or(experts_in_idle_time(layer, predicted.size() / config_.moe.experts_per_token));
@@ -248,7 +245,7 @@ void ExpertStream::start_reads(size_t held_buffers) {
   for (; !unstarted_guesses_.empty() && has_buffer(); unstarted_guesses_.pop_front()) {
     const Guess& guess = unstarted_guesses_.front();
     guessed_.push_back(
-        start(guessed_layer_, guess.expert, guess.chance >= kLikelyChance ? Priority::kLikely : guess_priority_));
+        start(guessed_layer_, guess.expert, guess.chance >= kLikelyChance ? Priority::kLikely : Priority::kGuess));
     guessed_.back().chance = guess.chance;
   }
 }

@@ -199,7 +199,6 @@ class ExpertStream {
   ReadScheduler::Status latest_;  // Of the layer's reads.
 
   size_t guessed_layer_ = 0;
-  Priority guess_priority_ = Priority::kGuess;
   std::deque<Guess> unstarted_guesses_;
   std::vector<Reading> guessed_;
   size_t guesses_shown_ = 0;          // Of `guessed_`, from its start.

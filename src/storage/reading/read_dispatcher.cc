@@ -45,9 +45,6 @@ void ReadDispatcher::add(const std::shared_ptr<Fetch>& fetch) {
 void ReadDispatcher::promote(std::span<const std::shared_ptr<Fetch>> fetches) {
   for (const std::shared_ptr<Fetch>& fetch : fetches) fetch->priority = Priority::kDemand;
   plan_anew();
-  for (const std::shared_ptr<Fetch>& fetch : fetches) {
-    for (std::function<void()>& check : std::exchange(fetch->deferred_checks, {})) checkers_.post(std::move(check));
-  }
 }
 
 void ReadDispatcher::plan_anew() {
@@ -82,8 +79,12 @@ bool ReadDispatcher::plan_is_stale(const Lane& lane, double now) const {
 }
 
 void ReadDispatcher::enqueue_wanted(const std::shared_ptr<Fetch>& fetch) {
-  for (size_t index = 0; index < fetch->pieces.size() && !fetch->ended(); ++index) {
-    if (fetch->pieces[index].wanted) enqueue(fetch, index);
+  // Packed pieces take longest to check, so they go first, and a pass does not wait for their expansion.
+  for (const bool packed : {true, false}) {
+    for (size_t index = 0; index < fetch->pieces.size() && !fetch->ended(); ++index) {
+      const Fetch::Piece& piece = fetch->pieces[index];
+      if (piece.wanted && (piece.extent.homes.front().packed_bytes > 0) == packed) enqueue(fetch, index);
+    }
   }
 }
 
@@ -130,7 +131,7 @@ void ReadDispatcher::feed(Lane& lane) {
     const Order& order = queue.orders.front();
     const std::shared_ptr<Fetch> fetch = order.fetch.lock();
     if (fetch && !fetch->ended() && fetch->pieces[order.piece].wanted) {
-      const bool is_guess = fetch->priority >= Priority::kGuess;
+      const bool is_guess = fetch->priority == Priority::kGuess;
       if ((is_guess || fetch->pieces[order.piece].tries.size() > 1) && lane.in_flight.size() >= kShallowQueueReads) {
         const double queue_seconds =
             lane.meter.latency_seconds() + (is_guess ? kGuessQueueSeconds : kChoiceQueueSeconds);
@@ -239,18 +240,13 @@ void ReadDispatcher::on_read_ended(const std::shared_ptr<Read>& read, int64_t re
       const auto bytes = read->buffer->bytes().subspan(
           (read->lands_aside ? 0 : fetch->buffer_offset(piece)) + piece.lead_bytes(), piece.extent.size_bytes);
       const uint32_t packed_bytes = piece.extent.homes[read->order.home].packed_bytes;
-      auto check = [dispatcher = shared_from_this(), read, bytes, packed_bytes, checksum = piece.extent.checksum,
-                    witness = piece.extent.witness, number = piece.extent.number] {
+      checkers_.post([dispatcher = shared_from_this(), read, bytes, packed_bytes, checksum = piece.extent.checksum,
+                      witness = piece.extent.witness, number = piece.extent.number] {
         const std::string found =
             checksum ? expand_and_check(bytes, packed_bytes, *checksum) : witness->see(number, bytes);
         const std::unique_lock checked_lock = lock_briefly(dispatcher->mutex);
         dispatcher->settle(*read, {found, true});
-      };
-      if (fetch->priority == Priority::kLazyGuess) {
-        fetch->deferred_checks.emplace_back(std::move(check));
-      } else {
-        checkers_.post(std::move(check));
-      }
+      });
     } else {
       settle(*read, {fault});
     }

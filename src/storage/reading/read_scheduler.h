@@ -19,10 +19,9 @@
 namespace millrace {
 
 enum class Priority : uint8_t {
-  kDemand,     // A pass is waiting for it.
-  kLikely,     // Read ahead, and almost sure to be needed.
-  kGuess,      // Read ahead, with so little in flight that a wrong guess delays nobody for long.
-  kLazyGuess,  // The same, but it is checked only once promoted, and so cannot land before.
+  kDemand,  // A pass is waiting for it.
+  kLikely,  // Read ahead, and almost sure to be needed.
+  kGuess,   // Read ahead, with so little in flight that a wrong guess delays nobody for long.
 };
 
 // Bytes that were read and checked, and the buffer that holds them. No drive writes to it any more.
@@ -81,7 +80,6 @@ struct Fetch {
   std::vector<Piece> pieces;
   std::atomic<size_t> missing;
   ReadFailure failure;
-  std::vector<std::function<void()>> deferred_checks;
 
   uint64_t bytes_begun = 0;  // Both as stored.
   uint64_t bytes_landed = 0;

@@ -63,7 +63,8 @@ std::vector<Extent> PagedFile::extents_of(const ShardRange& range) const {
   for (uint64_t offset = range.offset; offset < end; offset += extents.back().size_bytes) {
     Extent extent{offset, std::min(end, round_up(offset + 1, kPageBytes)) - offset};
     if (checksums_) extent.checksum = checksum_of(bytes_of(content_).subspan(offset, extent.size_bytes));
-    for (const uint32_t drive : homes_(offset / kPageBytes)) extent.homes.push_back({drive, file_, offset});
+    for (const uint32_t drive : homes_(offset / kPageBytes))
+      extent.homes.push_back({drive, file_, offset, offset / kPageBytes == packed_page ? 100U : 0U});
     extents.push_back(extent);
   }
   return extents;

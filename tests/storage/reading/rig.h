@@ -42,6 +42,8 @@ class PagedFile final : public WeightMap {
   std::vector<Extent> extents_of(const ShardRange& range) const override;
   std::string bytes_in(const ShardRange& range) const { return content_.substr(range.offset, range.size_bytes); }
 
+  std::optional<uint64_t> packed_page;  // Its homes claim to hold it packed.
+
  private:
   TemporaryFolder folder_;
   std::string content_;

@@ -72,22 +72,12 @@ TEST(Scheduler, KeepsLittleOfAGuessInFlightAndWithdrawsTheRest) {
   EXPECT_EQ(rig.drives[0]->serve_all().size(), 3U);
 }
 
-TEST(Scheduler, ChecksALazyGuessOnlyOnceItIsNeeded) {
-  SchedulerRig rig({.rates = {9e9, 1e9}, .homes = both_drives, .checksums = true});
-  const ShardRange range = SchedulerRig::range(3, 1);
-  const auto guess = rig.start(range, Priority::kLazyGuess);
-  answer_with(rig.drives[0]->take(), std::byte{7});
-  // Checks begin in order, so the guess's would have ended by the time that these have.
-  const auto later = rig.start(SchedulerRig::range(10, 40));
-  for (ManualDrive* drive : {rig.drives[0], rig.drives[1], rig.drives[0]}) drive->serve_all();
-  rig.scheduler->finish(later);
-  EXPECT_FALSE(guess->has_landed());
-  ASSERT_EQ(rig.scheduler->drive_counters()[0].faults, 0U);
-
-  rig.scheduler->promote({&guess, 1});
-  ManualDrive::serve(rig.drives[1]->take());
-  EXPECT_TRUE(text_of(rig.scheduler->finish(guess).bytes) == rig.file.bytes_in(range));
-  EXPECT_EQ(rig.scheduler->drive_counters()[0].faults, 1U);
+TEST(Scheduler, ReadsAPackedExtentBeforeTheOthers) {
+  SchedulerRig rig({});
+  rig.file.packed_page = 7;
+  const auto fetch = rig.start(SchedulerRig::range(5, 4));
+  EXPECT_THAT(rig.drives[0]->serve_all(),
+              ::testing::ElementsAre(7 * kPageBytes, 5 * kPageBytes, 6 * kPageBytes, 8 * kPageBytes));
 }
 
 TEST(Scheduler, TakesAnotherHomeForWrongBytesAndSetsTheDriveAside) {
