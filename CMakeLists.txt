@@ -37,6 +37,7 @@ add_compile_options("$<$<AND:$<CONFIG:Quick>,$<IN_LIST:$<TARGET_PROPERTY:NAME>,m
 include(cmake/cuda.cmake)
 include(cmake/layers.cmake)
 include(cmake/program.cmake)
+include(cmake/vulkan.cmake)
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 find_package(fmt REQUIRED)
@@ -46,7 +47,7 @@ find_package(nlohmann_json REQUIRED)
 foreach(layer
     base
     storage/checkpoint storage/hub storage/formats storage/drives storage/inventory storage/reading
-    compute compute/executor
+    compute compute/vulkan compute/executor
     model
     engine/text engine/drafts engine/prefixes engine
     install/placement install/packing install/setup install/doctor install/upgrade

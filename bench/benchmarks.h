@@ -20,6 +20,7 @@ void report_packed_products();
 void report_packed_scales();
 void report_packed_sizes(const std::filesystem::path& safetensors);
 void report_slice(const std::filesystem::path& slice);
+void report_vulkan_kernels();
 
 // The products are timed on the shapes of KDA's query matrix, and of a routed expert's first matrix.
 inline constexpr size_t kTrunkOutputs = 12288;

@@ -185,8 +185,10 @@ def measure(options: Namespace) -> None:
     results = gather(cases, options)
     if results:
         first = next(iter(results.values()))
-        device = re.findall(r"(?:GPU \d+|CPU) \(.*?\)", first["model"])[0]
-        link = f", with a link of {first['link_bytes_per_second'] / GB:.1f} GB/s" if device.startswith("GPU") else ""
+        device = re.findall(r"(?:(?:Vulkan )?GPU \d+|CPU) \(.*?\)", first["model"])[0]
+        link = (
+            f", with a link of {first['link_bytes_per_second'] / GB:.1f} GB/s" if first["link_bytes_per_second"] else ""
+        )
         print(f"{LABEL}\n\nOn {device}{link}:\n\n{make_table(results)}")
     if cautions := [f"- `{case}`: {caution}" for case, result in results.items() if (caution := caution_of(result))]:
         print("", *cautions, sep="\n")

@@ -1,6 +1,8 @@
 #include "ggml_baseline.h"
 
+#include <ggml-alloc.h>
 #include <ggml-cpu.h>
+#include <ggml-vulkan.h>
 #include <ggml.h>
 
 #include <cstring>
@@ -81,10 +83,67 @@ class GgmlBaseline final : public Baseline {
   std::vector<ggml_tensor*> weights_;
 };
 
+#ifdef MILLRACE_HAS_GGML_VULKAN
+// For one row.
+class GgmlVulkanBaseline final : public Baseline {
+ public:
+  explicit GgmlVulkanBaseline(std::span<const Matrix> matrices)
+      : backend_(ggml_backend_vk_init(0), &ggml_backend_free),
+        context_(ggml_init({16 * kMiB, nullptr, true}), &ggml_free) {
+    const Matrix& shape = matrices[0];
+    const bool is_bf16 = shape.format == WeightFormat::kBf16;
+    const auto columns = static_cast<int64_t>(shape.columns);
+    input_ = ggml_new_tensor_2d(context_.get(), GGML_TYPE_F32, columns, 1);
+    graph_ = ggml_new_graph(context_.get());
+    std::vector<ggml_tensor*> products;
+    while (products.size() < matrices.size()) {
+      ggml_tensor* weights = ggml_new_tensor_2d(context_.get(), is_bf16 ? GGML_TYPE_BF16 : GGML_TYPE_MXFP4, columns,
+                                                static_cast<int64_t>(shape.rows));
+      products.push_back(ggml_mul_mat(context_.get(), weights, input_));
+      ggml_build_forward_expand(graph_, products.back());
+    }
+    memory_.reset(ggml_backend_alloc_ctx_tensors(context_.get(), backend_.get()));
+    output_ = products.front();
+    std::vector<std::byte> blocks(ggml_nbytes(output_->src[0]));
+    for (size_t index = 0; index < products.size(); ++index) {
+      if (!is_bf16) copy_mxfp4(matrices[index], blocks.data());
+      ggml_backend_tensor_set(products[index]->src[0], is_bf16 ? matrices[index].values : blocks.data(), 0,
+                              blocks.size());
+      // Every product writes to the same row, as Millrace's do.
+      products[index]->buffer = output_->buffer;
+      products[index]->data = output_->data;
+    }
+  }
+
+  double run(Rows input, Rows output) override {
+    ggml_backend_tensor_set(input_, input.data, 0, ggml_nbytes(input_));
+    const Stopwatch time;
+    require(ggml_backend_graph_compute(backend_.get(), graph_) == GGML_STATUS_SUCCESS, "ggml computes");
+    const double seconds = time.seconds();
+    ggml_backend_tensor_get(output_, output.data, 0, ggml_nbytes(output_));
+    return seconds;
+  }
+
+ private:
+  std::unique_ptr<ggml_backend, decltype(&ggml_backend_free)> backend_;
+  Context context_;
+  std::unique_ptr<ggml_backend_buffer, decltype(&ggml_backend_buffer_free)> memory_{nullptr, &ggml_backend_buffer_free};
+  ggml_cgraph* graph_;
+  ggml_tensor* input_;
+  ggml_tensor* output_;
+};
+#endif
+
 }  // namespace
 
 std::unique_ptr<Baseline> make_ggml_baseline(std::span<const Matrix> matrices, size_t threads) {
   return std::make_unique<GgmlBaseline>(matrices, threads);
 }
+
+#ifdef MILLRACE_HAS_GGML_VULKAN
+std::unique_ptr<Baseline> make_ggml_vulkan_baseline(std::span<const Matrix> matrices) {
+  return std::make_unique<GgmlVulkanBaseline>(matrices);
+}
+#endif
 
 }  // namespace millrace

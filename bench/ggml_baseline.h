@@ -15,6 +15,12 @@ class Baseline {
   virtual double run(Rows input, Rows output) = 0;
 };
 
+// Either is null unless scripts/build-ggml has built it. On the GPU, each product waits for the one before.
+#ifdef MILLRACE_HAS_GGML_VULKAN
+std::unique_ptr<Baseline> make_ggml_vulkan_baseline(std::span<const Matrix> matrices);
+#else
+inline std::unique_ptr<Baseline> make_ggml_vulkan_baseline(std::span<const Matrix> /*matrices*/) { return nullptr; }
+#endif
 #ifdef MILLRACE_HAS_GGML
 std::unique_ptr<Baseline> make_ggml_baseline(std::span<const Matrix> matrices, size_t threads);
 #else

@@ -29,7 +29,7 @@ CHART: Option = "--chart", dict(type=Path, metavar="FILE", help="draw a chart in
 RESULTS: Option = "--results", dict(type=Path, metavar="FILE", help="measure nothing, and use the lines of an --out")
 BLOCKS: Option = "blocks", dict(nargs="*", metavar="NAME", help="by default, all that this machine can measure")
 CASES: Option = "--case", dict(metavar="NAMES", help="run only these cases, separated by commas")
-GPU: Option = "--device", dict(default="cuda", metavar="NAME", help="cuda or cuda:N")
+GPU: Option = "--device", dict(default="cuda", metavar="NAME", help="a GPU, as for millrace")
 STAND_IN: list[Option] = [
     ("--limit", dict(type=float, metavar="SECONDS", help="for each case, in place of its own")),
     ("--total-limit", dict(type=float, default=3600, metavar="SECONDS", help="for all cases together")),
@@ -93,6 +93,7 @@ BENCHMARKS = {
     "drives": Benchmark("How much of the drives' rate is used", drives.measure, [SLICE, only(drives.PARTS), CHART]),
     "memory": Benchmark("Peak memory and speed under small budgets", memory.measure, [SLICE, only(memory.PARTS)]),
     "gpu-kernels": Benchmark("The GPU's kernels beside its ceilings and cuBLAS"),
+    "vulkan-kernels": Benchmark("Vulkan's kernels beside CUDA's on one NVIDIA GPU, and beside ggml's"),
     "gpu-logits": Benchmark("The GPU's logits on the slice beside the CPU's", gpu_logits.measure, [GPU]),
     "full-depth": Benchmark("The main cases of the synthetic stand-in", full_depth.measure, [CASES, *STAND_IN]),
     "gpu-context": Benchmark("The stand-in after long contexts", full_depth.measure, STAND_IN),
@@ -119,7 +120,7 @@ def parse_options(name: str, words: list[str]) -> Namespace:
 def main(words: list[str]) -> None:
     if not words or words[0] in ("-h", "--help"):
         print("Usage: scripts/benchmark [--no-build] NAME [OPTION]...\n")
-        print("\n".join(f"  {name:14}{benchmark.summary}" for name, benchmark in BENCHMARKS.items()))
+        print("\n".join(f"  {name:16}{benchmark.summary}" for name, benchmark in BENCHMARKS.items()))
         print("\nscripts/benchmark NAME --help lists that benchmark's options.")
         return
     if words[0] == "--check":  # So that scripts/benchmark can refuse a mistake before it builds.

@@ -23,7 +23,7 @@ def processor() -> str:
 def suits_this_machine(name: str) -> bool:
     if name == "many-cores":
         return (os.cpu_count() or 1) >= 8
-    return Path("/dev/nvidiactl").exists() or name not in [*SUITES, "gpu-kernels"]
+    return Path("/dev/nvidiactl").exists() or name not in [*SUITES, "gpu-kernels", "vulkan-kernels"]
 
 
 def measure_block(name: str, options: Namespace) -> str:
@@ -33,7 +33,7 @@ def measure_block(name: str, options: Namespace) -> str:
     if name in SUITES:
         source = ["--results", options.results] if options.results else []
         return figures(*source).removeprefix(LABEL).strip()  # The page has the label above the block.
-    if name == "gpu-kernels":
+    if name in ("gpu-kernels", "vulkan-kernels"):
         return f"```text\n{figures()}\n```"
     arguments = ["--slice", options.slice] if name in ("slice", "batching", "drives") else []
     arguments += ["--chart", REPOSITORY / "docs/images/ladder.svg"] if name == "drives" else []

@@ -20,10 +20,16 @@ build   library:fmt            libfmt-dev          fmt           fmt
 build   linux-library:libedit  libedit-dev         libedit       libedit
 build   linux-library:libcurl  libcurl4-openssl-dev curl         libcurl
 build   library:libcrypto      libssl-dev          openssl       openssl
+build   header-library:vulkan/vulkan_core.h libvulkan-dev vulkan-headers libvulkan-headers
+build   command:glslangValidator glslang-tools     glslang       glslang
+gpu     brew-package:molten-vk -                   molten-vk
+gpu     brew-package:vulkan-loader -               vulkan-loader
 test    library:gtest          libgtest-dev        googletest    gtest
 test    library:gmock          libgmock-dev        googletest    gmock
 test    command:openssl        openssl             openssl       openssl
 python  python:ensurepip       python3-venv        python
+vulkan  command:spirv-cross    spirv-cross         spirv-cross
+ggml-vulkan command:glslc      glslc               shaderc
 lint    command:git            git                 git
 lint    command:clang-format   clang-format        clang-format
 lint    command:clang-tidy     clang-tidy          llvm
@@ -54,6 +60,7 @@ is_installed() {
     header-library) [ -f "/usr/include/$name" ] || [ -f "/usr/local/include/$name" ] || [ -f "/opt/homebrew/include/$name" ] ;;
     package) dpkg-query --show --showformat '${Status}' "$name" 2>/dev/null | grep -q 'ok installed' ;;
     apt-*) ! have apt-get || is_installed "${1#apt-}" ;;
+    brew-package) have apt-get || ! have brew || [ -d "$(brew --prefix)/opt/$name" ] ;;
     linux-*) [ "$(uname -s)" != Linux ] || is_installed "${1#linux-}" ;;
     python) python3 -c "import $name" 2>/dev/null ;;
   esac

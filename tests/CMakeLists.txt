@@ -6,7 +6,7 @@ target_compile_definitions(test_support PRIVATE MILLRACE_TEST_DATA="${CMAKE_CURR
 target_link_libraries(test_support PUBLIC millrace_base GTest::gmock GTest::gtest GTest::gtest_main)
 
 add_library(backend_support STATIC support/backends.cc support/fake_gpu.cc support/fake_link.cc support/tables.cc)
-target_link_libraries(backend_support PUBLIC millrace_compute test_support)
+target_link_libraries(backend_support PUBLIC millrace_vulkan test_support)
 
 add_library(model_support STATIC support/checkpoints.cc support/loaded_model.cc)
 target_link_libraries(model_support PUBLIC millrace_emulation millrace_model millrace_synth backend_support)

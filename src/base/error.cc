@@ -10,6 +10,10 @@ void require(bool holds, const char* invariant) {
 
 std::string cause_of(std::string_view message) { return std::string(message.substr(0, message.rfind(';'))); }
 
+std::string remedy_of(std::string_view message) {
+  return std::string(message.substr(std::min(message.size(), cause_of(message).size() + 2)));
+}
+
 std::string quote(std::string_view text) {
   constexpr size_t kKeptBytes = 200;
   if (text.size() > 2 * kKeptBytes) {

@@ -23,8 +23,9 @@ template <typename... Args>
   throw Error(fmt::format(format, std::forward<Args>(args)...));
 }
 
-// An Error's message without its remedy.
+// The two parts of an Error's message.
 std::string cause_of(std::string_view message);
+std::string remedy_of(std::string_view message);
 
 // Outside text for a message: in single quotes, with control characters escaped and a long middle left out.
 std::string quote(std::string_view text);

@@ -20,18 +20,22 @@ HostMemory::HostMemory(size_t size_bytes) {
   bytes_ = {static_cast<std::byte*>(address), size_bytes};
 }
 
+HostMemory::HostMemory(std::shared_ptr<const HostMemory> whole, size_t offset, size_t size_bytes)
+    : bytes_(whole->bytes().subspan(offset, size_bytes)), whole_(std::move(whole)) {}
+
 HostMemory::HostMemory(HostMemory&& other) noexcept
-    : bytes_(std::exchange(other.bytes_, {})), pin_(std::move(other.pin_)) {}
+    : bytes_(std::exchange(other.bytes_, {})), whole_(std::move(other.whole_)), pin_(std::move(other.pin_)) {}
 
 HostMemory& HostMemory::operator=(HostMemory&& other) noexcept {
   std::swap(bytes_, other.bytes_);
+  std::swap(whole_, other.whole_);
   std::swap(pin_, other.pin_);
   return *this;
 }
 
 HostMemory::~HostMemory() {
   pin_.reset();
-  if (!bytes_.empty()) ::munmap(bytes_.data(), bytes_.size());
+  if (!bytes_.empty() && !whole_) ::munmap(bytes_.data(), bytes_.size());
 }
 
 void HostMemory::touch() const {

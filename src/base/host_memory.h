@@ -14,6 +14,8 @@ class HostMemory {
  public:
   HostMemory() = default;
   explicit HostMemory(size_t size_bytes);
+  // Some pages of `whole`, which it keeps alive.
+  HostMemory(std::shared_ptr<const HostMemory> whole, size_t offset, size_t size_bytes);
   HostMemory(HostMemory&& other) noexcept;
   HostMemory& operator=(HostMemory&& other) noexcept;
   ~HostMemory();
@@ -32,12 +34,14 @@ class HostMemory {
   // Makes room for `size_bytes`. If that takes new memory, the content is lost.
   void reserve(size_t size_bytes);
 
+  const HostMemory& whole() const { return whole_ ? *whole_ : *this; }
   // A device's claim on these pages, dropped just before they go back to the system. One thread sets and tests it.
   void set_pin(std::shared_ptr<const void> pin) const { pin_ = std::move(pin); }
-  bool is_pinned() const { return pin_ != nullptr; }
+  bool is_pinned() const { return pin_ != nullptr || whole().pin_ != nullptr; }
 
  private:
   std::span<std::byte> bytes_;
+  std::shared_ptr<const HostMemory> whole_;
   mutable std::shared_ptr<const void> pin_;
 };
 

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 #include "base/system.h"
@@ -23,8 +24,18 @@ Number first_setting(std::initializer_list<const char*> names) {
 
 }  // namespace
 
+// An M5 Max has two levels of fast cores, which it names Super and Performance.
 size_t usable_cores() {
-  return std::max<size_t>(first_setting<uint32_t>({"hw.perflevel0.physicalcpu", "hw.physicalcpu"}), 1);
+  size_t cores = 0;
+  for (uint32_t level = 0; level < first_setting<uint32_t>({"hw.nperflevels"}); ++level) {
+    const std::string prefix = fmt::format("hw.perflevel{}.", level);
+    std::array<char, 32> name{};
+    size_t size_bytes = name.size() - 1;
+    const bool is_named = ::sysctlbyname((prefix + "name").c_str(), name.data(), &size_bytes, nullptr, 0) == 0;
+    if (level == 0 || (is_named && name.data() != std::string_view("Efficiency")))
+      cores += first_setting<uint32_t>({(prefix + "physicalcpu").c_str()});
+  }
+  return cores > 0 ? cores : std::max<size_t>(first_setting<uint32_t>({"hw.physicalcpu"}), 1);
 }
 
 // macOS lowers the priority of threads that keep a core busy, so one that mostly sleeps goes first by itself.

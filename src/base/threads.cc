@@ -1,12 +1,14 @@
 #include "base/threads.h"
 
 #include <algorithm>
+#include <cstring>
 #include <deque>
 #include <system_error>
 #include <utility>
 
 #include "base/error.h"
 #include "base/stopwatch.h"
+#include "base/units.h"
 
 namespace millrace {
 namespace {
@@ -182,6 +184,13 @@ void ThreadPool::run_tasks(size_t worker, PostedJobs* jobs) {
     }
   }
   report();
+}
+
+void copy_in_parallel(ThreadPool& pool, std::span<const std::byte> from, std::byte* to, size_t task_bytes) {
+  pool.for_each(divide_up(from.size(), task_bytes), [&](size_t task, size_t /*worker*/) {
+    const size_t offset = task * task_bytes;
+    std::memcpy(to + offset, from.data() + offset, std::min(task_bytes, from.size() - offset));
+  });
 }
 
 Notice Background::notice() {

@@ -10,6 +10,7 @@
 #include <future>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -77,6 +78,8 @@ class ThreadPool {
   Signal work_posted_;
   Signal work_finished_;
 };
+
+void copy_in_parallel(ThreadPool& pool, std::span<const std::byte> from, std::byte* to, size_t task_bytes);
 
 // Runs tasks that wait for a drive or the network on other threads, so that the calling thread stays free to show
 // progress and notices.

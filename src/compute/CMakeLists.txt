@@ -2,8 +2,8 @@ pkg_check_modules(HWY REQUIRED IMPORTED_TARGET libhwy)
 
 millrace_layer(compute
   SOURCES
-    cpu/attention.cc cpu/cpu_backend.cc cpu/experts.cc cpu/kernels.cc cpu/multiplier.cc int8_rows.cc kernel_trial.cc
-    packed_bf16.cc reference.cc
+    cpu/attention.cc cpu/cpu_backend.cc cpu/experts.cc cpu/kernels.cc cpu/multiplier.cc gpu_backend.cc gpu_rounds.cc
+    int8_rows.cc kernel_trial.cc packed_bf16.cc reference.cc self_test.cc
   USES base
   LIBRARIES PkgConfig::HWY)
 
@@ -17,8 +17,8 @@ endif()
 
 # The tests also build these for the CPU, against an emulated runtime.
 set(cuda_sources
-  attention.cu cuda_backend.cc cuda_link.cc gpu.cc kda.cu pinned_ranges.cc plain_product.cu product.cu queue.cc
-  routing.cu rows.cu runtime.cc staging_ring.cc trials.cu)
+  attention.cu cuda_backend.cc cuda_link.cc kda.cu pinned_ranges.cc plain_product.cu product.cu queue.cc
+  routing.cu rows.cu runtime.cc search.cc staging_ring.cc trials.cu)
 list(TRANSFORM cuda_sources PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/cuda/")
 set(MILLRACE_CUDA_SOURCES ${cuda_sources} PARENT_SCOPE)
 
@@ -26,8 +26,8 @@ if(MILLRACE_HAS_CUDA)
   target_sources(millrace_compute PRIVATE ${cuda_sources})
   target_link_libraries(millrace_compute PRIVATE CUDA::cudart_static)
   # Never built. It gives clang-tidy a command for the file.
-  add_library(gpu_absent OBJECT EXCLUDE_FROM_ALL cuda/gpu_absent.cc)
-  target_link_libraries(gpu_absent PRIVATE millrace_compute)
+  add_library(cuda_absent OBJECT EXCLUDE_FROM_ALL cuda/absent.cc)
+  target_link_libraries(cuda_absent PRIVATE millrace_compute)
 else()
-  target_sources(millrace_compute PRIVATE cuda/gpu_absent.cc)
+  target_sources(millrace_compute PRIVATE cuda/absent.cc)
 endif()

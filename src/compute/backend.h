@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "compute/link.h"
+#include "compute/gpu.h"
 #include "compute/operands.h"
 
 namespace millrace {
@@ -43,8 +43,10 @@ class Backend {
 
   // For people: "CPU (AVX2, 8 threads)".
   virtual std::string description() const = 0;
-  // Null where operations can read the host's memory, and have done so when they return.
+  // Null where operations can read the host's memory.
   virtual Link* link() { return nullptr; }
+  // Null where they have also done so when they return.
+  virtual Gpu* gpu() { return link(); }
 
   // Lets threads that compute do these jobs in between, if they would otherwise compete for the same cores.
   virtual void help_with(const std::shared_ptr<PostedJobs>& /*jobs*/) {}
@@ -80,7 +82,7 @@ class Backend {
 
   // Each row's experts in ascending order; ties go to the lower number. A row with a NaN logit gets NaN shares.
   virtual std::vector<Route> route(const RouterWeights& weights, Rows logits) = 0;
-  // The same, with more operations queued by `meanwhile`, which keep a GPU busy while the host takes in the routes.
+  // The same, with `meanwhile` called while a GPU works. It may queue more operations, and route as many rows again.
   virtual std::vector<Route> route_beside(const RouterWeights& weights, Rows logits,
                                           const std::function<void()>& meanwhile) {
     std::vector<Route> routes = route(weights, logits);

@@ -34,11 +34,13 @@ class DraftingObserver final : public PassObserver {
   PassObserver& next_;
 };
 
-MemoryPlan plan_for(const EngineOptions& options, const StoredModel& model, const Processors& processors) {
-  MemoryPlan plan = plan_memory(model.config, model.catalogue,
-                                processors.budgets(options.memory_bytes, options.gpu_memory_bytes, options.notice),
-                                options.streaming.cache_bytes);
-  add_helpers_to(plan, model.config, model.catalogue, processors.helpers(options.gpu_memory_bytes));
+MemoryPlan plan_for(const EngineOptions& options, const StoredModel& model, Processors& processors,
+                    const Cancellation& cancellation) {
+  if (!options.gpu_memory_bytes) processors.leave_gpus_that_are_too_small(model, options.memory_bytes, cancellation);
+  const auto [budgets, helpers] =
+      processors.share_memory(options.memory_bytes, options.gpu_memory_bytes, options.notice);
+  MemoryPlan plan = plan_memory(model.config, model.catalogue, budgets, options.streaming.cache_bytes);
+  add_helpers_to(plan, model.config, model.catalogue, helpers);
   add_sequences_to(plan, model.config, model.catalogue, options.sequences, options.prefixes.has_value());
   if (options.serves_requests) add_requests_to(plan, model.config, model.catalogue);
   return plan;
@@ -74,7 +76,7 @@ Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
                   ? std::move(*stored)
                   : open_stored_model(options.model_root, {options.mirrors, options.notice, options.trunk_matrices,
                                                            OpenFor::kRun, &cancellation, progress, options.downloads})),
-      plan_(plan_for(options, stored_, processors_)),
+      plan_(plan_for(options, stored_, processors_, cancellation)),
       draft_plan_(add_drafts_to(plan_, stored_, options.model_root, options.drafts, options.notice)),
       store_(open_store(stored_.map, drives.empty() ? make_drives(*stored_.map) : std::move(drives))),
       executor_(stored_.config, stored_.catalogue, *store_, backend(), plan_.trunk,
@@ -125,7 +127,7 @@ void Engine::open_saved_prefixes(const PrefixOptions& options) {
 
 std::unique_ptr<WeightStore> Engine::open_store(std::shared_ptr<const WeightMap> map,
                                                 std::vector<std::unique_ptr<Drive>> drives,
-                                                std::optional<BufferPool> pool) const {
+                                                const std::optional<BufferPool>& pool) const {
   UsageCounts earlier_runs(config());
   try {
     if (options_.keeps_usage)
@@ -136,7 +138,8 @@ std::unique_ptr<WeightStore> Engine::open_store(std::shared_ptr<const WeightMap>
   return std::make_unique<WeightStore>(
       stored_, std::move(map), std::move(drives), cancellation_, SchedulerOptions{options_.notice, options_.timeline},
       StreamOptions{plan_.expert_buffers, plan_.cache_slots, options_.streaming.read_ahead, plan_.gpu_expert_buffers,
-                    plan_.gpu_cache_slots, std::move(pool), plan_.side_gpu_cache_slots},
+                    plan_.gpu_cache_slots, pool.value_or(BufferPool(plan_.bytes_per_slot, plan_.slab_buffers)),
+                    plan_.side_gpu_cache_slots},
       earlier_runs);
 }
 
@@ -146,9 +149,9 @@ void Engine::reopen(std::shared_ptr<const WeightMap> map, std::vector<std::uniqu
   extras.further_sequences = sequences - 1;
   plan_ = plan_memory(config(), stored_.catalogue, plan_.budgets, streaming.cache_bytes, extras);
   options_.streaming = streaming;
-  BufferPool pool = store_->experts.pool();
+  const BufferPool pool = store_->experts.pool();
   store_.reset();  // Never hold two caches.
-  store_ = open_store(std::move(map), std::move(drives), std::move(pool));
+  store_ = open_store(std::move(map), std::move(drives), pool);
   model_.free_workspace();  // The new store's cache on a GPU may need that memory.
   executor_.use_store(*store_);
   make_room(plan_, 1);
@@ -169,6 +172,11 @@ void Engine::make_room(const MemoryDivision& division, size_t rows) {
                                 streamed_bytes > 0 ? format_bytes(streamed_bytes) : "none"));
   }
   executor_.arrange_trunk(division.trunk);
+}
+
+ReadCounters Engine::read_counters() const {
+  const ReadCounters of_gpu{.gpu_waits = backend().gpu() != nullptr ? backend().gpu()->count_waits() : 0};
+  return store_->experts.counters() + executor_.trunk_counters() + of_gpu;
 }
 
 void Engine::save_usage() {

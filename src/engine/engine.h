@@ -104,7 +104,7 @@ class Engine {
   const MemoryPlan& plan() const { return plan_; }
   const StoredModel& stored() const { return stored_; }
   const std::vector<DriveInfo>& drives() const { return store_->map->drives(); }
-  ReadCounters read_counters() const { return store_->experts.counters() + executor_.trunk_counters(); }
+  ReadCounters read_counters() const;
   size_t threads() const { return options_.threads > 0 ? options_.threads : usable_cores(); }
   const Cancellation& cancellation() const { return cancellation_; }
   // One line on what computes, and the same with how the experts are read.
@@ -130,7 +130,7 @@ class Engine {
  private:
   std::unique_ptr<WeightStore> open_store(std::shared_ptr<const WeightMap> map,
                                           std::vector<std::unique_ptr<Drive>> drives,
-                                          std::optional<BufferPool> pool = std::nullopt) const;
+                                          const std::optional<BufferPool>& pool = std::nullopt) const;
   void open_saved_prefixes(const PrefixOptions& options);
   void make_room(const MemoryDivision& division, size_t rows);
 

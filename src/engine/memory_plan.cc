@@ -51,6 +51,8 @@ constexpr uint64_t kGpuRuntimeHostBytes = 512 * kMiB;
 constexpr uint64_t kListBytesPerRow = 1024;
 
 constexpr size_t kMinExpertBuffers = 4;
+// For a GPU that reads them in place. A large cache is then a hundred of its buffers, and not thousands.
+constexpr size_t kSlabBuffers = 16;
 // For a token's experts, those read ahead for the next layer, and those that are being computed.
 constexpr size_t kDecodeBuffersPerExpert = 3;
 // About what four fast drives read while a CPU computes a row's attention.
@@ -77,14 +79,6 @@ constexpr uint64_t kSpareBytesPerRequestByte = 32;
 constexpr uint64_t kMostRequestBytesAtTheModelsCost = 512 * kMiB;
 
 uint64_t less_or_zero(uint64_t bytes, uint64_t taken_bytes) { return bytes - std::min(bytes, taken_bytes); }
-
-uint64_t within(std::optional<uint64_t> chosen, uint64_t most_bytes, const char* option, const Notice& notice) {
-  if (chosen > most_bytes && notice) {
-    notice(fmt::format("{} {} is more than the {} that is available, so that is the budget", option,
-                       format_bytes(*chosen), format_bytes(most_bytes)));
-  }
-  return std::min(chosen.value_or(most_bytes), most_bytes);
-}
 
 uint64_t at_widths_of(const ModelConfig& config, uint64_t released_bytes) {
   const uint64_t released_width = released_config().hidden_width;
@@ -138,7 +132,11 @@ MemoryBudgets overhead_of(const ModelConfig& config, const MemoryPlan& plan) {
   const uint64_t model_bytes = plan.trunk_bytes + plan.terms.most_slots * plan.bytes_per_slot;
   const uint64_t host_bytes = kOverheadBytes + model_bytes / kModelBytesPerTableByte;
   const uint64_t workspace_bytes = Model::workspace_bytes_beside_rows(config);
-  if (!plan.budgets.gpu_bytes) return {host_bytes + workspace_bytes};
+  if (!plan.budgets.has_gpu()) return {host_bytes + workspace_bytes};
+  if (plan.budgets.gpu_reads_in_place) {
+    return {host_bytes + workspace_bytes + at_widths_of(config, kGpuRuntimeHostBytes + kGpuScratchBytes) +
+            BufferPool::spare_buffers(plan.slab_buffers) * plan.bytes_per_slot};
+  }
   const MemoryBudgets helpers = overhead_of(config, plan, plan.extras.helpers);
   return {host_bytes + at_widths_of(config, kGpuRuntimeHostBytes) + helpers.host_bytes,
           workspace_bytes + at_widths_of(config, kGpuScratchBytes) + helpers.gpu_bytes.value_or(0)};
@@ -208,23 +206,18 @@ std::string format_minimum(uint64_t bytes) {
   return format_bytes(round_up(bytes, unit));
 }
 
-MemoryBudgets find_budgets(std::optional<uint64_t> host_bytes, std::optional<uint64_t> gpu_bytes, const Link* link,
-                           const Notice& notice) {
+uint64_t lower_budget(std::optional<uint64_t> chosen_bytes, uint64_t most_bytes, const char* option,
+                      const Notice& notice) {
+  if (chosen_bytes > most_bytes && notice) {
+    notice(fmt::format("{} {} is more than the {} that is available, so that is the budget", option,
+                       format_bytes(*chosen_bytes), format_bytes(most_bytes)));
+  }
+  return std::min(chosen_bytes.value_or(most_bytes), most_bytes);
+}
+
+uint64_t find_host_budget(std::optional<uint64_t> chosen_bytes, const Notice& notice) {
   const uint64_t available_bytes = available_memory_bytes();
-  // By default a twentieth is left to other programs.
-  MemoryBudgets budgets{within(host_bytes.value_or(available_bytes / 20 * 19), available_bytes, "--memory", notice)};
-  if (link == nullptr) {
-    if (gpu_bytes && notice) notice("--gpu-memory has no effect, since the CPU computes");
-    return budgets;
-  }
-  budgets.gpu_bytes = within(gpu_bytes, link->free_memory_bytes(), "--gpu-memory", notice);
-  if (link->shares_host_memory()) {
-    // One budget pays for both, and the host needs little but read buffers.
-    const uint64_t least_host_bytes = std::min(budgets.host_bytes, std::max(budgets.host_bytes / 8, 2 * kGiB));
-    budgets.gpu_bytes = std::min(*budgets.gpu_bytes, budgets.host_bytes - least_host_bytes);
-    budgets.host_bytes -= *budgets.gpu_bytes;
-  }
-  return budgets;
+  return lower_budget(chosen_bytes.value_or(available_bytes / 20 * 19), available_bytes, "--memory", notice);
 }
 
 uint64_t MemoryPlan::context_bytes(size_t positions, size_t rows) const {
@@ -251,7 +244,7 @@ size_t MemoryPlan::rows_per_pass(size_t positions) const {
   const auto rows_in = [&](uint64_t bytes) { return less_or_zero(bytes, context_bytes(positions, 0)) / bytes_per_row; };
   const size_t rows = std::max<size_t>(rows_in(less_or_zero(terms.backend_room_bytes, terms.wide_bytes)),
                                        std::min<size_t>(rows_in(room_bytes), kRowsWorthTheTrunk));
-  return terms.side_gpu_room_bytes.empty() ? rows : std::min(rows, kMostSideGpuRows);
+  return std::min({rows, terms.most_rows, terms.side_gpu_room_bytes.empty() ? rows : kMostSideGpuRows});
 }
 
 MemoryDivision MemoryPlan::division_for(size_t positions, size_t rows) const {
@@ -292,6 +285,11 @@ MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, co
   plan.trunk_bytes = fixed_trunk_bytes(catalogue, terms.wide) + terms.wide_bytes;
   plan.state_bytes = (2 + extras.further_sequences) * kda_state_bytes(config);
   plan.cache_bytes = cache_bytes;
+  plan.slab_buffers = budgets.gpu_reads_in_place ? kSlabBuffers : 1;
+  terms.most_rows =
+      std::max<uint64_t>(less_or_zero(budgets.most_buffer_bytes, Model::workspace_bytes_beside_rows(config)) /
+                             Model::workspace_bytes_per_row(config),
+                         1);
   plan.bytes_per_slot = ReadScheduler::buffer_bytes_for(expert_bytes);
   plan.bytes_per_position = latent_bytes_per_position(config) + extras.bytes_per_position;
   plan.bytes_per_row =

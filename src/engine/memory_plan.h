@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "compute/executor/trunk_layout.h"
-#include "compute/link.h"
 #include "storage/checkpoint/catalogue.h"
 
 namespace millrace {
@@ -15,16 +14,21 @@ Catalogue implied_catalogue(const ModelConfig& config, MatrixForm form = MatrixF
 
 struct MemoryBudgets {
   uint64_t host_bytes = 0;
-  std::optional<uint64_t> gpu_bytes;  // For a backend with a Link.
+  std::optional<uint64_t> gpu_bytes;        // For a backend with a Link.
+  bool gpu_reads_in_place = false;          // A GPU computes all the same, within `host_bytes`.
+  uint64_t most_buffer_bytes = UINT64_MAX;  // Of one allocation of the backend's.
+
+  bool has_gpu() const { return gpu_bytes || gpu_reads_in_place; }
 };
 
 // format_bytes(), rounded up, so that a budget of the printed size is enough.
 std::string format_minimum(uint64_t bytes);
 
-// What the user chose, or else what this machine can spare. A choice beyond what it has is lowered, with a notice.
-// `link` may be null.
-MemoryBudgets find_budgets(std::optional<uint64_t> host_bytes, std::optional<uint64_t> gpu_bytes, const Link* link,
-                           const Notice& notice);
+// What the user chose with `option`, or else `most_bytes`. A choice beyond that is lowered, with a notice.
+uint64_t lower_budget(std::optional<uint64_t> chosen_bytes, uint64_t most_bytes, const char* option,
+                      const Notice& notice);
+// The same for the host's memory, of which some is left to other programs by default.
+uint64_t find_host_budget(std::optional<uint64_t> chosen_bytes, const Notice& notice);
 
 // The processors that work beside the main GPU.
 struct Helpers {
@@ -74,6 +78,7 @@ struct MemoryPlan : MemoryDivision {
   std::optional<uint64_t> cache_bytes;
   // The latent cache and a pass's rows have this much before anything gives way.
   uint64_t flexible_bytes = 0;
+  size_t slab_buffers = 1;  // See BufferPool.
   uint64_t bytes_per_slot = 0;
   uint64_t bytes_per_position = 0;
   uint64_t bytes_per_row = 0;
@@ -92,6 +97,7 @@ struct MemoryPlan : MemoryDivision {
     size_t most_buffers = 0;
     size_t chosen_slots = 0;
     size_t most_slots = 0;
+    size_t most_rows = 0;  // Whose workspace one allocation holds.
   } terms;
 
   bool fits(size_t positions, size_t rows) const;

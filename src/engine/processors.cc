@@ -1,98 +1,51 @@
 #include "engine/processors.h"
 
 #include <fmt/ranges.h>
+
 #include <algorithm>
-#include <map>
-#include <mutex>
 
 #include "base/error.h"
 #include "base/system.h"
 #include "base/units.h"
 #include "compute/cpu/cpu_backend.h"
-#include "compute/cuda/gpu.h"
+#include "compute/cuda/search.h"
+#include "engine/device_choice.h"
 
 namespace millrace {
 namespace {
 
-struct DeviceChoice {
-  std::vector<int> gpus;
-  bool has_cpu = false;
-  std::string reason;
-};
-
-// None if `name` is not cuda:N.
-std::optional<int> ordinal_in(std::string_view name) {
-  constexpr std::string_view kPrefix = "cuda:";
-  if (!name.starts_with(kPrefix)) return std::nullopt;
-  return parse_whole<uint16_t>(name.substr(kPrefix.size()));
+DeviceChoice choose_for_tests(std::string_view device) {
+  if (device.find(',') == std::string_view::npos) return {{{}}};
+  const std::vector<std::string_view> names = parse_device_list(device);
+  const auto cpus = static_cast<size_t>(std::ranges::count(names, "cpu"));
+  return {std::vector<ChosenGpu>(names.size() - cpus), cpus > 0};
 }
 
-// Each GPU is tried only once, since a second trial could fail for lack of the memory that the model has taken.
-GpuSearch find_gpu_once(std::optional<int> wanted) {
-  static std::mutex mutex;
-  static std::map<std::optional<int>, GpuSearch> searches;
-  const std::lock_guard lock(mutex);
-  if (!searches.contains(wanted)) searches.emplace(wanted, find_gpu(wanted));
-  return searches.at(wanted);
-}
-
-DeviceChoice choose_all_usable(const Notice& notice) {
-  const GpuSearch best = find_gpu_once(std::nullopt);
-  std::vector<std::string> failures = best.failures;
-  DeviceChoice choice{{}, true, best.reason};
-  if (best.ordinal) choice.gpus.push_back(*best.ordinal);
-  for (int ordinal = 0; best.ordinal && ordinal < count_gpus(); ++ordinal) {
-    if (ordinal == best.ordinal) continue;
-    const GpuSearch other = find_gpu_once(ordinal);
-    if (other.ordinal) choice.gpus.push_back(ordinal);
-    for (const std::string& line : other.failures) {
-      if (std::ranges::count(failures, line) == 0) failures.push_back(line);
-    }
-  }
-  if (notice) std::ranges::for_each(failures, notice);
-  return choice;
-}
-
-int find_named_gpu(std::string_view name, const Notice& notice) {
-  const GpuSearch search = find_gpu_once(ordinal_in(name));
-  if (!search.ordinal)
-    fail("--device {} cannot be used, since {}; {}, or use --device cpu", quote(name), search.reason, search.remedy);
-  if (notice) std::ranges::for_each(search.failures, notice);
-  return *search.ordinal;
-}
-
-DeviceChoice choose_devices(const DeviceOptions& options) {
-  if (options.make_backend && options.device.find(',') == std::string_view::npos) return {{0}};
-  if (options.device == "auto") return choose_all_usable(options.notice);
-  const std::vector<std::string_view> names = split_list(options.device);
-  const auto is_known = [](std::string_view name) { return name == "cpu" || name == "cuda" || ordinal_in(name); };
-  if (!std::ranges::all_of(names, is_known)) {
-    fail("unknown device {}; use auto, or one or more of cpu, cuda and cuda:N, such as cpu,cuda",
-         quote(options.device));
-  }
-  DeviceChoice choice;
-  for (const std::string_view name : names) {
-    choice.has_cpu |= name == "cpu";
-    if (name != "cpu") choice.gpus.push_back(options.make_backend ? 0 : find_named_gpu(name, options.notice));
-  }
-  return choice;
+// A GPU reads weights in place only if it works alone, since the others would take them from the same buffers.
+std::unique_ptr<Backend> open_gpu(const ChosenGpu& gpu, bool is_alone, const Cancellation& cancellation) {
+  if (!gpu.vulkan_access) return make_cuda_backend(gpu.number, cancellation);
+  const HostAccess most_direct = is_alone ? HostAccess::kInPlace : HostAccess::kDirectCopies;
+  return make_vulkan_backend(gpu.number, std::max(*gpu.vulkan_access, most_direct), cancellation);
 }
 
 }  // namespace
 
 Processors open_processors(const DeviceOptions& options, const Cancellation& cancellation) {
-  const DeviceChoice choice = choose_devices(options);
+  const DeviceChoice choice = options.make_backend ? choose_for_tests(options.device)
+                                                   : choose_devices(options.device, options.notice, cancellation);
+  const bool is_auto = options.device == "auto";
+  const bool is_alone = choice.gpus.size() == 1 && (is_auto || !choice.has_cpu);
   Processors processors;
   processors.reason = choice.reason;
-  processors.cpu_threads = options.threads > 0 ? options.threads : usable_cores();
-  for (const int ordinal : choice.gpus) {
+  processors.cpu_threads = processors.all_threads = options.threads > 0 ? options.threads : usable_cores();
+  for (const ChosenGpu& gpu : choice.gpus) {
     (processors.main ? processors.side_gpus.emplace_back() : processors.main) =
         options.make_backend ? options.make_backend(processors.cpu_threads, cancellation)
-                             : make_cuda_backend(ordinal, cancellation);
+                             : open_gpu(gpu, is_alone, cancellation);
   }
   if (!processors.main) {
-    processors.main = std::make_unique<CpuBackend>(processors.cpu_threads, cancellation);
-  } else if (choice.has_cpu && !(options.device == "auto" && processors.main->link()->shares_host_memory())) {
+    processors.use_cpu_alone(choice.reason, cancellation);
+  } else if (choice.has_cpu && !(is_auto && processors.main->gpu()->shares_host_memory())) {
     // The thread that drives the GPU keeps a core busy.
     if (options.threads == 0) processors.cpu_threads = std::max<size_t>(processors.cpu_threads, 2) - 1;
     processors.side_cpu = std::make_unique<CpuBackend>(processors.cpu_threads, cancellation);
@@ -100,24 +53,66 @@ Processors open_processors(const DeviceOptions& options, const Cancellation& can
   return processors;
 }
 
-uint64_t Processors::share_of_card(Backend& gpu) const {
-  const auto is_same_card = [&](const auto& other) { return other->link()->card() == gpu.link()->card(); };
-  return gpu.link()->free_memory_bytes() /
-         (std::ranges::count_if(side_gpus, is_same_card) + (is_same_card(main) ? 1 : 0));
+void Processors::use_cpu_alone(std::string why, const Cancellation& cancellation) {
+  side_gpus.clear();
+  side_cpu.reset();
+  cpu_threads = all_threads;
+  main = std::make_unique<CpuBackend>(cpu_threads, cancellation);
+  reason = std::move(why);
 }
 
-MemoryBudgets Processors::budgets(std::optional<uint64_t> host_bytes, std::optional<uint64_t> gpu_bytes,
-                                  const Notice& notice) const {
-  MemoryBudgets budgets = find_budgets(host_bytes, gpu_bytes, main->link(), notice);
-  if (budgets.gpu_bytes) budgets.gpu_bytes = std::min(*budgets.gpu_bytes, share_of_card(*main));
-  return budgets;
+MemoryShares Processors::share_memory(std::optional<uint64_t> host_bytes, std::optional<uint64_t> gpu_bytes,
+                                      const Notice& notice) const {
+  MemoryShares shares{{find_host_budget(host_bytes, notice)}, {side_cpu != nullptr}};
+  MemoryBudgets& budgets = shares.budgets;
+  if (main->gpu() != nullptr) budgets.most_buffer_bytes = main->gpu()->most_buffer_bytes();
+  if (main->link() == nullptr) {
+    budgets.gpu_reads_in_place = reads_in_place();
+    if (budgets.gpu_reads_in_place) {
+      const uint64_t usable_bytes = std::min(budgets.host_bytes, main->gpu()->free_memory_bytes());
+      budgets.host_bytes =
+          lower_budget(host_bytes ? std::optional(budgets.host_bytes) : std::nullopt, usable_bytes, "--memory", notice);
+    }
+    if (gpu_bytes && notice) {
+      notice(fmt::format("--gpu-memory has no effect, since {}",
+                         budgets.gpu_reads_in_place ? "the GPU shares the host's memory" : "the CPU computes"));
+    }
+    return shares;
+  }
+
+  std::vector<const Gpu*> gpus = {main->gpu()};
+  for (const auto& gpu : side_gpus) gpus.push_back(gpu->gpu());
+  // One budget pays for the host and for the GPUs that share its memory. The host then needs little but read buffers.
+  const uint64_t shared_bytes =
+      budgets.host_bytes -
+      std::min(budgets.host_bytes, std::max(budgets.host_bytes / 8, std::min(2 * kGiB, budgets.host_bytes / 4 * 3)));
+  const auto share_of = [&](const Gpu& gpu, const Notice& told) {
+    uint64_t size_bytes = std::min(lower_budget(gpu_bytes, gpu.free_memory_bytes(), "--gpu-memory", told),
+                                   gpu.free_memory_bytes() / std::ranges::count(gpus, gpu.card(), &Gpu::card));
+    if (!gpu.shares_host_memory()) return size_bytes;
+    size_bytes =
+        std::min<uint64_t>(size_bytes, shared_bytes / std::ranges::count(gpus, true, &Gpu::shares_host_memory));
+    budgets.host_bytes -= size_bytes;
+    return size_bytes;
+  };
+  budgets.gpu_bytes = share_of(*gpus.front(), notice);
+  for (const Gpu* gpu : std::span(gpus).subspan(1)) shares.helpers.gpu_bytes.push_back(share_of(*gpu, {}));
+  return shares;
 }
 
-Helpers Processors::helpers(std::optional<uint64_t> gpu_bytes) const {
-  Helpers helpers{side_cpu != nullptr};
-  for (const auto& gpu : side_gpus)
-    helpers.gpu_bytes.push_back(std::min(gpu_bytes.value_or(UINT64_MAX), share_of_card(*gpu)));
-  return helpers;
+void Processors::leave_gpus_that_are_too_small(const StoredModel& model, std::optional<uint64_t> host_bytes,
+                                               const Cancellation& cancellation) {
+  if (reason.empty() || main->gpu() == nullptr) return;
+  const MemoryBudgets budgets = share_memory(host_bytes, std::nullopt, {}).budgets;
+  // What it cannot use would have to stream, and the drives are slower than any CPU.
+  if (budgets.gpu_reads_in_place && budgets.host_bytes < find_host_budget(host_bytes, {}) / 3 * 2)
+    return use_cpu_alone(fmt::format("the GPU can use only {} of the memory", format_bytes(budgets.host_bytes)),
+                         cancellation);
+  try {
+    plan_memory(model.config, model.catalogue, budgets);
+  } catch (const Error& error) {
+    use_cpu_alone("with the GPU, " + cause_of(error.what()), cancellation);
+  }
 }
 
 SideBackends Processors::keep_only(const Helpers& helpers) {

@@ -78,13 +78,14 @@ void raise_to_trial(Ceilings& best, ThreadPool& pool, const HostMemory& memory) 
 Ceilings measure_ceilings(const Processors& processors, const Cancellation& cancellation,
                           const std::function<void(double share_done)>& progress) {
   constexpr size_t kTrials = 3;
-  std::map<uintptr_t, Backend*> cards;
-  if (Link* link = processors.main->link()) cards.emplace(link->card(), processors.main.get());
-  for (const auto& gpu : processors.side_gpus) cards.emplace(gpu->link()->card(), gpu.get());
+  std::map<CardId, Gpu*> cards;
+  if (Gpu* gpu = processors.main->gpu()) cards.emplace(gpu->card(), gpu);
+  for (const auto& side : processors.side_gpus) cards.emplace(side->gpu()->card(), side->gpu());
+  const bool has_link = processors.main->link() != nullptr;
   const bool cpu_computes = cards.empty() || processors.side_cpu;
   ThreadPool pool(cpu_computes ? processors.cpu_threads : 1, cancellation);
   const HostMemory cpu_memory = cpu_computes ? make_trial_memory(pool) : HostMemory(kPageBytes);
-  const HostMemory upload_memory(cards.empty() ? kPageBytes : kUploadPieces * kUploadPieceBytes);
+  const HostMemory upload_memory(has_link ? kUploadPieces * kUploadPieceBytes : kPageBytes);
   upload_memory.touch();
 
   Ceilings cpu;
@@ -96,12 +97,12 @@ Ceilings measure_ceilings(const Processors& processors, const Cancellation& canc
     if (cards.empty()) continue;
     Ceilings sum;
     for (const auto& [card, gpu] : cards) {
-      sum.memory_bytes_per_second += gpu->link()->measure_memory_bytes_per_second();
-      sum.operations_per_second += gpu->link()->measure_operations_per_second();
+      sum.memory_bytes_per_second += gpu->measure_memory_bytes_per_second();
+      sum.operations_per_second += gpu->measure_operations_per_second();
     }
     raise(gpus.memory_bytes_per_second, sum.memory_bytes_per_second);
     raise(gpus.operations_per_second, sum.operations_per_second);
-    raise(gpus.link_bytes_per_second, measure_upload_bytes_per_second(*processors.main, upload_memory));
+    if (has_link) raise(gpus.link_bytes_per_second, measure_upload_bytes_per_second(*processors.main, upload_memory));
   }
   gpus.cpu_memory_bytes_per_second = cpu.memory_bytes_per_second;
   gpus.cpu_operations_per_second = cpu.operations_per_second;

@@ -15,6 +15,10 @@ constexpr Ceilings kAssumed = {.read_bytes_per_second = 7e9,
                                .operations_per_second = 40e12,
                                .link_bytes_per_second = 25e9};
 
+// For a shared memory that is only described: what the GPU of an M1 Max reads and computes.
+constexpr Ceilings kAssumedShared = {
+    .read_bytes_per_second = 7e9, .memory_bytes_per_second = 285e9, .operations_per_second = 10e12};
+
 // Only a model whose weights are there gets a map.
 StoredModel find_model(const ForecastRequest& request, bool is_released, const Cancellation& cancellation) {
   const EngineOptions& engine = request.engine;
@@ -36,13 +40,30 @@ StoredModel find_model(const ForecastRequest& request, bool is_released, const C
   return model;
 }
 
-MemoryBudgets choose_budgets(const EngineOptions& engine, const Processors& processors) {
+// A machine that is only described has this one's CPU, unless its GPU is of the same kind as this one's.
+Processors choose_processors(const ForecastRequest& request, const StoredModel& model,
+                             const Cancellation& cancellation) {
+  const EngineOptions& engine = request.engine;
+  Processors processors = open_processors(engine, cancellation);
+  if (processors.reads_in_place() ? engine.gpu_memory_bytes.has_value() : request.has_shared_memory) {
+    processors.use_cpu_alone("", cancellation);
+  } else if (!engine.gpu_memory_bytes && !request.has_shared_memory) {
+    processors.leave_gpus_that_are_too_small(model, engine.memory_bytes, cancellation);
+  }
+  return processors;
+}
+
+MemoryShares choose_budgets(const ForecastRequest& request, const Processors& processors) {
+  const EngineOptions& engine = request.engine;
   bool is_elsewhere = false;
-  MemoryBudgets budgets = processors.budgets(engine.memory_bytes, engine.gpu_memory_bytes,
-                                             [&](const std::string&) { is_elsewhere = true; });
-  if (is_elsewhere && engine.memory_bytes) budgets.host_bytes = *engine.memory_bytes;
-  if (is_elsewhere && engine.gpu_memory_bytes) budgets.gpu_bytes = engine.gpu_memory_bytes;
-  return budgets;
+  MemoryShares shares = processors.share_memory(engine.memory_bytes, engine.gpu_memory_bytes,
+                                                [&](const std::string&) { is_elsewhere = true; });
+  if (is_elsewhere && engine.memory_bytes) shares.budgets.host_bytes = *engine.memory_bytes;
+  if (is_elsewhere && engine.gpu_memory_bytes) shares.budgets.gpu_bytes = engine.gpu_memory_bytes;
+  shares.budgets.gpu_reads_in_place |= request.has_shared_memory;
+  // A GPU that is only described gets this CPU's help.
+  if (processors.main->link() == nullptr) shares.helpers = {true};
+  return shares;
 }
 
 // Only what was not given, and what this machine has.
@@ -50,7 +71,7 @@ Ceilings measure_missing(const ForecastRequest& request, const StoredModel& mode
                          const MemoryPlan& plan, const Cancellation& cancellation) {
   const Ceilings& given = request.given;
   const bool has_gpu = plan.budgets.gpu_bytes.has_value();
-  const bool is_gpu_elsewhere = has_gpu && processors.main->link() == nullptr;
+  const bool is_gpu_elsewhere = plan.budgets.has_gpu() && processors.main->gpu() == nullptr;
   const bool lacks_main = given.memory_bytes_per_second == 0 || given.operations_per_second == 0 ||
                           (has_gpu && given.link_bytes_per_second == 0);
   const bool lacks_helper =
@@ -73,10 +94,11 @@ Ceilings measure_missing(const ForecastRequest& request, const StoredModel& mode
 
 Ceilings choose_ceilings(const Ceilings& given, const Ceilings& measured, const MemoryPlan& plan,
                          std::vector<SourcedCeiling>& sources) {
+  const Ceilings& assumed = plan.budgets.gpu_reads_in_place ? kAssumedShared : kAssumed;
   Ceilings chosen;
   const auto choose = [&](const char* name, double Ceilings::*rate) {
     const char* source = given.*rate > 0 ? "given" : measured.*rate > 0 ? "measured" : "assumed";
-    chosen.*rate = given.*rate > 0 ? given.*rate : measured.*rate > 0 ? measured.*rate : kAssumed.*rate;
+    chosen.*rate = given.*rate > 0 ? given.*rate : measured.*rate > 0 ? measured.*rate : assumed.*rate;
     sources.push_back({name, chosen.*rate, source});
   };
   choose("drives", &Ceilings::read_bytes_per_second);
@@ -101,12 +123,10 @@ Forecast make_forecast(const ForecastRequest& request, const Cancellation& cance
   if (positions > config.max_positions)
     fail("{} tokens do not fit the model's context of {}; lower --context", positions, config.max_positions);
 
-  const Processors processors = open_processors(engine, cancellation);
-  MemoryPlan plan =
-      plan_memory(config, model.catalogue, choose_budgets(engine, processors), engine.streaming.cache_bytes);
-  // A GPU that is only described gets this CPU's help.
-  add_helpers_to(plan, config, model.catalogue,
-                 processors.main->link() != nullptr ? processors.helpers(engine.gpu_memory_bytes) : Helpers{true});
+  const Processors processors = choose_processors(request, model, cancellation);
+  const auto [budgets, helpers] = choose_budgets(request, processors);
+  MemoryPlan plan = plan_memory(config, model.catalogue, budgets, engine.streaming.cache_bytes);
+  add_helpers_to(plan, config, model.catalogue, helpers);
   add_sequences_to(plan, config, model.catalogue, 1, is_worth_saving_prefixes(config));
   DraftOptions draft_options = engine.drafts;
   if (is_released) draft_options.synthetic_dspark = synthetic_draft_tensors();  // Setup installs the real one.
@@ -114,7 +134,7 @@ Forecast make_forecast(const ForecastRequest& request, const Cancellation& cance
   plan.rows_per_pass(positions);  // Refuses a context that does not fit, before anything is measured.
   const bool has_gpu = plan.budgets.gpu_bytes.has_value();
   if (request.given.link_bytes_per_second > 0 && !has_gpu)
-    fail("--link-rate needs a GPU, and none is in use; describe one with --gpu-memory");
+    fail("--link-rate needs a GPU with memory of its own, and none is in use; describe one with --gpu-memory");
 
   Forecast forecast{is_released ? std::nullopt : std::optional(engine.model_root), model.map != nullptr,
                     trunk_form(model.catalogue), positions, plan};

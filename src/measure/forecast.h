@@ -11,6 +11,7 @@ struct ForecastRequest {
   EngineOptions engine;
   bool has_default_root = false;    // If nothing is installed there, the forecast is for the released model.
   bool assumes_packs = false;       // Plan for the trunk as `millrace pack` would leave it.
+  bool has_shared_memory = false;   // Plan for a GPU that reads weights in the host's memory.
   std::optional<size_t> positions;  // Of the context.
   Ceilings given;                   // 0 where the rate is to be measured.
 

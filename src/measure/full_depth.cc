@@ -1,5 +1,7 @@
 #include "measure/full_depth.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <ctime>
 
@@ -107,6 +109,34 @@ std::vector<FullDepthCase> choose_cases(const FullDepthChoice& choice, const Eng
   return cases;
 }
 
+uint64_t default_pool_bytes(const Processors& processors, uint64_t available_bytes) {
+  const bool is_short = processors.reads_in_place() || available_bytes < 2 * kDefaultPoolBytes;
+  return is_short ? std::min(kDefaultPoolBytes, available_bytes / 16) : kDefaultPoolBytes;
+}
+
+void drop_cases_that_do_not_fit(std::vector<FullDepthCase>& cases, const Processors& processors,
+                                const StandInOptions& stand_in, uint64_t available_bytes, const Notice& notice) {
+  const ModelConfig& config = stand_in.config;
+  const uint64_t expert_bytes = config.routed_layers() * expert_layout(config.moe).size_bytes;  // One in each layer.
+  const uint64_t trunk_bytes = multiplied_trunk_bytes(implied_catalogue(config, stand_in.form));
+  // Its tensors of one shape share their bytes, which leaves less than a tenth of the trunk.
+  const uint64_t stand_in_bytes = std::min(stand_in.pool_bytes, config.moe.experts * expert_bytes) + trunk_bytes / 12;
+  const uint64_t host_bytes = available_bytes - std::min(available_bytes, stand_in_bytes);
+  Link* link = processors.main->link();
+  std::vector<std::string> dropped;
+  std::erase_if(cases, [&](const FullDepthCase& settings) {
+    const uint64_t own_bytes = link != nullptr && !link->shares_host_memory() ? link->free_memory_bytes() : host_bytes;
+    const uint64_t resident_bytes = (trunk_bytes + config.moe.experts_per_token * expert_bytes) / 10 * 11;
+    const bool fits = settings.memory_bytes.value_or(0) <= host_bytes &&
+                      !(settings.gpu_memory_bytes && processors.reads_in_place()) &&
+                      !(settings.is_resident && resident_bytes > own_bytes);
+    if (!fits) dropped.push_back(settings.name);
+    return !fits;
+  });
+  if (!dropped.empty() && notice)
+    notice(fmt::format("these cases are for other machines, and are left out: {}", fmt::join(dropped, ", ")));
+}
+
 uint64_t room_beside(std::span<const FullDepthCase> cases) {
   const uint64_t available_bytes = available_memory_bytes();
   uint64_t room_bytes = available_bytes;
@@ -134,10 +164,14 @@ FullDepthBenchmark::FullDepthBenchmark(EngineOptions engine, const StandInOption
     : options_(std::move(engine)), seed_(stand_in.seed), cancellation_(cancellation), progress_(std::move(progress)) {
   if (stand_in.config.routed_layers() == 0) fail("this config has no routed experts to read; benchmark one that has");
   const Stopwatch time;
-  // On a backend of its own, since an engine leaves a GPU no memory for trials.
-  ceilings_ = measure_ceilings(open_processors(options_, cancellation), cancellation, [&](double share_done) {
-    show("measuring the ceilings", share_done, 0, time.seconds());
-  });
+  {
+    // On a backend of its own, since an engine leaves a GPU no memory for trials.
+    const Processors processors = open_processors(options_, cancellation);
+    if (processors.reads_in_place()) shared_bytes_ = processors.share_memory({}, {}, {}).budgets.host_bytes;
+    ceilings_ = measure_ceilings(processors, cancellation, [&](double share_done) {
+      show("measuring the ceilings", share_done, 0, time.seconds());
+    });
+  }
   stand_in_ = make_stand_in(stand_in, cancellation, progress_.of_bytes("making the synthetic stand-in"));
   start_up_seconds_ = time.seconds();
 }
@@ -200,11 +234,14 @@ void FullDepthBenchmark::open(const Striping& striping, FullDepthResult& result)
   const FullDepthCase& settings = result.settings;
   const double link_slowdown =
       std::max(ratio(ceilings_.link_bytes_per_second, settings.link_bytes_per_second.value_or(0)), 1.0);
+  std::optional<uint64_t> memory_bytes = settings.memory_bytes;
+  if (shared_bytes_ && !memory_bytes)
+    memory_bytes = *shared_bytes_ - std::min<uint64_t>(*shared_bytes_, stand_in_.content->size_bytes());
   const bool keeps_engine = engine_ && !settings.times_drafts && link_slowdown == options_.link_slowdown &&
-                            settings.memory_bytes == options_.memory_bytes &&
+                            memory_bytes == options_.memory_bytes &&
                             settings.gpu_memory_bytes == options_.gpu_memory_bytes;
   options_.link_slowdown = link_slowdown;
-  options_.memory_bytes = settings.memory_bytes;
+  options_.memory_bytes = memory_bytes;
   options_.gpu_memory_bytes = settings.gpu_memory_bytes;
   options_.streaming.cache_bytes = settings.cache_bytes;
   options_.drafts = {.mode = settings.times_drafts ? DraftMode::kDspark : DraftMode::kOff,

@@ -59,6 +59,13 @@ struct FullDepthChoice {
 std::vector<FullDepthCase> choose_cases(const FullDepthChoice& choice, const EngineOptions& engine,
                                         const ModelConfig& config);
 
+// The pool for a user who gives none. It is smaller where the engine needs the same memory for the trunk.
+uint64_t default_pool_bytes(const Processors& processors, uint64_t available_bytes);
+
+// For a user who names no case: drops those that this machine cannot play, with a notice.
+void drop_cases_that_do_not_fit(std::vector<FullDepthCase>& cases, const Processors& processors,
+                                const StandInOptions& stand_in, uint64_t available_bytes, const Notice& notice);
+
 // The memory that the stand-in may take beside the largest of these cases' budgets.
 uint64_t room_beside(std::span<const FullDepthCase> cases);
 
@@ -146,6 +153,7 @@ class FullDepthBenchmark {
   Ceilings ceilings_;
   StandIn stand_in_;
   double start_up_seconds_ = 0;
+  std::optional<uint64_t> shared_bytes_;  // What a GPU that reads in place can use, for the stand-in and the engine.
   std::map<std::vector<double>, Striping> stripings_;
 
   std::unique_ptr<Engine> engine_;

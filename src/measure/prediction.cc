@@ -233,13 +233,14 @@ class Predictor {
     const double fetch_seconds =
         std::max(expert_bytes * (1 - hit_rate) / ceilings_.read_bytes_per_second, host.experts);
 
+    const bool is_gpu = plan_.budgets.has_gpu();
     const double operation_rate =
-        (has_link ? kGpuArithmeticShare : kCpuArithmeticShare) * ceilings_.operations_per_second;
+        (is_gpu ? kGpuArithmeticShare : kCpuArithmeticShare) * ceilings_.operations_per_second;
     const double expert_operations = kOperationsPerExpertByte * static_cast<double>(rows) * needed_expert_bytes(1);
     const double expert_seconds = std::max(
-        expert_bytes / ((has_link ? kGpuExpertMemoryShare : kCpuExpertMemoryShare) * ceilings_.memory_bytes_per_second),
+        expert_bytes / ((is_gpu ? kGpuExpertMemoryShare : kCpuExpertMemoryShare) * ceilings_.memory_bytes_per_second),
         expert_operations / operation_rate);
-    const double layer_seconds = !has_link ? 0 : kGpuLayerSeconds + (fetch_seconds > 0 ? kGpuTurnSeconds : 0);
+    const double layer_seconds = !is_gpu ? 0 : kGpuLayerSeconds + (fetch_seconds > 0 ? kGpuTurnSeconds : 0);
     const double trunk_seconds =
         std::max((work.multiplied_bytes - expert_bytes) / (kTrunkMemoryShare * ceilings_.memory_bytes_per_second),
                  (work.operations - expert_operations) / operation_rate) +

@@ -131,9 +131,8 @@ size_t feed_forward_floats_per_row(const ModelConfig& config) {
 
 namespace {
 
-std::vector<Route> run_router(
-    Backend& backend, const MoeBranch& weights, Rows input, Workspace workspace,
-    const std::function<void()>& meanwhile = [] {}) {
+std::vector<Route> run_router(Backend& backend, const MoeBranch& weights, Rows input, Workspace workspace,
+                              const std::function<void()>& meanwhile) {
   return backend.route_beside(weights.routing, project(backend, weights.router, input, workspace), meanwhile);
 }
 
@@ -171,8 +170,8 @@ std::vector<Route> choose_experts(const LayerContext& context, const MoeBranch& 
 }
 
 std::vector<uint32_t> predict_experts(const LayerContext& context, const MoeBranch& weights, Rows early_input,
-                                      Workspace workspace) {
-  std::vector<Route> routes = run_router(context.backend, weights, early_input, workspace);
+                                      Workspace workspace, const std::function<void()>& meanwhile) {
+  std::vector<Route> routes = run_router(context.backend, weights, early_input, workspace, meanwhile);
   if (has_nan(routes)) return {};  // The real routing will name the damage.
   const auto per_row = static_cast<ptrdiff_t>(weights.routing.experts_per_row);
   for (auto row = routes.begin(); row != routes.end(); row += per_row) {

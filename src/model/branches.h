@@ -38,6 +38,6 @@ std::vector<Route> choose_experts(const LayerContext& context, const MoeBranch& 
 
 // From an estimate of the layer's input. Each row's surest comes first.
 std::vector<uint32_t> predict_experts(const LayerContext& context, const MoeBranch& weights, Rows early_input,
-                                      Workspace workspace);
+                                      Workspace workspace, const std::function<void()>& meanwhile);
 
 }  // namespace millrace

@@ -167,7 +167,9 @@ std::vector<Route> Model::run_feed_forward(const LayerContext& context, std::spa
   const Layer& weights = trunk_.layers[context.layer];
   const auto* moe = std::get_if<MoeBranch>(&weights.feed_forward);
   make_input(weights.feed_forward_input, residuals, input);
-  const auto predict = [&] { return predict_next_layer(context, residuals, output, workspace); };
+  const auto predict = [&](const std::function<void()>& meanwhile) {
+    return predict_next_layer(context, residuals, output, workspace, meanwhile);
+  };
   if (moe == nullptr) {
     executor_.read_ahead(context.layer + 1, predict);
     run_glu(context, std::get<GluBranch>(weights.feed_forward), input, output, workspace);
@@ -189,12 +191,13 @@ std::vector<Route> Model::run_feed_forward(const LayerContext& context, std::spa
 
 // Guesses the next layer's experts by running its mix and router early, on residuals that still lack two branches.
 std::optional<std::vector<uint32_t>> Model::predict_next_layer(LayerContext context, std::span<const Rows> residuals,
-                                                               Rows scratch, Workspace workspace) {
+                                                               Rows scratch, Workspace workspace,
+                                                               const std::function<void()>& meanwhile) {
   const Layer& weights = trunk_.layers[++context.layer];
   const auto* moe = std::get_if<MoeBranch>(&weights.feed_forward);
   if (moe == nullptr) return std::nullopt;
   make_input(weights.feed_forward_input, residuals, scratch);
-  return predict_experts(context, *moe, scratch, workspace);
+  return predict_experts(context, *moe, scratch, workspace, meanwhile);
 }
 
 void Model::report_logits(std::span<const SequenceRows> parts, std::span<const Rows> residuals, Workspace workspace,

@@ -40,7 +40,8 @@ class Model {
   std::vector<Route> run_feed_forward(const LayerContext& context, std::span<const Rows> residuals, Rows input,
                                       Rows output, Workspace workspace);
   std::optional<std::vector<uint32_t>> predict_next_layer(LayerContext context, std::span<const Rows> residuals,
-                                                          Rows scratch, Workspace workspace);
+                                                          Rows scratch, Workspace workspace,
+                                                          const std::function<void()>& meanwhile);
   void make_input(const BranchInput& weights, std::span<const Rows> residuals, Rows input);
   void report_logits(std::span<const SequenceRows> parts, std::span<const Rows> residuals, Workspace workspace,
                      PassObserver& observer);

@@ -154,3 +154,13 @@ def test_json_has_the_models_path_as_it_is(tmp_path):
     folder.mkdir(parents=True)
     shutil.copyfile(TINY / "config.json", folder / "config.json")
     assert plan_of(folder)["model"] == str(folder)
+
+
+def test_a_shared_memory_is_one_budget_that_a_gpu_works_in(tmp_path):
+    machine = ["plan", "--json", "--packed", "--memory", "107GiB", "--drive-rates", 33.5]
+    plan = json.loads(millrace(*machine, "--shared-memory", env={"MILLRACE_ROOT": str(tmp_path)}).stdout)
+    parts = {key: value for key, value in plan["host"].items() if key not in ["budget_bytes", "minimum_bytes"]}
+    assert plan["shared_memory"] and plan["gpu"] is None and sum(parts.values()) == 107 * 2**30
+    assert plan["trunk"]["disk_bytes"] == plan["decode"]["bytes_uploaded"] == 0 < plan["hit_rate"]
+    assert plan["rates"]["memory"]["source"] == "assumed" and "link" not in plan["rates"]
+    assert "--gpu-memory" in refusal(*machine, "--shared-memory", "--gpu-memory", "8G", status=2)

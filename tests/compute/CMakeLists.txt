@@ -13,3 +13,10 @@ millrace_test(compute SOURCES formats_test.cc LIBRARIES operation_tests)
 if(CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT MILLRACE_SANITIZE)
   add_subdirectory(cuda)
 endif()
+
+if(MILLRACE_HAS_VULKAN)
+  target_sources(compute_test PRIVATE vulkan/driver_test.cc)
+  # For vulkan/test_kernels.py.
+  add_executable(write-vulkan-kernels vulkan/write_kernels.cc)
+  target_link_libraries(write-vulkan-kernels PRIVATE millrace_vulkan)
+endif()

@@ -1,6 +1,10 @@
 millrace_test(engine
   SOURCES
-    budgets_test.cc drafts_test.cc memory_plan_test.cc prefixes_test.cc sampler_test.cc scheduler_test.cc
+    budgets_test.cc devices_test.cc drafts_test.cc memory_plan_test.cc prefixes_test.cc sampler_test.cc scheduler_test.cc
     drafts/models_test.cc drafts/speculator_test.cc
     text/chat_test.cc text/json_test.cc text/reply_parser_test.cc text/tokenizer_test.cc
   LIBRARIES millrace_engine model_support)
+
+if(MILLRACE_HAS_VULKAN)
+  target_sources(engine_test PRIVATE vulkan_test.cc)
+endif()

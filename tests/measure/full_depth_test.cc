@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "measure/prediction.h"
 #include "support/checkpoints.h"
 #include "support/fake_gpu.h"
 #include "support/files.h"
@@ -138,6 +139,36 @@ TEST_P(FullDepth, AHostThatCannotKeepUpIsReported) {
   FullDepthCase settings = shortened("uncached");
   settings.drive_bytes_per_second = {1e13};
   EXPECT_TRUE(benchmark_.run(settings).host_is_limit());
+}
+
+TEST_P(FullDepth, NothingIsPlannedToBeReadWhereEveryExpertIsCached) {
+  const FullDepthResult result = benchmark_.run(shortened("resident"));
+  ModelConfig few_experts = config();
+  few_experts.moe.experts = result.routed_experts;
+  Ceilings ceilings = benchmark_.ceilings();
+  ceilings.read_bytes_per_second = 1;
+  EXPECT_EQ(predict_speed(few_experts, benchmark_.stand_in().model.catalogue, result.plan, ceilings, 8)
+                .decode.work.read_bytes,
+            0);
+}
+
+TEST(FullDepthCases, A64GbMachineWithSharedMemoryKeepsThoseThatFit) {
+  struct SharedGpu final : FakeGpu {
+    FakeLink* link() override { return nullptr; }
+    Gpu* gpu() override { return FakeGpu::link(); }
+  };
+  const auto names_on = [](std::unique_ptr<Backend> backend, uint64_t available_bytes) {
+    const Processors processors{std::move(backend)};
+    std::vector<FullDepthCase> cases = choose_cases({}, {}, released_config());
+    const StandInOptions stand_in{.pool_bytes = default_pool_bytes(processors, available_bytes)};
+    drop_cases_that_do_not_fit(cases, processors, stand_in, available_bytes, {});
+    std::string names = format_bytes(stand_in.pool_bytes);
+    for (const FullDepthCase& settings : cases) names += " " + settings.name;
+    return names;
+  };
+  EXPECT_EQ(names_on(std::make_unique<SharedGpu>(), 56'000'000'000), "3.50 GB uncached prompt long-prompt");
+  EXPECT_EQ(names_on(std::make_unique<FakeGpu>(1, Cancellation::never(), 140 * kGiB), 125 * kGiB),
+            "32.0 GB resident uncached prompt long-prompt argodrive small-gpu gaming-pc");
 }
 
 INSTANTIATE_TEST_SUITE_P(, FullDepth, testing::Bool(), [](const auto& kind) { return kind.param ? "FakeGpu" : "Cpu"; });

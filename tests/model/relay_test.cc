@@ -138,7 +138,7 @@ class Relay : public RelayRig, public testing::WithParamInterface<BackendKind> {
 
 std::vector<BackendKind> kinds_with_a_link() {
   std::vector<BackendKind> kinds = backend_kinds();
-  std::erase_if(kinds, std::mem_fn(&BackendKind::addresses_host_memory));
+  std::erase_if(kinds, [](const BackendKind& kind) { return !kind.has_link; });
   return kinds;
 }
 

@@ -2,11 +2,17 @@
 
 #include <cctype>
 
+#include "base/system.h"
 #include "compute/cpu/cpu_backend.h"
-#include "compute/cuda/gpu.h"
+#include "compute/cuda/search.h"
+#include "compute/vulkan/search.h"
 #include "support/fake_gpu.h"
 
 namespace millrace {
+
+std::optional<int> tested_vulkan_gpu() {
+  return parse_whole<int>(environment_variable("MILLRACE_TEST_VULKAN_GPU").value_or(""));
+}
 
 const std::vector<BackendKind>& backend_kinds() {
   static const std::vector<BackendKind> kinds = [] {
@@ -25,6 +31,17 @@ const std::vector<BackendKind>& backend_kinds() {
       found.push_back({"Cuda", false, [gpu](size_t /*threads*/, const Cancellation& cancellation) {
                          return make_cuda_backend(*gpu, cancellation);
                        }});
+    }
+    // scripts/test-vulkan and scripts/test-gpu name it, since a machine's own driver may well compute other bits.
+    if (const std::optional<int> number = tested_vulkan_gpu()) {
+      for (const auto& [name, access] :
+           {std::pair("Vulkan", HostAccess::kDirectCopies), {"VulkanInPlace", HostAccess::kInPlace}}) {
+        found.push_back({name, false,
+                         [number, chosen = access](size_t /*threads*/, const Cancellation& cancellation) {
+                           return make_vulkan_backend(*number, chosen, cancellation);
+                         },
+                         access != HostAccess::kInPlace});
+      }
     }
     return found;
   }();

@@ -14,7 +14,10 @@ struct BackendKind {
   std::string name;  // Letters and digits, since it becomes part of a test's name.
   bool addresses_host_memory = false;
   std::function<std::unique_ptr<Backend>(size_t threads, const Cancellation& cancellation)> make;
+  bool has_link = !addresses_host_memory;
 };
+
+std::optional<int> tested_vulkan_gpu();
 
 // All that this machine can run, the default first.
 const std::vector<BackendKind>& backend_kinds();

@@ -8,7 +8,7 @@ namespace millrace {
 
 // The CPU's kernels behind a Link, for testing all that a GPU needs from the host. Operations count as queued until
 // something has waited for them, and their operands must be in this backend's allocations. See FakeLink for the rest.
-class FakeGpu final : public Backend {
+class FakeGpu : public Backend {
  public:
   explicit FakeGpu(size_t threads = 1, const Cancellation& cancellation = Cancellation::never(),
                    uint64_t memory_bytes = 4096 * kMiB)

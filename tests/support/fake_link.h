@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <deque>
 #include <functional>
 #include <map>
@@ -25,6 +26,7 @@ class FakeLink final : public Link {
 
   uint64_t free_memory_bytes() const override { return memory_bytes - std::min(memory_bytes, allocated_bytes); }
   bool shares_host_memory() const override { return is_integrated; }
+  CardId card() const override { return std::bit_cast<CardId>(std::array<const void*, 2>{this}); }
   void pin(const HostMemory& memory) override;
   Fence start_upload(Bytes host, void* destination, const Fence& after) override;
   Fence start_download(const void* source, std::span<std::byte> host, const Fence& after) override;

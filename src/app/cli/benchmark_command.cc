@@ -101,14 +101,16 @@ class BenchmarkCommand final : public Command {
     options.flag("--full-depth", is_full_depth_,
                  "Time a synthetic stand-in of the released model's size; it needs no files");
     options.option(
-        "--case", "NAMES", fmt::format("With --full-depth: {} (default: the first seven)", case_names()),
+        "--case", "NAMES",
+        fmt::format("With --full-depth: {} (default: those of the first seven that fit)", case_names()),
         [this](const std::string& list) {
           for (const std::string_view name : split_list(list)) full_depth_.cases.push_back(case_named(name));
         },
         Options::Count::kRepeated);
     options.whole("--warm-up", full_depth_.warm_up_tokens, 0, kMaxWarmUpTokens,
                   "With --full-depth: tokens to decode before timing");
-    options.option("--pool", "SIZE", "With --full-depth: distinct bytes behind the experts (default: 32GB)",
+    options.option("--pool", "SIZE",
+                   "With --full-depth: distinct bytes behind the experts (default: 32GB, or less if memory is short)",
                    [this](const std::string& size) { pool_bytes_ = parse_bytes(size); });
     options.option(
         "--link-rate", "X", "With --full-depth: slow the GPU's link to this many GB/s",
@@ -135,13 +137,18 @@ class BenchmarkCommand final : public Command {
   void run_full_depth() {
     StandInOptions stand_in{.config = config_root_ ? read_config(*config_root_) : released_config(),
                             .form = engine_.trunk_matrices,
-                            .pool_bytes = pool_bytes_.value_or(kDefaultPoolBytes),
                             .packs_scales = packs_scales_,
                             .seed = benchmark_.seed};
     full_depth_.drive_bytes_per_second = benchmark_.emulated_bytes_per_second;
     full_depth_.prompt_tokens = prompt_tokens_;
     full_depth_.decode_tokens = decode_tokens_;
-    const std::vector<FullDepthCase> cases = choose_cases(full_depth_, engine_, stand_in.config);
+    std::vector<FullDepthCase> cases = choose_cases(full_depth_, engine_, stand_in.config);
+    {
+      const Processors processors = open_processors(engine_, interruption());
+      stand_in.pool_bytes = pool_bytes_.value_or(default_pool_bytes(processors, available_memory_bytes()));
+      if (full_depth_.cases.empty() && !engine_.memory_bytes && !engine_.gpu_memory_bytes)
+        drop_cases_that_do_not_fit(cases, processors, stand_in, available_memory_bytes(), engine_.notice);
+    }
     stand_in.room_bytes = room_beside(cases);
 
     FullDepthBenchmark benchmark(engine_, stand_in, interruption(),

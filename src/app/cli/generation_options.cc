@@ -115,7 +115,7 @@ void declare_memory_budgets(Options& options, EngineOptions& engine) {
 void declare_engine_options(Options& options, EngineOptions& engine) {
   declare_model_root(options, engine.model_root);
   options.text("--device", "NAMES", engine.device,
-               "What computes: auto (the default), or a list of cpu, cuda and cuda:N");
+               "What computes: auto (the default), or a list of cpu, cuda, cuda:N, vulkan and vulkan:N");
   options.whole("--threads", engine.threads, 0, kMaxThreads, "Threads that compute (default: one for each core)");
   options.whole("--pass-rows", engine.pass_rows, 0, kMaxCount, "The most rows of a pass (default: as memory allows)");
   declare_mirrors(options, engine.mirrors);

@@ -48,7 +48,7 @@ class DoctorCommand final : public Command {
     request_.progress = byte_progress;
     request_.notice = note_on_console;
     Findings findings(json_ ? nullptr : print_finding);
-    check_runtime(findings);
+    check_runtime(note_on_console, interruption(), findings);
     if (!runtime_only_) check_installation(request_, findings, system_disk(), interruption());
     console().clear_status();
     if (json_) {

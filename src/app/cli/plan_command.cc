@@ -106,7 +106,7 @@ std::string forecast_text(const Forecast& forecast) {
   const auto add_row = [&](const std::string& label, const std::string& host, const std::string& gpu) {
     text += fmt::format("{:<32}{:>9}{}\n", label, host, has_gpu ? fmt::format("{:>10}", gpu) : "");
   };
-  add_row(fmt::format("At a context of {}", positions), "Host", "GPU");
+  add_row(fmt::format("At a context of {}", positions), plan.budgets.gpu_reads_in_place ? "Shared" : "Host", "GPU");
   for (const Part& part : parts_of(plan, division, positions))
     add_row(part.label, format_bytes(part.host_bytes), format_bytes(part.gpu_bytes));
   add_row("Least budget", format_minimum(plan.minimum.host_bytes), format_minimum(plan.minimum.gpu_bytes.value_or(0)));
@@ -154,6 +154,7 @@ std::string forecast_json(const Forecast& forecast) {
          {"bytes", plan.trunk_bytes},
          {"host_bytes", division.trunk.host_bytes},
          {"disk_bytes", division.trunk.disk_bytes}}},
+       {"shared_memory", plan.budgets.gpu_reads_in_place},
        {"host", host},
        {"gpu", gpu},
        {"further_gpus", further_gpus_json(plan, division)},
@@ -175,6 +176,8 @@ class PlanCommand final : public Command {
     declare_trunk_form(options, engine_.trunk_matrices);
     declare_drafts(options, engine_.drafts);
     options.flag("--packed", request_.assumes_packs, "Plan for the trunk as millrace pack would leave it");
+    options.flag("--shared-memory", request_.has_shared_memory,
+                 "Plan for a GPU that works within --memory, as a Mac's does");
     options.whole("--context", request_.positions, 1, kMaxPositions, "Tokens in the context (default: 4096)");
     options.text("--device", "NAMES", engine_.device, "What is measured, as in run (default: auto)");
     options.option(
@@ -197,6 +200,7 @@ class PlanCommand final : public Command {
   void check() const override {
     if (request_.assumes_packs && engine_.trunk_matrices != MatrixForm::kPacked)
       fail("--packed does not go with that --spine");
+    if (request_.has_shared_memory && engine_.gpu_memory_bytes) fail("--shared-memory does not go with --gpu-memory");
   }
 
   int run() override {

@@ -126,6 +126,7 @@ nlohmann::ordered_json phase_json(const PhaseStats& phase, std::span<const Drive
           {"expert_bytes_downloaded", reads.expert_bytes_downloaded},
           {"trunk_bytes_on_cpu", reads.trunk_bytes_on_cpu},
           {"expert_bytes_on_cpu", reads.expert_bytes_on_cpu},
+          {"gpu_waits", reads.gpu_waits},
           {"layers_read", reads.layers_read},
           {"drives", drive_list}};
 }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 #include "base/error.h"
 #include "base/system.h"
@@ -33,18 +32,11 @@ void CpuBackend::help_with(const std::shared_ptr<PostedJobs>& jobs) {
 std::unique_ptr<Buffer> CpuBackend::allocate(size_t size_bytes) { return std::make_unique<HostBuffer>(size_bytes); }
 
 void CpuBackend::upload(std::span<const std::byte> host, void* destination) {
-  copy_bytes(host.data(), static_cast<std::byte*>(destination), host.size());
+  copy_in_parallel(pool_, host, static_cast<std::byte*>(destination), kCopyTaskBytes);
 }
 
 void CpuBackend::download(const void* source, std::span<std::byte> host) {
-  copy_bytes(static_cast<const std::byte*>(source), host.data(), host.size());
-}
-
-void CpuBackend::copy_bytes(const std::byte* from, std::byte* to, size_t size_bytes) {
-  pool_.for_each(divide_up(size_bytes, kCopyTaskBytes), [&](size_t task, size_t) {
-    const size_t offset = task * kCopyTaskBytes;
-    std::memcpy(to + offset, from + offset, std::min(kCopyTaskBytes, size_bytes - offset));
-  });
+  copy_in_parallel(pool_, {static_cast<const std::byte*>(source), host.size()}, host.data(), kCopyTaskBytes);
 }
 
 void CpuBackend::for_each_row(Rows rows, const std::function<void(size_t)>& step) {

@@ -44,7 +44,6 @@ class CpuBackend final : public Backend {
  private:
   // Shares out rows in tasks large enough to be worth a thread.
   void for_each_row(Rows rows, const std::function<void(size_t row)>& step);
-  void copy_bytes(const std::byte* from, std::byte* to, size_t size_bytes);
   // Valid until the next call.
   Rows scratch_rows(size_t count, size_t width);
 

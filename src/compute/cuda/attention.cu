@@ -8,21 +8,10 @@ namespace {
 using arithmetic::SoftmaxJoin;
 
 constexpr size_t kMaxParts = arithmetic::kMaxContextParts;
-constexpr size_t kMaxRoundRows = 1024;
-
-struct Context {
-  uint32_t first_page;  // In the round's list.
-  uint32_t positions;
-  uint32_t first_part;  // Among the round's.
-
-  constexpr uint32_t pages() const { return divide_up(positions, kPagePositions); }
-  constexpr uint32_t part_pages() const { return divide_up(pages(), kMaxParts); }
-  constexpr uint32_t parts() const { return divide_up(pages(), part_pages()); }
-};
 
 // The rows that one set of launches attends for.
 struct Round {
-  List<Context, 16> contexts;
+  List<RoundContext, 16> contexts;
   List<const float*, 64> pages;
   Rows queries;
   uint32_t heads;
@@ -49,7 +38,7 @@ __global__ void __launch_bounds__(PlainTile<kWarpHeads>::kThreads, 2)
   static_assert(Tile::kColumns == kPagePositions);
   begin_kernel();
   auto& shared = *reinterpret_cast<PartShared<kWarpHeads>*>(shared_memory());
-  const Context context = round.contexts[blockIdx.z];
+  const RoundContext context = round.contexts[blockIdx.z];
   const uint32_t first_page = blockIdx.y * context.part_pages();
   const uint32_t end_page = min(first_page + context.part_pages(), context.pages());
   if (first_page >= end_page) return;
@@ -126,7 +115,7 @@ __global__ void join_parts(const __grid_constant__ Round round) {
   begin_kernel();
   auto* scales = reinterpret_cast<float2*>(shared_memory());
   auto* joins = reinterpret_cast<SoftmaxJoin*>(scales + kMaxParts);
-  const Context context = round.contexts[blockIdx.y];
+  const RoundContext context = round.contexts[blockIdx.y];
   const uint32_t parts = context.parts();
   const auto slot_of = [&](uint32_t part) { return size_t{context.first_part + part} * round.heads + blockIdx.x; };
   if (threadIdx.x < parts) scales[threadIdx.x] = round.scales[slot_of(threadIdx.x)];
@@ -149,32 +138,8 @@ __global__ void join_parts(const __grid_constant__ Round round) {
   }
 }
 
-// As many of the first rows as one round has room for.
-struct RoundLists {
-  std::vector<Context> contexts;
-  std::vector<const float*> pages;
-  uint32_t parts = 0;
-  uint32_t most_parts = 0;
-
-  RoundLists(std::span<const AttentionContext> rows, size_t slot_floats) {
-    uint32_t first_page = 0;
-    for (size_t row = 0; row < std::min(rows.size(), kMaxRoundRows); ++row) {
-      // Neighbouring rows of one sequence share its list of pages.
-      if (row > 0 && rows[row].pages.data() != rows[row - 1].pages.data()) first_page = pages.size();
-      const Context context{first_page, static_cast<uint32_t>(rows[row].positions), parts};
-      const bool fits = (row + 1 + parts + context.parts()) * slot_floats <= kRoundScratchFloats &&
-                        (first_page + context.pages()) * sizeof(float*) <= Queue::kMaxListBytes;
-      if (row > 0 && !fits) break;
-      while (pages.size() < first_page + context.pages()) pages.push_back(rows[row].pages[pages.size() - first_page]);
-      contexts.push_back(context);
-      parts += context.parts();
-      most_parts = std::max(most_parts, context.parts());
-    }
-  }
-};
-
 template <uint32_t kWarpHeads>
-void launch_parts(Queue& queue, const Round& round, const RoundLists& lists) {
+void launch_parts(Queue& queue, const Round& round, const AttentionRound& lists) {
   using Tile = PlainTile<kWarpHeads>;
   queue.launch(attend_parts<kWarpHeads>,
                {divide_up(round.heads, Tile::kRows), lists.most_parts, lists.contexts.size(), Tile::kThreads,
@@ -182,7 +147,9 @@ void launch_parts(Queue& queue, const Round& round, const RoundLists& lists) {
                round);
 }
 
-void attend_round(Queue& queue, const AttentionWeights& weights, Rows queries, const RoundLists& lists, Rows output) {
+}  // namespace
+
+void attend(Queue& queue, const AttentionWeights& weights, Rows queries, const AttentionRound& lists, Rows output) {
   const size_t heads = weights.heads;
   const size_t latent_width = weights.latent_width();
   const size_t query_width = weights.key_width + weights.shared_key_width;
@@ -193,10 +160,10 @@ void attend_round(Queue& queue, const AttentionWeights& weights, Rows queries, c
               .latent_width = static_cast<uint32_t>(latent_width),
               .entry_width = static_cast<uint32_t>(weights.entry_width()),
               .score_scale = arithmetic::reciprocal_root(static_cast<float>(query_width))};
-  float* scratch = queue.scratch((queries.count + lists.parts) * heads * (latent_width + 2));
+  float* scratch = queue.scratch(lists.scratch_floats());
   round.scales = reinterpret_cast<float2*>(scratch);
-  round.sums = scratch + lists.parts * heads * 2;
-  round.latents = round.sums + lists.parts * heads * latent_width;
+  round.sums = scratch + lists.sums_offset_floats();
+  round.latents = scratch + lists.latents_offset_floats();
   const Rows latents{round.latents, queries.count, latent_width, heads * latent_width};
 
   multiply_plainly(queue, {weights.expansion.row_range(0, weights.key_width), queries.columns(0, weights.key_width),
@@ -218,18 +185,6 @@ void attend_round(Queue& queue, const AttentionWeights& weights, Rows queries, c
   multiply_plainly(
       queue, {weights.expansion.row_range(weights.key_width, weights.value_width), latents,
               output.columns(0, weights.value_width), false, heads, expanded_width, latent_width, weights.value_width});
-}
-
-}  // namespace
-
-void attend(Queue& queue, const AttentionWeights& weights, Rows queries, std::span<const AttentionContext> contexts,
-            Rows output) {
-  for (size_t first = 0; first < queries.count;) {
-    const RoundLists lists(contexts.subspan(first), weights.heads * (weights.latent_width() + 2));
-    const size_t count = lists.contexts.size();
-    attend_round(queue, weights, queries.rows(first, count), lists, output.rows(first, count));
-    first += count;
-  }
 }
 
 }  // namespace millrace::cuda

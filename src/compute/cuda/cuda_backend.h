@@ -5,7 +5,7 @@
 
 namespace millrace::cuda {
 
-class CudaBackend final : public Backend {
+class CudaBackend final : public GpuBackend {
  public:
   CudaBackend(int ordinal, const Cancellation& cancellation)
       : ordinal_(ordinal), queue_(ordinal, cancellation), link_(queue_), clearing_(make_stream()) {}
@@ -34,23 +34,21 @@ class CudaBackend final : public Backend {
   void run_kda(const KdaWeights& weights, Rows input, std::span<const KdaSequence> sequences, Rows output) override {
     cuda::run_kda(queue_, weights, input, sequences, output);
   }
-  void attend(const AttentionWeights& weights, Rows queries, std::span<const AttentionContext> contexts,
-              Rows output) override {
-    cuda::attend(queue_, weights, queries, contexts, output);
-  }
-  std::vector<Route> route(const RouterWeights& weights, Rows logits) override {
-    return route_beside(weights, logits, [] {});
-  }
-  std::vector<Route> route_beside(const RouterWeights& weights, Rows logits,
-                                  const std::function<void()>& meanwhile) override;
-  void run_experts(std::span<const ExpertWork> experts, Rows input, GluCaps caps) override;
   void sum_rows(Rows input, std::span<const WeightedRow> terms, Rows output) override {
     cuda::sum_rows(queue_, input, terms, output);
   }
 
  private:
+  float* scratch(size_t floats) override { return queue_.scratch(floats); }
+  void multiply_listed(std::span<const ListedProduct> products, Rows input,
+                       std::span<const uint32_t> input_rows) override {
+    cuda::multiply(queue_, products, input, input_rows);
+  }
+  void attend_round(const AttentionWeights& weights, Rows queries, const AttentionRound& round, Rows output) override {
+    cuda::attend(queue_, weights, queries, round, output);
+  }
+  const Route* queue_routes(const RouterWeights& weights, Rows logits) override;
   void copy_and_wait(const void* from, void* to, size_t size_bytes);
-  void run_expert_round(std::span<const ExpertWork> experts, Rows input, GluCaps caps);
 
   int ordinal_;
   Queue queue_;

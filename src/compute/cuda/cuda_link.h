@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <functional>
 #include <optional>
 #include <vector>
@@ -20,7 +21,7 @@ class CudaLink final : public Link {
 
   uint64_t free_memory_bytes() const override;
   bool shares_host_memory() const override { return queue_.gpu().integrated != 0; }
-  uintptr_t card() const override { return queue_.ordinal(); }
+  CardId card() const override { return std::bit_cast<CardId>(queue_.gpu().uuid); }
   void slow_down(double factor) override { slowdown_ = factor; }
   void pin(const HostMemory& memory) override;
   Fence start_upload(std::span<const std::byte> host, void* destination, const Fence& after) override;

@@ -202,7 +202,7 @@ __global__ void __launch_bounds__(kThreads, 1) run_heads(const __grid_constant__
 }  // namespace
 
 void run_kda(Queue& queue, const KdaWeights& weights, Rows input, std::span<const KdaSequence> sequences, Rows output) {
-  check_limit(weights.head_width, kMaxHeadWidth, "channels in a KDA head");
+  check_gpu_limit(weights.head_width, kMaxHeadWidth, "channels in a KDA head");
   Kda kda{weights, input, {}, output};
   queue.fill(kda.sequences, sequences);
   queue.launch(

@@ -5,9 +5,6 @@
 // Each of these queues kernels. Those with a namesake in Backend do what it says.
 namespace millrace::cuda {
 
-// Operations work in rounds that need at most this much of Queue::scratch(), unless a single row needs more.
-inline constexpr size_t kRoundScratchFloats = 256 * kMiB / sizeof(float);
-
 // rows.cu
 void copy_bytes(Queue& queue, const std::byte* from, std::byte* to, size_t size_bytes);
 void copy(Queue& queue, Rows from, Rows to);
@@ -20,13 +17,8 @@ void rotate(Queue& queue, Rows turns, Rows values, size_t head_width);
 void sum_rows(Queue& queue, Rows input, std::span<const WeightedRow> terms, Rows output);
 
 // product.cu
-struct Product {
-  Matrix weights;
-  uint32_t first_input = 0;  // A row of the input, or a place in the list of its rows if there is one.
-  Rows output;
-};
 // The weights have one shape and one format, which is not F32.
-void multiply(Queue& queue, std::span<const Product> products, Rows input, std::span<const uint32_t> input_rows);
+void multiply(Queue& queue, std::span<const ListedProduct> products, Rows input, std::span<const uint32_t> input_rows);
 
 // plain_product.cu: float32 arithmetic on F32 or BF16 weights, for each of some heads.
 struct HeadProducts {
@@ -44,8 +36,7 @@ void multiply_plainly(Queue& queue, const HeadProducts& products);
 
 // kda.cu, attention.cu, routing.cu
 void run_kda(Queue& queue, const KdaWeights& weights, Rows input, std::span<const KdaSequence> sequences, Rows output);
-void attend(Queue& queue, const AttentionWeights& weights, Rows queries, std::span<const AttentionContext> contexts,
-            Rows output);
+void attend(Queue& queue, const AttentionWeights& weights, Rows queries, const AttentionRound& lists, Rows output);
 // `routes` is mapped memory of the host, so the read-back is a wait and no copy.
 void route(Queue& queue, const RouterWeights& weights, Rows logits, Route* routes);
 

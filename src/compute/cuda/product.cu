@@ -64,7 +64,7 @@ bool is_aligned(const void* start, size_t stride_bytes, size_t alignment) {
 }
 
 template <typename Decoder>
-void multiply_as(Queue& queue, std::span<const Product> list, Rows input, std::span<const uint32_t> input_rows) {
+void multiply_as(Queue& queue, std::span<const ListedProduct> list, Rows input, std::span<const uint32_t> input_rows) {
   const Matrix& shape = list.front().weights;
   Products<Decoder> products{input.data,
                              static_cast<uint32_t>(input.stride * sizeof(float)),
@@ -103,7 +103,7 @@ void multiply_as(Queue& queue, std::span<const Product> list, Rows input, std::s
 
 }  // namespace
 
-void multiply(Queue& queue, std::span<const Product> products, Rows input, std::span<const uint32_t> input_rows) {
+void multiply(Queue& queue, std::span<const ListedProduct> products, Rows input, std::span<const uint32_t> input_rows) {
   const WeightFormat format = products.front().weights.format;
   if (format == WeightFormat::kBf16) return multiply_as<Bf16Decoder>(queue, products, input, input_rows);
   if (format == WeightFormat::kPackedBf16) return multiply_as<PackedDecoder>(queue, products, input, input_rows);

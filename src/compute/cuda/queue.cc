@@ -9,17 +9,10 @@ namespace millrace::cuda {
 namespace {
 
 // When the ring starts over between a launch's two lists, the second cannot reach the first.
-constexpr size_t kRingBytes = 4 * Queue::kMaxListBytes;
+constexpr size_t kRingBytes = 4 * kMostListBytes;
 constexpr size_t kDefaultSharedBytes = 32 * kKiB;
 constexpr size_t kMaxGridHeight = 65535;
 constexpr int kOverlappingMajorCapability = 9;
-
-constexpr size_t kMaxRunningProducts = 16;
-
-bool overlap(Rows left, Rows right) {
-  const auto end_of = [](Rows rows) { return rows.row(rows.count - 1) + rows.width; };
-  return left.data < end_of(right) && right.data < end_of(left);
-}
 
 }  // namespace
 
@@ -44,8 +37,8 @@ cudaLaunchConfig_t Queue::configure(const void* kernel, const Grid& grid) {
   if (!std::exchange(next_is_product_, false)) products.clear();
   cancellation_.throw_if_requested();
   select();
-  check_limit(grid.shared_bytes, gpu_.sharedMemPerBlockOptin, "bytes of shared memory");
-  check_limit(std::max(grid.y, grid.z), kMaxGridHeight, "rows of blocks in a grid");
+  check_gpu_limit(grid.shared_bytes, gpu_.sharedMemPerBlockOptin, "bytes of shared memory");
+  check_gpu_limit(std::max(grid.y, grid.z), kMaxGridHeight, "rows of blocks in a grid");
   if (grid.shared_bytes > kDefaultSharedBytes && grid.shared_bytes > allowed_shared_bytes_[kernel]) {
     check(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(grid.shared_bytes)),
@@ -65,18 +58,14 @@ cudaLaunchConfig_t Queue::configure(const void* kernel, const Grid& grid) {
 }
 
 bool Queue::may_run_beside_last(Rows input, Rows output) {
-  const auto conflicts = [&](const std::pair<Rows, Rows>& running) {
-    return overlap(running.second, input) || overlap(running.second, output) || overlap(running.first, output);
-  };
-  if (running_products_.size() == kMaxRunningProducts || std::ranges::any_of(running_products_, conflicts))
-    running_products_.clear();
+  if (must_follow(running_products_, input, output)) running_products_.clear();
   running_products_.emplace_back(input, output);
   next_is_product_ = true;
   return running_products_.size() > 1;
 }
 
 std::byte* Queue::take_mapped(size_t size_bytes) {
-  require(size_bytes <= kMaxListBytes, "a list fits the ring");
+  require(size_bytes <= kMostListBytes, "a list fits the ring");
   if (ring_used_bytes_ + size_bytes > kRingBytes) {
     finish();
     ring_used_bytes_ = 0;

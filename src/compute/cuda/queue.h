@@ -35,12 +35,9 @@ struct Grid {
 // The stream of one GPU's operations, and the memory that they use in passing.
 class Queue {
  public:
-  static constexpr size_t kMaxListBytes = 2 * kMiB;
-
   Queue(int ordinal, const Cancellation& cancellation);
 
   const cudaDeviceProp& gpu() const { return gpu_; }
-  int ordinal() const { return ordinal_; }
   // Makes this GPU the calling thread's.
   void select() const { check(cudaSetDevice(ordinal_), "start"); }
   cudaStream_t stream() const { return stream_.get(); }
@@ -69,9 +66,9 @@ class Queue {
       list.staged = reinterpret_cast<const T*>(stage(std::as_bytes(items), nullptr));
     }
   }
-  // Queues a copy of at most kMaxListBytes. It is a kernel, so it does not wait behind the link's large copies.
+  // Queues a copy of at most kMostListBytes. It is a kernel, so it does not wait behind the link's large copies.
   std::byte* stage(std::span<const std::byte> host, std::byte* destination);
-  // At most kMaxListBytes of the host's memory, which kernels can write. Valid until lists have gone round the ring.
+  // At most kMostListBytes of the host's memory, which kernels can write. Valid until lists have gone round the ring.
   std::byte* take_mapped(size_t size_bytes);
 
   // Valid until the next call.

@@ -287,7 +287,7 @@ void mix_residuals(Queue& queue, std::span<const Rows> sources, const float* que
 void sum_rows(Queue& queue, Rows input, std::span<const WeightedRow> terms, Rows output) {
   if (output.count == 0) return;
   const size_t row_terms = terms.size() / output.count;
-  const size_t round_rows = Queue::kMaxListBytes / sizeof(WeightedRow) / std::max<size_t>(row_terms, 1);
+  const size_t round_rows = kMostListBytes / sizeof(WeightedRow) / std::max<size_t>(row_terms, 1);
   for (size_t first = 0; first < output.count; first += round_rows) {
     Sum sum{input, {}, row_terms, output.rows(first, std::min(round_rows, output.count - first))};
     queue.fill(sum.terms, terms.subspan(first * row_terms, sum.output.count * row_terms));

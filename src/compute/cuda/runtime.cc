@@ -31,10 +31,6 @@ void check(cudaError_t status, std::string_view action) {
   fail("the GPU failed to {}: {}; {}{}", action, cudaGetErrorString(status), remedy_for(status), kOrUseTheCpu);
 }
 
-void check_limit(size_t count, size_t most, std::string_view things) {
-  if (count > most) fail("this model needs {} {}, and the GPU takes at most {}; use --device cpu", count, things, most);
-}
-
 cudaDeviceProp properties_of(int ordinal) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, ordinal), "describe itself");

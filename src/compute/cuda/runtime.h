@@ -7,17 +7,13 @@
 #include <type_traits>
 
 #include "base/require.h"
-#include "compute/backend.h"
+#include "compute/gpu_backend.h"
 
 // CUDA's runtime with owners and errors. Kernels' files use these, since nvcc cannot compile base/error.h with fmt 9.
 namespace millrace::cuda {
 
-inline constexpr std::string_view kOrUseTheCpu = ", or use --device cpu";
-
 // Throws an Error unless all is well. `action` completes "the GPU failed to".
 void check(cudaError_t status, std::string_view action);
-// Throws an Error for a model that is beyond the kernels.
-void check_limit(size_t count, size_t most, std::string_view things);
 
 cudaDeviceProp properties_of(int ordinal);
 

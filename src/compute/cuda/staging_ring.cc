@@ -1,7 +1,6 @@
 #include "compute/cuda/staging_ring.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/system.h"
 
@@ -29,19 +28,12 @@ void StagingRing::start_copy(const std::byte* from, std::byte* to, size_t size_b
   check(cudaEventRecord(carried_[slot].get(), stream), "order its work");
 }
 
-void StagingRing::copy_on_cores(const std::byte* from, std::byte* to, size_t size_bytes) {
-  cores_.for_each(divide_up(size_bytes, kCopyTaskBytes), [&](size_t task, size_t /*worker*/) {
-    const size_t offset = task * kCopyTaskBytes;
-    std::memcpy(to + offset, from + offset, std::min(kCopyTaskBytes, size_bytes - offset));
-  });
-}
-
 void StagingRing::upload(std::span<const std::byte> host, std::byte* destination, cudaStream_t stream) {
   for (size_t offset = 0; offset < host.size(); offset += kSlotBytes) {
     const size_t size_bytes = std::min(kSlotBytes, host.size() - offset);
     const size_t slot = next_slot_++ % kSlots;
     wait_for(slot);
-    copy_on_cores(host.data() + offset, address_of(slot), size_bytes);
+    copy_in_parallel(cores_, host.subspan(offset, size_bytes), address_of(slot), kCopyTaskBytes);
     start_copy(address_of(slot), destination + offset, size_bytes, slot, stream);
   }
 }
@@ -58,7 +50,8 @@ void StagingRing::download(const std::byte* source, std::span<std::byte> host, c
                  stream);
     }
     wait_for(slot_of(piece));
-    copy_on_cores(address_of(slot_of(piece)), host.data() + piece * kSlotBytes, bytes_of_piece(piece));
+    copy_in_parallel(cores_, {address_of(slot_of(piece)), bytes_of_piece(piece)}, host.data() + piece * kSlotBytes,
+                     kCopyTaskBytes);
   }
 }
 

@@ -27,7 +27,6 @@ class StagingRing {
   std::byte* address_of(size_t slot) const { return memory_.get() + slot * kSlotBytes; }
   void wait_for(size_t slot) const;
   void start_copy(const std::byte* from, std::byte* to, size_t size_bytes, size_t slot, cudaStream_t stream) const;
-  void copy_on_cores(const std::byte* from, std::byte* to, size_t size_bytes);
 
   std::unique_ptr<std::byte, cudaError_t (*)(void*)> memory_{nullptr, cudaFreeHost};
   std::array<Event, kSlots> carried_;  // The end of each slot's last copy over the link.

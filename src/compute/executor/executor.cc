@@ -98,7 +98,7 @@ void Executor::load(const ByteProgress& progress) {
     done_bytes += size_bytes;
     if (progress) progress(done_bytes, total_bytes);
   };
-  fixed_part_ = loading_->load(store_->ranges, on_loaded);
+  loading_->load(store_->ranges, on_loaded, fixed_part_);
   loading_.reset();
   wide_->arrange(first_layout_, *store_, on_loaded);
   experts_ = make_expert_supply(config_, *store_, backend_, side_.get());
@@ -172,26 +172,33 @@ void Executor::embed(std::span<const TokenId> tokens, Rows output) {
 }
 
 std::vector<Route> Executor::start_experts(size_t layer, const WorkBeforeExperts& work) {
+  const bool is_gpu = backend_.gpu() != nullptr;
+  const bool predicts = layer + 1 < config_.layers() && experts_->wants_predictions();
   // A GPU with nothing to predict has the shared part to do during the read-back. Otherwise that waits until the drives
   // have their demands and their predictions.
-  const bool starts_early = backend_.link() != nullptr && !wide_->uses_side() && !experts_->wants_predictions();
-  experts_->work_ahead();
+  const bool starts_early = is_gpu && !wide_->uses_side() && !experts_->wants_predictions();
+  const auto work_ahead = [this] { experts_->work_ahead(); };
+  std::optional<std::vector<uint32_t>> predicted;
   std::vector<Route> routes = work.choose([&] {
+    if (is_gpu && predicts) {
+      predicted = work.predict_next_layer(work_ahead);  // One wait then serves both routers.
+    } else {
+      work_ahead();
+    }
     if (starts_early) work.run_shared_part();
   });
   std::vector<uint32_t> chosen(routes.size());
   std::ranges::transform(routes, chosen.begin(), &Route::expert);
   experts_->request(layer, chosen);
-  if (!starts_early) {
-    read_ahead(layer + 1, work.predict_next_layer);
-    work.run_shared_part();
-  }
+  if (predicted && experts_->wants_predictions()) experts_->read_ahead(layer + 1, *predicted);
+  if (!is_gpu) read_ahead(layer + 1, work.predict_next_layer);
+  if (!starts_early) work.run_shared_part();
   return routes;
 }
 
-void Executor::read_ahead(size_t layer, const std::function<std::optional<std::vector<uint32_t>>()>& predict) {
+void Executor::read_ahead(size_t layer, const ExpertPredictor& predict) {
   if (layer == config_.layers() || !experts_->wants_predictions()) return;
-  if (const std::optional<std::vector<uint32_t>> predicted = predict()) experts_->read_ahead(layer, *predicted);
+  if (const std::optional<std::vector<uint32_t>> predicted = predict([] {})) experts_->read_ahead(layer, *predicted);
 }
 
 // Experts are computed in the order in which they land, each into rows of its own, so that order changes no sum.

@@ -33,13 +33,16 @@ struct WideMatrix {
   void multiply(Rows input, Rows output) const;
 };
 
+// Gives a layer's likely experts, experts_per_token for each row and the surest first, or nothing for a layer without
+// experts. It calls `meanwhile` while they are on the way back from the backend.
+using ExpertPredictor = std::function<std::optional<std::vector<uint32_t>>(const std::function<void()>& meanwhile)>;
+
 // What the model can do in a layer before its routed experts are there. The executor calls these in the order that
 // keeps the drives and the processor busiest.
 struct WorkBeforeExperts {
   // Runs the router, and calls `meanwhile` while its result is on the way back from the backend.
   std::function<std::vector<Route>(const std::function<void()>& meanwhile)> choose;
-  // The next layer's likely experts, as for read_ahead(). It may not be called.
-  std::function<std::optional<std::vector<uint32_t>>()> predict_next_layer;
+  ExpertPredictor predict_next_layer;  // It may not be called.
   // All of the layer that needs no routed expert.
   std::function<void()> run_shared_part;
 };
@@ -74,9 +77,8 @@ class Executor {
   // Each row of `output` gets the sum of its routes' experts, added in ascending number. `scratch` has a row for each
   // route.
   void run_experts(std::span<const Route> routes, Rows input, Rows output, Rows scratch);
-  // Reads a layer's likely experts if that pays. `predict` gives experts_per_token for each row, the surest first, or
-  // nothing for a layer without experts.
-  void read_ahead(size_t layer, const std::function<std::optional<std::vector<uint32_t>>()>& predict);
+  // Reads a layer's likely experts if that pays.
+  void read_ahead(size_t layer, const ExpertPredictor& predict);
   // All the time so far that it has waited for the drives.
   double read_wait_seconds() const;
 
@@ -105,7 +107,7 @@ class Executor {
 
   std::unique_ptr<WeightArena> loading_;  // Until load().
   TrunkLayout first_layout_;
-  std::unique_ptr<Buffer> fixed_part_;
+  std::vector<std::unique_ptr<Buffer>> fixed_part_;
   std::unique_ptr<WideMatrices> wide_;
   std::unique_ptr<ExpertSupply> experts_;
 };

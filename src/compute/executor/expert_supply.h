@@ -42,7 +42,7 @@ class ExpertSupply {
   // In its place, after a failure anywhere in the pass.
   virtual void abandon_pass() noexcept {}
 
-  // Before a read-back: goes on with the next layer's experts while the backend does what is queued.
+  // During a read-back: goes on with the next layer's experts while the backend does what is queued.
   virtual void work_ahead() {}
   // While the host waits for something else: moves on whatever has landed.
   virtual void tend() {}

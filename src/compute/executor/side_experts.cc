@@ -42,18 +42,22 @@ void SideExperts::limit_caches(std::span<const size_t> slots) {
     if (std::exchange(cache.wanted_slots, slots[gpu]) == slots[gpu]) continue;
     cache.policy.resize(0);
     cache.slots.clear();
-    cache.memory.reset();
+    cache.slabs.clear();
   }
 }
 
 void SideExperts::begin_pass() {
   for (size_t gpu = 0; gpu < caches_.size(); ++gpu) {
     Cache& cache = caches_[gpu];
-    if (cache.memory || cache.wanted_slots == 0) continue;
+    if (!cache.slabs.empty() || cache.wanted_slots == 0) continue;
     // Another program may have taken what the plan counted on, and a smaller cache is better than an error.
     const size_t slots =
         std::min<uint64_t>(cache.wanted_slots, side_.backend(gpu).link()->free_memory_bytes() / slot_bytes_);
-    if (slots > 0) cache.memory = side_.backend(gpu).allocate(slots * slot_bytes_);
+    cache.slab_slots = side_.backend(gpu).gpu()->most_buffer_bytes() / slot_bytes_;
+    std::vector<std::unique_ptr<Buffer>> slabs;
+    for (size_t first = 0; first < slots; first += cache.slab_slots)
+      slabs.push_back(side_.backend(gpu).allocate(std::min(cache.slab_slots, slots - first) * slot_bytes_));
+    cache.slabs = std::move(slabs);
     cache.policy.resize(slots);
   }
 }
@@ -77,11 +81,12 @@ void SideExperts::add_for_gpu(size_t layer, const LandedExpert& landed, const Ex
   if (is_new) {
     const Admission admission = cache.policy.offer(key);
     require(admission.admitted, "a chosen expert is admitted");
-    const size_t slot =
+    const size_t vacant =
         admission.evicted ? cache.slots.extract(index_of(*admission.evicted)).mapped() : cache.slots.size();
-    cache.slots[index_of(key)] = slot;
+    cache.slots[index_of(key)] = vacant;
   }
-  std::byte* address = cache.memory->address() + cache.slots.at(index_of(key)) * slot_bytes_;
+  const size_t slot = cache.slots.at(index_of(key));
+  std::byte* address = cache.slabs[slot / cache.slab_slots]->address() + slot % cache.slab_slots * slot_bytes_;
   add(gpu, {operands.work_of(landed.expert, address), landed.data, is_new ? address : nullptr},
       is_new && !landed.is_cached, operands.caps);
 }

@@ -1,6 +1,7 @@
 // The routed experts that side processors compute, and the caches of the further GPUs.
 #pragma once
 
+#include <deque>
 #include <unordered_map>
 
 #include "compute/executor/expert_supply.h"
@@ -32,7 +33,8 @@ class SideExperts {
   struct Cache {
     CachePolicy policy;
     size_t wanted_slots = 0;
-    std::unique_ptr<Buffer> memory;
+    std::vector<std::unique_ptr<Buffer>> slabs;
+    size_t slab_slots = 0;
     std::unordered_map<size_t, size_t> slots;  // By index_of().
   };
 
@@ -57,7 +59,7 @@ class SideExperts {
   size_t experts_per_layer_;
   uint64_t expert_bytes_;
   uint64_t slot_bytes_;
-  std::vector<Cache> caches_;
+  std::deque<Cache> caches_;
   std::vector<std::optional<size_t>> gpu_of_layer_;
   std::vector<Gathered> gathered_;  // By processor.
 };

@@ -22,30 +22,13 @@ std::vector<NamedRange> ranges_on_disk(std::span<const StoredMatrix> wide, const
 
 }  // namespace
 
-StagedUploads::~StagedUploads() {
-  try {
-    retire(0);
-  } catch (const std::exception&) {
-    // A link that has failed copies nothing more, and its failure has been reported or soon will be.
-  }
-}
-
-Fence StagedUploads::start(const Landed& source, std::byte* destination, const Fence& after) {
-  link_.pin(*source.buffer);
-  return uploads_.emplace_back(Upload{source, link_.start_upload(source.bytes, destination, after)}).landed;
-}
-
-size_t StagedUploads::retire(size_t most) {
-  for (; uploads_.size() > most; uploads_.pop_front()) link_.wait_for(uploads_.front().landed);
-  while (!uploads_.empty() && link_.has_passed(uploads_.front().landed)) uploads_.pop_front();
-  return uploads_.size();
-}
-
 TileStream::TileStream(std::span<const StoredMatrix> wide, const TrunkLayout& layout, ReadScheduler& scheduler,
                        Backend& backend, SideWork* side, const LoadedBytes& on_loaded)
     : link_(backend.link()),
       side_(side),
-      reader_(scheduler, ranges_on_disk(wide, layout), layout.read_buffers, layout.read_buffer_bytes) {
+      reader_(scheduler, ranges_on_disk(wide, layout), layout.read_buffers, layout.read_buffer_bytes),
+      from_host_(backend.gpu()),
+      from_drives_(backend.gpu()) {
   require((link_ != nullptr) == (layout.upload_slots > 0), "a layout suits its backend");
   size_t read_index = 0;
   for (const TrunkTile& tile : layout.tiles) {
@@ -59,8 +42,6 @@ TileStream::TileStream(std::span<const StoredMatrix> wide, const TrunkLayout& la
   ring_ = backend.allocate(layout.upload_ring_bytes());
   for (size_t slot = 0; slot < layout.upload_slots; ++slot)
     free_slots_.push_back({ring_->address() + slot * layout.upload_slot_bytes, link_->mark_operations()});
-  from_host_.emplace(*link_);
-  from_drives_.emplace(*link_);
   read_host_tiles(wide, layout.tiles, scheduler, on_loaded);
 }
 
@@ -109,7 +90,7 @@ void TileStream::drop_ready_from(size_t place) {
   }
 }
 
-// Of the ring that tiles are read into, beside those that uploads hold.
+// Of the ring that tiles are read into, beside those that uploads and operations hold.
 size_t TileStream::count_held_buffers() const {
   const auto holds_one = [&](const ReadyTile& ready) { return !ready.slot && !sources_[ready.tile].on_host.buffer; };
   return std::ranges::count_if(ready_, holds_one) + std::ranges::count_if(taken_, holds_one);
@@ -119,15 +100,15 @@ void TileStream::prepare_next() {
   const Source& source = sources_[next_to_prepare_];
   ReadyTile ready{next_to_prepare_, source.on_host};
   if (!source.on_host.buffer) {
-    size_t held_buffers = count_held_buffers();
-    if (from_drives_) held_buffers += from_drives_->retire(reader_.buffers() - 1 - held_buffers);
-    ready.on_host = reader_.take(source.read_index, held_buffers);
+    const size_t held_buffers = count_held_buffers();
+    ready.on_host =
+        reader_.take(source.read_index, held_buffers + from_drives_.retire(reader_.buffers() - 1 - held_buffers));
   }
   if (source.is_uploaded) {
-    if (source.on_host.buffer) from_host_->retire(sources_.size() + kMostReadyTiles);
+    if (source.on_host.buffer) from_host_.retire(sources_.size() + kMostReadyTiles);
     const Slot& free = free_slots_.front();
-    const Fence filled =
-        (source.on_host.buffer ? from_host_ : from_drives_)->start(ready.on_host, free.address, free.last_use);
+    const Fence filled = (source.on_host.buffer ? from_host_ : from_drives_)
+                             .start_upload(*link_, ready.on_host, free.address, free.last_use);
     ready = {ready.tile, {}, Slot{free.address, filled}};
     free_slots_.pop_front();
   }
@@ -142,8 +123,10 @@ const std::byte* TileStream::take(size_t tile) {
     next_to_prepare_ = tile;
     prepare_next();
   }
-  const ReadyTile& ready = taken_.emplace_back(std::move(ready_.front()));
+  ReadyTile next = std::move(ready_.front());
   ready_.pop_front();
+  if (link_ == nullptr) return from_drives_.lend(next.on_host);
+  const ReadyTile& ready = taken_.emplace_back(std::move(next));
   if (!ready.slot) return ready.on_host.bytes.data();
   link_->hold_operations(ready.slot->last_use);
   return ready.slot->address;
@@ -162,17 +145,17 @@ void TileStream::release_uploaded() {
 void TileStream::release() {
   release_uploaded();
   taken_.clear();
+  from_drives_.end_loans();
 }
 
 void TileStream::work_ahead() {
-  if (link_ == nullptr) return reader_.read_ahead(count_held_buffers());
-  while (ready_.size() < std::min(kMostReadyTiles, sources_.size())) {
+  while (link_ != nullptr && ready_.size() < std::min(kMostReadyTiles, sources_.size())) {
     const Source& source = sources_[next_to_prepare_];
     if (source.is_uploaded && free_slots_.empty()) break;
     if (!source.on_host.buffer && !reader_.has_landed(source.read_index)) break;
     prepare_next();
   }
-  reader_.read_ahead(count_held_buffers() + from_drives_->retire(reader_.buffers()));
+  reader_.read_ahead(count_held_buffers() + from_drives_.retire());
 }
 
 }  // namespace millrace

@@ -4,32 +4,11 @@
 #include <deque>
 #include <functional>
 
+#include "compute/executor/held_reads.h"
 #include "compute/executor/side_work.h"
 #include "compute/executor/trunk_layout.h"
 
 namespace millrace {
-
-// Uploads straight from read buffers, and holds each until its copy has passed.
-class StagedUploads {
- public:
-  explicit StagedUploads(Link& link) : link_(link) {}
-  StagedUploads(const StagedUploads&) = delete;
-  StagedUploads& operator=(const StagedUploads&) = delete;
-  ~StagedUploads();
-
-  Fence start(const Landed& source, std::byte* destination, const Fence& after);
-  // Lets go of those that have passed, and waits for as many more as leaves `most`. Returns how many are left.
-  size_t retire(size_t most);
-
- private:
-  struct Upload {
-    Landed source;
-    Fence landed;
-  };
-
-  Link& link_;
-  std::deque<Upload> uploads_;
-};
 
 // Told of each further stretch of bytes that was loaded.
 using LoadedBytes = std::function<void(uint64_t size_bytes)>;
@@ -95,12 +74,13 @@ class TileStream {
   std::deque<ReadyTile> ready_;
   size_t next_to_prepare_ = 0;
 
-  // The rest is for a Link.
+  // These two are for a Link.
   std::unique_ptr<Buffer> ring_;
   std::deque<Slot> free_slots_;
+
   // Last, so that they end before the memory that they use is freed.
-  std::optional<StagedUploads> from_host_;
-  std::optional<StagedUploads> from_drives_;
+  HeldReads from_host_;
+  HeldReads from_drives_;
 };
 
 }  // namespace millrace

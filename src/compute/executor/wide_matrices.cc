@@ -9,16 +9,23 @@ namespace {
 
 constexpr size_t kUploadsInFlight = 4;
 
-}  // namespace
+uint64_t most_arena_bytes(Backend& backend) {
+  return round_down(backend.gpu() != nullptr ? backend.gpu()->most_buffer_bytes() : UINT64_MAX, kWeightAlignmentBytes);
+}
 
-WeightArena::WeightArena(Backend& backend, uint64_t size_bytes)
-    : backend_(backend), memory_(size_bytes > 0 ? backend.allocate(size_bytes) : nullptr) {}
+}  // namespace
 
 std::byte* WeightArena::take(uint64_t size_bytes) {
   if (size_bytes == 0) return nullptr;
-  require(memory_ && taken_bytes_ + size_bytes <= memory_->size_bytes(), "the weights fit their arena");
-  std::byte* address = memory_->address() + taken_bytes_;
-  taken_bytes_ += round_up(size_bytes, kWeightAlignmentBytes);
+  size_bytes = round_up(size_bytes, kWeightAlignmentBytes);
+  require(size_bytes <= untaken_bytes_, "the weights fit their arena");
+  if (memory_.empty() || taken_bytes_ + size_bytes > memory_.back()->size_bytes()) {
+    memory_.push_back(backend_.allocate(std::max(size_bytes, std::min(untaken_bytes_, most_arena_bytes(backend_)))));
+    taken_bytes_ = 0;
+  }
+  std::byte* address = memory_.back()->address() + taken_bytes_;
+  taken_bytes_ += size_bytes;
+  untaken_bytes_ -= size_bytes;
   return address;
 }
 
@@ -34,31 +41,27 @@ uint64_t WeightArena::bytes_to_load() const {
   return total;
 }
 
-std::unique_ptr<Buffer> WeightArena::load(RangeReader& reader, const LoadedBytes& on_loaded) {
-  std::optional<StagedUploads> uploads;
-  if (Link* link = backend_.link()) uploads.emplace(*link);
+void WeightArena::load(RangeReader& reader, const LoadedBytes& on_loaded,
+                       std::vector<std::unique_ptr<Buffer>>& owners) {
+  HeldReads uploads(backend_.gpu());
   backend_.finish();  // Zeroing the memory may be an operation.
   reader.read_buffers(ranges_, [&](size_t index, uint64_t offset, const Landed& part) {
-    if (uploads) {
-      uploads->start(part, addresses_[index] + offset, nullptr);
-      uploads->retire(kUploadsInFlight);
+    if (Link* link = backend_.link()) {
+      uploads.start_upload(*link, part, addresses_[index] + offset, nullptr);
+      uploads.retire(kUploadsInFlight);
     } else {
       backend_.upload(part.bytes, addresses_[index] + offset);
     }
     on_loaded(part.bytes.size());
   });
-  if (uploads) uploads->retire(0);
-  return std::move(memory_);
+  uploads.retire(0);
+  std::ranges::move(memory_, std::back_inserter(owners));
 }
 
 WideMatrices::WideMatrices(std::vector<StoredMatrix> stored, WeightArena& fixed, Backend& backend, SideWork* side,
                            std::function<void()> meanwhile)
     : backend_(backend), side_(side), meanwhile_(std::move(meanwhile)), stored_(std::move(stored)) {
-  for (const StoredMatrix& matrix : stored_) {
-    Matrix& resident = entries_.emplace_back(Entry{matrix.shape}).resident;
-    resident.scales = fixed.add(matrix.tail());
-    resident.patches = resident.scales + (resident.patches_offset() - resident.scales_offset());
-  }
+  for (const StoredMatrix& matrix : stored_) entries_.push_back({fixed.add(matrix.tail())});
 }
 
 WideMatrix WideMatrices::find(const std::string& name) {
@@ -72,30 +75,30 @@ void WideMatrices::arrange(const TrunkLayout& layout, WeightStore& store, const 
   layout_.reset();
   backend_.finish();
   stream_.reset();
-  resident_values_.reset();
-  side_values_.clear();
+  values_.clear();
 
+  std::vector<size_t> resident_rows;
   for (size_t index = 0; index < entries_.size(); ++index) {
-    entries_[index].resident.rows = stored_[index].shape.rows;
-    entries_[index].tile_count = 0;
-    entries_[index].side_tails.clear();
-    entries_[index].side_parts.clear();
+    entries_[index] = {entries_[index].tail};
+    resident_rows.push_back(stored_[index].shape.rows);
   }
   for (size_t tile = 0; tile < layout.tiles.size(); ++tile) {
     Entry& entry = entries_.at(layout.tiles[tile].matrix);
     if (entry.tile_count++ == 0) entry.first_tile = tile;
-    entry.resident.rows -= layout.tiles[tile].rows;
+    resident_rows[layout.tiles[tile].matrix] -= layout.tiles[tile].rows;
   }
   for (const SideGpuTiles& gpu : layout.side_gpus) {
-    for (const TrunkTile& tile : gpu.tiles) entries_.at(tile.matrix).resident.rows -= tile.rows;
+    for (const TrunkTile& tile : gpu.tiles) resident_rows.at(tile.matrix) -= tile.rows;
   }
-  uint64_t resident_bytes = 0;
-  for (const Entry& entry : entries_)
-    resident_bytes += round_up(entry.resident.rows * entry.resident.row_bytes(), kWeightAlignmentBytes);
-  WeightArena arena(backend_, resident_bytes);
-  for (size_t index = 0; index < entries_.size(); ++index)
-    entries_[index].resident.values = arena.add(stored_[index].values(0, entries_[index].resident.rows));
-  resident_values_ = arena.load(store.ranges, on_loaded);
+  std::vector<TrunkTile> resident;
+  for (size_t index = 0; index < entries_.size(); ++index) {
+    const size_t most_rows = most_arena_bytes(backend_) / stored_[index].shape.row_bytes();
+    for (size_t first = 0; first < resident_rows[index]; first += most_rows)
+      resident.push_back({index, first, std::min(most_rows, resident_rows[index] - first)});
+  }
+  load_tiles(backend_, resident, store.ranges, on_loaded, [&](const TrunkTile& tile, const std::byte* values) {
+    entries_[tile.matrix].resident.push_back(part_of(tile, values, entries_[tile.matrix].tail));
+  });
   if (side_ != nullptr) load_side_processors(layout, store.ranges, on_loaded);
 
   if (!layout.tiles.empty())
@@ -103,23 +106,40 @@ void WideMatrices::arrange(const TrunkLayout& layout, WeightStore& store, const 
   layout_ = layout;
 }
 
+void WideMatrices::load_tiles(Backend& backend, std::span<const TrunkTile> tiles, RangeReader& reader,
+                              const LoadedBytes& on_loaded, const TilePlacement& on_placed) {
+  const auto range_of = [&](const TrunkTile& tile) { return stored_[tile.matrix].values(tile.first_row, tile.rows); };
+  while (!tiles.empty()) {
+    size_t count = 0;
+    uint64_t size_bytes = 0;
+    for (; count < tiles.size(); ++count) {
+      const uint64_t more_bytes = round_up(range_of(tiles[count]).range.size_bytes, kWeightAlignmentBytes);
+      if (count > 0 && more_bytes > most_arena_bytes(backend) - size_bytes) break;
+      size_bytes += more_bytes;
+    }
+    WeightArena arena(backend, size_bytes);
+    for (const TrunkTile& tile : tiles.first(count)) on_placed(tile, arena.add(range_of(tile)));
+    arena.load(reader, on_loaded, values_);
+    tiles = tiles.subspan(count);
+  }
+}
+
 void WideMatrices::load_side_processors(const TrunkLayout& layout, RangeReader& reader, const LoadedBytes& on_loaded) {
   for (size_t processor = 0; processor < side_->gpus() + (side_->has_cpu() ? 1 : 0); ++processor) {
     const SideGpuTiles own = processor < layout.side_gpus.size() ? layout.side_gpus[processor] : SideGpuTiles();
     const bool has_work = processor == side_->cpu() ? !layout.tiles.empty() : !own.tiles.empty();
     WeightArena tails(side_->backend(processor), has_work ? wide_tail_bytes(stored_) : 0);
-    WeightArena values(side_->backend(processor), own.size_bytes);
     for (size_t index = 0; index < entries_.size(); ++index)
       entries_[index].side_tails.push_back(has_work ? tails.add(stored_[index].tail()) : nullptr);
     if (!has_work) continue;
-    for (const TrunkTile& tile : own.tiles) {
-      Entry& entry = entries_[tile.matrix];
-      const std::byte* address = values.add(stored_[tile.matrix].values(tile.first_row, tile.rows));
-      entry.side_parts.resize(side_->gpus());
-      entry.side_parts[processor].push_back(part_of(tile, address, entry.side_tails.back()));
-    }
-    side_values_.push_back(tails.load(reader, [](uint64_t) {}));
-    side_values_.push_back(values.load(reader, on_loaded));
+    tails.load(
+        reader, [](uint64_t) {}, values_);
+    load_tiles(side_->backend(processor), own.tiles, reader, on_loaded,
+               [&](const TrunkTile& tile, const std::byte* values) {
+                 Entry& entry = entries_[tile.matrix];
+                 entry.side_parts.resize(side_->gpus());
+                 entry.side_parts[processor].push_back(part_of(tile, values, entry.side_tails.back()));
+               });
   }
 }
 
@@ -157,7 +177,8 @@ void WideMatrices::multiply(size_t index, Rows input, Rows output) {
       const Rows to = output.rows(first, from.count);
       if (needs_side) side_->take_input(from);
       for (size_t gpu = 0; gpu < entry.side_parts.size(); ++gpu) start_side_job(gpu, entry.side_parts[gpu], to);
-      if (entry.resident.rows > 0) backend_.multiply(entry.resident, from, to.columns(0, entry.resident.rows));
+      for (const auto& [weights, first_output] : entry.resident)
+        backend_.multiply(weights, from, to.columns(first_output, weights.rows));
     }
     for (size_t tile = entry.first_tile; tile < end_tile; tile += stream_->most_taken())
       multiply_tiles(entry, tile, std::min(tile + stream_->most_taken(), end_tile), input, output);
@@ -189,7 +210,7 @@ void WideMatrices::multiply_tiles(const Entry& entry, size_t first_tile, size_t 
   for (size_t tile = first_tile; tile < end_tile; ++tile) {
     const TrunkTile& place = layout_->tiles[tile];
     const bool is_on_cpu = side_ != nullptr && !stream_->is_uploaded(tile);
-    const Part part = part_of(place, stream_->take(tile), is_on_cpu ? entry.side_tails.back() : entry.resident.scales);
+    const Part part = part_of(place, stream_->take(tile), is_on_cpu ? entry.side_tails.back() : entry.tail);
     (is_on_cpu ? for_cpu : for_main).push_back(part);
     const uint64_t size_bytes = place.rows * part.weights.row_bytes();
     counters_.trunk_bytes_read += place.is_on_host ? 0 : size_bytes;

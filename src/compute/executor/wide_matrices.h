@@ -12,23 +12,24 @@
 
 namespace millrace {
 
-// Lays weights one after another in a single allocation, and reads them all in one stream.
+// Lays weights one after another, and reads them all in one stream. They are one allocation if the backend allows that.
 class WeightArena {
  public:
-  WeightArena(Backend& backend, uint64_t size_bytes);
+  WeightArena(Backend& backend, uint64_t size_bytes) : backend_(backend), untaken_bytes_(size_bytes) {}
 
   // Only sets memory aside.
   std::byte* take(uint64_t size_bytes);
   // The same, for load() to fill.
   const std::byte* add(NamedRange range);
   uint64_t bytes_to_load() const;
-  // With a Link, uploads overlap the reads. The result owns the addresses that were given out.
-  std::unique_ptr<Buffer> load(RangeReader& reader, const LoadedBytes& on_loaded);
+  // With a Link, uploads overlap the reads. `owners` gets the memory of the addresses that were given out.
+  void load(RangeReader& reader, const LoadedBytes& on_loaded, std::vector<std::unique_ptr<Buffer>>& owners);
 
  private:
   Backend& backend_;
-  std::unique_ptr<Buffer> memory_;
-  uint64_t taken_bytes_ = 0;
+  uint64_t untaken_bytes_;
+  std::vector<std::unique_ptr<Buffer>> memory_;
+  uint64_t taken_bytes_ = 0;  // Of the last.
   std::vector<NamedRange> ranges_;
   std::vector<std::byte*> addresses_;
 };
@@ -50,7 +51,7 @@ class WideMatrices {
 
   uint64_t disk_bytes() const { return layout_ ? layout_->disk_bytes : 0; }
   // Whether the host may have to wait for a product.
-  bool uses_side() const { return side_ != nullptr && (stream_ || !side_values_.empty()); }
+  bool uses_side() const { return side_ != nullptr && (stream_ || (layout_ && layout_->side_gpu_bytes() > 0)); }
   // Before a pass: decides which of the streamed tiles the CPU takes. `work` lacks only the trunk.
   void divide(HostWork work);
 
@@ -59,20 +60,26 @@ class WideMatrices {
   const ReadCounters& counters() const { return counters_; }
 
  private:
-  // Some rows of a matrix, for a side processor.
+  // Some rows of a matrix.
   struct Part {
     Matrix weights;
     size_t first_output = 0;
   };
 
   struct Entry {
-    Matrix resident;  // Its first rows, with the scales and patches of all.
+    const std::byte* tail = nullptr;  // The scales and patches of all its rows.
+    std::vector<Part> resident;       // Its first rows, in one part unless no allocation could hold them.
     size_t first_tile = 0;
     size_t tile_count = 0;
     std::vector<const std::byte*> side_tails;   // Each side processor's copy of the scales and patches.
     std::vector<std::vector<Part>> side_parts;  // By further GPU. Empty if none has any.
   };
 
+  using TilePlacement = std::function<void(const TrunkTile& tile, const std::byte* values)>;
+
+  // In arenas that each fill one allocation exactly.
+  void load_tiles(Backend& backend, std::span<const TrunkTile> tiles, RangeReader& reader, const LoadedBytes& on_loaded,
+                  const TilePlacement& on_placed);
   void load_side_processors(const TrunkLayout& layout, RangeReader& reader, const LoadedBytes& on_loaded);
   Part part_of(const TrunkTile& tile, const std::byte* values, const std::byte* tail) const;
   void start_side_job(size_t processor, std::vector<Part> parts, Rows output);
@@ -84,8 +91,7 @@ class WideMatrices {
   std::vector<StoredMatrix> stored_;
   std::vector<Entry> entries_;
   std::optional<TrunkLayout> layout_;
-  std::unique_ptr<Buffer> resident_values_;
-  std::vector<std::unique_ptr<Buffer>> side_values_;
+  std::vector<std::unique_ptr<Buffer>> values_;  // On every processor.
   std::unique_ptr<TileStream> stream_;
   ReadCounters counters_;
 };

@@ -5,8 +5,9 @@
 #include "base/error.h"
 #include "base/system.h"
 #include "compute/cpu/cpu_backend.h"
-#include "compute/cuda/gpu.h"
+#include "compute/cuda/search.h"
 #include "compute/kernel_trial.h"
+#include "engine/gpu_trials.h"
 #include "engine/memory_plan.h"
 #include "storage/drives/drive.h"
 
@@ -43,12 +44,13 @@ void check_kernels(Backend& backend, Findings& findings) {
   });
 }
 
-void check_gpu(Findings& findings) {
+void check_cuda(Findings& findings) {
   const GpuSearch search = find_gpu();
   for (const std::string& failure : search.failures) findings.problem("gpu", failure);
   if (!search.ordinal) {
     if (!search.failures.empty()) return;
-    return findings.ok("gpu", fmt::format("none is used, since {} (for a GPU, {})", search.reason, search.remedy));
+    return findings.ok("gpu",
+                       fmt::format("CUDA is not used, since {} (for an NVIDIA GPU, {})", search.reason, search.remedy));
   }
   const std::unique_ptr<Backend> gpu = make_cuda_backend(*search.ordinal, Cancellation::never());
   findings.ok("gpu",
@@ -56,8 +58,41 @@ void check_gpu(Findings& findings) {
   check_kernels(*gpu, findings);
 }
 
+std::string describe_pass(const VulkanGpu& gpu, const GpuTrial& trial) {
+  constexpr const char* kAccesses[] = {"reads weights in place", "copies weights directly",
+                                       "copies weights through a staging buffer"};
+  const KernelVerdict& slowest = *std::ranges::min_element(trial.verdicts, {}, &KernelVerdict::speed_over_cpu);
+  return fmt::format(
+      "{} with {} gives the CPU's bits in all {} kernels, and {}. Its products run at {:.2g} times the CPU's speed in "
+      "decoding and {:.2g} times in a prompt, and it lags most in {} ({:.2g} times){}",
+      name_of(gpu), gpu.driver, trial.verdicts.size(), kAccesses[static_cast<size_t>(trial.access)],
+      trial.speed_over_cpu(kDecodingKernel), trial.speed_over_cpu(kPromptKernel), slowest.kernel,
+      slowest.speed_over_cpu,
+      gpu.is_software     ? ". It is software, which auto never takes"
+      : trial.is_faster() ? ""
+                          : ". That is too slow for auto to take it");
+}
+
+// The CPU works without them, so a failure is only a warning, and not even that for software.
+void check_vulkan(const Notice& notice, const Cancellation& cancellation, Findings& findings) {
+  const VulkanSearch search = find_vulkan_gpus();
+  if (search.gpus.empty())
+    findings.ok("vulkan", fmt::format("it is not used, since {} (for an Apple, AMD or Intel GPU, {})", search.reason,
+                                      search.remedy));
+  for (const VulkanGpu& gpu : search.gpus) {
+    const GpuTrial trial =
+        try_vulkan_gpu(gpu, gpu.is_software ? Recall::kAnyResult : Recall::kNothing, notice, cancellation);
+    if (trial.fault.empty()) {
+      findings.ok("vulkan", describe_pass(gpu, trial));
+    } else {
+      findings.add(gpu.is_software ? Finding::Status::kOk : Finding::Status::kWarning, "vulkan",
+                   fmt::format("{} is not used, since {}", name_of(gpu), trial.fault));
+    }
+  }
+}
+
 void check_memory(Findings& findings) {
-  const MemoryBudgets budgets = find_budgets(std::nullopt, std::nullopt, nullptr, {});
+  const MemoryBudgets budgets{find_host_budget(std::nullopt, {})};
   try {
     const ModelConfig release = released_config();
     const MemoryPlan plan = plan_memory(release, implied_catalogue(release), budgets);
@@ -70,11 +105,12 @@ void check_memory(Findings& findings) {
 
 }  // namespace
 
-void check_runtime(Findings& findings) {
+void check_runtime(const Notice& notice, const Cancellation& cancellation, Findings& findings) {
   CpuBackend cpu(usable_cores(), Cancellation::never());
   findings.ok("cpu", cpu.description());
   check_kernels(cpu, findings);
-  findings.attempt("gpu", [&] { check_gpu(findings); });
+  findings.attempt("gpu", [&] { check_cuda(findings); });
+  check_vulkan(notice, cancellation, findings);
   check_memory(findings);
   findings.ok("reads", fmt::format("drives are read with {}", make_drive(true)->method()));
 }

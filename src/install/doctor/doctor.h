@@ -53,7 +53,7 @@ class Findings {
 };
 
 // The CPU, the GPU, their kernels, memory, and how drives can be read. It opens no model.
-void check_runtime(Findings& findings);
+void check_runtime(const Notice& notice, const Cancellation& cancellation, Findings& findings);
 
 struct DoctorRequest {
   std::filesystem::path model_root;

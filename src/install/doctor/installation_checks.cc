@@ -35,8 +35,7 @@ class Examination {
     std::optional<StoredModel> model;
     if (findings_.attempt("weights", [&] { model = open_weights(); }) && model) {
       findings_.attempt("tokenizer", [&] { check_tokenizer(); });
-      findings_.attempt("memory",
-                        [&] { plan_memory(model->config, model->catalogue, find_budgets({}, {}, nullptr, {})); });
+      findings_.attempt("memory", [&] { plan_memory(model->config, model->catalogue, find_host_budget({}, {})); });
       findings_.attempt("drives", [&] { check_drives(*model); });
       if (findings_.attempt("weights", [&] { check_weights(*model); }) && request_.is_deep) {
         findings_.attempt("weights", [&] { compare_published_digests(); });

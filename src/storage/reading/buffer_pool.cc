@@ -10,14 +10,41 @@
 
 namespace millrace {
 
+namespace {
+
+// Dropped reads keep their buffers for a moment, which should not cost a slab in every pass.
+constexpr size_t kLingeringBuffers = 4;
+
+}  // namespace
+
 struct BufferPool::Shelf {
+  bool has_given_up(const HostMemory& buffer) const {
+    return &buffer.whole() != &buffer && std::ranges::count(slabs, &buffer.whole()) == 0;
+  }
+
+  void add_buffers() {
+    auto memory = std::make_unique<HostMemory>(slab_buffers * buffer_bytes);
+    if (slab_buffers == 1) return free.push_back(std::move(memory));
+    const std::shared_ptr<const HostMemory> slab = std::move(memory);
+    slabs.push_back(slab.get());
+    for (size_t index = 0; index < slab_buffers; ++index)
+      free.push_back(std::make_unique<HostMemory>(slab, index * buffer_bytes, buffer_bytes));
+  }
+
   size_t buffer_bytes = 0;
+  size_t slab_buffers = 1;
   std::mutex mutex;
+  std::vector<const HostMemory*> slabs;  // Their buffers own them.
   std::vector<std::unique_ptr<HostMemory>> free;
   size_t held = 0;
 };
 
-BufferPool::BufferPool(size_t buffer_bytes) : shelf_(std::make_shared<Shelf>()) { shelf_->buffer_bytes = buffer_bytes; }
+BufferPool::BufferPool(size_t buffer_bytes, size_t slab_buffers) : shelf_(std::make_shared<Shelf>()) {
+  shelf_->buffer_bytes = buffer_bytes;
+  shelf_->slab_buffers = slab_buffers;
+}
+
+size_t BufferPool::spare_buffers(size_t slab_buffers) { return slab_buffers + kLingeringBuffers; }
 
 size_t BufferPool::buffer_bytes() const { return shelf_->buffer_bytes; }
 
@@ -37,26 +64,36 @@ void BufferPool::stock(size_t count, const Preparation& prepare) const {
   }
 }
 
-void BufferPool::trim(size_t count) const {
+bool BufferPool::trim(size_t count) const {
   const std::lock_guard lock(shelf_->mutex);
-  shelf_->free.resize(std::min(shelf_->free.size(), count - std::min(count, shelf_->held)));
+  if (shelf_->slab_buffers == 1) {
+    shelf_->free.resize(std::min(shelf_->free.size(), count - std::min(count, shelf_->held)));
+    return false;
+  }
+  const size_t slabs = divide_up(count + kLingeringBuffers, shelf_->slab_buffers);
+  if (shelf_->slabs.size() <= slabs) return false;
+  shelf_->slabs.resize(slabs);
+  std::erase_if(shelf_->free, [&](const auto& buffer) { return shelf_->has_given_up(*buffer); });
+  return true;
+}
+
+bool BufferPool::has_given_up(const HostMemory& buffer) const {
+  const std::lock_guard lock(shelf_->mutex);
+  return shelf_->has_given_up(buffer);
 }
 
 std::shared_ptr<HostMemory> BufferPool::take() const {
   std::unique_lock lock(shelf_->mutex);
-  std::unique_ptr<HostMemory> buffer;
-  if (shelf_->free.empty()) {
-    buffer = std::make_unique<HostMemory>(shelf_->buffer_bytes);
-  } else {
-    buffer = std::move(shelf_->free.back());
-    shelf_->free.pop_back();
-  }
+  if (shelf_->free.empty()) shelf_->add_buffers();
+  std::unique_ptr<HostMemory> buffer = std::move(shelf_->free.back());
+  shelf_->free.pop_back();
   ++shelf_->held;
   lock.unlock();
   return {buffer.release(), [shelf = shelf_](HostMemory* returned) {
+            std::unique_ptr<HostMemory> owned(returned);
             const std::lock_guard returning(shelf->mutex);
             --shelf->held;
-            shelf->free.emplace_back(returned);
+            if (!shelf->has_given_up(*owned)) shelf->free.push_back(std::move(owned));
           }};
 }
 

@@ -17,6 +17,17 @@ constexpr double kMaxEvidenceRows = 64;
 
 }  // namespace
 
+void ExpertCache::leave_slabs(const BufferPool& pool) {
+  for (Landed& expert : held_) {
+    if (!expert.buffer || !pool.has_given_up(*expert.buffer)) continue;
+    const std::shared_ptr<HostMemory> buffer = pool.take();
+    const std::span<std::byte> bytes =
+        buffer->bytes().subspan(expert.bytes.data() - expert.buffer->data(), expert.bytes.size());
+    std::ranges::copy(expert.bytes, bytes.begin());
+    expert = {buffer, bytes};
+  }
+}
+
 ReadAheadAdvisor::ReadAheadAdvisor(const ModelConfig& config)
     : experts_(config.moe.experts), ranks_(config.moe.experts_per_token), evidence_(config.layers(), kPriorRows) {
   for (size_t index = 0; index < config.layers() * ranks_; ++index) {
@@ -250,8 +261,8 @@ void ExpertStream::start_reads(size_t held_buffers) {
   }
 }
 
-std::vector<LandedExpert> ExpertStream::take_landed() {
-  start_reads();
+std::vector<LandedExpert> ExpertStream::take_landed(size_t held_buffers) {
+  start_reads(held_buffers);
   if (!cached_.empty() || !is_reading()) return take_at_hand(cached_.size());
   wait({});
   return take_at_hand(std::min<uint64_t>(kMaxBatchExperts, divide_up(options_.buffers, 4)));
@@ -313,7 +324,7 @@ size_t ExpertStream::most_buffers() const {
 
 void ExpertStream::resize_cache(size_t slots) {
   if (std::exchange(options_.cache_slots, slots) != slots) cache_.resize(slots);
-  buffers_.trim(most_buffers());
+  if (buffers_.trim(most_buffers())) cache_.leave_slabs(buffers_);
 }
 
 void ExpertStream::take_all_memory() const { buffers_.stock(spare_buffers()); }

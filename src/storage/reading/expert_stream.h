@@ -47,6 +47,9 @@ class ExpertCache {
     for (const ExpertKey evicted : policy_.resize(slots)) held_[index_of(evicted)] = {};
   }
 
+  // Copies the experts out of the slabs that the pool has given up.
+  void leave_slabs(const BufferPool& pool);
+
  private:
   size_t index_of(ExpertKey key) const { return key.layer * experts_per_layer_ + key.expert; }
 
@@ -88,7 +91,7 @@ struct StreamOptions {
   // For a backend with a Link: the slots through which experts pass on their way in, and those that keep them.
   size_t gpu_buffers = 8;
   size_t gpu_cache_slots = 0;
-  // An earlier stream's buffers, which saves pinning them again.
+  // In place of a pool of its own. An earlier stream's saves pinning them again.
   std::optional<BufferPool> pool;
   std::vector<size_t> side_gpu_cache_slots;  // For each further GPU.
 };
@@ -108,8 +111,8 @@ class ExpertStream {
 
   // Starts reading, and drops whatever an earlier request or a wrong prediction left.
   void request(size_t layer, std::span<const uint32_t> chosen);
-  // Some of the requested experts, waiting until there is one. Empty once all were taken.
-  std::vector<LandedExpert> take_landed();
+  // Some of the requested experts, waiting until there is one. Empty once all were taken. See start_reads().
+  std::vector<LandedExpert> take_landed(size_t held_buffers = 0);
 
   // Withdraws every read that has not begun.
   void drop_requests();

@@ -24,6 +24,7 @@ void combine(ReadCounters& into, const ReadCounters& other, Apply apply) {
   apply(into.trunk_bytes_uploaded, other.trunk_bytes_uploaded);
   apply(into.trunk_bytes_on_cpu, other.trunk_bytes_on_cpu);
   apply(into.expert_bytes_on_cpu, other.expert_bytes_on_cpu);
+  apply(into.gpu_waits, other.gpu_waits);
   apply(into.wait_seconds, other.wait_seconds);
   apply(into.layers_read, other.layers_read);
   into.drives.resize(std::max(into.drives.size(), other.drives.size()));

@@ -37,6 +37,7 @@ struct ReadCounters {
   uint64_t trunk_bytes_on_cpu = 0;
   uint64_t expert_bytes_on_cpu = 0;
 
+  uint64_t gpu_waits = 0;  // See Gpu::count_waits().
   double wait_seconds = 0;
   uint64_t layers_read = 0;  // Layers that needed a drive.
   std::vector<DriveCounters> drives;

@@ -187,6 +187,10 @@ int _NSGetExecutablePath(char* path, uint32_t* size_bytes) {
 }
 
 int sysctlbyname(const char* name, void* value, size_t* size_bytes, void* /*new_value*/, size_t /*new_bytes*/) {
+  if (const auto text = fake::machine().texts.find(name); text != fake::machine().texts.end()) {
+    std::memcpy(value, text->second.c_str(), std::min(*size_bytes, text->second.size() + 1));
+    return 0;
+  }
   const auto setting = fake::machine().settings.find(name);
   if (setting == fake::machine().settings.end()) return -1;
   std::memcpy(value, &setting->second, std::min(*size_bytes, sizeof setting->second));

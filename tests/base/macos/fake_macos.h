@@ -21,6 +21,7 @@ inline constexpr uint32_t kPagesPerGib = (1 << 30) / kPageBytes;
 // Tests may change it.
 struct Machine {
   std::map<std::string, uint64_t> settings = {{"hw.memsize", uint64_t{16} << 30}, {"hw.physicalcpu", 2}};
+  std::map<std::string, std::string> texts;  // The settings that are no numbers.
   vm_statistics64_data_t pages = {.free_count = 8 * kPagesPerGib, .internal_page_count = 8 * kPagesPerGib};
 };
 

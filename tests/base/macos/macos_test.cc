@@ -83,8 +83,13 @@ TEST_F(Macos, AvailableMemoryIsAllThatProgramsDoNotHold) {
 TEST_F(Macos, OnlyPerformanceCoresCompute) {
   machine().settings["hw.physicalcpu"] = 12;
   EXPECT_EQ(usable_cores(), 12U);
-  machine().settings["hw.perflevel0.physicalcpu"] = 8;
+  machine().settings.insert(
+      {{"hw.nperflevels", 2}, {"hw.perflevel0.physicalcpu", 8}, {"hw.perflevel1.physicalcpu", 4}});
   EXPECT_EQ(usable_cores(), 8U);
+  machine().texts = {{"hw.perflevel0.name", "Performance"}, {"hw.perflevel1.name", "Efficiency"}};
+  EXPECT_EQ(usable_cores(), 8U);
+  machine().texts = {{"hw.perflevel0.name", "Super"}, {"hw.perflevel1.name", "Performance"}};
+  EXPECT_EQ(usable_cores(), 12U);
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "base/units.h"
-#include "compute/cuda/gpu.h"
+#include "compute/cuda/search.h"
 #include "support/backends.h"
 
 namespace millrace {

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <future>
+#include <set>
 
 #include "rig.h"
 #include "storage/reading/expert_stream.h"
@@ -111,6 +112,41 @@ TEST_F(Stream, NeitherReadsNorGuessesWhatIsCached) {
   stream.request(1, Experts{3, 4});
   EXPECT_THAT(take_all(stream, 1, 2), ElementsAre(3, 4));
   EXPECT_THAT(pages_read_, ElementsAre(12, 11, 12));
+}
+
+TEST_F(Stream, ACacheThatShrinksMovesItsExpertsOutOfTheSlabsThatGo) {
+  const BufferPool pool(ReadScheduler::buffer_bytes_for(expert_layout(config_.moe).size_bytes), 2);
+  ExpertStream stream = open({.buffers = 2, .cache_slots = 16, .pool = pool});
+  for (const size_t layer : {0, 1}) {
+    for (uint32_t expert = 0; expert < 8; expert += 2) {
+      stream.request(layer, Experts{expert, expert + 1});
+      take_all(stream, layer, 2);
+    }
+  }
+  stream.resize_cache(6);
+  std::set<const HostMemory*> slabs;
+  for (uint32_t index = 0; index < 16; ++index) {
+    const Landed* held = stream.find_cached({index / 8, index % 8});
+    if (held == nullptr) continue;
+    EXPECT_TRUE(text_of(held->bytes) == rig_.file.bytes_in(catalogue_.experts[index / 8][index % 8]));
+    EXPECT_FALSE(pool.has_given_up(*held->buffer));
+    slabs.insert(&held->buffer->whole());
+  }
+  EXPECT_GE(slabs.size(), 3U);
+}
+
+TEST(BufferPool, ASlabThatWasGivenUpEndsWithItsLastBuffer) {
+  const BufferPool pool(kPageBytes, 8);
+  std::vector<std::shared_ptr<HostMemory>> buffers(16);
+  for (auto& buffer : buffers) buffer = pool.take();
+  auto pin = std::make_shared<int>();
+  buffers.back()->whole().set_pin(pin);
+  EXPECT_FALSE(pool.trim(12));
+  EXPECT_TRUE(pool.trim(4));
+  buffers.resize(9);
+  EXPECT_EQ(pin.use_count(), 2);
+  buffers.clear();
+  EXPECT_EQ(pin.use_count(), 1);
 }
 
 TEST_F(Stream, AdvisorTrustsAnExpertThatSeveralRowsPredict) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -42,6 +43,7 @@ struct cudaDeviceProp {
   size_t sharedMemPerBlockOptin = size_t{99} << 10;  // An RTX card's.
   int multiProcessorCount = 4;
   int integrated = 0;
+  std::array<char, 16> uuid{};
   // The emulator's own.
   cudaError_t kernel_loading = cudaSuccess;
   bool skips_kernels = false;

@@ -1,4 +1,4 @@
-#include "compute/cuda/gpu.h"
+#include "compute/cuda/search.h"
 
 #include <algorithm>
 
@@ -47,11 +47,7 @@ std::optional<GpuSearch> try_gpu(const Candidate& candidate) {
     run_kernel_trial(*make_cuda_backend(candidate.ordinal));
     return std::nullopt;
   } catch (const Error& error) {
-    const std::string cause = cause_of(error.what());
-    std::string_view remedy = error.what();
-    remedy.remove_prefix(std::min(remedy.size(), cause.size() + 2));
-    if (remedy.ends_with(cuda::kOrUseTheCpu)) remedy.remove_suffix(cuda::kOrUseTheCpu.size());
-    return failed(cause, remedy);
+    return failed(cause_of(error.what()), without_cpu_remedy(remedy_of(error.what())));
   }
 }
 

@@ -1,5 +1,5 @@
 #include "base/error.h"
-#include "compute/cuda/gpu.h"
+#include "compute/cuda/search.h"
 
 namespace millrace {
 

@@ -1,0 +1,55 @@
+// How GPUs cut their larger operations into rounds of launches. Kernels' files use this too.
+#pragma once
+
+#include <vector>
+
+#include "base/units.h"
+#include "compute/arithmetic.h"
+#include "compute/operands.h"
+
+namespace millrace {
+
+// A round needs at most this much scratch, unless a single row needs more.
+inline constexpr size_t kRoundScratchFloats = 256 * kMiB / sizeof(float);
+// Of each list that a round hands to its kernels, or gets back.
+inline constexpr size_t kMostListBytes = 2 * kMiB;
+
+// One of several products that run side by side.
+struct ListedProduct {
+  Matrix weights;
+  uint32_t first_input = 0;  // A row of the input, or a place in the list of its rows if there is one.
+  Rows output;
+};
+
+// Whether a product has to wait for those that may still run, of which these are the inputs and outputs.
+bool must_follow(std::span<const std::pair<Rows, Rows>> running, Rows input, Rows output);
+
+// What one row of a round attends to.
+struct RoundContext {
+  uint32_t first_page;  // In the round's list.
+  uint32_t positions;
+  uint32_t first_part;  // Among the round's.
+
+  constexpr uint32_t pages() const { return divide_up(positions, kPagePositions); }
+  constexpr uint32_t part_pages() const { return divide_up(pages(), arithmetic::kMaxContextParts); }
+  constexpr uint32_t parts() const { return divide_up(pages(), part_pages()); }
+};
+
+// As many of the first rows as one round of latent attention has room for.
+struct AttentionRound {
+  AttentionRound(const AttentionWeights& weights, std::span<const AttentionContext> rows);
+
+  // The scratch holds a maximum and a total for each part and head, then their sums, then each row's latents.
+  size_t sums_offset_floats() const { return parts * heads * 2; }
+  size_t latents_offset_floats() const { return parts * heads * (latent_width + 2); }
+  size_t scratch_floats() const { return latents_offset_floats() + contexts.size() * heads * latent_width; }
+
+  size_t heads;
+  size_t latent_width;
+  std::vector<RoundContext> contexts;
+  std::vector<const float*> pages;
+  uint32_t parts = 0;
+  uint32_t most_parts = 0;
+};
+
+}  // namespace millrace
