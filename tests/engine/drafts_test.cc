@@ -37,7 +37,7 @@ class Drafts : public testing::TestWithParam<BackendKind> {
     return {.model_root = root,
             .threads = 1,
             .memory_bytes = 2 * kGiB,
-            .gpu_memory_bytes = GetParam().addresses_host_memory ? std::nullopt : std::optional(kGiB),
+            .gpu_memory_bytes = GetParam().has_link ? std::optional(kGiB) : std::nullopt,
             .drafts = {mode},
             .notice = [this](const std::string& line) { notices_.push_back(line); },
             .make_backend = GetParam().make};

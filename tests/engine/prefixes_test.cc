@@ -14,7 +14,7 @@ class Prefixes : public testing::TestWithParam<BackendKind> {
     return Engine({.model_root = demo_path(),
                    .threads = 2,
                    .memory_bytes = 2 * kGiB,
-                   .gpu_memory_bytes = kind.addresses_host_memory ? std::nullopt : std::optional(kGiB),
+                   .gpu_memory_bytes = kind.has_link ? std::optional(kGiB) : std::nullopt,
                    .drafts = {DraftMode::kDspark},
                    .sequences = 3,
                    .prefixes = std::move(prefixes),

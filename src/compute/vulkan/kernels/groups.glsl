@@ -24,9 +24,10 @@ StoredGroup load_group(Job job, uint index, uint group) {
     }
   }
   Address scale = scale_of(job, index, group);
-  stored.scale_shift = uint(scale) % 4u * 8u;
+  uint lead = uint(scale) % 4u;  // Subtracted, since masking an address crashes lavapipe at subgroups of 16.
+  stored.scale_shift = 8u * lead;
   stored.scale_word = 0u;
-  if (kFormat == kMxfp4) stored.scale_word = Words(scale & ~3ul).at[0];
+  if (kFormat == kMxfp4) stored.scale_word = Words(scale - lead).at[0];
   return stored;
 }
 
