@@ -58,7 +58,7 @@ def test_metal_gets_plain_code(folder, kernel):
 
 def compile_as_cpp(metal, weight_format, folder):
     """A library whose `run` takes the kernel's operands and a number of threadgroups."""
-    code = re.sub(r"(\? kFormat_tmp : )\d+u", rf"\g<1>{weight_format}u", metal)
+    code = f"#define SPIRV_CROSS_CONSTANT_ID_0 {weight_format}u\n{metal}"
     code = re.sub(r"constant \w+ \w+ \[\[function_constant.*|#include <simd/simd.h>|\[\[\w+(\(\d+\))?\]\]", "", code)
     code = re.sub(r"is_function_constant_defined\(\w+\) \? \w+ :", "", code)
     code = re.sub(
