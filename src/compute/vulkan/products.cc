@@ -7,6 +7,7 @@ namespace millrace::vulkan {
 namespace {
 
 constexpr size_t kNarrowThreads = 128;
+constexpr size_t kMostStepGroups = 32;
 constexpr size_t kFewRows = 8;
 constexpr size_t kMostNarrowRows = 16;
 constexpr size_t kWideOutputs = 128;
@@ -82,7 +83,7 @@ Tiling narrow_tiling(Kernel kernel, std::span<const Job> jobs) {
   const uint32_t rows = is_one_row ? 1 : kFewRows;
   const uint32_t thread_outputs = shape.format == WeightFormat::kMxfp4 ? 4 : 2;
   uint32_t step_groups = 8;
-  while (rows * step_groups < kNarrowThreads / 2 && step_groups < shape.columns / arithmetic::kChainTerms &&
+  while (is_one_row && step_groups < kMostStepGroups && step_groups < shape.columns / arithmetic::kChainTerms &&
          jobs.size() * shape.rows / thread_outputs * step_groups < kWantedThreads)
     step_groups *= 2;
   kernel.shader = "narrow_product";
@@ -138,8 +139,8 @@ void launch_all(Queue& queue, std::span<const Job> jobs) {
 void multiply(Queue& queue, std::span<const Job> jobs) {
   const Matrix& shape = jobs.front().weights;
   const auto row_operations = static_cast<double>(2 * shape.rows * shape.columns);
-  const auto most_rows = static_cast<size_t>(
-      round_up(std::clamp<uint64_t>(ratio(Queue::kMostSubmittedOperations, row_operations), 1, kMostWorkgroups), 64));
+  const auto rows_in_time = static_cast<uint64_t>(ratio(Queue::kMostSubmittedOperations, row_operations));
+  const auto most_rows = static_cast<size_t>(round_up(std::clamp<uint64_t>(rows_in_time, 1, kMostWorkgroups), 64));
   std::vector<Job> round;
   size_t round_rows = 0;
   const auto end_round = [&] {

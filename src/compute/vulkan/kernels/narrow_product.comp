@@ -13,8 +13,10 @@ layout(local_size_x = 128) in;
 const uint kThreads = 128;
 const uint kMostThreadOutputs = 4;
 const uint kThreadOutputs = kFormat == kMxfp4 ? 4u : 2u;
-// A step has at least eight groups, and its inputs are at most this many runs of four for each thread.
-const uint kThreadRuns = 4;
+// A step has at least eight groups, and its inputs are at most this many runs of four for each thread. One row
+// gets by with two, and is faster for the registers that this saves.
+const uint kMostThreadRuns = 4;
+const uint kThreadRuns = kRows == 1u ? 2u : 4u;
 const uint kThreadResults = (kRows * kThreadOutputs + 7) / 8;
 
 // Gaps spread both over the banks. Read straight from memory, the inputs of all groups would fall on the same ones.
@@ -41,9 +43,9 @@ void main() {
     coming[own] = load_group(job, indices[own], min(place, groups - 1u));
   }
   // A line is one group of one row.
-  FloatQuads sources[kThreadRuns];
-  uint source_runs[kThreadRuns];
-  vec4 fetched[kThreadRuns];
+  FloatQuads sources[kMostThreadRuns];
+  uint source_runs[kMostThreadRuns];
+  vec4 fetched[kMostThreadRuns];
   [[unroll]] for (uint turn = 0; turn < kThreadRuns; ++turn) {
     uint line = (turn * kThreads + thread) / 8u;
     sources[turn] = FloatQuads(input_of(job, first_row + min(line >> products.step_groups_log2, rows - 1u)));
