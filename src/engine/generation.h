@@ -21,6 +21,20 @@ struct SamplingOptions {
   uint64_t seed = 0;
 };
 
+// What a user or a client named.
+struct SamplingWishes {
+  std::optional<double> temperature;
+  std::optional<size_t> top_k;
+  std::optional<double> top_p;
+  std::optional<double> min_p;
+  std::optional<uint64_t> seed;
+
+  // Both draw a seed if there is none. Raw text is greedy unless it has a temperature.
+  SamplingOptions for_raw_text() const;
+  // What is not named follows the checkpoint, and then Moonshot's evaluations.
+  SamplingOptions for_chat(const SamplingAdvice& checkpoint, bool has_tools) const;
+};
+
 // OpenAI's penalties, which count the reply's tokens alone, and its bias.
 struct LogitAdjustments {
   float presence_penalty = 0;
@@ -48,6 +62,8 @@ struct GenerationRequest {
   LogitAdjustments adjustments;
   std::vector<size_t> prefix_marks;    // Ascending lengths within the prompt whose states are saved too.
   bool computes_whole_prompt = false;  // Reuses no saved prefix, for an observer that wants every layer of every row.
+  // Gets the reply so far. A token that it returns comes next, whatever the logits say.
+  std::function<std::optional<TokenId>(std::span<const TokenId> reply)> forced_token;
   // Takes the place of `sampling`, for a benchmark that scripts the text.
   std::function<TokenId(size_t position)> script;
 };

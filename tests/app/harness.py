@@ -121,6 +121,11 @@ def writable_tensor(model, name):
     raise KeyError(name)
 
 
+def advise_sampling(folder, **advice):
+    path = folder / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | advice))
+
+
 def scripted_model(folder, script, vocab=VOCAB):
     """A checkpoint that follows each id of `script` with the next, and any other id with 0. Its layers are zeros."""
     millrace(
@@ -128,6 +133,7 @@ def scripted_model(folder, script, vocab=VOCAB):
     )
     for name in TOKENIZER_FILES:
         shutil.copyfile(TINY / name, folder / name)
+    advise_sampling(folder, do_sample=False)
     bf16_one = 0x3F80
     writable_tensor(folder, "model.norm.weight")[:] = bf16_one
     embedding = writable_tensor(folder, "model.embed_tokens.weight")

@@ -76,7 +76,7 @@ def test_a_nan_weight(tensor, named, model):
 
 
 def test_a_shard_that_is_cut_while_the_model_runs(model):
-    options = ["--max-new", 1, "--reasoning-effort", "none", "--cache", 0]
+    options = ["--max-new", 1, "--reasoning-effort", "none", "--cache", 0, "--temperature", 0]
     with started("chat", "--model-root", model, *options) as process:
         process.stdin.write(b"first\n")
         process.stdin.flush()

@@ -20,7 +20,7 @@ def test_a_turn_computes_only_what_is_new(brief):
 
 
 def test_reused_state_gives_the_reply_of_a_fresh_run():
-    options = [*PLAIN, "--max-new", 12]
+    options = [*PLAIN, "--max-new", 12, "--temperature", 0]
     process = chat(TINY, b"one\ntwo\n", *options)
     first = run_json(TINY, "--chat", "--prompt", "one", *options)["text"]
     whole = chat_ids(TINY, [("user", "one"), ("assistant", first), ("user", "two")], reasoning_effort="none")

@@ -57,7 +57,7 @@ def test_shrinking_the_scales_says_what_must_come_first(model, tmp_path):
 
 @pytest.mark.parametrize("chat", [[], ["--chat"]])
 def test_the_benchmark_times_what_run_would_generate(chat):
-    plain = run_json(TINY, *PROMPT, *chat)
+    plain = run_json(TINY, *PROMPT, *chat, "--temperature", 0)
     report = benchmark(TINY, *PROMPT, *chat, *ARMS, "--expect-token-ids", id_list(plain["ids"]))
     assert report["ids"] == plain["ids"]
     assert [arm["name"] for arm in report["arms"]] == ["default", "cache=1MB"]

@@ -46,7 +46,7 @@ def test_it_opens_in_place(name, tmp_path):
 
 def test_every_command_finds_its_config_and_tokenizer(root):
     assert tokenize(root, b"Hi") == tokenize(TINY, b"Hi")
-    chat = ["--prompt", "Hi", "--chat", "--max-new", 2]
+    chat = ["--prompt", "Hi", "--chat", "--max-new", 2, "--seed", 1]
     by_variable = json.loads(millrace("run", "--json", *chat, env={"DELTAFIN_ROOT": str(root)}).stdout)
     assert by_variable["ids"] == run_json(TINY, *chat)["ids"]
     millrace("chat", "--model-root", root, "--max-new", 2, input=b"Hi\n")

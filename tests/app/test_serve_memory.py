@@ -154,6 +154,7 @@ def test_scores_that_cannot_fit_are_refused_before_any_is_computed():
 @pytest.mark.slow
 def test_a_reply_that_nobody_reads_ends_when_its_memory_is_full():
     body = {"messages": [user("a")], "reasoning_effort": "none", "n": 128, "top_logprobs": 20, "max_tokens": 600}
+    body["temperature"] = 0
     with smallest("--parallel", 32, model=TINY, spare_bytes=60 * MB) as server:
         growth = Growth(server)
         more = {"logit_bias": {"97": 100}, "stream": True, "stream_options": {"include_usage": True}}

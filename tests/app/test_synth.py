@@ -24,7 +24,8 @@ def test_the_seed_fixes_the_weights_and_earlier_output_is_replaced(tmp_path):
 
 def test_its_checkpoint_can_chat(tmp_path):
     millrace("synth", "--out", tmp_path, *SMALL, "--vocab", 1000)
-    reply = run_json(tmp_path, "--chat", "--prompt", "hello", "--max-new", 8, "--logits-out", tmp_path / "logits")
+    chat = ["--chat", "--prompt", "hello", "--temperature", 0]
+    reply = run_json(tmp_path, *chat, "--max-new", 8, "--logits-out", tmp_path / "logits")
     assert len(set(reply["ids"])) > 1
     assert (tmp_path / "logits").stat().st_size == (len(reply["prompt_ids"]) + 7) * 1000 * 4
 

@@ -52,7 +52,7 @@ def write_model(model: Model, folder: Path) -> None:
     size_bytes = sum(tensor.nbytes for tensors in shards.values() for tensor in tensors.values())
     write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size_bytes}, "weight_map": files})
     generation = {"max_length": config.TARGET["max_position_embeddings"], "eos_token_id": config.TARGET["eos_token_id"]}
-    write_json(folder / "generation_config.json", generation)
+    write_json(folder / "generation_config.json", generation | {"do_sample": False})
     write_json(folder / "config.json", config.MODEL)
 
 

@@ -78,7 +78,7 @@ class ChatCommand final : public Command {
     const std::unique_ptr<Engine> engine = open_engine(options_.engine);
     Generator generator(*engine);
     ChatRequest chat = options_.new_chat();
-    options_.note_idle_filters();
+    options_.note_idle_filters(options_.sampling.for_chat(engine->config().sampling, false));
     if (interactive_) {
       console().note(engine->description());
       console().note(kHelp);
@@ -99,20 +99,15 @@ class ChatCommand final : public Command {
  private:
   // Adds the reply to `chat`, or takes back a message that got none.
   void answer(const Tokenizer& tokenizer, const Engine& engine, Generator& generator, ChatRequest& chat) const {
-    GenerationRequest request{.sampling = options_.sampling,
-                              .stop_tokens = stop_tokens_of(tokenizer, true),
-                              .expect_follow_up = true,
-                              .draft_width = options_.draft_width};
-    request.max_new_tokens = options_.max_new_tokens.value_or(request.max_new_tokens);
+    GenerationRequest request;
     ReplyPrinter printer(&tokenizer, &chat, false);
     Generation generation;
     try {
       const InterruptScope interrupts;
       const PassRecords no_records;
       PassReporter reporter(engine, printer, no_records);
-      ChatPrompt prompt = encode_marked_chat(tokenizer, chat, engine.config().max_positions);
-      request.prompt = std::move(prompt.ids);
-      request.prefix_marks = std::move(prompt.marks);
+      request = options_.request_for(chat, tokenizer, engine.config());
+      request.expect_follow_up = true;
       generation = generator.generate(request, reporter);
     } catch (const Error& error) {
       printer.finish();

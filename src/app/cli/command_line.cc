@@ -83,13 +83,10 @@ uint64_t Options::whole_within(const std::string& given, uint64_t least, uint64_
   return *value;
 }
 
-void Options::real(const std::string& name, double& value, double least, double most, const std::string& help) {
-  option(name, "X", help, [&value, least, most](const std::string& given) {
-    const std::optional<double> parsed = parse_real_number(given);
-    if (!parsed || *parsed < least || *parsed > most)
-      fail("{} is not a number from {} to {}", quote(given), least, most);
-    value = *parsed;
-  });
+double Options::real_within(const std::string& given, double least, double most) {
+  const std::optional<double> parsed = parse_real_number(given);
+  if (!parsed || *parsed < least || *parsed > most) fail("{} is not a number from {} to {}", quote(given), least, most);
+  return *parsed;
 }
 
 int run_command_line(int argc, char** argv, std::span<const CommandEntry> commands) {

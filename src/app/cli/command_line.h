@@ -49,9 +49,14 @@ class Options {
         count);
   }
 
-  void real(const std::string& name, double& value, double least, double most, const std::string& help);
+  template <typename Real>
+  void real(const std::string& name, Real& value, double least, double most, const std::string& help) {
+    option(name, "X", help,
+           [&value, least, most](const std::string& given) { value = real_within(given, least, most); });
+  }
 
  private:
+  static double real_within(const std::string& given, double least, double most);
   static uint64_t whole_within(const std::string& given, uint64_t least, uint64_t most);
 };
 

@@ -1,13 +1,13 @@
 #include "app/cli/generation_options.h"
 
 #include <limits>
-#include <random>
 
 #include "app/cli/console.h"
 #include "app/cli/prompt_input.h"
 #include "base/platform.h"
 #include "base/system.h"
 #include "base/units.h"
+#include "engine/text/thinking_budget.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/reading/packed_model.h"
 
@@ -17,7 +17,6 @@ namespace {
 constexpr uint64_t kMaxThreads = 1024;
 constexpr uint64_t kMaxCount = std::numeric_limits<uint32_t>::max();
 constexpr size_t kMaxRatedDrives = 16;
-constexpr double kMaxTemperature = 100;
 constexpr uint64_t kDefaultStateLimitBytes = 32'000'000'000;
 
 // Where it is installed, or else where a build folder has a link to it.
@@ -139,6 +138,8 @@ void GeneratingEngineOptions::declare(Options& options) {
   declare_drafts(options, engine.drafts);
   options.whole("--draft-width", draft_width, 0, kMaxDraftTokens,
                 "Check this many drafts in each pass (default: as many as pay)");
+  options.whole("--thinking-budget", thinking_budget_tokens, 0, kMaxCount,
+                "End the reasoning after this many tokens, so that the answer follows (default: no limit)");
   options.text("--state-dir", "DIR", state_folder,
                "Where prompts' states are saved for reuse (default: your state folder)");
   options.option("--state-limit", "SIZE", "The most that they take there; 0 writes none (default: 32GB)",
@@ -176,18 +177,17 @@ void GenerationOptions::declare(Options& options) {
   options.whole("--max-new", max_new_tokens, 0, kMaxCount,
                 "The most tokens to generate (default: 256, or no limit in a chat)");
   options.real("--temperature", sampling.temperature, 0, kMaxTemperature,
-               "Sample at this temperature (default: greedy)");
+               "0 takes the likeliest token (default: the model's own in a chat, and 0 for raw text)");
   options.whole("--top-k", sampling.top_k, 0, kMaxCount, "Sample among this many likeliest tokens");
   options.real("--top-p", sampling.top_p, 0, 1, "Sample among the likeliest tokens that hold this much probability");
   options.real("--min-p", sampling.min_p, 0, 1, "Drop tokens below this share of the likeliest one's probability");
-  sampling.seed = std::random_device()();
   options.whole("--seed", sampling.seed, 0, std::numeric_limits<uint64_t>::max(),
                 "Makes sampling repeatable (default: random)");
   options.flag("--stats", stats, "Report speed and reads on standard error");
 }
 
-void GenerationOptions::note_idle_filters() const {
-  if (sampling.temperature == 0 && (sampling.top_k > 1 || sampling.top_p < 1 || sampling.min_p > 0)) {
+void GenerationOptions::note_idle_filters(const SamplingOptions& settled) const {
+  if (settled.temperature == 0 && (sampling.top_k > 1U || sampling.top_p.value_or(1) < 1 || sampling.min_p > 0)) {
     console().note("--top-k, --top-p and --min-p have no effect on greedy output; add --temperature to sample");
   }
 }
@@ -197,6 +197,20 @@ ChatRequest GenerationOptions::new_chat() const {
   if (reasoning_effort) set_reasoning_effort(chat, *reasoning_effort);
   if (system) chat.messages.push_back({.role = Role::kSystem, .content = *system});
   return chat;
+}
+
+GenerationRequest GenerationOptions::request_for(const ChatRequest& chat, const Tokenizer& tokenizer,
+                                                 const ModelConfig& config) const {
+  ChatPrompt prompt = encode_marked_chat(tokenizer, chat, config.max_positions);
+  GenerationRequest request{.prompt = std::move(prompt.ids),
+                            .sampling = sampling.for_chat(config.sampling, false),
+                            .stop_tokens = stop_tokens_of(tokenizer, true),
+                            .draft_width = draft_width,
+                            .prefix_marks = std::move(prompt.marks)};
+  if (max_new_tokens) request.max_new_tokens = *max_new_tokens;
+  if (thinking_budget_tokens && chat.thinking)
+    request.forced_token = ThinkingBudget(tokenizer, *thinking_budget_tokens);
+  return request;
 }
 
 std::string_view explain_lack_of_room(const Engine& engine, size_t tokens) {

@@ -34,6 +34,7 @@ struct GeneratingEngineOptions {
   EngineOptions engine;
   bool is_demo = false;
   std::optional<size_t> draft_width;
+  std::optional<size_t> thinking_budget_tokens;
   std::optional<std::filesystem::path> state_folder;
   std::optional<uint64_t> state_limit_bytes;
 
@@ -45,7 +46,7 @@ struct GeneratingEngineOptions {
 
 // What `run` and `chat` have in common.
 struct GenerationOptions : GeneratingEngineOptions {
-  SamplingOptions sampling;
+  SamplingWishes sampling;
   std::optional<size_t> max_new_tokens;
   std::optional<std::string> system;
   std::optional<std::string> reasoning_effort;
@@ -53,9 +54,10 @@ struct GenerationOptions : GeneratingEngineOptions {
 
   void declare(Options& options);
   // Says so if a sampling option will have no effect.
-  void note_idle_filters() const;
+  void note_idle_filters(const SamplingOptions& settled) const;
   // With the system message, if there is one.
   ChatRequest new_chat() const;
+  GenerationRequest request_for(const ChatRequest& chat, const Tokenizer& tokenizer, const ModelConfig& config) const;
 };
 
 // Why a reply that ended with FinishReason::kLength before its limit of tokens had no more room, with any remedy.

@@ -40,8 +40,8 @@ class RunCommand final : public Command {
 
   void check() const override {
     prompt_.check_one_source();
-    if (!chat_ && (options_.system || options_.reasoning_effort))
-      fail("--system and --reasoning-effort belong to a chat; add --chat");
+    if (!chat_ && (options_.system || options_.reasoning_effort || options_.thinking_budget_tokens))
+      fail("--system, --thinking-budget and --reasoning-effort belong to a chat; add --chat");
     if (chat_ && prompt_.ids) fail("--chat needs text, not --prompt-ids; drop one of them");
     if (chat_ && special_) fail("a chat message always stays text; drop --special");
   }
@@ -52,11 +52,14 @@ class RunCommand final : public Command {
     const std::optional<Tokenizer> loaded = load_tokenizer();
     const Tokenizer* tokenizer = loaded ? &*loaded : nullptr;
     ChatRequest chat = options_.new_chat();
-    const GenerationRequest request = make_request(tokenizer, config.max_positions, chat);
+    GenerationRequest request =
+        chat_ ? chat_request(*tokenizer, config, chat) : raw_request(tokenizer, config.max_positions);
+    request.logits_for_prompt = logits_path_.has_value();
+    request.computes_whole_prompt = routes_path_.has_value();
     check_prompt(config, request.prompt);
     Outputs outputs = claim_outputs();
     if (timeline_path_) options_.engine.timeline = std::make_shared<Timeline>();
-    options_.note_idle_filters();
+    options_.note_idle_filters(request.sampling);
     options_.engine.drafts.has_raw_text = !chat_;
     options_.keep_prefixes_between_commands(config);
 
@@ -96,26 +99,22 @@ class RunCommand final : public Command {
             options_.engine.timeline};
   }
 
+  GenerationRequest chat_request(const Tokenizer& tokenizer, const ModelConfig& config, ChatRequest& chat) {
+    chat.messages.push_back({.role = Role::kUser, .content = prompt_.read_with_piped_text()});
+    if (chat.messages.back().content.empty()) fail("the prompt is empty; give the message to send");
+    return options_.request_for(chat, tokenizer, config);
+  }
+
   // `tokenizer` may be null for a prompt of ids.
-  GenerationRequest make_request(const Tokenizer* tokenizer, size_t context_tokens, ChatRequest& chat) {
-    GenerationRequest request{.sampling = options_.sampling,
-                              .logits_for_prompt = logits_path_.has_value(),
-                              .is_raw_text = !chat_,
-                              .draft_width = options_.draft_width,
-                              .computes_whole_prompt = routes_path_.has_value()};
-    request.max_new_tokens = options_.max_new_tokens.value_or(chat_ ? request.max_new_tokens : kDefaultRawTokens);
+  GenerationRequest raw_request(const Tokenizer* tokenizer, size_t context_tokens) {
+    GenerationRequest request{.max_new_tokens = options_.max_new_tokens.value_or(kDefaultRawTokens),
+                              .sampling = options_.sampling.for_raw_text(),
+                              .is_raw_text = true,
+                              .draft_width = options_.draft_width};
     if (prompt_.ids) request.prompt = *prompt_.ids;
     if (tokenizer == nullptr) return request;
-    request.stop_tokens = stop_tokens_of(*tokenizer, chat_);
-    if (chat_) {
-      chat.messages.push_back({.role = Role::kUser, .content = prompt_.read_with_piped_text()});
-      if (chat.messages.back().content.empty()) fail("the prompt is empty; give the message to send");
-      ChatPrompt prompt = encode_marked_chat(*tokenizer, chat, context_tokens);
-      request.prompt = std::move(prompt.ids);
-      request.prefix_marks = std::move(prompt.marks);
-    } else if (!prompt_.ids) {
-      request.prompt = tokenizer->encode(prompt_.read_with_piped_text(), special_, context_tokens);
-    }
+    request.stop_tokens = stop_tokens_of(*tokenizer, false);
+    if (!prompt_.ids) request.prompt = tokenizer->encode(prompt_.read_with_piped_text(), special_, context_tokens);
     return request;
   }
 

@@ -90,14 +90,19 @@ class ServeCommand final : public Command {
     }();
 
     limits_.draft_width = options_.draft_width;
+    limits_.thinking_budget_tokens = options_.thinking_budget_tokens;
     access_.hosts.push_back(http_.host);
     Metrics metrics(engine->drives());
     RequestMemory memory(request_memory_bytes(engine->plan()) - kTranslationScratchBytes);
     RequestQueue queue(
         *engine, tokenizer, limits_, memory, metrics, options_.engine.notice,
         [](const std::string& line) { line.empty() ? console().clear_status() : console().show_status(line); });
-    const ServedModel model{options_.is_demo ? "millrace-demo" : "kimi-k3", tokenizer, config.vocab_size,
-                            config.max_positions, std::min(config.max_positions, engine->plan().most_positions())};
+    const ServedModel model{options_.is_demo ? "millrace-demo" : "kimi-k3",
+                            tokenizer,
+                            config.vocab_size,
+                            config.max_positions,
+                            std::min(config.max_positions, engine->plan().most_positions()),
+                            config.sampling};
     Routes routes(model, access_, keep_alive_seconds_, queue, memory, metrics);
     // The server's threads use everything above, so they must stop first.
     const std::unique_ptr<HttpServer, void (*)(HttpServer*)> stop_first(&http,

@@ -97,7 +97,8 @@ ApiRequest read_anthropic_request(const Field& body, const ServedModel& model) {
   }
 
   const std::vector<TokenId> reply_start = model.tokenizer.encode(take_reply_start(chat), false, model.context_tokens);
-  set_chat(chat, model, api_request);
+  set_chat(body, chat, model, api_request);
+  if (const auto tokens = body["thinking"]["budget_tokens"].count(0)) api_request.thinking_budget_tokens = tokens;
   std::vector<TokenId>& ids = api_request.prompts.front().ids;
   ids.insert(ids.end(), reply_start.begin(), reply_start.end());
   return api_request;

@@ -27,6 +27,7 @@ struct ApiRequest {
 
   size_t choices_per_prompt = 1;
   std::optional<size_t> max_tokens;
+  std::optional<size_t> thinking_budget_tokens;
   SamplingOptions sampling;  // Each further choice of a prompt has the next seed.
   LogitAdjustments adjustments;
   std::vector<std::string> stop_texts;  // They are sought in the content, and not in the reasoning.

@@ -144,7 +144,7 @@ class OpenAiChat final : public ChoicesProtocol {
     const Field choice = body["tool_choice"];
     const Field name = choice.is(Json::Type::kObject) ? choice["function"]["name"].required() : Field::absent();
     declare_tools(body["tools"].value().items, name, chat);
-    set_chat(chat, model_, api_request);
+    set_chat(body, chat, model_, api_request);
     return api_request;
   }
 

@@ -87,7 +87,7 @@ ApiRequest read_responses_request(const Field& body, const ServedModel& model) {
     if (wanted.text() == "message.output_text.logprobs")
       api_request.top_logprobs = api_request.top_logprobs.value_or(0);
   }
-  set_chat(read_chat(body), model, api_request);
+  set_chat(body, read_chat(body), model, api_request);
   return api_request;
 }
 

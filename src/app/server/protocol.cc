@@ -122,11 +122,21 @@ uint64_t random_bits() {
 }
 
 // A double would round most seeds.
-uint64_t read_seed(const Field& seed) {
-  if (seed.is_null()) return random_bits();
+std::optional<uint64_t> read_seed(const Field& seed) {
+  if (seed.is_null()) return std::nullopt;
   if (const auto whole = parse_whole<uint64_t>(seed.value().text)) return *whole;
   if (const auto negative = parse_whole<int64_t>(seed.value().text)) return static_cast<uint64_t>(*negative);
   seed.fail_type("a whole number of 64 bits");
+}
+
+SamplingWishes read_wishes(const Field& body) {
+  const auto number = [&](const char* key, double most) {
+    return body[key].is_null() ? std::nullopt : std::optional(body[key].number_or(0, 0, most));
+  };
+  // Some clients send -1 for none.
+  const std::optional<size_t> top_k = body["top_k"].value().text == "-1" ? 0 : body["top_k"].count(0);
+  return {number("temperature", kMaxTemperature), top_k, number("top_p", 1), number("min_p", 1),
+          read_seed(body["seed"])};
 }
 
 LogitAdjustments read_adjustments(const Field& body, size_t vocab_size) {
@@ -165,10 +175,7 @@ std::string read_model_name(const Field& body, const ServedModel& model) {
 }
 
 ApiRequest read_sampling(const Field& body, const ServedModel& model) {
-  return {.sampling = {body["temperature"].number_or(0, 0, 100),
-                       // Some clients send -1 for none.
-                       body["top_k"].value().text == "-1" ? 0 : body["top_k"].count(0).value_or(0),
-                       body["top_p"].number_or(1, 0, 1), body["min_p"].number_or(0, 0, 1), read_seed(body["seed"])},
+  return {.sampling = read_wishes(body).for_raw_text(),
           .adjustments = read_adjustments(body, model.vocab_size),
           .streams = body["stream"].flag_or(false)};
 }
@@ -210,10 +217,17 @@ void declare_tools(std::vector<Json> tools, const Field& chosen_name, ChatReques
   chat.tools = tools.empty() ? "" : sorted_compact_json({.type = Json::Type::kArray, .items = std::move(tools)});
 }
 
-void set_chat(const ChatRequest& chat, const ServedModel& model, ApiRequest& api_request) {
+void set_chat(const Field& body, const ChatRequest& chat, const ServedModel& model, ApiRequest& api_request) {
   api_request.prompts.push_back(encode_marked_chat(model.tokenizer, chat, model.context_tokens));
   api_request.is_chat = true;
   api_request.thinks = chat.thinking;
+  const bool has_tools = !chat.tools.empty() || std::ranges::any_of(chat.messages, [](const ChatMessage& message) {
+    return !message.tools.empty();
+  });
+  api_request.sampling = read_wishes(body).for_chat(model.sampling, has_tools);
+  // The second is vLLM's name.
+  api_request.thinking_budget_tokens =
+      body[body["thinking_budget"].is_null() ? "thinking_token_budget" : "thinking_budget"].count(0);
 }
 
 std::vector<Delta> deltas_of(const Choice& choice) {

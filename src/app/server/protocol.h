@@ -62,6 +62,7 @@ struct ServedModel {
   size_t vocab_size = 0;
   size_t max_positions = 0;
   size_t context_tokens = 0;  // As many of those as the memory holds.
+  SamplingAdvice sampling;
 };
 
 // One request in one API's spelling. A stream is begin(), any of add() and keep_alive(), then end() or fail().
@@ -109,7 +110,8 @@ std::vector<std::string> read_stop_texts(const Field& stop);
 Json declare_tool(const Field& name, const Field& description, const Field& parameters);
 // The format cannot name one tool, so a call is required and only that tool is declared.
 void declare_tools(std::vector<Json> tools, const Field& chosen_name, ChatRequest& chat);
-void set_chat(const ChatRequest& chat, const ServedModel& model, ApiRequest& api_request);
+// With the fields and the defaults of sampling that only chats have.
+void set_chat(const Field& body, const ChatRequest& chat, const ServedModel& model, ApiRequest& api_request);
 
 // What a stream would have brought, in fewer pieces.
 std::vector<Delta> deltas_of(const Choice& choice);

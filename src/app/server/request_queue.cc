@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "app/server/reply_writer.h"
+#include "engine/text/thinking_budget.h"
 
 namespace millrace {
 namespace {
@@ -41,6 +42,10 @@ class RequestQueue::ChoiceReply final : public Reply {
                               .adjustments = api_request.adjustments,
                               .prefix_marks = api_request.prompt_of(choice_).marks};
     request.sampling.seed += choice_ % api_request.choices_per_prompt;
+    const size_t budget_tokens = std::min(api_request.thinking_budget_tokens.value_or(kNoLimit),
+                                          queue_.limits_.thinking_budget_tokens.value_or(kNoLimit));
+    if (api_request.thinks && budget_tokens != kNoLimit)
+      request.forced_token = ThinkingBudget(queue_.tokenizer_, budget_tokens);
     return std::make_shared<GenerationRequest>(std::move(request));
   }
 

@@ -12,6 +12,7 @@ namespace millrace {
 struct QueueLimits {
   size_t queued_requests = 64;
   std::optional<size_t> max_tokens;
+  std::optional<size_t> thinking_budget_tokens;
   std::optional<size_t> draft_width;
 };
 

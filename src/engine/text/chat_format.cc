@@ -367,6 +367,17 @@ ChatMarkers ChatMarkers::of(const Tokenizer& tokenizer) {
   return {id_of(kOpen), id_of(kClose), id_of(kSeparator), id_of(kEndOfMessage), id_of("[EOS]")};
 }
 
+std::vector<TokenId> encode_end_of_reasoning(const Tokenizer& tokenizer) {
+  const ChatMarkers markers = ChatMarkers::of(tokenizer);
+  std::vector<TokenId> ids;
+  for (const auto& [marker, name] : {std::pair(markers.close, "think"), std::pair(markers.open, "response")}) {
+    ids.push_back(marker);
+    for (const TokenId id : tokenizer.encode(name, false)) ids.push_back(id);
+    ids.push_back(markers.separator);
+  }
+  return ids;
+}
+
 std::vector<TokenId> stop_tokens_of(const Tokenizer& tokenizer, bool is_chat) {
   std::vector<TokenId> tokens;
   if (const auto end_of_sequence = tokenizer.special_id("[EOS]")) tokens.push_back(*end_of_sequence);

@@ -110,6 +110,9 @@ struct ChatMarkers {
   bool ends_turn(TokenId id) const { return id == end_of_message || id == end_of_sequence; }
 };
 
+// The tags between a reply's reasoning and its answer.
+std::vector<TokenId> encode_end_of_reasoning(const Tokenizer& tokenizer);
+
 // What ends a reply, besides the checkpoint's own stop tokens.
 std::vector<TokenId> stop_tokens_of(const Tokenizer& tokenizer, bool is_chat);
 

@@ -48,6 +48,8 @@ class ReplyParser {
 
   // Whether an end token has come.
   bool ended() const { return ended_; }
+  // Whether an ordinary token would now be reasoning.
+  bool is_reasoning() const { return channel_ == Channel::kThink && !tag_ && !ended_; }
   // The turn so far, with its completed calls. Their ids are random, so that they differ from those of other turns.
   const ChatMessage& message() const { return message_; }
 

@@ -143,6 +143,15 @@ void add_stop_tokens(ConfigSection& section, ModelConfig& config) {
   tokens.erase(std::unique(tokens.begin(), tokens.end()), tokens.end());
 }
 
+SamplingAdvice read_sampling_advice(ConfigSection& generation) {
+  SamplingAdvice advice{generation.real_number_if_present("temperature", 0, kMaxTemperature),
+                        generation.has("top_k") ? generation.whole_number("top_k", 0, kMaxVocabSize) : 0,
+                        generation.real_number_if_present("top_p", 0, 1),
+                        generation.real_number_if_present("min_p", 0, 1).value_or(0)};
+  if (!generation.flag_or("do_sample", true)) advice.temperature = 0;
+  return advice;
+}
+
 std::string read_config_text(const std::filesystem::path& path) {
   return read_text_file(open_model_file(path).path(), kMaxModelConfigBytes);
 }
@@ -188,6 +197,7 @@ ModelConfig read_config(const std::filesystem::path& model_root) {
     const Json json = parse_config_object(read_config_text(path), quote_path(path));
     ConfigSection generation(json, quote_path(path));
     add_stop_tokens(generation, config);
+    config.sampling = read_sampling_advice(generation);
   }
   return config;
 }
@@ -309,6 +319,18 @@ float ConfigSection::real_number(const std::string& key, double lowest, double h
     reject(key, fmt::format("it must be a number from {} to {}", lowest, highest));
   }
   return value->get<float>();
+}
+
+std::optional<double> ConfigSection::real_number_if_present(const std::string& key, double lowest, double highest) {
+  if (!has(key)) return std::nullopt;
+  real_number(key, lowest, highest);
+  return find(key)->get<double>();
+}
+
+bool ConfigSection::flag_or(const std::string& key, bool fallback) {
+  const Json* value = find(key);
+  if (value != nullptr && !value->is_boolean()) reject(key, "it must be true or false");
+  return value == nullptr ? fallback : value->get<bool>();
 }
 
 void ConfigSection::expect(const std::string& key, const Json& supported) {

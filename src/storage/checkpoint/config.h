@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <initializer_list>
 #include <nlohmann/json_fwd.hpp>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -64,6 +65,18 @@ struct MoeConfig {
   bool operator==(const MoeConfig&) const = default;
 };
 
+inline constexpr double kMaxTemperature = 100;
+
+// What generation_config.json says about sampling.
+struct SamplingAdvice {
+  std::optional<double> temperature;  // 0 for `do_sample: false`.
+  size_t top_k = 0;
+  std::optional<double> top_p;
+  double min_p = 0;
+
+  bool operator==(const SamplingAdvice&) const = default;
+};
+
 // The sizes of a K3 checkpoint. Layers count from 0.
 struct ModelConfig {
   size_t hidden_width = 0;
@@ -80,6 +93,7 @@ struct ModelConfig {
   MlaConfig mla;
   MoeConfig moe;
   std::vector<TokenId> stop_tokens;  // Every eos_token_id of config.json and generation_config.json, sorted.
+  SamplingAdvice sampling;
 
   size_t layers() const { return attention.size(); }
   size_t routed_layers() const { return layers() - dense_layers; }
@@ -113,6 +127,8 @@ class ConfigSection {
   // A list, a lone number, or nothing.
   std::vector<size_t> whole_numbers(const std::string& key, size_t lowest, size_t highest);
   float real_number(const std::string& key, double lowest, double highest);
+  std::optional<double> real_number_if_present(const std::string& key, double lowest, double highest);
+  bool flag_or(const std::string& key, bool fallback);
 
   void expect(const std::string& key, const nlohmann::json& supported);
   void expect_if_present(const std::string& key, const nlohmann::json& supported);

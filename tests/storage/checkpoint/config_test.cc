@@ -175,6 +175,21 @@ TEST(Config, ReadsWindowsFilesAndGathersStopTokens) {
   EXPECT_THAT(error_of([&] { read_config(folder.path()); }), HasSubstr("generation_config.json' is not valid JSON"));
 }
 
+TEST(Config, TakesAdviceOnSamplingFromTheGenerationConfigAlone) {
+  const TemporaryFolder folder;
+  write_bytes(folder / "config.json", config_with("do_sample", "false"));
+  const auto advice_of = [&](std::string_view text) {
+    write_bytes(folder / "generation_config.json", text);
+    return read_config(folder.path()).sampling;
+  };
+  EXPECT_EQ(advice_of(R"({"top_p": null, "do_sample": true})"), SamplingAdvice());
+  EXPECT_EQ(advice_of(R"({"temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0.1})"),
+            SamplingAdvice({0.6, 20, 0.9, 0.1}));
+  EXPECT_EQ(advice_of(R"({"temperature": 0.6, "do_sample": false})").temperature, 0);
+  EXPECT_THAT(error_of([&] { advice_of(R"({"top_p": 95})"); }), HasSubstr("'top_p' is 95, but it must be"));
+  EXPECT_THAT(error_of([&] { advice_of(R"({"do_sample": "no"})"); }), HasSubstr("must be true or false"));
+}
+
 TEST(Config, ExplainsAWrongModelRoot) {
   const TemporaryFolder folder;
   const auto error_for = [](const fs::path& root) { return error_of([&] { read_config(root); }); };
