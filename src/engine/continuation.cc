@@ -229,10 +229,10 @@ void Continuation::save_prompt_states() {
   SavedPrefixes* saved = engine_.saved_prefixes();
   if (saved == nullptr) return;
   for (StateCapture& capture : std::exchange(captures_, {}))
-    saved->save(context_.tokens, context_.sequence, std::move(capture));
+    saved->save(context_.tokens, context_.sequence, std::move(capture), request_.keeping);
   const std::vector<size_t>& marks = request_.prefix_marks;
   if (length() != request_.prompt.size() && std::count(marks.begin(), marks.end(), length()) == 0) return;
-  saved->save(context_.tokens, context_.sequence, std::exchange(prompt_logits_, {}));
+  saved->save(context_.tokens, context_.sequence, std::exchange(prompt_logits_, {}), request_.keeping);
   saved_length_ = length();
 }
 
@@ -282,7 +282,7 @@ Generation Continuation::end() {
   end_phase();
   SavedPrefixes* saved = engine_.saved_prefixes();
   if (saved != nullptr && context_.sequence.intact() && length() > saved_length_ && !engine_.cancellation().requested())
-    saved->save(context_.tokens, context_.sequence, std::span<const float>());
+    saved->save(context_.tokens, context_.sequence, std::span<const float>(), request_.keeping);
   return std::move(result_);
 }
 

@@ -62,6 +62,7 @@ struct GenerationRequest {
   LogitAdjustments adjustments;
   std::vector<size_t> prefix_marks;    // Ascending lengths within the prompt whose states are saved too.
   bool computes_whole_prompt = false;  // Reuses no saved prefix, for an observer that wants every layer of every row.
+  Keeping keeping = Keeping::kOnDiskToo;  // Of its saved prefixes, which reveal its text.
   // Gets the reply so far. A token that it returns comes next, whatever the logits say.
   std::function<std::optional<TokenId>(std::span<const TokenId> reply)> forced_token;
   // Takes the place of `sampling`, for a benchmark that scripts the text.

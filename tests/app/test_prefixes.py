@@ -17,7 +17,7 @@ from harness import (
     run_json,
     writable_tensor,
 )
-from servers import COMPLETIONS, DEMO, QUESTION, STORY, cached, message_of, served, user
+from servers import CHAT, COMPLETIONS, DEMO, QUESTION, RESPONSES, STORY, cached, message_of, served, user
 
 SYSTEM = {"role": "system", "content": "You are a friendly assistant. Keep your answers short."}
 SCORED = {"logprobs": True, "top_logprobs": 2}
@@ -70,6 +70,21 @@ def test_an_edit_of_the_last_message_keeps_the_history_before_it():
     with served() as server:
         server.chat(*history, QUESTION)
         assert cached(server.chat(*history, STORY, max_tokens=1)) == length_of(user("Hi"), history[1])
+
+
+@pytest.mark.parametrize(("path", "field"), [(CHAT, "messages"), (RESPONSES, "input")])
+def test_a_request_that_is_not_to_be_stored_stays_off_the_disk(tmp_path, path, field):
+    body = {field: [SYSTEM, user(STORY * 9)], "store": False}
+    with served("--state-dir", tmp_path) as server:
+        server.call(path, body)
+        server.call(path, body | {field: [user(QUESTION)]})
+        before = server.metric("cached_tokens_total")
+        server.call(path, body)
+        assert server.metric("cached_tokens_total") - before > length_of(*body[field])
+    assert not list(tmp_path.iterdir())
+    with served("--state-dir", tmp_path) as server:
+        server.call(path, body | {"store": True})
+    assert list(tmp_path.iterdir())
 
 
 def story(folder, *arguments, model=DEMO):

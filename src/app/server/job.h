@@ -34,6 +34,7 @@ struct ApiRequest {
   std::optional<size_t> top_logprobs;   // Without it, there are no logprobs.
   bool scores_prompt = false;
   bool streams = false;
+  bool may_be_stored = true;
 
   size_t choices() const { return prompts.size() * choices_per_prompt; }
   const ChatPrompt& prompt_of(size_t choice) const { return prompts[choice / choices_per_prompt]; }

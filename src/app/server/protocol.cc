@@ -177,7 +177,8 @@ std::string read_model_name(const Field& body, const ServedModel& model) {
 ApiRequest read_sampling(const Field& body, const ServedModel& model) {
   return {.sampling = read_wishes(body).for_raw_text(),
           .adjustments = read_adjustments(body, model.vocab_size),
-          .streams = body["stream"].flag_or(false)};
+          .streams = body["stream"].flag_or(false),
+          .may_be_stored = body["store"].flag_or(true)};
 }
 
 std::vector<TokenId> read_token_ids(const Field& list, size_t vocab_size) {

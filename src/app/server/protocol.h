@@ -102,7 +102,7 @@ int64_t unix_seconds();
 
 // The name that the request gave, since some clients compare it with the answer's.
 std::string read_model_name(const Field& body, const ServedModel& model);
-// Sampling, penalties, bias and `stream`, by the names that all APIs share.
+// Sampling, penalties, bias, `stream` and `store`, by the names that all APIs share.
 ApiRequest read_sampling(const Field& body, const ServedModel& model);
 std::vector<TokenId> read_token_ids(const Field& list, size_t vocab_size);
 std::vector<std::string> read_stop_texts(const Field& stop);

@@ -201,14 +201,14 @@ void BlobStore::touch(const BlobKey& key) {
   if (folder_) folder_->touch(key);
 }
 
-void BlobStore::put(std::span<const BlobPart> parts) {
+void BlobStore::put(std::span<const BlobPart> parts, Keeping keeping) {
   uint64_t size_bytes = 0;
   for (const BlobPart& part : parts) {
     size_bytes += part.size_bytes;
     touch_in_memory(part.key);  // What is there already must not be evicted for the rest.
   }
   const bool fits_memory = aside_bytes_ + size_bytes <= memory_bytes_;
-  const bool fits_folder = folder_ && folder_->make_room(parts);
+  const bool fits_folder = keeping == Keeping::kOnDiskToo && folder_ && folder_->make_room(parts);
   if (!fits_memory && !fits_folder) return;
   for (const BlobPart& part : parts) {
     const bool is_in_folder = folder_ && folder_->touch(part.key);

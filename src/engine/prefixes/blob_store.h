@@ -64,6 +64,8 @@ void make_private_folder(const std::filesystem::path& folder);
 // What a file of the folder holds. Throws an Error unless it is whole, and is the blob of `key`.
 Blob read_blob_file(const std::filesystem::path& path, const BlobKey& key, size_t size_bytes);
 
+enum class Keeping : uint8_t { kOnDiskToo, kInMemoryOnly };
+
 // Blobs in memory, and in a folder too if there is one.
 class BlobStore {
  public:
@@ -74,7 +76,7 @@ class BlobStore {
   void touch(const BlobKey& key);
   // Memory and the folder each take all the parts or none, and later evict the first of them first. Only the parts that
   // are new are made.
-  void put(std::span<const BlobPart> parts);
+  void put(std::span<const BlobPart> parts, Keeping keeping = Keeping::kOnDiskToo);
   // Shows the blob to `use`. False if it is missing or damaged.
   bool get(const BlobKey& key, size_t size_bytes, const std::function<void(const Blob&)>& use);
   // Keeps this much of the memory free for blobs that the caller holds, until the next call.

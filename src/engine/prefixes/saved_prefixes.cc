@@ -93,7 +93,7 @@ std::optional<StateCapture> SavedPrefixes::new_capture(const Sequence& sequence,
 void SavedPrefixes::release_captures() { blobs_.set_aside(capture_bytes_ = 0); }
 
 void SavedPrefixes::save_state(const Keys& keys, const Sequence& sequence, std::span<const float> logits,
-                               const std::function<Blob()>& kda_states) {
+                               Keeping keeping, const std::function<Blob()>& kda_states) {
   const size_t whole_pages = keys.length() / kPagePositions;
   const std::span<const std::byte> logit_bytes = std::as_bytes(logits);
   const auto make_logits = [&] { return Blob(logit_bytes.begin(), logit_bytes.end()); };
@@ -113,17 +113,19 @@ void SavedPrefixes::save_state(const Keys& keys, const Sequence& sequence, std::
     };
     parts.push_back({keys.page(page), kPagePositions * sequence.bytes_per_position(), make_page});
   }
-  blobs_.put(parts);
+  blobs_.put(parts, keeping);
 }
 
-void SavedPrefixes::save(std::span<const TokenId> tokens, const Sequence& sequence, StateCapture capture) {
+void SavedPrefixes::save(std::span<const TokenId> tokens, const Sequence& sequence, StateCapture capture,
+                         Keeping keeping) {
   blobs_.set_aside(capture_bytes_ -= state_bytes(sequence, capture.length));
-  save_state(Keys(identity_, tokens.first(capture.length)), sequence, {},
+  save_state(Keys(identity_, tokens.first(capture.length)), sequence, {}, keeping,
              [&] { return std::move(capture.kda_states); });
 }
 
-void SavedPrefixes::save(std::span<const TokenId> tokens, const Sequence& sequence, std::span<const float> logits) {
-  save_state(Keys(identity_, tokens), sequence, logits, [&] {
+void SavedPrefixes::save(std::span<const TokenId> tokens, const Sequence& sequence, std::span<const float> logits,
+                         Keeping keeping) {
+  save_state(Keys(identity_, tokens), sequence, logits, keeping, [&] {
     Blob blob;
     blob.reserve(state_bytes(sequence, tokens.size()));
     for (size_t layer = 0; layer < sequence.layers(); ++layer) sequence.append_kda_state(layer, blob);
