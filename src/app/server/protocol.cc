@@ -124,7 +124,7 @@ uint64_t random_bits() {
 // A double would round most seeds.
 std::optional<uint64_t> read_seed(const Field& seed) {
   if (seed.is_null()) return std::nullopt;
-  if (const auto whole = parse_whole<uint64_t>(seed.value().text)) return *whole;
+  if (const auto whole = parse_whole<uint64_t>(seed.value().text)) return whole;
   if (const auto negative = parse_whole<int64_t>(seed.value().text)) return static_cast<uint64_t>(*negative);
   seed.fail_type("a whole number of 64 bits");
 }
