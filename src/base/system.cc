@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <ctime>
+#include <random>
 #include <set>
 #include <utility>
 
@@ -82,6 +84,13 @@ std::filesystem::path user_data_folder() {
   const std::filesystem::path home = environment_variable("HOME").value_or(".");
   return home / platform::data_folder() / "millrace";
 }
+
+uint64_t random_bits() {
+  std::random_device device;
+  return uint64_t{device()} << 32 | device();
+}
+
+int64_t unix_seconds() { return std::time(nullptr); }
 
 std::filesystem::path user_state_folder() {
   // The XDG specification has a relative path ignored.

@@ -16,6 +16,10 @@ uint64_t available_memory_bytes();
 
 uint64_t peak_resident_bytes();
 
+// From the system's source, which nobody can predict.
+uint64_t random_bits();
+int64_t unix_seconds();
+
 // For a thread that does a moment's work whenever a read ends. It would otherwise wait for a millisecond or more behind
 // the threads that compute. This is advice, and only a thread's first call costs anything.
 void ask_for_prompt_wake_ups();

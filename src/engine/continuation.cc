@@ -190,10 +190,11 @@ SequenceRows Continuation::begin_decoding(size_t most_drafts, Company& company) 
 
 TokenId Continuation::draw(std::span<const float> logits, size_t position) const {
   if (request_.script) return request_.script(position);
+  if (!request_.forced_token && request_.adjustments.is_none())
+    return sample_token(logits, request_.sampling, position);
   std::vector<TokenId> reply = result_.ids;
   reply.insert(reply.end(), drawn_.begin(), drawn_.end());
   if (const auto forced = request_.forced_token ? request_.forced_token(reply) : std::nullopt) return *forced;
-  if (request_.adjustments.is_none()) return sample_token(logits, request_.sampling, position);
   return sample_token(request_.adjustments.apply(logits, reply), request_.sampling, position);
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <random>
 
 #include "base/random.h"
 
@@ -39,7 +38,7 @@ void keep_top_p(std::vector<Candidate>& candidates, double share) {
 
 SamplingOptions SamplingWishes::for_raw_text() const {
   return {temperature.value_or(0), top_k.value_or(0), top_p.value_or(1), min_p.value_or(0),
-          seed.value_or(std::random_device()())};
+          seed ? *seed : random_bits()};
 }
 
 SamplingOptions SamplingWishes::for_chat(const SamplingAdvice& checkpoint, bool has_tools) const {

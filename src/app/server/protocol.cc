@@ -1,9 +1,7 @@
 #include "app/server/protocol.h"
 
 #include <algorithm>
-#include <ctime>
 #include <nlohmann/json.hpp>
-#include <random>
 
 #include "base/units.h"
 #include "engine/text/utf8.h"
@@ -116,11 +114,6 @@ namespace {
 
 constexpr size_t kMaxModelNameBytes = 256;
 
-uint64_t random_bits() {
-  std::random_device device;
-  return uint64_t{device()} << 32 | device();
-}
-
 // A double would round most seeds.
 std::optional<uint64_t> read_seed(const Field& seed) {
   if (seed.is_null()) return std::nullopt;
@@ -166,8 +159,6 @@ std::string spell(const Object& value) { return value.dump(-1, ' ', false, Objec
 std::string random_id(std::string_view start) {
   return fmt::format("{}{:016x}{:016x}", start, random_bits(), random_bits());
 }
-
-int64_t unix_seconds() { return std::time(nullptr); }
 
 std::string read_model_name(const Field& body, const ServedModel& model) {
   const std::string name = body["model"].text();

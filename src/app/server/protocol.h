@@ -98,7 +98,6 @@ Object anthropic_error(const HttpError& error);
 
 std::string spell(const Object& value);
 std::string random_id(std::string_view start);
-int64_t unix_seconds();
 
 // The name that the request gave, since some clients compare it with the answer's.
 std::string read_model_name(const Field& body, const ServedModel& model);
