@@ -94,13 +94,18 @@ Continuation::Continuation(Engine& engine, Context& context, const GenerationReq
       request_(request),
       observer_(observer),
       history_(request.prompt),
-      reads_before_phase_(engine.read_counters()) {}
+      reads_before_phase_(engine.read_counters()) {
+  result_.ids = request.written;
+  history_.insert(history_.end(), request.written.begin(), request.written.end());
+}
 
 void Continuation::start(size_t all_positions) {
+  if (!result_.ids.empty()) note_ending();
+  if (is_finished()) return;
   if (engine_.saved_prefixes() != nullptr) engine_.make_room_for(all_positions);
   reuse_saved_prefix();
-  result_.stats.reused_tokens = length();
-  if (length() == request_.prompt.size()) end_phase();
+  result_.stats.reused_tokens = std::min(length(), request_.prompt.size());
+  if (rows_to_catch_up() == 0) end_phase();
 }
 
 void Continuation::recover() {
@@ -171,9 +176,9 @@ SequenceRows Continuation::begin_catching_up(size_t most_rows) {
 }
 
 void Continuation::begin_pass(bool is_alone) {
-  pass_ = {length(), 0, request_.prompt.size()};
-  is_row_real_ = true;
   is_catching_up_ = rows_to_catch_up() > 0;
+  pass_ = {length(), 0, is_catching_up_ ? request_.given_tokens() : request_.prompt.size()};
+  is_row_real_ = true;
   is_alone_ = is_alone;
   // The memory plan has room for one pass's drafts, whoever makes them.
   if (!is_alone) context_.sequence.free_provisional_memory();
@@ -222,7 +227,7 @@ PhaseStats Continuation::end_pass(PhaseStats stats) {
   if (is_alone_ && !is_catching_up_) to_price_ = stats;
   observer_.on_pass_end(pass_, stats);
   if (is_catching_up_) save_prompt_states();
-  if (phase_ == &result_.stats.prefill && length() == request_.prompt.size()) end_phase();
+  if (phase_ == &result_.stats.prefill && rows_to_catch_up() == 0) end_phase();
   return stats;
 }
 
@@ -232,7 +237,8 @@ void Continuation::save_prompt_states() {
   for (StateCapture& capture : std::exchange(captures_, {}))
     saved->save(context_.tokens, context_.sequence, std::move(capture), request_.keeping);
   const std::vector<size_t>& marks = request_.prefix_marks;
-  if (length() != request_.prompt.size() && std::count(marks.begin(), marks.end(), length()) == 0) return;
+  const bool is_prompt_wanted = length() == request_.prompt.size() && !request_.saves_only_marks;
+  if (!is_prompt_wanted && std::count(marks.begin(), marks.end(), length()) == 0) return;
   saved->save(context_.tokens, context_.sequence, std::exchange(prompt_logits_, {}), request_.keeping);
   saved_length_ = length();
 }
@@ -246,10 +252,14 @@ size_t Continuation::report_drawn() {
     history_.push_back(token);
     engine_.speculator().score(token, guesses_);
     if (!is_stop(token)) observer_.on_token(token);
-    if (!has_room_after(result_.ids.size())) result_.finish_reason = FinishReason::kLength;
-    if (is_stop(token) || !observer_.wants_more()) result_.finish_reason = FinishReason::kStop;
+    note_ending();
   }
   return delivered;
+}
+
+void Continuation::note_ending() {
+  if (!has_room_after(result_.ids.size())) result_.finish_reason = FinishReason::kLength;
+  if (is_stop(result_.ids.back()) || !observer_.wants_more()) result_.finish_reason = FinishReason::kStop;
 }
 
 void Continuation::deliver() {
@@ -282,7 +292,8 @@ Generation Continuation::end() {
   report_drawn();  // By a pass that was interrupted after it had reported their logits.
   end_phase();
   SavedPrefixes* saved = engine_.saved_prefixes();
-  if (saved != nullptr && context_.sequence.intact() && length() > saved_length_ && !engine_.cancellation().requested())
+  const bool is_wanted = length() > saved_length_ && !(request_.saves_only_marks && is_finished());
+  if (saved != nullptr && is_wanted && context_.sequence.intact() && !engine_.cancellation().requested())
     saved->save(context_.tokens, context_.sequence, std::span<const float>(), request_.keeping);
   return std::move(result_);
 }

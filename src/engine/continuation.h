@@ -66,6 +66,7 @@ class Continuation {
   PhaseStats end_pass(PhaseStats stats);
   void save_prompt_states();
   size_t report_drawn();
+  void note_ending();
   void end_phase();
 
   Engine& engine_;

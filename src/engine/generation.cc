@@ -37,16 +37,23 @@ void keep_top_p(std::vector<Candidate>& candidates, double share) {
 }  // namespace
 
 SamplingOptions SamplingWishes::for_raw_text() const {
-  return {temperature.value_or(0), top_k.value_or(0), top_p.value_or(1), min_p.value_or(0),
-          seed ? *seed : random_bits()};
+  return {temperature.value_or(0),
+          top_k.value_or(0),
+          top_p.value_or(1),
+          min_p.value_or(0),
+          seed ? *seed : random_bits(),
+          !seed};
 }
 
 SamplingOptions SamplingWishes::for_chat(const SamplingAdvice& checkpoint, bool has_tools) const {
   // Moonshot's filter is for tasks of a single step, and belongs to its temperature.
   const double moonshot_top_p = has_tools || temperature || checkpoint.temperature ? 1 : 0.95;
-  return {temperature.value_or(checkpoint.temperature.value_or(1)), top_k.value_or(checkpoint.top_k),
-          top_p.value_or(checkpoint.top_p.value_or(moonshot_top_p)), min_p.value_or(checkpoint.min_p),
-          for_raw_text().seed};
+  return {temperature.value_or(checkpoint.temperature.value_or(1)),
+          top_k.value_or(checkpoint.top_k),
+          top_p.value_or(checkpoint.top_p.value_or(moonshot_top_p)),
+          min_p.value_or(checkpoint.min_p),
+          seed ? *seed : random_bits(),
+          !seed};
 }
 
 std::vector<float> LogitAdjustments::apply(std::span<const float> logits, std::span<const TokenId> reply) const {

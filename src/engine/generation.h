@@ -19,6 +19,7 @@ struct SamplingOptions {
   double top_p = 1;
   double min_p = 0;
   uint64_t seed = 0;
+  bool is_seed_drawn = false;  // Nobody chose it, so any other would do.
 };
 
 // What a user or a client named.
@@ -62,11 +63,17 @@ struct GenerationRequest {
   LogitAdjustments adjustments;
   std::vector<size_t> prefix_marks;    // Ascending lengths within the prompt whose states are saved too.
   bool computes_whole_prompt = false;  // Reuses no saved prefix, for an observer that wants every layer of every row.
-  Keeping keeping = Keeping::kOnDiskToo;  // Of its saved prefixes, which reveal its text.
+  Keeping keeping;
+  // For one request of many, whose own states nobody will want. Its marks are still saved, and so is unfinished work.
+  bool saves_only_marks = false;
+  // The beginning of the reply, from an earlier attempt. The observer has seen these tokens already.
+  std::vector<TokenId> written;
   // Gets the reply so far. A token that it returns comes next, whatever the logits say.
   std::function<std::optional<TokenId>(std::span<const TokenId> reply)> forced_token;
   // Takes the place of `sampling`, for a benchmark that scripts the text.
   std::function<TokenId(size_t position)> script;
+
+  size_t given_tokens() const { return prompt.size() + written.size(); }
 };
 
 enum class FinishReason : uint8_t { kStop, kLength, kInterrupted, kError };
@@ -78,7 +85,7 @@ struct GenerationStats {
 };
 
 struct Generation {
-  std::vector<TokenId> ids;  // With the stop token, if one ended it.
+  std::vector<TokenId> ids;  // With those that were written before, and the stop token if one ended it.
   FinishReason finish_reason = FinishReason::kLength;
   GenerationStats stats;
 };
@@ -86,8 +93,8 @@ struct Generation {
 struct PassInfo {
   size_t first_position = 0;
   size_t rows = 0;
-  size_t prompt_tokens = 0;
-  size_t drafted = 0;  // The last rows.
+  size_t prompt_tokens = 0;  // With those of the reply that are taken in like a prompt.
+  size_t drafted = 0;        // The last rows.
 
   bool is_prefill() const { return first_position < prompt_tokens; }
 };

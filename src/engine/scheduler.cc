@@ -50,6 +50,7 @@ struct Scheduler::Running {
   }
 
   bool is_over() const { return continuation.is_finished() || is_stopped || failure || reply->is_cancelled(); }
+  bool leaves() const { return is_over() || is_set_aside; }
 
   std::shared_ptr<Reply> reply;
   std::shared_ptr<const GenerationRequest> request;
@@ -59,8 +60,10 @@ struct Scheduler::Running {
   Continuation continuation;
   bool needs_snapshot;
   std::optional<ReplyFailure> failure;
-  size_t pass_rows = 0;  // The most that it may have in the next pass.
+  size_t pass_rows = 0;                // The most that it may have in the next pass.
+  Urgency urgency = reply->urgency();  // As of the step's beginning.
   bool is_stopped = false;
+  bool is_set_aside = false;
   bool is_suspect = false;  // It was in a pass that failed, and runs alone until it has a further token.
 };
 
@@ -70,6 +73,7 @@ Scheduler::~Scheduler() = default;
 
 bool Scheduler::step() {
   retire();
+  for (Running& running : running_) running.urgency = running.reply->urgency();
   admit();
   retire();
   const size_t most_rows = rows_that_fit();
@@ -85,32 +89,59 @@ size_t Scheduler::positions() const {
 }
 
 // Whether a running sequence is about to save what this prompt would otherwise compute as well.
-bool Scheduler::must_wait(const GenerationRequest& request) const {
+bool Scheduler::must_wait(const GenerationRequest& request, Urgency urgency) const {
   const SavedPrefixes* saved = engine_.saved_prefixes();
   if (saved == nullptr || request.logits_for_prompt) return false;
   const size_t messages_end = request.prefix_marks.empty() ? request.prompt.size() : request.prefix_marks.back();
   return std::any_of(running_.begin(), running_.end(), [&](const Running& running) {
     const std::vector<TokenId>& other = running.request->prompt;
-    if (running.context.tokens.size() >= other.size()) return false;
+    if (running.urgency < urgency || running.context.tokens.size() >= other.size()) return false;
     const size_t shared = common_length(other, request.prompt);
-    size_t coming = shared == other.size() ? shared : 0;
+    size_t coming = shared == other.size() && !running.request->saves_only_marks ? shared : 0;
     for (const size_t mark : running.request->prefix_marks) coming = std::max(coming, mark <= shared ? mark : 0);
     if (coming <= running.context.tokens.size()) return false;
     const size_t held = saved->longest(request.prompt);
-    return coming > held && (coming >= messages_end || coming - held >= kTokensWorthWaitingFor);
+    return coming > held &&
+           (urgency == Urgency::kBatch || coming >= messages_end || coming - held >= kTokensWorthWaitingFor);
   });
+}
+
+// A reply that can wait leaves each context a page to grow by, or it would soon be set aside again.
+bool Scheduler::has_room_for(size_t tokens, Urgency urgency) const {
+  const size_t sequences = running_.size() + 1;
+  const size_t spare_positions = urgency < Urgency::kAwaited ? sequences * kPagePositions : 0;
+  return running_.empty() ||
+         (sequences <= engine_.sequences() && engine_.plan().fits(positions() + tokens + spare_positions, sequences));
+}
+
+// The latest of the least urgent, since it has least to lose.
+bool Scheduler::set_aside_one_below(Urgency urgency) {
+  const auto least = std::ranges::min_element(running_.rbegin(), running_.rend(), {}, &Running::urgency);
+  if (least == running_.rend() || least->urgency >= urgency) return false;
+  least->is_set_aside = true;
+  retire();
+  return true;
 }
 
 void Scheduler::admit() {
   waiting_.remove_if([](const std::shared_ptr<Reply>& reply) { return reply->is_cancelled(); });
-  for (auto next = waiting_.begin(); next != waiting_.end() && running_.size() < engine_.sequences();) {
-    std::shared_ptr<const GenerationRequest> request = (*next)->request();
-    if (!running_.empty() && !engine_.plan().fits(positions() + request->prompt.size(), running_.size() + 1)) return;
-    if (must_wait(*request)) {
+  Urgency urgency = Urgency::kBatch;
+  for (const Running& running : running_) urgency = std::max(urgency, running.urgency);
+  for (const std::shared_ptr<Reply>& reply : waiting_) urgency = std::max(urgency, reply->urgency());
+  const auto can_make_room = [&] {
+    return std::ranges::any_of(running_, [&](const Running& running) { return running.urgency < urgency; });
+  };
+
+  for (auto next = waiting_.begin(); next != waiting_.end() && (has_room_for(1, urgency) || can_make_room());) {
+    const std::shared_ptr<Reply> reply = *next;
+    std::shared_ptr<const GenerationRequest> request = reply->urgency() < urgency ? nullptr : reply->request();
+    if (!request || must_wait(*request, urgency)) {
       ++next;
       continue;
     }
-    const std::shared_ptr<Reply> reply = std::move(*next);
+    while (!has_room_for(request->given_tokens(), urgency)) {
+      if (!set_aside_one_below(urgency)) return;
+    }
     next = waiting_.erase(next);
     start(reply, std::move(request));
   }
@@ -128,17 +159,19 @@ void Scheduler::start(const std::shared_ptr<Reply>& reply, std::shared_ptr<const
     engine_.rows_per_pass(running.continuation.positions());  // Refuses a prompt that memory cannot hold.
     running.continuation.start(positions());
   });
-  reply->on_start(running.request->prompt.size(), running.context.tokens.size());
+  const size_t prompt_tokens = running.request->prompt.size();
+  reply->on_start(prompt_tokens, std::min(running.context.tokens.size(), prompt_tokens));
   deliver(running);
 }
 
-// If the contexts have outgrown memory together, the longest gives way. One that is alone would do no better the next
-// time, so it ends with what it has.
+// If the contexts have outgrown memory together, one that can wait does so, or else the longest gives way. One that is
+// alone would do no better the next time, so it ends with what it has.
 size_t Scheduler::rows_that_fit() {
   while (!running_.empty() && !engine_.plan().fits(positions(), running_.size())) {
     const auto longest = std::max_element(running_.begin(), running_.end(), [](const auto& left, const auto& right) {
       return left.continuation.positions() < right.continuation.positions();
     });
+    if (running_.size() > 1 && set_aside_one_below(Urgency::kAwaited)) continue;
     if (running_.size() == 1) {
       longest->continuation.cut_short();
     } else {
@@ -154,12 +187,14 @@ size_t Scheduler::rows_that_fit() {
 std::vector<Scheduler::Running*> Scheduler::choose_members(size_t most_rows) {
   std::vector<Running*> members;
   std::vector<Running*> prompts;
+  const Urgency urgency = std::ranges::max_element(running_, {}, &Running::urgency)->urgency;
   for (Running& running : running_) {
+    if (running.urgency < urgency) continue;
     running.pass_rows = std::min(most_rows, settings_.most_prompt_rows);
     if (running.is_suspect) return {&running};
     (running.continuation.rows_to_catch_up() > 0 ? prompts : members).push_back(&running);
   }
-  if (members.empty() || prompts.empty()) owed_seconds_ = 0;
+  if (members.empty() || prompts.empty() || urgency < Urgency::kAwaited) owed_seconds_ = 0;
   if (owed_seconds_ > 0) return members;
 
   size_t rows_left = std::min(most_rows - members.size(), members.empty() ? settings_.most_prompt_rows
@@ -167,11 +202,11 @@ std::vector<Scheduler::Running*> Scheduler::choose_members(size_t most_rows) {
   std::stable_sort(prompts.begin(), prompts.end(), [](const Running* left, const Running* right) {
     return left->continuation.rows_to_catch_up() < right->continuation.rows_to_catch_up();
   });
+  const bool is_alone = members.size() + prompts.size() == 1;
   for (Running* running : prompts) {
     if (rows_left == 0) break;
     const size_t wanted_rows = running->continuation.rows_to_catch_up();
-    running->pass_rows =
-        running_.size() == 1 ? equal_pass_rows(wanted_rows, rows_left) : std::min(wanted_rows, rows_left);
+    running->pass_rows = is_alone ? equal_pass_rows(wanted_rows, rows_left) : std::min(wanted_rows, rows_left);
     rows_left -= running->pass_rows;
     members.push_back(running);
   }
@@ -237,11 +272,16 @@ void Scheduler::deliver(Running& running) {
 
 void Scheduler::retire() {
   running_.remove_if([this](Running& running) {
-    if (!running.is_over()) return false;
+    if (!running.leaves()) return false;
     // A reply that was only stopped for lack of memory is saved, so that a retry goes on from there.
     const auto is_broken = [&] { return running.failure && running.failure->cause == ReplyFailure::Cause::kError; };
     std::optional<Generation> generation;
     if (!is_broken()) guard(running, [&] { generation = running.continuation.end(); });
+    if (generation && !running.is_over()) {
+      running.reply->on_set_aside(*generation);
+      waiting_.push_front(running.reply);
+      return true;
+    }
     guard(running,
           [&] { running.reply->on_end(generation ? std::move(*generation) : running.continuation.abandon()); });
     return true;

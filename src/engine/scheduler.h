@@ -26,6 +26,10 @@ struct ReplyFailure {
   std::string message;  // As an Error's.
 };
 
+// Only the most urgent replies get rows, since every row slows the pass for all. The others keep their sequences until
+// that room is needed.
+enum class Urgency : uint8_t { kBatch, kUnattended, kAwaited };
+
 // One generation as its caller sees it. All of it is called on the scheduler's thread.
 class Reply {
  public:
@@ -33,19 +37,24 @@ class Reply {
 
   // Asked for when its turn is near, so that a long queue holds no copies of prompts.
   virtual std::shared_ptr<const GenerationRequest> request() = 0;
-  // Asked for once, when it starts.
+  // Asked for whenever it starts.
   virtual GenerationObserver& observer() = 0;
   // Null for a new sequence.
   virtual Conversation* conversation() { return nullptr; }
   // A cancelled reply ends after the pass under way, and its sequence is saved.
   virtual bool is_cancelled() const { return false; }
+  // It may change at any time.
+  virtual Urgency urgency() const { return Urgency::kAwaited; }
 
   virtual void on_start(size_t /*prompt_tokens*/, size_t /*reused_tokens*/) {}
   // After the observer has seen them. They include a stop token, which it does not see.
   virtual void on_tokens_delivered(size_t /*count*/) {}
+  // A reply that is not awaited has made room for others, and waits again. Its next request() must have these tokens
+  // as written.
+  virtual void on_set_aside(const Generation& /*so_far*/) {}
   // Comes before on_end().
   virtual void on_failure(const ReplyFailure& failure) = 0;
-  // Once for each reply that has started, however it ends.
+  // Once for each reply that is running when it ends, however it ends.
   virtual void on_end(Generation generation) = 0;
 };
 
@@ -88,7 +97,9 @@ class Scheduler {
   struct Running;
 
   void admit();
-  bool must_wait(const GenerationRequest& request) const;
+  bool must_wait(const GenerationRequest& request, Urgency urgency) const;
+  bool has_room_for(size_t tokens, Urgency urgency) const;
+  bool set_aside_one_below(Urgency urgency);
   void start(const std::shared_ptr<Reply>& reply, std::shared_ptr<const GenerationRequest> request);
   size_t positions() const;
   size_t rows_that_fit();

@@ -61,6 +61,64 @@ TEST(Scheduler, RepliesJoinBetweenPassesAndGetWhatTheyWouldAlone) {
   }
 }
 
+TEST(Scheduler, AReplyGoesOnFromAnyOfItsTokens) {
+  Engine engine({.model_root = golden_path("tiny")});
+  GenerationRequest request{.prompt = slice(golden_integers("tiny", "ids"), 0, 6),
+                            .max_new_tokens = 5,
+                            .sampling = {.temperature = 1, .seed = 4},
+                            .adjustments = {.frequency_penalty = 1}};
+  const Transcript whole = generate_cold(engine, request);
+  for (size_t written = 1; written <= 5; ++written) {
+    request.written = slice(whole.result.ids, 0, written);
+    const Transcript rest = generate_cold(engine, request);
+    EXPECT_EQ(rest.result.ids, whole.result.ids);
+    EXPECT_EQ(rest.result.finish_reason, FinishReason::kLength);
+    EXPECT_EQ(rest.streamed, slice(whole.result.ids, written, 5 - written));
+    EXPECT_EQ(rest.pass_rows.size(), 5 - written);
+    EXPECT_TRUE(same_bits(rest.logits, slice(whole.logits, written, 5 - written)));
+  }
+}
+
+struct PatientReply final : Reply {
+  PatientReply(GenerationRequest its_request, Urgency its_urgency)
+      : asked(std::move(its_request)), level(its_urgency) {}
+
+  std::shared_ptr<const GenerationRequest> request() override { return std::make_shared<GenerationRequest>(asked); }
+  GenerationObserver& observer() override { return transcript; }
+  Urgency urgency() const override { return level; }
+  void on_set_aside(const Generation& so_far) override { asked.written = so_far.ids; }
+  void on_failure(const ReplyFailure& failure) override { ADD_FAILURE() << failure.message; }
+  void on_end(Generation generation) override { transcript.result = std::move(generation); }
+
+  GenerationRequest asked;
+  Urgency level;
+  Transcript transcript;
+};
+
+TEST(Scheduler, RepliesThatCanWaitMakeWayAndLoseNothing) {
+  const Tokens ids = golden_integers("tiny", "ids");
+  const GenerationRequest patient{slice(ids, 0, 6), 4};
+  const GenerationRequest awaited{slice(ids, 2, 3), 2};
+  for (const size_t sequences : {1, 2}) {
+    Engine engine({.model_root = golden_path("tiny"), .sequences = sequences});
+    std::vector<size_t> pass_rows;
+    Scheduler scheduler(engine, {.after_pass = [&](const PhaseStats& stats) { pass_rows.push_back(stats.rows); }});
+    const auto first = std::make_shared<PatientReply>(patient, Urgency::kBatch);
+    const auto second = std::make_shared<PatientReply>(awaited, Urgency::kAwaited);
+    scheduler.submit(first);
+    scheduler.step();
+    scheduler.step();
+    scheduler.submit(second);
+    while (scheduler.step()) continue;
+
+    // With one sequence and no saved prefixes, the first takes its prompt and its two tokens in again.
+    EXPECT_THAT(pass_rows, ElementsAre(6, 1, 3, 1, sequences == 1 ? 6 + 2 : 1, 1));
+    EXPECT_EQ(first->transcript.streamed, generate_cold(engine, patient).result.ids);
+    EXPECT_EQ(first->transcript.result.ids, first->transcript.streamed);
+    EXPECT_EQ(second->transcript.result.ids, generate_cold(engine, awaited).result.ids);
+  }
+}
+
 TEST(Engine, RefusesADeviceThatItLacks) {
   EXPECT_THAT(error_of([] { Engine({golden_path("tiny"), "abacus"}); }), HasSubstr("unknown device 'abacus'; use"));
   for (const char* device : {"", "cpu,", "auto,cpu", "cpu,cuda:x"})

@@ -41,7 +41,7 @@ class RequestQueue::ChoiceReply final : public Reply {
                               .draft_width = queue_.limits_.draft_width,
                               .adjustments = api_request.adjustments,
                               .prefix_marks = api_request.prompt_of(choice_).marks,
-                              .keeping = api_request.may_be_stored ? Keeping::kOnDiskToo : Keeping::kInMemoryOnly};
+                              .keeping = {api_request.may_be_stored}};
     request.sampling.seed += choice_ % api_request.choices_per_prompt;
     const size_t budget_tokens = std::min(api_request.thinking_budget_tokens.value_or(kNoLimit),
                                           queue_.limits_.thinking_budget_tokens.value_or(kNoLimit));

@@ -166,8 +166,9 @@ void BlobFolder::note_once(const std::string& line) {
 }
 
 // Not synced: what a crash leaves half written fails its checksum.
-void BlobFolder::write(const BlobKey& key, const Blob& blob) {
+void BlobFolder::write(const BlobKey& key, const Blob& blob, const Keeping& keeping) {
   try {
+    if (keeping.before_writing) keeping.before_writing(path_of(key));
     const Header header = header_of(key, blob);
     PendingFile pending(system_disk(), path_of(key), unique_partial_path(path_of(key)), PendingFile::Readers::kOwner);
     pending.write(0, std::as_bytes(std::span(&header, 1)));
@@ -201,24 +202,24 @@ void BlobStore::touch(const BlobKey& key) {
   if (folder_) folder_->touch(key);
 }
 
-void BlobStore::put(std::span<const BlobPart> parts, Keeping keeping) {
+void BlobStore::put(std::span<const BlobPart> parts, const Keeping& keeping) {
   uint64_t size_bytes = 0;
   for (const BlobPart& part : parts) {
     size_bytes += part.size_bytes;
     touch_in_memory(part.key);  // What is there already must not be evicted for the rest.
   }
   const bool fits_memory = aside_bytes_ + size_bytes <= memory_bytes_;
-  const bool fits_folder = keeping == Keeping::kOnDiskToo && folder_ && folder_->make_room(parts);
+  const bool fits_folder = keeping.is_on_disk_too && folder_ && folder_->make_room(parts);
   if (!fits_memory && !fits_folder) return;
   for (const BlobPart& part : parts) {
     const bool is_in_folder = folder_ && folder_->touch(part.key);
     if (const auto held = by_key_.find(part.key); held != by_key_.end()) {
-      if (fits_folder && !is_in_folder) folder_->write(part.key, held->second->second);
+      if (fits_folder && !is_in_folder) folder_->write(part.key, held->second->second, keeping);
       touch_in_memory(part.key);
     } else if (!is_in_folder) {
       evict_for(part.size_bytes);
       Blob blob = part.make();
-      if (fits_folder) folder_->write(part.key, blob);
+      if (fits_folder) folder_->write(part.key, blob, keeping);
       if (!fits_memory) continue;
       used_bytes_ += blob.size();
       by_key_[part.key] = entries_.emplace(entries_.end(), part.key, std::move(blob));

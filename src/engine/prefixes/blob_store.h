@@ -20,6 +20,13 @@ struct BlobPart {
   std::function<Blob()> make;
 };
 
+// Where one request's blobs go. They reveal its text.
+struct Keeping {
+  bool is_on_disk_too = true;
+  // So that the file can be deleted together with the text. May be empty.
+  std::function<void(const std::filesystem::path& file)> before_writing;
+};
+
 // A cache of files that only their owner can read, which several processes may share. The least recently used go first.
 // Once it is open, every fault is only a notice.
 class BlobFolder {
@@ -35,7 +42,7 @@ class BlobFolder {
   // nothing and returns false.
   bool make_room(std::span<const BlobPart> parts);
   // One of the parts that room was last made for.
-  void write(const BlobKey& key, const Blob& blob);
+  void write(const BlobKey& key, const Blob& blob, const Keeping& keeping = {});
 
  private:
   struct Listed {
@@ -64,8 +71,6 @@ void make_private_folder(const std::filesystem::path& folder);
 // What a file of the folder holds. Throws an Error unless it is whole, and is the blob of `key`.
 Blob read_blob_file(const std::filesystem::path& path, const BlobKey& key, size_t size_bytes);
 
-enum class Keeping : uint8_t { kOnDiskToo, kInMemoryOnly };
-
 // Blobs in memory, and in a folder too if there is one.
 class BlobStore {
  public:
@@ -76,7 +81,7 @@ class BlobStore {
   void touch(const BlobKey& key);
   // Memory and the folder each take all the parts or none, and later evict the first of them first. Only the parts that
   // are new are made.
-  void put(std::span<const BlobPart> parts, Keeping keeping = Keeping::kOnDiskToo);
+  void put(std::span<const BlobPart> parts, const Keeping& keeping = {});
   // Shows the blob to `use`. False if it is missing or damaged.
   bool get(const BlobKey& key, size_t size_bytes, const std::function<void(const Blob&)>& use);
   // Keeps this much of the memory free for blobs that the caller holds, until the next call.

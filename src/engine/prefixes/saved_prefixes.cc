@@ -93,7 +93,7 @@ std::optional<StateCapture> SavedPrefixes::new_capture(const Sequence& sequence,
 void SavedPrefixes::release_captures() { blobs_.set_aside(capture_bytes_ = 0); }
 
 void SavedPrefixes::save_state(const Keys& keys, const Sequence& sequence, std::span<const float> logits,
-                               Keeping keeping, const std::function<Blob()>& kda_states) {
+                               const Keeping& keeping, const std::function<Blob()>& kda_states) {
   const size_t whole_pages = keys.length() / kPagePositions;
   const std::span<const std::byte> logit_bytes = std::as_bytes(logits);
   const auto make_logits = [&] { return Blob(logit_bytes.begin(), logit_bytes.end()); };
@@ -117,14 +117,14 @@ void SavedPrefixes::save_state(const Keys& keys, const Sequence& sequence, std::
 }
 
 void SavedPrefixes::save(std::span<const TokenId> tokens, const Sequence& sequence, StateCapture capture,
-                         Keeping keeping) {
+                         const Keeping& keeping) {
   blobs_.set_aside(capture_bytes_ -= state_bytes(sequence, capture.length));
   save_state(Keys(identity_, tokens.first(capture.length)), sequence, {}, keeping,
              [&] { return std::move(capture.kda_states); });
 }
 
 void SavedPrefixes::save(std::span<const TokenId> tokens, const Sequence& sequence, std::span<const float> logits,
-                         Keeping keeping) {
+                         const Keeping& keeping) {
   save_state(Keys(identity_, tokens), sequence, logits, keeping, [&] {
     Blob blob;
     blob.reserve(state_bytes(sequence, tokens.size()));

@@ -22,16 +22,17 @@ class SavedPrefixes {
   std::optional<StateCapture> new_capture(const Sequence& sequence, size_t length);
   void release_captures();
   // The sequence holds `tokens` or more.
-  void save(std::span<const TokenId> tokens, const Sequence& sequence, StateCapture capture, Keeping keeping);
+  void save(std::span<const TokenId> tokens, const Sequence& sequence, StateCapture capture, const Keeping& keeping);
   // The sequence holds exactly `tokens`. `logits` may be empty.
-  void save(std::span<const TokenId> tokens, const Sequence& sequence, std::span<const float> logits, Keeping keeping);
+  void save(std::span<const TokenId> tokens, const Sequence& sequence, std::span<const float> logits,
+            const Keeping& keeping);
 
  private:
   class Keys;
 
   size_t longest(const Keys& keys, size_t length) const;
   bool load(const Keys& keys, size_t length, Sequence& sequence);
-  void save_state(const Keys& keys, const Sequence& sequence, std::span<const float> logits, Keeping keeping,
+  void save_state(const Keys& keys, const Sequence& sequence, std::span<const float> logits, const Keeping& keeping,
                   const std::function<Blob()>& kda_states);
   void touch_pages(const Keys& keys, size_t length);
 
