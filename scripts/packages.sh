@@ -20,6 +20,9 @@ build   library:fmt            libfmt-dev          fmt           fmt
 build   linux-library:libedit  libedit-dev         libedit       libedit
 build   linux-library:libcurl  libcurl4-openssl-dev curl         libcurl
 build   library:libcrypto      libssl-dev          openssl       openssl
+build   library:sqlite3        libsqlite3-dev      sqlite        libsqlite
+build   library:md4c           libmd4c-dev         md4c          -
+build   library:md4c-html      libmd4c-html0-dev   md4c          -
 build   header-library:vulkan/vulkan_core.h libvulkan-dev vulkan-headers libvulkan-headers
 build   command:glslangValidator glslang-tools     glslang       glslang
 gpu     brew-package:molten-vk -                   molten-vk

@@ -99,10 +99,7 @@ std::string read_all(int descriptor, const std::filesystem::path& name, uint64_t
 }
 
 std::string read_text(int descriptor, const std::filesystem::path& name, uint64_t limit_bytes) {
-  std::string text = read_all(descriptor, name, limit_bytes);
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) return utf16_to_utf8(text, name);
-  text.erase(0, byte_order_mark_bytes(text));
-  return text;
+  return decode_text(read_all(descriptor, name, limit_bytes), name);
 }
 
 struct Closer {
@@ -232,6 +229,12 @@ void File::sync() const {
 
 void File::drop_cached(uint64_t offset, uint64_t size_bytes) const {
   platform::drop_cached(descriptor_, offset, size_bytes);
+}
+
+std::string decode_text(std::string bytes, const std::filesystem::path& name) {
+  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) return utf16_to_utf8(bytes, name);
+  bytes.erase(0, byte_order_mark_bytes(bytes));
+  return bytes;
 }
 
 std::string read_text_file(const std::filesystem::path& path, uint64_t limit_bytes) {

@@ -85,8 +85,9 @@ class File {
 
 inline std::span<const std::byte> bytes_of(std::string_view text) { return std::as_bytes(std::span(text)); }
 
-// All of a file or pipe as UTF-8: a byte-order mark is dropped, and UTF-16 that has one is converted. More than
-// `limit_bytes` is an error.
+// A file's content as UTF-8: a byte-order mark is dropped, and UTF-16 that has one is converted.
+std::string decode_text(std::string bytes, const std::filesystem::path& name);
+// All of a file or pipe, decoded so. More than `limit_bytes` is an error.
 std::string read_text_file(const std::filesystem::path& path, uint64_t limit_bytes);
 std::string read_standard_input(uint64_t limit_bytes);
 // Byte for byte.

@@ -183,6 +183,7 @@ HI = {"messages": [user("Hi")]}
         (COMPLETIONS, {"prompt": ["a"] * 65, "n": 2}, "128"),
         (COMPLETIONS, {"prompt": "a", "suffix": "b"}, "suffix"),
         (RESPONSES, {"input": "a", "previous_response_id": "r"}, "send the whole input"),
+        (RESPONSES, {"input": "a", "conversation": "c"}, "send the whole input"),
         (RESPONSES, {"input": [user([{"type": "input_image"}])]}, "image"),
         (RESPONSES, {"input": [{"type": "function_call_output", "output": "a"}]}, "unknown tool"),
         (MESSAGES, {"messages": [user([{"type": "document"}])]}, "send text only"),

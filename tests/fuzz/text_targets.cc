@@ -1,6 +1,8 @@
 // The parsers of text, requests and replies.
 #include <nlohmann/json.hpp>
 
+#include "app/server/batch_survey.h"
+#include "app/server/multipart.h"
 #include "app/server/protocol.h"
 #include "app/server/reply_writer.h"
 #include "app/server/request_reader.h"
@@ -30,6 +32,7 @@ struct Recording final : HttpExchange {
   std::string_view method() const override { return "POST"; }
   std::string_view path() const override { return "/"; }
   std::optional<std::string_view> header(std::string_view /*name*/) const override { return std::nullopt; }
+  std::optional<std::string_view> parameter(std::string_view /*name*/) const override { return std::nullopt; }
   std::string read_body_part() override {
     std::string part(body.substr(0, 7));
     body.remove_prefix(part.size());
@@ -40,6 +43,7 @@ struct Recording final : HttpExchange {
   void send_part(std::string_view /*type*/, std::string_view bytes) override { answer += bytes; }
   bool has_begun_answer() const override { return !answer.empty(); }
   void check_connection() override {}
+  void confirm_delivery() override {}
 
   std::string_view body;
   std::string answer;
@@ -82,36 +86,45 @@ void answer(Protocol& protocol, ApiRequest api_request, std::string_view reply, 
   protocol.end(job, out);
 }
 
-using MakeProtocol = std::unique_ptr<Protocol> (*)(const ServedModel&);
-
-void serve(MakeProtocol make, std::string_view body, std::string_view reply) {
+void serve(const char* path, std::string_view body, std::string_view reply) {
   constexpr size_t kContextTokens = 4096;
   static RequestMemory memory(kGiB);
   const ServedModel model{"model", byte_tokenizer(), byte_tokenizer().vocab_size(), kContextTokens, kContextTokens};
-  const std::unique_ptr<Protocol> protocol = make(model);
+  const std::unique_ptr<Protocol> protocol = make_protocol(path, model);
   Recording exchange(body);
   RequestMemory::Lease lease(memory, RequestMemory::Use::kRequest);
   read_request(exchange, {kContextTokens, byte_tokenizer().longest_token_bytes()}, lease,
                [&](const Field& fields) { answer(*protocol, protocol->read(fields), reply, exchange, memory); });
 }
 
-FuzzTarget request_target(const char* name, MakeProtocol make, const std::string& fields) {
+FuzzTarget request_target(const char* name, const char* path, const std::string& fields) {
   const std::string shared =
       R"(,"temperature":1,"top_p":0.5,"top_k":2,"seed":-1,"logit_bias":{"5":1},"model":"m","stream":)";
-  return {name, {"{" + fields + shared + "true}", "{" + fields + shared + "false}"}, [make](std::string_view input) {
-            serve(make, input, kReply);
+  return {name, {"{" + fields + shared + "true}", "{" + fields + shared + "false}"}, [path](std::string_view input) {
+            serve(path, input, kReply);
           }};
 }
 
 void parse_reply(std::string_view input) {
-  for (const MakeProtocol make : {make_openai_chat, make_openai_responses, make_anthropic_messages}) {
+  for (const char* path : {"/v1/chat/completions", "/v1/responses", "/v1/messages"}) {
     serve(
-        make,
+        path,
         fmt::format(
             R"({{"messages":[{{"role":"user"}}],"input":"","stop":["aab","éa"],"thinking":{{"type":"enabled"}},"stream":{}}})",
             input.size() % 2 == 0),
         input);
   }
+}
+
+void parse_batch(std::string_view input) {
+  static RequestMemory memory(kGiB);
+  const std::map<size_t, std::string_view> by_number = split_batch_lines(input);
+  BatchLines lines{.text_of = [&](size_t number) { return std::string(by_number.at(number)); }};
+  for (const auto& [number, line] : by_number) lines.numbers.push_back(number);
+  const ServedModel model{"model", byte_tokenizer(), byte_tokenizer().vocab_size(), 4096, 4096};
+  const BatchSurvey survey = survey_batch(lines, model, memory, [](size_t) {});
+  if (!survey.bad_lines.empty()) throw Error(survey.bad_lines.front().message);
+  require(survey.requests.size() == by_number.size(), "every line is run once");
 }
 
 void parse_tokenizer_file(const char* name, std::string_view input) {
@@ -134,20 +147,32 @@ std::vector<FuzzTarget> text_targets() {
       {"special_tokens",
        {read_bytes(golden_path("tiny/tokenizer_config.json"))},
        [](std::string_view input) { parse_tokenizer_file("tokenizer_config.json", input); }},
+      {"form",
+       {"--b\r\nContent-Disposition: form-data; name=purpose\r\n\r\nbatch\r\n--b\r\ncontent-disposition: form-data; "
+        "name=\"file\"; filename=\"a;\\\".jsonl\"\r\nContent-Type: text/plain\r\n\r\n{}\r\n--b--\r\n"},
+       [](std::string_view input) {
+         for (const FormPart& part : parse_form("multipart/form-data; boundary=\"b\"", input))
+           require(part.content.find("\r\n--b") == std::string_view::npos, "a part ends at the boundary");
+       }},
+      {"batch",
+       {R"({"custom_id":"a","method":"POST","url":"/v1/completions","body":{"prompt":"0123456789abcdefgh"}})"
+        "\r\n\n"
+        R"({"custom_id":"b","body":{"messages":[{"role":"user","content":"a"}]}})"},
+       parse_batch},
       {"reply", {std::string(kReply), std::string(kReply) + "a"}, parse_reply},
-      request_target("chat", make_openai_chat,
+      request_target("chat", "/v1/chat/completions",
                      R"("messages":[{"role":"developer","content":[{"type":"text","text":"a"}]},
         {"role":"assistant","reasoning_content":"r","tool_calls":[{"id":"1","function":{"name":"f","arguments":"{\"a\":1}"}}]},
         {"role":"tool","tool_call_id":"1","content":"b"}],"tools":[{"function":{"name":"f"}}],"n":2,"stop":["i e"],
         "tool_choice":{"function":{"name":"f"}},"response_format":{"type":"json_schema","json_schema":{"schema":{}}},
         "top_logprobs":2,"reasoning_effort":"medium","parallel_tool_calls":false,"stream_options":{"include_usage":true})"),
-      request_target("completions", make_openai_completions,
+      request_target("completions", "/v1/completions",
                      R"("prompt":["aé",[1,300]],"echo":true,"logprobs":2,"n":2,"stop":"ls","max_tokens":0)"),
-      request_target("responses", make_openai_responses, R"("instructions":"i","input":[{"role":"user","content":"a"},
+      request_target("responses", "/v1/responses", R"("instructions":"i","input":[{"role":"user","content":"a"},
         {"type":"reasoning","summary":[{"text":"r"}]},{"type":"function_call","call_id":"1","name":"f","arguments":"{}"},
         {"type":"function_call_output","call_id":"1","output":"b"}],"tools":[{"type":"function","name":"f","parameters":{}}],
         "tool_choice":{"name":"f"},"text":{"format":{"type":"json_schema","schema":{}}},"top_logprobs":1,"metadata":{"a":1})"),
-      request_target("messages", make_anthropic_messages, R"("system":"s","messages":[{"role":"assistant","content":[
+      request_target("messages", "/v1/messages", R"("system":"s","messages":[{"role":"assistant","content":[
         {"type":"thinking","thinking":"t"},{"type":"tool_use","id":"1","name":"f","input":{}}]},{"role":"user","content":[
         {"type":"tool_result","tool_use_id":"1","content":"b"},{"type":"text","text":"a"}]}],"stop_sequences":["z"],
         "tools":[{"name":"f","input_schema":{}}],"tool_choice":{"type":"tool","name":"f"},

@@ -13,6 +13,7 @@
 #include "app/cli/reply_printer.h"
 #include "app/cli/stats_report.h"
 #include "base/units.h"
+#include "engine/replies/conversation.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/inventory/recovery.h"
 
@@ -65,57 +66,112 @@ std::optional<std::string> read_message(LineEditor* editor) {
   }
 }
 
+StoredConversation reopen(WorkStore& store, const std::string& name) {
+  const std::vector<StoredItem> all = list_conversations(store);
+  const bool wants_last = lower_case(name) == "last";
+  if (wants_last && all.empty()) fail("no conversation is stored; begin one without --resume");
+  std::optional<StoredConversation> conversation = load_conversation(store, wants_last ? all.front().id : name);
+  if (!conversation) fail("no conversation {} is stored; millrace stored lists them", quote(name));
+  if (!conversation->pending.empty())
+    fail("the server's page has a reply under way in that conversation; let it end, or stop it there");
+  return std::move(*conversation);
+}
+
+void show_history(const StoredConversation& conversation) {
+  for (const StoredMessage& message : conversation.messages) {
+    console().print_aside((message.role == Role::kUser ? "> " : "") + message.content);
+    console().end_line();
+  }
+}
+
 class ChatCommand final : public Command {
  public:
-  void declare(Options& options) override { options_.declare(options); }
+  void declare(Options& options) override {
+    options_.declare(options);
+    options.text("--resume", "ID", resumed_, "Reopen a conversation: last, or an id that millrace stored lists");
+  }
+
+  void check() const override {
+    if (resumed_ && options_.state.writes_nothing())
+      fail("with --state-limit 0 nothing is stored; drop it or --resume");
+  }
 
   int run() override {
     options_.keep_prefixes_between_commands(read_installed_config(options_.engine.model_root));
     const Tokenizer tokenizer = Tokenizer::load(metadata_folder(options_.engine.model_root));
     options_.engine.drafts.has_raw_text = false;
+    WorkStore& store = store_.emplace(options_.state.store());
+    begin(resumed_ ? reopen(store, *resumed_) : StoredConversation());
     // Before the model loads, since text may be pasted meanwhile.
     const auto editor = interactive_ ? std::make_unique<LineEditor>(kChatCommands) : nullptr;
     const std::unique_ptr<Engine> engine = open_engine(options_.engine);
     Generator generator(*engine);
-    ChatRequest chat = options_.new_chat();
     options_.note_idle_filters(options_.sampling.for_chat(engine->config().sampling, false));
     if (interactive_) {
       console().note(engine->description());
       console().note(kHelp);
+      show_history(conversation_);
     }
+    if (!conversation_.messages.empty() && conversation_.messages.back().role == Role::kUser)
+      answer(tokenizer, *engine, generator);
     for (std::optional<std::string> message; (message = read_message(editor.get())) && *message != "/exit";) {
       if (*message == "/clear") {
-        chat = options_.new_chat();
+        begin({.system = conversation_.system, .effort = conversation_.effort});
       } else if (*message == "/help") {
         console().note(kHelp);
       } else if (!message->empty()) {
-        chat.messages.push_back({.role = Role::kUser, .content = *message});
-        answer(tokenizer, *engine, generator, chat);
+        conversation_.messages.push_back({.role = Role::kUser, .content = *message});
+        answer(tokenizer, *engine, generator);
       }
     }
     return 0;
   }
 
  private:
-  // Adds the reply to `chat`, or takes back a message that got none.
-  void answer(const Tokenizer& tokenizer, const Engine& engine, Generator& generator, ChatRequest& chat) const {
+  // The options win over what it was stored with.
+  void begin(StoredConversation conversation) {
+    conversation_ = std::move(conversation);
+    if (options_.system) conversation_.system = *options_.system;
+    if (options_.reasoning_effort) conversation_.effort = *options_.reasoning_effort;
+    if (!options_.sampling.temperature) options_.sampling.temperature = conversation_.temperature;
+    conversation_.temperature = options_.sampling.temperature;
+  }
+
+  void save() {
+    if (save_conversation(*store_, conversation_)) return;
+    console().note("[that conversation was changed elsewhere, so this one is stored apart from it]");
+    conversation_.id = random_id(kConversationKind);
+    conversation_.revision = 0;
+    save_conversation(*store_, conversation_);
+  }
+
+  void forget_last_message() {
+    conversation_.messages.pop_back();
+    if (conversation_.revision > 0) save();
+  }
+
+  // Adds the reply to the conversation, or takes back a message that got none.
+  void answer(const Tokenizer& tokenizer, const Engine& engine, Generator& generator) {
+    const ChatRequest chat = conversation_.chat();
     GenerationRequest request;
     ReplyPrinter printer(&tokenizer, &chat, false);
+    PassRecords records;
     Generation generation;
     try {
       const InterruptScope interrupts;
-      const PassRecords no_records;
-      PassReporter reporter(engine, printer, no_records);
       request = options_.request_for(chat, tokenizer, engine.config());
+      save();
       request.expect_follow_up = true;
-      generation = generator.generate(request, reporter);
+      request.keeping = store_->keeping_with(conversation_.id);
+      records.reply = std::make_unique<ResumableReply>(*store_, engine, request, options_.thinking_budget_tokens);
+      records.reply->record().belong_to(conversation_.id);
+      generation = PassReporter(engine, printer, records).generate(generator, request);
     } catch (const Error& error) {
       printer.finish();
       // A person can try again without losing the conversation; a script needs the exit status.
       if (!interactive_) throw;
       console().error(error.what());
-      chat.messages.pop_back();
-      return;
+      return forget_last_message();
     }
     printer.finish();
     if (options_.stats) print_stats(engine, generation);
@@ -126,14 +182,22 @@ class ChatCommand final : public Command {
           fmt::format("[cut short: {}]", explain_lack_of_room(engine, request.prompt.size() + generation.ids.size())));
     }
     if (generation.finish_reason == FinishReason::kInterrupted) {
-      if (!interactive_) throw Cancelled();
+      if (!interactive_) {
+        records.reply->record().drop();
+        throw Cancelled();
+      }
       console().note(generation.ids.empty() ? "[interrupted; that message is forgotten]" : "[interrupted]");
-      if (generation.ids.empty()) return chat.messages.pop_back();
+      if (generation.ids.empty()) return forget_last_message();
     }
-    chat.messages.push_back(printer.message());
+    conversation_.messages.push_back({Role::kAssistant, printer.message().content, printer.message().reasoning});
+    save();
+    records.reply->record().erase();
   }
 
   GenerationOptions options_;
+  std::optional<std::string> resumed_;
+  std::optional<WorkStore> store_;
+  StoredConversation conversation_;
   bool interactive_ = ::isatty(STDIN_FILENO) == 1;
 };
 

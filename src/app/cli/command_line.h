@@ -82,6 +82,8 @@ int run_command_line(int argc, char** argv, std::span<const CommandEntry> comman
 std::unique_ptr<Command> make_run_command();
 std::unique_ptr<Command> make_chat_command();
 std::unique_ptr<Command> make_serve_command();
+std::unique_ptr<Command> make_batch_command();
+std::unique_ptr<Command> make_stored_command();
 std::unique_ptr<Command> make_setup_command();
 std::unique_ptr<Command> make_dspark_setup_command();
 std::unique_ptr<Command> make_qwen_setup_command();

@@ -16,6 +16,7 @@ namespace {
 
 constexpr uint64_t kMaxThreads = 1024;
 constexpr uint64_t kMaxCount = std::numeric_limits<uint32_t>::max();
+constexpr double kMaxStoreDays = 36'500;
 constexpr size_t kMaxRatedDrives = 16;
 constexpr uint64_t kDefaultStateLimitBytes = 32'000'000'000;
 
@@ -127,6 +128,28 @@ void declare_engine_options(Options& options, EngineOptions& engine) {
   engine.notice = note_on_console;
 }
 
+void StateOptions::declare(Options& options) {
+  options.text("--state-dir", "DIR", folder, "Where stored work and saved prefixes go (default: your state folder)");
+  options.option("--store-limit", "SIZE", "The most that finished work takes there; it is remembered (default: 1GB)",
+                 [this](const std::string& size) { store_limit_bytes = parse_bytes(size); });
+  options.real("--store-days", store_days, 0, kMaxStoreDays,
+               "How long finished work is kept after its last use; it is remembered (default: 30)");
+}
+
+std::filesystem::path StateOptions::prefix_folder() const {
+  return folder ? *folder : user_state_folder() / "prefixes";
+}
+
+WorkStoreOptions StateOptions::store() const {
+  WorkStoreOptions options{std::nullopt, store_limit_bytes, store_days, note_on_console};
+  try {
+    if (!writes_nothing()) options.folder = folder ? *folder : user_state_folder();
+  } catch (const Error& error) {
+    console().note(fmt::format("work is not stored on disk: {}", error.what()));
+  }
+  return options;
+}
+
 void GeneratingEngineOptions::declare(Options& options) {
   declare_engine_options(options, engine);
   engine.keeps_usage = true;
@@ -140,26 +163,29 @@ void GeneratingEngineOptions::declare(Options& options) {
                 "Check this many drafts in each pass (default: as many as pay)");
   options.whole("--thinking-budget", thinking_budget_tokens, 0, kMaxCount,
                 "End the reasoning after this many tokens, so that the answer follows (default: no limit)");
-  options.text("--state-dir", "DIR", state_folder,
-               "Where prompts' states are saved for reuse (default: your state folder)");
-  options.option("--state-limit", "SIZE", "The most that they take there; 0 writes none (default: 32GB)",
-                 [this](const std::string& size) { state_limit_bytes = parse_bytes(size); });
+  state.declare(options);
+  options.option("--state-limit", "SIZE",
+                 "Disk space for saved prefixes; with 0, requests leave nothing on disk (default: 32GB)",
+                 [this](const std::string& size) {
+                   state.prefix_limit_bytes = parse_bytes(size);
+                   engine.keeps_usage = !state.writes_nothing();
+                 });
 }
 
 void GeneratingEngineOptions::keep_prefixes() {
   PrefixOptions& prefixes = engine.prefixes.emplace();
-  prefixes.folder_limit_bytes = state_limit_bytes.value_or(kDefaultStateLimitBytes);
-  if (prefixes.folder_limit_bytes == 0) return;
-  if (state_folder) make_private_folder(*state_folder);
+  prefixes.folder_limit_bytes = state.prefix_limit_bytes.value_or(kDefaultStateLimitBytes);
+  if (state.writes_nothing()) return;
+  if (state.folder) make_private_folder(*state.folder);
   try {
-    prefixes.folder = state_folder ? *state_folder : user_state_folder() / "prefixes";
+    prefixes.folder = state.prefix_folder();
   } catch (const Error& error) {
     console().note(fmt::format("prefixes are not saved on disk: {}", error.what()));
   }
 }
 
 void GeneratingEngineOptions::keep_prefixes_between_commands(const ModelConfig& config) {
-  if (state_limit_bytes != 0U && (state_folder || is_worth_saving_prefixes(config))) keep_prefixes();
+  if (!state.writes_nothing() && (state.folder || is_worth_saving_prefixes(config))) keep_prefixes();
 }
 
 void GenerationOptions::declare(Options& options) {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "app/cli/command_line.h"
+#include "engine/replies/work_store.h"
 #include "engine/scheduler.h"
 #include "engine/text/chat_format.h"
 
@@ -29,14 +30,27 @@ void declare_disk_cache(Options& options, std::optional<uint64_t>& size_bytes);
 void declare_memory_budgets(Options& options, EngineOptions& engine);
 void declare_engine_options(Options& options, EngineOptions& engine);
 
-// What `run`, `chat` and `serve` have in common.
+// Where requests leave their work and their saved prefixes.
+struct StateOptions {
+  std::optional<std::filesystem::path> folder;
+  std::optional<uint64_t> prefix_limit_bytes;
+  std::optional<uint64_t> store_limit_bytes;
+  std::optional<double> store_days;
+
+  void declare(Options& options);
+  bool writes_nothing() const { return prefix_limit_bytes == 0U; }
+  // An Error if the user has no home.
+  std::filesystem::path prefix_folder() const;
+  WorkStoreOptions store() const;
+};
+
+// What the commands that generate have in common.
 struct GeneratingEngineOptions {
   EngineOptions engine;
   bool is_demo = false;
   std::optional<size_t> draft_width;
   std::optional<size_t> thinking_budget_tokens;
-  std::optional<std::filesystem::path> state_folder;
-  std::optional<uint64_t> state_limit_bytes;
+  StateOptions state;
 
   void declare(Options& options);
   void keep_prefixes();
@@ -44,7 +58,7 @@ struct GeneratingEngineOptions {
   void keep_prefixes_between_commands(const ModelConfig& config);
 };
 
-// What `run` and `chat` have in common.
+// What `run`, `chat` and `batch` have in common.
 struct GenerationOptions : GeneratingEngineOptions {
   SamplingWishes sampling;
   std::optional<size_t> max_new_tokens;

@@ -45,6 +45,8 @@ int main(int argc, char** argv) {
         CommandEntry{"run", "Continue a prompt", make_run_command()},
         CommandEntry{"chat", "Hold a conversation", make_chat_command()},
         CommandEntry{"serve", "Serve the OpenAI and Anthropic APIs, and a web page", make_serve_command()},
+        CommandEntry{"batch", "Answer a file of requests, many at a time", make_batch_command()},
+        CommandEntry{"stored", "List or delete stored conversations, responses and batches", make_stored_command()},
         CommandEntry{"plan", "Show how memory would be divided, and the speed to expect", make_plan_command()},
         CommandEntry{"setup", "Download the model, whole or to be streamed", make_setup_command()},
         CommandEntry{"doctor", "Check the machine and the installation, and say how to mend them",

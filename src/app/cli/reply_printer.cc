@@ -61,6 +61,11 @@ void add_layer_spans(Timeline& timeline, const LayerReport& report) {
 PassReporter::PassReporter(const Engine& engine, ReplyPrinter& printer, const PassRecords& records)
     : engine_(engine), printer_(printer), records_(records) {}
 
+Generation PassReporter::generate(Generator& generator, const GenerationRequest& request) {
+  for (const TokenId token : request.written) on_token(token);
+  return generator.generate(request, *this);
+}
+
 void PassReporter::on_pass(const PassInfo& pass) {
   // The first layer of a long prompt can take minutes.
   if (pass.is_prefill() && layer_times_[0].empty()) {
@@ -104,6 +109,7 @@ void PassReporter::on_pass_end(const PassInfo& pass, const PhaseStats& of_this_p
 }
 
 void PassReporter::on_token(TokenId token) {
+  if (records_.reply) records_.reply->take(token);
   printer_.push(token);
   if (records_.events) records_.events->append(bytes_of(json_line({{"event", "token"}, {"id", token}})));
 }

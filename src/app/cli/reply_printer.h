@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "app/cli/resumable_reply.h"
 #include "base/file.h"
 #include "base/stopwatch.h"
 #include "engine/scheduler.h"
@@ -41,12 +42,16 @@ struct PassRecords {
   std::optional<File> routes;
   std::optional<File> events;
   std::shared_ptr<Timeline> timeline;
+  std::unique_ptr<ResumableReply> reply;
 };
 
 // Follows a generation for the user: text, progress, records, and time by layer.
 class PassReporter final : public GenerationObserver {
  public:
   PassReporter(const Engine& engine, ReplyPrinter& printer, const PassRecords& records);
+
+  // Shows the tokens that are written already, and then generates the rest.
+  Generation generate(Generator& generator, const GenerationRequest& request);
 
   void on_pass(const PassInfo& pass) override;
   void on_layer(const PassInfo& pass, const LayerReport& report) override;

@@ -66,8 +66,12 @@ class RunCommand final : public Command {
     const InterruptScope interrupts;
     const std::unique_ptr<Engine> engine = open_engine(options_.engine);
     prompt_.refuse_late_input();
-    generate(*engine, request, ReplyPrinter(tokenizer, chat_ ? &chat : nullptr, json_),
-             open_records(std::move(outputs)));
+    WorkStore store(options_.state.store());
+    PassRecords records = open_records(std::move(outputs));
+    // Those two files must have every pass of the reply.
+    if (store.has_folder() && !logits_path_ && !routes_path_)
+      records.reply = std::make_unique<ResumableReply>(store, *engine, request, options_.thinking_budget_tokens);
+    generate(*engine, request, ReplyPrinter(tokenizer, chat_ ? &chat : nullptr, json_), records);
     prompt_.refuse_late_input();
     return 0;
   }
@@ -125,7 +129,8 @@ class RunCommand final : public Command {
     Generation generation;
     std::string failure;
     try {
-      generation = Generator(engine).generate(request, reporter);
+      Generator generator(engine);
+      generation = reporter.generate(generator, request);
     } catch (const GenerationFailed& error) {
       generation = error.so_far();
       failure = error.what();
@@ -140,6 +145,10 @@ class RunCommand final : public Command {
     }
     if (records.timeline) records.timeline->close();
     if (!failure.empty()) throw Error(failure);
+    if (records.reply) {
+      ReplyRecord& record = records.reply->record();
+      generation.finish_reason == FinishReason::kInterrupted ? record.drop() : record.erase();
+    }
 
     if (layer_profile_) reporter.print_layer_profile();
     if (options_.stats) print_stats(engine, generation);

@@ -4,8 +4,7 @@
 
 #include "app/cli/command_line.h"
 #include "app/cli/console.h"
-#include "app/cli/generation_options.h"
-#include "app/server/request_reader.h"
+#include "app/cli/served_engine.h"
 #include "app/server/routes.h"
 #include "base/units.h"
 #include "storage/checkpoint/model_folder.h"
@@ -14,7 +13,6 @@
 namespace millrace {
 namespace {
 
-constexpr uint64_t kMaxSequences = 256;
 constexpr uint64_t kMaxQueued = 4096;
 constexpr uint64_t kMaxConnections = 4096;
 constexpr double kMaxSeconds = 86400;
@@ -57,9 +55,7 @@ class ServeCommand final : public Command {
 
     options.whole("--max-tokens", limits_.max_tokens, 1, kMaxPositions,
                   "The most tokens of a reply (default: no limit)");
-    options_.engine.sequences = 0;
-    options.whole("--parallel", options_.engine.sequences, 1, kMaxSequences,
-                  "Replies that share each pass (default: up to 16, by the memory)");
+    declare_parallel(options, options_.engine);
     options.whole("--queue", limits_.queued_requests, 0, kMaxQueued,
                   "Requests that may wait beyond those (default: 64)");
     options.option("--max-request-bytes", "SIZE", "The largest body (default: 128MiB)",
@@ -72,6 +68,8 @@ class ServeCommand final : public Command {
                  "How long a client may keep the server waiting (default: 60)");
     options.real("--keep-alive-seconds", keep_alive_seconds_, 0.001, kMaxSeconds,
                  "The longest silence in a stream (default: 3)");
+    options.real("--unattended-seconds", limits_.unattended_seconds, 0, kMaxSeconds,
+                 "How long an unstreamed reply goes on after its client has left (default: 3600)");
     options_.declare(options);
   }
 
@@ -82,38 +80,23 @@ class ServeCommand final : public Command {
       fail("other machines could reach {}, and there is no key; give --api-key, or --allow-no-key", quote(http_.host));
     const ModelConfig config = read_installed_config(options_.engine.model_root);
     const Tokenizer tokenizer = Tokenizer::load(metadata_folder(options_.engine.model_root));
-    options_.keep_prefixes();
-    options_.engine.serves_requests = true;
-    const std::unique_ptr<Engine> engine = [&] {
-      const InterruptScope interrupts;
-      return open_engine(options_.engine);
-    }();
-
-    limits_.draft_width = options_.draft_width;
-    limits_.thinking_budget_tokens = options_.thinking_budget_tokens;
-    access_.hosts.push_back(http_.host);
-    Metrics metrics(engine->drives());
-    RequestMemory memory(request_memory_bytes(engine->plan()) - kTranslationScratchBytes);
-    RequestQueue queue(
-        *engine, tokenizer, limits_, memory, metrics, options_.engine.notice,
+    WorkStore store(options_.state.store());
+    ServedEngine served(
+        options_, describe_model(options_, config, tokenizer, &store), limits_, note_on_console,
         [](const std::string& line) { line.empty() ? console().clear_status() : console().show_status(line); });
-    const ServedModel model{options_.is_demo ? "millrace-demo" : "kimi-k3",
-                            tokenizer,
-                            config.vocab_size,
-                            config.max_positions,
-                            std::min(config.max_positions, engine->plan().most_positions()),
-                            config.sampling};
-    Routes routes(model, access_, keep_alive_seconds_, queue, memory, metrics);
+    served.serving.keep_alive_seconds = keep_alive_seconds_;
+    access_.hosts.push_back(http_.host);
+    Routes routes(served.serving, access_, served.metrics);
     // The server's threads use everything above, so they must stop first.
     const std::unique_ptr<HttpServer, void (*)(HttpServer*)> stop_first(&http,
                                                                         [](HttpServer* server) { server->stop(); });
     stop_on_signals();
     http.start({[&](HttpExchange& exchange) { routes.serve(exchange); },
                 [&](HttpExchange& exchange, const HttpError& error) { routes.refuse(exchange, error); }},
-               memory);
-    console().note("model: " + engine->description());
-    console().note(fmt::format("listening on {} for {} at a time; Ctrl-C stops", http.url(), engine->sequences()));
-    queue.run(stop_request, [] { return std::make_shared<LongWork>(); });
+               served.memory);
+    console().note("model: " + served.engine->description());
+    console().note(fmt::format("listening on {} for {} at a time; Ctrl-C stops", http.url(), served.queue.places()));
+    served.queue.run(stop_request, [] { return std::make_shared<LongWork>(); });
     console().note("stopped");
     return 0;
   }

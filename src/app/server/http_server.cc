@@ -3,7 +3,9 @@
 // Boost 1.74 uses std::exchange without this.
 #include <utility>
 // The other includes.
+#include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 
 #include <atomic>
 #include <boost/asio/ip/tcp.hpp>
@@ -35,6 +37,7 @@ constexpr uint64_t kMaxSkippedBytes = kMiB;
 constexpr double kLeastBytesPerSecond = 16384;
 constexpr double kLingerSeconds = 2;
 constexpr int kPollMilliseconds = 100;
+constexpr int kAcknowledgementMilliseconds = 5;
 // Past the limit, this many more connections are told so. Further ones wait to be accepted.
 constexpr size_t kRefusedConnections = 16;
 
@@ -50,6 +53,28 @@ bool is_ready(int descriptor, short events, int milliseconds) {
   return ::poll(&waited, 1, milliseconds) > 0;
 }
 
+// A laptop that is closed says nothing, and the system would go on sending to it for a quarter of an hour.
+void give_up_on_silence(int descriptor, double seconds) {
+#ifdef __APPLE__
+  const int limit = static_cast<int>(seconds) + 1;
+  ::setsockopt(descriptor, IPPROTO_TCP, TCP_RXT_CONNDROPTIME, &limit, sizeof limit);
+#else
+  const auto limit = static_cast<int>(seconds * 1000);
+  ::setsockopt(descriptor, IPPROTO_TCP, TCP_USER_TIMEOUT, &limit, sizeof limit);
+#endif
+}
+
+int unacknowledged_bytes(int descriptor) {
+  int bytes = 0;
+#ifdef __APPLE__
+  socklen_t size_bytes = sizeof bytes;
+  ::getsockopt(descriptor, SOL_SOCKET, SO_NWRITE, &bytes, &size_bytes);
+#else
+  ::ioctl(descriptor, TIOCOUTQ, &bytes);
+#endif
+  return bytes;
+}
+
 // A socket whose every wait has a deadline.
 class Connection {
  public:
@@ -57,6 +82,8 @@ class Connection {
     ErrorCode ignored;
     socket_.non_blocking(true, ignored);
     socket_.set_option(Tcp::no_delay(true), ignored);
+    is_remote_ = socket_.remote_endpoint(ignored).address() != socket_.local_endpoint(ignored).address();
+    if (is_remote_) give_up_on_silence(socket_.native_handle(), shared.options.idle_seconds);
   }
 
   boost::beast::flat_buffer& received() { return received_; }
@@ -89,6 +116,16 @@ class Connection {
     if (error && error != asio::error::would_block) throw Disconnected();
   }
 
+  // This machine cannot vanish, and its acknowledgement would only be delayed.
+  void wait_until_received() {
+    const double deadline_seconds = now_seconds() + send_seconds_left_;
+    while (is_remote_ && unacknowledged_bytes(socket_.native_handle()) > 0) {
+      if (shared_.is_stopping || now_seconds() > deadline_seconds) throw Disconnected();
+      pollfd broken{socket_.native_handle(), 0, 0};
+      if (::poll(&broken, 1, kAcknowledgementMilliseconds) > 0) throw Disconnected();
+    }
+  }
+
   // Closing with bytes unread would reset the connection, and the client might never see its answer. Most send a whole
   // body before they read, also one that was refused at its first bytes.
   [[noreturn]] void linger() {
@@ -115,6 +152,7 @@ class Connection {
   Tcp::socket socket_;
   Shared& shared_;
   boost::beast::flat_buffer received_;
+  bool is_remote_ = false;
   double send_seconds_left_ = 0;  // For all the parts of an answer.
 };
 
@@ -147,6 +185,14 @@ class Exchange final : public HttpExchange {
   std::string_view path() const override {
     const std::string_view target = view_of(parser_.get().target());
     return target.substr(0, target.find('?'));
+  }
+  std::optional<std::string_view> parameter(std::string_view name) const override {
+    std::string_view rest = view_of(parser_.get().target()).substr(path().size());
+    for (std::string_view pair; !rest.empty(); rest.remove_prefix(1 + pair.size())) {
+      pair = rest.substr(1, rest.find('&', 1) - 1);
+      if (pair.starts_with(name) && pair.substr(name.size()).starts_with('=')) return pair.substr(name.size() + 1);
+    }
+    return std::nullopt;
   }
   std::optional<std::string_view> header(std::string_view name) const override {
     const auto field = parser_.get().find(boost::beast::string_view(name.data(), name.size()));
@@ -185,6 +231,7 @@ class Exchange final : public HttpExchange {
 
   bool has_begun_answer() const override { return has_begun_answer_; }
   void check_connection() override { connection_.check(); }
+  void confirm_delivery() override { connection_.wait_until_received(); }
 
  private:
   static std::string_view view_of(boost::beast::string_view text) { return {text.data(), text.size()}; }

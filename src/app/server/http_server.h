@@ -34,26 +34,35 @@ class HttpError : public Error {
 // The client has gone, or has kept the server waiting too long.
 class Disconnected : public std::exception {};
 
-// One request, of which only the head has been read, and its answer.
-class HttpExchange {
+// Where an answer goes.
+class AnswerSink {
  public:
-  virtual ~HttpExchange() = default;
+  virtual ~AnswerSink() = default;
 
+  virtual void respond(int status, std::string_view content_type, std::string_view body) = 0;
+  // The first call begins an answer of unknown length, which ends when the handler returns.
+  virtual void send_part(std::string_view content_type, std::string_view bytes) = 0;
+  virtual bool has_begun_answer() const = 0;
+};
+
+// One request, of which only the head has been read, and its answer.
+class HttpExchange : public AnswerSink {
+ public:
   virtual std::string_view method() const = 0;
   // Without the query.
   virtual std::string_view path() const = 0;
+  // A parameter of the query, as it is written.
+  virtual std::optional<std::string_view> parameter(std::string_view name) const = 0;
   virtual std::optional<std::string_view> header(std::string_view name) const = 0;
   // The next few kilobytes. Empty at the end.
   virtual std::string read_body_part() = 0;
 
   // For the answer, before it begins.
   virtual void add_header(std::string_view name, std::string_view value) = 0;
-  virtual void respond(int status, std::string_view content_type, std::string_view body) = 0;
-  // The first call begins an answer of unknown length, which ends when the handler returns.
-  virtual void send_part(std::string_view content_type, std::string_view bytes) = 0;
-  virtual bool has_begun_answer() const = 0;
   // Throws Disconnected if the client has left.
   virtual void check_connection() = 0;
+  // Throws Disconnected unless the client's machine has received all that was sent.
+  virtual void confirm_delivery() = 0;
 };
 
 struct HttpOptions {

@@ -22,7 +22,8 @@ uint64_t score_bytes(const ApiRequest& api_request) {
 }
 
 uint64_t bytes_before_reply(const ApiRequest& api_request, size_t running_positions) {
-  uint64_t bytes = AnswerWriter::kMostHeldBytes + running_positions * kBytesPerRunningPosition;
+  uint64_t bytes = running_positions * kBytesPerRunningPosition;
+  if (api_request.urgency == Urgency::kAwaited) bytes += AnswerWriter::kMostHeldBytes;
   bytes += api_request.choices() * kBytesPerChoice + (2 + api_request.choices()) *
                                                          api_request.adjustments.biases.size() *
                                                          sizeof(api_request.adjustments.biases.front());
@@ -37,6 +38,11 @@ uint64_t bytes_before_reply(const ApiRequest& api_request, size_t running_positi
 
 }  // namespace
 
+int status_of(const Error& error) {
+  const auto* refusal = dynamic_cast<const HttpError*>(&error);
+  return refusal != nullptr ? refusal->status() : 400;
+}
+
 Job::Job(ApiRequest api_request, RequestMemory& memory, size_t running_positions)
     : memory_(memory, RequestMemory::Use::kAnswer),
       request_(std::move(api_request)),
@@ -46,6 +52,7 @@ Job::Job(ApiRequest api_request, RequestMemory& memory, size_t running_positions
 }
 
 bool Job::pay_for_token(size_t text_bytes) {
+  ++tokens_;
   return memory_.try_hold(memory_.bytes() + kBytesPerReplyToken + text_bytes * kBytesPerTextByte +
                           score_bytes(request_) + (request_.streams ? 2 * sizeof(Delta) : 0));
 }

@@ -9,7 +9,8 @@
 #include <vector>
 
 #include "app/server/http_server.h"
-#include "engine/generation.h"
+#include "engine/replies/reply_record.h"
+#include "engine/scheduler.h"
 #include "engine/text/reply_parser.h"
 
 namespace millrace {
@@ -18,6 +19,15 @@ inline constexpr size_t kMaxChoices = 128;  // Of all a request's prompts togeth
 inline constexpr size_t kMaxStopTexts = 32;
 inline constexpr size_t kMaxStopTextBytes = 1024;
 inline constexpr size_t kMaxTopLogprobs = 20;
+
+// Of a client that left, or that cancelled its request.
+inline constexpr int kCancelledStatus = 499;
+// The server is stopping or short of memory, so the same request can succeed later.
+inline constexpr int kTryLaterStatus = 503;
+
+// That of an HttpError, and 400 for any other.
+int status_of(const Error& error);
+inline bool is_worth_a_retry(const Error& error) { return status_of(error) == kTryLaterStatus; }
 
 struct ApiRequest {
   std::vector<ChatPrompt> prompts;
@@ -35,6 +45,7 @@ struct ApiRequest {
   bool scores_prompt = false;
   bool streams = false;
   bool may_be_stored = true;
+  Urgency urgency = Urgency::kAwaited;  // Anything less has no connection of its own.
 
   size_t choices() const { return prompts.size() * choices_per_prompt; }
   const ChatPrompt& prompt_of(size_t choice) const { return prompts[choice / choices_per_prompt]; }
@@ -100,6 +111,15 @@ class Job {
   Job(ApiRequest api_request, RequestMemory& memory, size_t running_positions);
 
   const ApiRequest& api_request() const { return request_; }
+  // Set as it is submitted.
+  std::shared_ptr<ReplyRecord> record;
+  Keeping keeping;
+
+  Urgency urgency() const { return urgency_; }
+  void set_urgency(Urgency urgency) { urgency_ = urgency; }
+  // Of all its choices so far.
+  size_t tokens() const { return tokens_; }
+  uint64_t memory_bytes() const { return memory_.bytes(); }
 
   // Charges a token of a reply to the server's memory until it is sent. If that fails, the reply should end with this
   // token.
@@ -109,8 +129,7 @@ class Job {
   void finish(size_t index, Choice choice);
   void fail(const HttpError& error);
   // Whether it has failed, or its client has gone.
-  bool is_dropped() const { return is_dropped_; }
-  // For the engine's thread alone.
+  bool is_dropped() const { return is_dropped_ || now_seconds() > deadline_seconds_; }
   void mark_begun() { has_begun_ = true; }
   bool has_begun() const { return has_begun_; }
   bool is_finished() const { return unfinished_ == 0; }
@@ -118,6 +137,7 @@ class Job {
   // All that is new, waiting at most this long for text or the end.
   Update wait(double seconds);
   void abandon() { is_dropped_ = true; }
+  void abandon_after(double seconds) { deadline_seconds_ = now_seconds() + seconds; }
   // Once it is over without a failure.
   const std::vector<Choice>& choices() const { return choices_; }
   Usage usage() const;
@@ -125,7 +145,10 @@ class Job {
  private:
   RequestMemory::Lease memory_;
   const ApiRequest request_;
-  bool has_begun_ = false;
+  std::atomic<Urgency> urgency_ = request_.urgency;
+  std::atomic<size_t> tokens_ = 0;
+  std::atomic<double> deadline_seconds_ = std::numeric_limits<double>::infinity();
+  std::atomic<bool> has_begun_ = false;
   std::atomic<bool> is_dropped_ = false;
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -29,6 +29,13 @@ std::string_view bytes_or_none(const Tokenizer& tokenizer, TokenId token) {
   return token < tokenizer.vocab_size() ? tokenizer.bytes_of(token) : "";
 }
 
+Object progress_object(const PromptProgress& progress) {
+  return {{"total", progress.tokens},
+          {"cache", progress.cached_tokens},
+          {"processed", static_cast<size_t>(progress.done_tokens)},
+          {"seconds_left", progress.seconds_left}};
+}
+
 Object openai_error(const HttpError& error) {
   const int status = error.status();
   const char* type = status >= 500 ? "server_error" : status == 429 ? "rate_limit_error" : "invalid_request_error";
@@ -91,12 +98,7 @@ void ChoicesProtocol::answer(const char* kind, const Job& job, AnswerWriter& out
 
 void ChoicesProtocol::keep_alive(const std::optional<PromptProgress>& progress, AnswerWriter& out) {
   Object value = frame(chunk_kind_, Object::array({empty_choice(0)}));
-  if (progress && shows_progress_) {
-    value["prompt_progress"] = {{"total", progress->tokens},
-                                {"cache", progress->cached_tokens},
-                                {"processed", static_cast<size_t>(progress->done_tokens)},
-                                {"seconds_left", progress->seconds_left}};
-  }
+  if (progress && shows_progress_) value["prompt_progress"] = progress_object(*progress);
   out.data_event(value);
 }
 

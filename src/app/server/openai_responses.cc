@@ -4,6 +4,7 @@
 
 #include "app/server/openai.h"
 #include "app/server/protocol.h"
+#include "app/server/stored_response.h"
 #include "engine/text/chat_request.h"
 
 namespace millrace {
@@ -51,16 +52,19 @@ void read_tools(const Field& body, ChatRequest& chat) {
   declare_tools(std::move(tools), choice.is(Json::Type::kObject) ? choice["name"].required() : Field::absent(), chat);
 }
 
-ChatRequest read_chat(const Field& body) {
+ChatRequest read_chat(const Field& body, const ServedModel& model) {
   ChatRequest chat;
   if (const std::string instructions = body["instructions"].text(); !instructions.empty())
     chat.messages.push_back({.role = Role::kSystem, .content = instructions});
+  EarlierItems earlier(model.store, [&](const Field& item) { read_item(item, chat.messages); });
+  const Field previous = body["previous_response_id"];
+  if (!previous.is_null()) earlier.visit_up_to(previous.text());
   const Field input = body["input"].required();
   if (input.is(Json::Type::kString)) {
     chat.messages.push_back({.role = Role::kUser, .content = input.text()});
   } else {
-    if (input.items().empty()) fail("input is empty; give at least one message");
-    for (const Field& item : input.items()) read_item(item, chat.messages);
+    if (input.items().empty() && previous.is_null()) fail("input is empty; give at least one message");
+    for (const Field& item : input.items()) earlier.visit(item);
   }
   read_tools(body, chat);
   if (const Field effort = body["reasoning"]["effort"]; !effort.is_null())
@@ -73,11 +77,14 @@ ChatRequest read_chat(const Field& body) {
 
 // The body of POST /v1/responses.
 ApiRequest read_responses_request(const Field& body, const ServedModel& model) {
-  for (const char* key : {"previous_response_id", "conversation", "prompt"}) {
-    if (!body[key].is_null()) fail("{} is not supported, since no response is stored; send the whole input", key);
+  for (const char* key : {"conversation", "prompt"}) {
+    if (!body[key].is_null()) fail("{} is not supported; send the whole input, or previous_response_id", key);
   }
-  if (body["background"].flag_or(false)) fail("background is not supported; stream the response instead");
   ApiRequest api_request = read_sampling(body, model);
+  if (body["background"].flag_or(false)) {
+    if (!api_request.may_be_stored) fail("a background response must be stored; leave out store: false");
+    api_request.urgency = Urgency::kUnattended;
+  }
   api_request.max_tokens = body["max_output_tokens"].count(0);
   api_request.stop_texts = read_stop_texts(body["stop"]);
   api_request.ends_after_one_call = !body["parallel_tool_calls"].flag_or(true);
@@ -87,7 +94,7 @@ ApiRequest read_responses_request(const Field& body, const ServedModel& model) {
     if (wanted.text() == "message.output_text.logprobs")
       api_request.top_logprobs = api_request.top_logprobs.value_or(0);
   }
-  set_chat(body, read_chat(body), model, api_request);
+  set_chat(body, read_chat(body, model), model, api_request);
   return api_request;
 }
 
@@ -97,30 +104,11 @@ namespace {
 
 using Kind = ReplyEvent::Kind;
 
-// Object::parse() would look for each key among all before it, though a Json repeats none.
-Object object_of(const Json& value) {
-  if (value.type == Json::Type::kString) return value.text;
-  if (value.type != Json::Type::kArray && value.type != Json::Type::kObject) {
-    Object scalar = Object::parse(spaced_json(value), nullptr, false);
-    return scalar.is_discarded() ? Object() : scalar;  // Only Python reads NaN.
-  }
-  Object copy = value.type == Json::Type::kArray ? Object::array() : Object::object();
-  if (copy.is_object()) copy.get_ref<Object::object_t&>().reserve(value.items.size());
-  for (size_t index = 0; index < value.items.size(); ++index) {
-    if (copy.is_array()) {
-      copy.push_back(object_of(value.items[index]));
-    } else {
-      copy.get_ref<Object::object_t&>().emplace_back(value.keys[index], object_of(value.items[index]));
-    }
-  }
-  return copy;
-}
-
 Object copied_or(const Field& field, const Object& fallback) {
   return field.is_null() ? fallback : object_of(field.value());
 }
 
-class OpenAiResponses final : public Protocol {
+class OpenAiResponses final : public ResponseProtocol {
  public:
   explicit OpenAiResponses(const ServedModel& model) : model_(model) {}
 
@@ -129,7 +117,7 @@ class OpenAiResponses final : public Protocol {
     repeated_[kToolChoice] = copied_or(body["tool_choice"], "auto");
     repeated_[kTools] = copied_or(body["tools"], Object::array());
     repeated_[kMetadata] = copied_or(body["metadata"], Object::object());
-    response_ = {{"id", random_id("resp_")},
+    response_ = {{"id", random_id(kResponseKind)},
                  {"object", "response"},
                  {"created_at", unix_seconds()},
                  {"status", "in_progress"},
@@ -144,14 +132,27 @@ class OpenAiResponses final : public Protocol {
                  {"tools", AnswerWriter::gap(kTools)},
                  {"metadata", AnswerWriter::gap(kMetadata)},
                  {"store", false},
+                 {"background", api_request.urgency == Urgency::kUnattended},
+                 {"previous_response_id", copied_or(body["previous_response_id"], nullptr)},
                  {"usage", nullptr}};
     return api_request;
+  }
+
+  void store_as(const StoredItem& item, std::function<void()> on_end) override {
+    response_.update({{"id", item.id}, {"created_at", item.created_seconds()}, {"store", true}});
+    on_end_ = std::move(on_end);
+  }
+
+  const Object& response() const override { return response_; }
+
+  void write(const Object& part_of_response, AnswerWriter& out) const override {
+    out.value(part_of_response, [&](size_t gap) { fill(gap, out); });
   }
 
   void whole(const Job& job, AnswerWriter& out) override {
     for (const Delta& delta : deltas_of(job.choices().front())) add(job, delta, out);
     end(job, out);
-    out.value(response_, [&](size_t gap) { fill(gap, out); });
+    write(response_, out);
   }
 
   void begin(const Job& /*job*/, AnswerWriter& out) override {
@@ -198,13 +199,18 @@ class OpenAiResponses final : public Protocol {
                           {"output_tokens", usage.completion_tokens},
                           {"output_tokens_details", {{"reasoning_tokens", usage.reasoning_tokens}}},
                           {"total_tokens", usage.prompt_tokens + usage.completion_tokens}};
-    response_event(status);
+    last_event(status);
   }
 
   void fail(const HttpError& error, AnswerWriter& /*out*/) override {
+    if (error.status() == kCancelledStatus) {
+      close_item("incomplete");
+      response_["status"] = "cancelled";
+      return last_event("incomplete");  // The API has no event for it.
+    }
     response_["status"] = "failed";
     response_["error"] = {{"code", "server_error"}, {"message", error.what()}};
-    response_event("failed");
+    last_event("failed");
   }
 
  private:
@@ -232,6 +238,17 @@ class OpenAiResponses final : public Protocol {
 
   void response_event(const std::string& name) { event("response." + name, {{"response", response_}}); }
 
+  void last_event(const std::string& name) {
+    if (on_end_) on_end_();
+    response_event(name);
+  }
+
+  // It is the same when a restart writes the response again, and leads to the response.
+  std::string next_item_id(std::string_view start) const {
+    const std::string name = response_["id"].get<std::string>().substr(kResponseKind.size());
+    return fmt::format("{}{}{:x}", start, name, response_["output"].size());
+  }
+
   void item_event(const std::string& name) {
     event("response.output_item." + name, {{"output_index", response_["output"].size() - 1}, {"item", item()}});
   }
@@ -252,15 +269,15 @@ class OpenAiResponses final : public Protocol {
     Object& output = response_["output"];
     const Object none = Object::array();
     if (is_call_open()) {
-      output.push_back({{"id", random_id("fc_")},
+      output.push_back({{"id", next_item_id("fc_")},
                         {"type", "function_call"},
                         {"call_id", first.call_id},
                         {"name", first.text},
                         {"arguments", ""}});
     } else if (first.kind == Kind::kReasoning) {
-      output.push_back({{"id", random_id("rs_")}, {"type", "reasoning"}, {"summary", none}, {"content", none}});
+      output.push_back({{"id", next_item_id("rs_")}, {"type", "reasoning"}, {"summary", none}, {"content", none}});
     } else {
-      output.push_back({{"id", random_id("msg_")}, {"type", "message"}, {"role", "assistant"}, {"content", none}});
+      output.push_back({{"id", next_item_id("msg_")}, {"type", "message"}, {"role", "assistant"}, {"content", none}});
     }
     item()["status"] = "in_progress";
     item_event("added");
@@ -290,6 +307,7 @@ class OpenAiResponses final : public Protocol {
   const ServedModel& model_;
   AnswerWriter* stream_ = nullptr;  // Without one, events only build the response.
   Object response_;
+  std::function<void()> on_end_;
   std::array<Object, kNewScores> repeated_;  // From the request.
   std::vector<std::vector<ScoredToken>> part_scores_;
   size_t new_scores_ = 0;          // At the end of the last part's.
@@ -299,7 +317,7 @@ class OpenAiResponses final : public Protocol {
 
 }  // namespace
 
-std::unique_ptr<Protocol> make_openai_responses(const ServedModel& model) {
+std::unique_ptr<ResponseProtocol> make_response_protocol(const ServedModel& model) {
   return std::make_unique<OpenAiResponses>(model);
 }
 

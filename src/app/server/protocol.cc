@@ -94,7 +94,7 @@ void AnswerWriter::named_event(const Object& value, const Fill& fill) {
 
 void AnswerWriter::raw(std::string_view bytes) {
   if (piece_.size() >= kPieceBytes) {
-    exchange_.send_part(form_ == Form::kEvents ? kEventsType : kJsonType, piece_);
+    sink_.send_part(form_ == Form::kEvents ? kEventsType : kJsonType, piece_);
     piece_.clear();
   }
   piece_ += bytes;
@@ -102,10 +102,10 @@ void AnswerWriter::raw(std::string_view bytes) {
 }
 
 void AnswerWriter::flush() {
-  if (form_ == Form::kJson && !exchange_.has_begun_answer()) {
-    exchange_.respond(200, kJsonType, piece_);
+  if (form_ == Form::kJson && !sink_.has_begun_answer()) {
+    sink_.respond(200, kJsonType, piece_);
   } else {
-    exchange_.send_part(form_ == Form::kEvents ? kEventsType : kJsonType, piece_);
+    sink_.send_part(form_ == Form::kEvents ? kEventsType : kJsonType, piece_);
   }
   piece_.clear();
 }
@@ -156,8 +156,38 @@ void add_member(Json& object, std::string key, Json value) {
 
 std::string spell(const Object& value) { return value.dump(-1, ' ', false, Object::error_handler_t::replace); }
 
-std::string random_id(std::string_view start) {
-  return fmt::format("{}{:016x}{:016x}", start, random_bits(), random_bits());
+// Object::parse() would look for each key among all before it, though a Json repeats none.
+Object object_of(const Json& value) {
+  if (value.type == Json::Type::kString) return value.text;
+  if (value.type != Json::Type::kArray && value.type != Json::Type::kObject) {
+    Object scalar = Object::parse(spaced_json(value), nullptr, false);
+    return scalar.is_discarded() ? Object() : scalar;  // Only Python reads NaN.
+  }
+  Object copy = value.type == Json::Type::kArray ? Object::array() : Object::object();
+  if (copy.is_object()) copy.get_ref<Object::object_t&>().reserve(value.items.size());
+  for (size_t index = 0; index < value.items.size(); ++index) {
+    if (copy.is_array()) {
+      copy.push_back(object_of(value.items[index]));
+    } else {
+      copy.get_ref<Object::object_t&>().emplace_back(value.keys[index], object_of(value.items[index]));
+    }
+  }
+  return copy;
+}
+
+std::string json_text(const std::function<void(AnswerWriter& out)>& write) {
+  TextSink sink;
+  AnswerWriter out(sink, AnswerWriter::Form::kJson);
+  write(out);
+  out.flush();
+  return std::move(sink.text);
+}
+
+std::unique_ptr<Protocol> make_protocol(std::string_view path, const ServedModel& model) {
+  if (path == "/v1/chat/completions") return make_openai_chat(model);
+  if (path == "/v1/completions") return make_openai_completions(model);
+  if (path == "/v1/responses") return make_response_protocol(model);
+  return path == "/v1/messages" ? make_anthropic_messages(model) : nullptr;
 }
 
 std::string read_model_name(const Field& body, const ServedModel& model) {

@@ -28,7 +28,7 @@ class AnswerWriter {
 
   static Object gap(size_t number = 0);
 
-  AnswerWriter(HttpExchange& exchange, Form form) : exchange_(exchange), form_(form) {}
+  AnswerWriter(AnswerSink& sink, Form form) : sink_(sink), form_(form) {}
 
   void value(const Object& value, const Fill& fill = {});
   void list(size_t count, const std::function<void(size_t index)>& write_item);
@@ -50,11 +50,22 @@ class AnswerWriter {
   void escaped(std::string_view text);
   std::string spelled(const Object& scalar) const;
 
-  HttpExchange& exchange_;
+  AnswerSink& sink_;
   Form form_;
   std::string piece_;
   uint64_t written_bytes_ = 0;
 };
+
+// Collects an answer.
+struct TextSink final : AnswerSink {
+  void respond(int /*status*/, std::string_view /*type*/, std::string_view body) override { text += body; }
+  void send_part(std::string_view /*type*/, std::string_view bytes) override { text += bytes; }
+  bool has_begun_answer() const override { return !text.empty(); }
+
+  std::string text;
+};
+
+std::string json_text(const std::function<void(AnswerWriter& out)>& write);
 
 struct ServedModel {
   std::string name;
@@ -63,6 +74,8 @@ struct ServedModel {
   size_t max_positions = 0;
   size_t context_tokens = 0;  // As many of those as the memory holds.
   SamplingAdvice sampling;
+  WorkStore* store = nullptr;  // Where earlier responses are found.
+  std::string identity;        // From identify_model().
 };
 
 // One request in one API's spelling. A stream is begin(), any of add() and keep_alive(), then end() or fail().
@@ -86,18 +99,32 @@ class Protocol {
   virtual bool shows_progress() const { return false; }
 };
 
+// OpenAI's Responses API, whose answers can be stored.
+class ResponseProtocol : public Protocol {
+ public:
+  // After read(). `on_end` is called once the response is final, before the client is told so.
+  virtual void store_as(const StoredItem& item, std::function<void()> on_end) = 0;
+  // It has gaps, which write() fills.
+  virtual const Object& response() const = 0;
+  virtual void write(const Object& part_of_response, AnswerWriter& out) const = 0;
+};
+
+// The protocol of a path, or null.
+std::unique_ptr<Protocol> make_protocol(std::string_view path, const ServedModel& model);
+std::unique_ptr<ResponseProtocol> make_response_protocol(const ServedModel& model);
+
 std::unique_ptr<Protocol> make_openai_chat(const ServedModel& model);
 std::unique_ptr<Protocol> make_openai_completions(const ServedModel& model);
-std::unique_ptr<Protocol> make_openai_responses(const ServedModel& model);
 std::unique_ptr<Protocol> make_anthropic_messages(const ServedModel& model);
 
+Object progress_object(const PromptProgress& progress);
 Object openai_error(const HttpError& error);
 Object anthropic_error(const HttpError& error);
 
 // The rest is what the protocols share.
 
 std::string spell(const Object& value);
-std::string random_id(std::string_view start);
+Object object_of(const Json& value);
 
 // The name that the request gave, since some clients compare it with the answer's.
 std::string read_model_name(const Field& body, const ServedModel& model);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "base/stopwatch.h"
@@ -29,6 +30,20 @@ ScoredToken score(TokenId token, std::span<const float> logits, size_t alternati
   return scored;
 }
 
+template <typename Number>
+void append_number(Number value, std::string& bytes) {
+  bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+template <typename Number>
+Number take_number(std::string_view& bytes) {
+  Number value{};
+  const size_t size_bytes = std::min(sizeof value, bytes.size());
+  std::memcpy(&value, bytes.data(), size_bytes);
+  bytes.remove_prefix(size_bytes);
+  return value;
+}
+
 // The length of the longest end of `text` that `stop` begins with.
 size_t overlap(std::string_view text, std::string_view stop) {
   size_t length = std::min(text.size(), stop.size());
@@ -38,13 +53,13 @@ size_t overlap(std::string_view text, std::string_view stop) {
 
 }  // namespace
 
-ReplyWriter::ReplyWriter(Job& job, size_t choice, const Tokenizer& tokenizer, size_t layers)
+ReplyWriter::ReplyWriter(Job& job, size_t choice, const Tokenizer& tokenizer, size_t layers, uint64_t id_seed)
     : job_(job),
       choice_(choice),
       tokenizer_(tokenizer),
       layers_(layers),
       position_(job.api_request().prompt_of(choice).ids.size()) {
-  if (job.api_request().is_chat) parser_.emplace(tokenizer, job.api_request().thinks);
+  if (job.api_request().is_chat) parser_.emplace(tokenizer, job.api_request().thinks, id_seed);
 }
 
 void ReplyWriter::on_pass(const PassInfo& pass) {
@@ -67,6 +82,32 @@ void ReplyWriter::on_layer(const PassInfo& pass, const LayerReport& report) {
 void ReplyWriter::on_prediction(size_t position, TokenId token, std::span<const float> logits) {
   if (const auto alternatives = job_.api_request().top_logprobs)
     predictions_[position] = score(token, logits, *alternatives);
+}
+
+std::string ReplyWriter::next_scores() const {
+  std::string bytes;
+  const auto append = [&](const Logprob& logprob) {
+    append_number<uint32_t>(logprob.token, bytes);
+    append_number<double>(logprob.value, bytes);
+  };
+  for (const auto& [position, scored] : predictions_) {
+    if (position > position_) break;
+    append_number(static_cast<uint32_t>(position), bytes);
+    append_number(static_cast<uint8_t>(scored.likeliest.size()), bytes);
+    append(scored.chosen);
+    std::ranges::for_each(scored.likeliest, append);
+  }
+  return bytes;
+}
+
+void ReplyWriter::restore_scores(std::string_view bytes) {
+  const auto take_logprob = [&] { return Logprob{take_number<uint32_t>(bytes), take_number<double>(bytes)}; };
+  while (!bytes.empty()) {
+    ScoredToken& scored = predictions_[take_number<uint32_t>(bytes)];
+    scored.likeliest.resize(take_number<uint8_t>(bytes));
+    scored.chosen = take_logprob();
+    std::ranges::generate(scored.likeliest, take_logprob);
+  }
 }
 
 void ReplyWriter::add_prompt_scores() {
@@ -148,8 +189,7 @@ Choice ReplyWriter::finish(const Generation& generation) {
   result_.tokens = generation.ids.size();
   result_.cached_tokens = generation.stats.reused_tokens;
   if (!result_.message.tool_calls.empty()) result_.ending = Ending::kToolCalls;
-  if (generation.finish_reason == FinishReason::kLength || (is_out_of_room_ && !has_ended_))
-    result_.ending = Ending::kLength;
+  if (generation.finish_reason == FinishReason::kLength || is_out_of_room()) result_.ending = Ending::kLength;
   if (!result_.stop_text.empty()) result_.ending = Ending::kStopText;
   return std::move(result_);
 }

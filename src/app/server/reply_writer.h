@@ -11,13 +11,20 @@ namespace millrace {
 // is full.
 class ReplyWriter final : public GenerationObserver {
  public:
-  ReplyWriter(Job& job, size_t choice, const Tokenizer& tokenizer, size_t layers);
+  // `id_seed` is as in ReplyParser.
+  ReplyWriter(Job& job, size_t choice, const Tokenizer& tokenizer, size_t layers, uint64_t id_seed = 0);
 
   void on_pass(const PassInfo& pass) override;
   void on_layer(const PassInfo& pass, const LayerReport& report) override;
   void on_prediction(size_t position, TokenId token, std::span<const float> logits) override;
   void on_token(TokenId token) override;
   bool wants_more() const override { return !has_ended_ && !is_out_of_room_; }
+
+  bool is_out_of_room() const { return is_out_of_room_ && !has_ended_; }
+
+  // The scores that the next token or the end will use, as bytes to store.
+  std::string next_scores() const;
+  void restore_scores(std::string_view bytes);
 
   Choice finish(const Generation& generation);
 

@@ -39,6 +39,8 @@ class RequestMemory {
   explicit RequestMemory(uint64_t total_bytes);
 
   uint64_t held_bytes() const { return held_bytes_; }
+  // Work that can wait leaves the other half to clients that cannot.
+  bool is_half_full() const { return held_bytes_ > total_bytes_ / 2; }
 
  private:
   uint64_t limit_bytes(Use use, uint64_t lease_bytes) const;

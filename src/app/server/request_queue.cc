@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "app/server/reply_writer.h"
+#include "app/server/recorded_choice.h"
 #include "engine/text/thinking_budget.h"
 
 namespace millrace {
@@ -14,7 +14,15 @@ constexpr double kQuietPassSeconds = 0.5;
 constexpr double kUsageIntervalSeconds = 60;
 constexpr auto kIdleWait = std::chrono::milliseconds(100);
 
-HttpError shutting_down() { return {503, "the server is shutting down; send the request again once it is back"}; }
+constexpr size_t kNoTokenLimit = std::numeric_limits<size_t>::max();
+
+HttpError shutting_down() {
+  return {kTryLaterStatus, "the server is shutting down; send the request again once it is back"};
+}
+
+std::optional<size_t> lesser(std::optional<size_t> left, std::optional<size_t> right) {
+  return left && right ? std::min(left, right) : left ? left : right;
+}
 
 }  // namespace
 
@@ -26,43 +34,48 @@ HttpError prompt_too_long(std::string_view cause) {
 class RequestQueue::ChoiceReply final : public Reply {
  public:
   ChoiceReply(RequestQueue& queue, std::shared_ptr<Job> job, size_t choice)
-      : queue_(queue), job_(std::move(job)), choice_(choice) {}
+      : queue_(queue),
+        job_(std::move(job)),
+        choice_(choice),
+        recorded_(*job_, choice, queue.tokenizer_, queue.engine_.config().layers()) {
+    recorded_.replay();
+  }
 
   std::shared_ptr<const GenerationRequest> request() override {
+    recorded_.replay();  // The attempt before may have been in a pass when this one came.
     const ApiRequest& api_request = job_->api_request();
-    constexpr size_t kNoLimit = std::numeric_limits<size_t>::max();
-    GenerationRequest request{.prompt = api_request.prompt_of(choice_).ids,
-                              .max_new_tokens = std::min(api_request.max_tokens.value_or(kNoLimit),
-                                                         queue_.limits_.max_tokens.value_or(kNoLimit)),
-                              .sampling = api_request.sampling,
-                              .stop_tokens = stop_tokens_of(queue_.tokenizer_, api_request.is_chat),
-                              .logits_for_prompt = api_request.scores_prompt,
-                              .is_raw_text = !api_request.is_chat,
-                              .draft_width = queue_.limits_.draft_width,
-                              .adjustments = api_request.adjustments,
-                              .prefix_marks = api_request.prompt_of(choice_).marks,
-                              .keeping = {api_request.may_be_stored}};
-    request.sampling.seed += choice_ % api_request.choices_per_prompt;
-    const size_t budget_tokens = std::min(api_request.thinking_budget_tokens.value_or(kNoLimit),
-                                          queue_.limits_.thinking_budget_tokens.value_or(kNoLimit));
-    if (api_request.thinks && budget_tokens != kNoLimit)
-      request.forced_token = ThinkingBudget(queue_.tokenizer_, budget_tokens);
+    GenerationRequest request{
+        .prompt = api_request.prompt_of(choice_).ids,
+        .max_new_tokens = api_request.max_tokens.value_or(kNoTokenLimit),
+        .sampling = api_request.sampling,
+        .stop_tokens = stop_tokens_of(queue_.tokenizer_, api_request.is_chat),
+        .logits_for_prompt = api_request.scores_prompt,
+        .is_raw_text = !api_request.is_chat,
+        .draft_width = queue_.limits_.draft_width,
+        .adjustments = api_request.adjustments,
+        .prefix_marks = api_request.prompt_of(choice_).marks,
+        .keeping = job_->keeping,
+        .saves_only_marks = api_request.urgency == Urgency::kBatch && api_request.choices_per_prompt == 1,
+        .written = recorded_.tokens()};
+    request.sampling.seed = job_->record->seed() + choice_ % api_request.choices_per_prompt;
+    if (api_request.thinks && api_request.thinking_budget_tokens)
+      request.forced_token = ThinkingBudget(queue_.tokenizer_, *api_request.thinking_budget_tokens);
     return std::make_shared<GenerationRequest>(std::move(request));
   }
 
-  GenerationObserver& observer() override {
-    writer_ = std::make_unique<ReplyWriter>(*job_, choice_, queue_.tokenizer_, queue_.engine_.config().layers());
-    return *writer_;
-  }
-
-  bool is_cancelled() const override { return job_->is_dropped(); }
+  GenerationObserver& observer() override { return recorded_; }
+  bool is_cancelled() const override { return job_->is_dropped() || recorded_.is_finished(); }
+  Urgency urgency() const override { return job_->urgency(); }
 
   void on_start(size_t prompt_tokens, size_t reused_tokens) override {
     job_->mark_begun();
-    queue_.metrics_.update([&](Metrics::Figures& figures) {
-      figures.prompt_tokens += prompt_tokens;
-      figures.cached_tokens += reused_tokens;
-    });
+    if (!reused_tokens_) {
+      reused_tokens_ = reused_tokens;
+      queue_.metrics_.update([&](Metrics::Figures& figures) {
+        figures.prompt_tokens += prompt_tokens;
+        figures.cached_tokens += reused_tokens;
+      });
+    }
     queue_.publish_counts();
   }
 
@@ -71,30 +84,41 @@ class RequestQueue::ChoiceReply final : public Reply {
   }
 
   void on_failure(const ReplyFailure& failure) override {
-    job_->fail({failure.cause == ReplyFailure::Cause::kOutgrewMemory ? 503 : 500, failure.message});
+    job_->fail({failure.cause == ReplyFailure::Cause::kOutgrewMemory ? kTryLaterStatus : 500, failure.message});
   }
 
   void on_end(Generation generation) override {
-    const auto& [reused_tokens, prefill, decode] = generation.stats;
+    auto& [reused_tokens, prefill, decode] = generation.stats;
+    reused_tokens = reused_tokens_.value_or(0);
+    const bool has_ended =
+        generation.finish_reason == FinishReason::kStop || generation.finish_reason == FinishReason::kLength;
     queue_.log_(fmt::format("prompt of {} tokens ({} reused) in {}; {} tokens in {}{}",
                             job_->api_request().prompt_of(choice_).ids.size(), reused_tokens,
                             format_duration(prefill.seconds), generation.ids.size(), format_duration(decode.seconds),
-                            job_->is_dropped() ? "; not finished" : ""));
-    if (!job_->is_dropped()) job_->finish(choice_, writer_->finish(generation));
+                            has_ended ? "" : "; not finished"));
+    if (!has_ended || recorded_.is_finished()) return;
+    // Work that can wait is not cut short for what others hold.
+    if (recorded_.is_out_of_room() && job_->urgency() < Urgency::kAwaited &&
+        job_->memory_bytes() < queue_.memory_.held_bytes() / 10 * 9)
+      return job_->fail({kTryLaterStatus, "other requests take the memory that this one needs; raise --memory"});
+    recorded_.finish(generation);
   }
 
  private:
   RequestQueue& queue_;
   std::shared_ptr<Job> job_;
   size_t choice_;
-  std::unique_ptr<ReplyWriter> writer_;
+  RecordedChoice recorded_;
+  std::optional<size_t> reused_tokens_;  // At its first start.
 };
 
-RequestQueue::RequestQueue(Engine& engine, const Tokenizer& tokenizer, const QueueLimits& limits, RequestMemory& memory,
-                           Metrics& metrics, Notice log, Notice status)
+RequestQueue::RequestQueue(Engine& engine, const Tokenizer& tokenizer, const QueueLimits& limits, WorkStore& store,
+                           RequestMemory& memory, Metrics& metrics, Notice log, Notice status)
     : engine_(engine),
       tokenizer_(tokenizer),
       limits_(limits),
+      weights_(identify_weights(engine.stored())),
+      store_(store),
       memory_(memory),
       metrics_(metrics),
       log_(std::move(log)),
@@ -103,7 +127,9 @@ RequestQueue::RequestQueue(Engine& engine, const Tokenizer& tokenizer, const Que
                  {kMostPromptRows, kMostPromptRowsBesideDecoding, std::bind_front(&RequestQueue::after_layer, this),
                   std::bind_front(&RequestQueue::after_pass, this), log_}) {}
 
-std::shared_ptr<Job> RequestQueue::submit(ApiRequest api_request) {
+std::shared_ptr<Job> RequestQueue::prepare(ApiRequest api_request) {
+  api_request.max_tokens = lesser(api_request.max_tokens, limits_.max_tokens);
+  api_request.thinking_budget_tokens = lesser(api_request.thinking_budget_tokens, limits_.thinking_budget_tokens);
   size_t longest = 0;
   for (const ChatPrompt& prompt : api_request.prompts) {
     try {
@@ -117,19 +143,84 @@ std::shared_ptr<Job> RequestQueue::submit(ApiRequest api_request) {
   }
   const size_t running_positions =
       std::min(longest * std::min(api_request.choices(), engine_.sequences()), engine_.plan().most_positions());
-  auto submitted = std::make_shared<Job>(std::move(api_request), memory_, running_positions);
+  return std::make_shared<Job>(std::move(api_request), memory_, running_positions);
+}
+
+// It does not matter which API asks, or whether it streams.
+std::shared_ptr<ReplyRecord> RequestQueue::record_for(const Job& job) {
+  const ApiRequest& asked = job.api_request();
+  RequestKey key(weights_);
+  key.add_sampling(asked.sampling, asked.adjustments);
+  for (const size_t number :
+       {asked.prompts.size(), asked.choices_per_prompt, asked.max_tokens.value_or(kNoTokenLimit),
+        asked.thinking_budget_tokens.value_or(kNoTokenLimit), asked.top_logprobs.value_or(kNoTokenLimit),
+        size_t{asked.is_chat}, size_t{asked.ends_after_one_call}, size_t{asked.scores_prompt}})
+    key.add_number(number);
+  for (const ChatPrompt& prompt : asked.prompts) key.add_ids(prompt.ids);
+  for (const std::string& stop : asked.stop_texts) key.add_text(stop);
+  return std::make_shared<ReplyRecord>(store_, key.text(), asked.sampling);
+}
+
+std::shared_ptr<ReplyRecord> RequestQueue::record_for(const Job& job, std::string_view work_id) {
+  return std::make_shared<ReplyRecord>(store_, RequestKey({}).add_text(work_id).text(), job.api_request().sampling);
+}
+
+void RequestQueue::submit(const std::shared_ptr<Job>& job, std::shared_ptr<ReplyRecord> record, Keeping keeping) {
+  job->record = std::move(record);
+  job->keeping = job->api_request().may_be_stored ? std::move(keeping) : Keeping{false};
+  enlist(job);
+  std::vector<std::shared_ptr<Reply>> replies;
+  replies.reserve(job->api_request().choices());
+  for (size_t choice = 0; choice < job->api_request().choices(); ++choice)
+    replies.push_back(std::make_shared<ChoiceReply>(*this, job, choice));
   const std::lock_guard lock(mutex_);
-  if (is_closed_) throw shutting_down();
-  std::erase_if(unanswered_, [](const std::weak_ptr<Job>& known) {
-    const std::shared_ptr<Job> job = known.lock();
-    return !job || job->is_dropped() || job->is_finished();
-  });
-  if (unanswered_.size() >= engine_.sequences() + limits_.queued_requests)
-    throw HttpError(429, "the queue is full; try again later, or raise --queue", "rate_limit_exceeded");
-  unanswered_.push_back(submitted_.emplace_back(std::move(submitted)));
+  if (is_closed_ || job->is_finished()) return;
+  submitted_.insert(submitted_.end(), replies.begin(), replies.end());
   metrics_.update([](Metrics::Figures& figures) { ++figures.waiting; });
   submitted_changed_.notify_one();
-  return submitted_.back();
+}
+
+size_t RequestQueue::count_jobs_of_clients(Urgency urgency) {
+  size_t count = 0;
+  std::erase_if(unanswered_, [&](const std::weak_ptr<Job>& known) {
+    const std::shared_ptr<Job> job = known.lock();
+    if (!job || job->is_dropped() || job->is_finished()) return true;
+    count += job->api_request().urgency == Urgency::kAwaited && job->urgency() == urgency ? 1 : 0;
+    return false;
+  });
+  return count;
+}
+
+void RequestQueue::enlist(const std::shared_ptr<Job>& job) {
+  const ReplyRecord& record = *job->record;
+  const std::lock_guard lock(mutex_);
+  if (is_closed_) throw shutting_down();
+  const bool is_full = count_jobs_of_clients(Urgency::kAwaited) >= places() + limits_.queued_requests;
+  if (is_full && job->urgency() == Urgency::kAwaited && !record.is_resumed())
+    throw HttpError(429, "the queue is full; try again later, or raise --queue", "rate_limit_exceeded");
+  // It takes over from the attempt that went on unattended.
+  for (const std::weak_ptr<Job>& known : unanswered_) {
+    const std::shared_ptr<Job> earlier = known.lock();
+    if (!earlier || earlier->urgency() == Urgency::kAwaited || earlier->record->key() != record.key()) continue;
+    if (record.is_resumed() ? earlier->record->name() != record.name() : earlier->tokens() > 0) continue;
+    earlier->abandon();
+    earlier->record->pause();
+  }
+  unanswered_.push_back(job);
+}
+
+void RequestQueue::leave(Job& job) {
+  std::unique_lock lock(mutex_);
+  const bool has_room = count_jobs_of_clients(Urgency::kUnattended) < places() + limits_.queued_requests;
+  if (!job.api_request().streams && has_room && limits_.unattended_seconds > 0) {
+    job.set_urgency(Urgency::kUnattended);
+    job.abandon_after(limits_.unattended_seconds);
+    return job.record->release();
+  }
+  job.abandon();
+  const bool was_watched = job.api_request().streams && !is_closed_;
+  lock.unlock();
+  was_watched ? job.record->drop() : job.record->pause();
 }
 
 void RequestQueue::run(const Cancellation& stop, const std::function<std::shared_ptr<void>()>& mark_work) {
@@ -152,14 +243,26 @@ void RequestQueue::run(const Cancellation& stop, const std::function<std::shared
   engine_.save_usage();
 }
 
+RequestQueue::Pause RequestQueue::pause_admissions() {
+  const std::lock_guard lock(mutex_);
+  ++pauses_;
+  return {this, [](RequestQueue* queue) {
+            const std::lock_guard ending(queue->mutex_);
+            --queue->pauses_;
+            queue->submitted_changed_.notify_one();
+          }};
+}
+
 bool RequestQueue::schedule_submitted(bool waits) {
+  const auto is_ready = [this](const std::shared_ptr<Reply>& reply) {
+    return pauses_ == 0 || reply->urgency() != Urgency::kBatch;
+  };
   std::unique_lock lock(mutex_);
-  if (waits && submitted_.empty()) submitted_changed_.wait_for(lock, kIdleWait);
-  for (const std::shared_ptr<Job>& job : submitted_) {
-    for (size_t choice = 0; choice < job->api_request().choices(); ++choice)
-      scheduler_.submit(std::make_shared<ChoiceReply>(*this, job, choice));
-  }
-  return !std::exchange(submitted_, {}).empty();
+  if (waits) submitted_changed_.wait_for(lock, kIdleWait, [&] { return std::ranges::any_of(submitted_, is_ready); });
+  return std::erase_if(submitted_, [&](const std::shared_ptr<Reply>& reply) {
+           if (is_ready(reply)) scheduler_.submit(reply);
+           return is_ready(reply);
+         }) > 0;
 }
 
 void RequestQueue::after_layer(size_t prompt_rows, size_t layers_done, double seconds) {
@@ -192,7 +295,7 @@ void RequestQueue::after_pass(const PhaseStats& stats) {
 void RequestQueue::publish_counts() {
   const auto has_not_begun = [](const std::weak_ptr<Job>& known) {
     const std::shared_ptr<Job> job = known.lock();
-    return job && !job->has_begun() && !job->is_dropped();
+    return job && !job->has_begun() && !job->is_dropped() && !job->is_finished();
   };
   const std::lock_guard lock(mutex_);
   metrics_.update([&](Metrics::Figures& figures) {

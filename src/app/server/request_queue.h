@@ -14,6 +14,7 @@ struct QueueLimits {
   std::optional<size_t> max_tokens;
   std::optional<size_t> thinking_budget_tokens;
   std::optional<size_t> draft_width;
+  double unattended_seconds = 3600;
 };
 
 HttpError prompt_too_long(std::string_view cause);
@@ -22,11 +23,30 @@ HttpError prompt_too_long(std::string_view cause);
 class RequestQueue {
  public:
   // `status` is told of each layer of a slow pass, and gets an empty line at its end.
-  RequestQueue(Engine& engine, const Tokenizer& tokenizer, const QueueLimits& limits, RequestMemory& memory,
-               Metrics& metrics, Notice log, Notice status);
+  RequestQueue(Engine& engine, const Tokenizer& tokenizer, const QueueLimits& limits, WorkStore& store,
+               RequestMemory& memory, Metrics& metrics, Notice log, Notice status);
 
-  // From any thread. Throws an HttpError for a prompt that cannot fit, or if the queue or the memory is full.
-  std::shared_ptr<Job> submit(ApiRequest api_request);
+  // All but run() may be called from any thread.
+
+  // Throws an HttpError for a prompt that cannot fit, or if the memory is full.
+  std::shared_ptr<Job> prepare(ApiRequest api_request);
+  // The record of an undelivered reply to the same request, or a new one.
+  std::shared_ptr<ReplyRecord> record_for(const Job& job);
+  // The same for stored work, which is known by its id.
+  std::shared_ptr<ReplyRecord> record_for(const Job& job, std::string_view work_id);
+  // The job has all that is recorded when this returns. Throws an HttpError if the queue is full.
+  void submit(const std::shared_ptr<Job>& job, std::shared_ptr<ReplyRecord> record, Keeping keeping = {});
+  // While this lives, the jobs of batches wait to reach the scheduler together.
+  using Pause = std::shared_ptr<void>;
+  Pause pause_admissions();
+  // Its client has gone before the answer was delivered.
+  void leave(Job& job);
+
+  // Whether the server is stopping.
+  bool is_closed() const { return is_closed_; }
+  // How many replies can run at once.
+  size_t places() const { return engine_.sequences(); }
+  size_t places_for_batches() const { return engine_.sequences(); }
 
   // On the engine's thread. Once `stop` is requested it ends its pass, saves every sequence and fails every job.
   // It keeps a result of `mark_work` for as long as it is busy.
@@ -35,6 +55,8 @@ class RequestQueue {
  private:
   class ChoiceReply;
 
+  void enlist(const std::shared_ptr<Job>& job);
+  size_t count_jobs_of_clients(Urgency urgency);
   // Returns whether there were any.
   bool schedule_submitted(bool waits);
   void after_layer(size_t prompt_rows, size_t layers_done, double seconds);
@@ -46,6 +68,8 @@ class RequestQueue {
   Engine& engine_;
   const Tokenizer& tokenizer_;
   QueueLimits limits_;
+  BlobKey weights_;
+  WorkStore& store_;
   RequestMemory& memory_;
   Metrics& metrics_;
   Notice log_;
@@ -53,9 +77,10 @@ class RequestQueue {
 
   std::mutex mutex_;
   std::condition_variable submitted_changed_;
-  std::vector<std::shared_ptr<Job>> submitted_;
+  std::vector<std::shared_ptr<Reply>> submitted_;
+  size_t pauses_ = 0;
   std::vector<std::weak_ptr<Job>> unanswered_;
-  bool is_closed_ = false;
+  std::atomic<bool> is_closed_ = false;
 
   double pass_seconds_ = 0;
   bool has_unsaved_usage_ = false;

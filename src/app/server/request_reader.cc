@@ -45,14 +45,8 @@ bool cannot_fit(const BodySize& size, uint64_t items_per_token, const PromptLimi
          size.items > limit.tokens * items_per_token + kIgnoredItems;
 }
 
-}  // namespace
-
-void read_request(HttpExchange& exchange, const PromptLimit& limit, RequestMemory::Lease& memory,
-                  const std::function<void(const Field& body)>& translate) {
-  const std::string_view encoding = exchange.header("Content-Encoding").value_or("identity");
-  if (encoding != "identity")
-    throw HttpError(415, fmt::format("the body is encoded as {}; send it plain", quote(encoding)));
-
+void read_parts(const std::function<std::string()>& next_part, const PromptLimit& limit, RequestMemory::Lease& memory,
+                const std::function<void(const Field& body)>& translate) {
   BodySize all;
   BodySize chat;
   BodySize repeated;
@@ -68,13 +62,33 @@ void read_request(HttpExchange& exchange, const PromptLimit& limit, RequestMemor
     memory.hold(all.memory_bytes(kParsedCost));
   };
   {
-    const Json body = parse_json_parts([&] { return exchange.read_body_part(); }, measure, "the request");
+    const Json body = parse_json_parts(next_part, measure, "the request");
     static std::mutex scratch_mutex;
     const std::lock_guard lock(scratch_mutex);
     memory.hold(all.memory_bytes(kTranslationCost));
     translate(Field(body, "").required());
   }
   memory.hold(repeated.memory_bytes(kParsedCost));
+}
+
+}  // namespace
+
+void read_request(HttpExchange& exchange, const PromptLimit& limit, RequestMemory::Lease& memory,
+                  const std::function<void(const Field& body)>& translate) {
+  const std::string_view encoding = exchange.header("Content-Encoding").value_or("identity");
+  if (encoding != "identity")
+    throw HttpError(415, fmt::format("the body is encoded as {}; send it plain", quote(encoding)));
+  read_parts([&] { return exchange.read_body_part(); }, limit, memory, translate);
+}
+
+void read_request(std::string_view text, const PromptLimit& limit, RequestMemory::Lease& memory,
+                  const std::function<void(const Field& body)>& translate) {
+  const auto next_part = [&] {
+    std::string part(text.substr(0, 16 * kKiB));
+    text.remove_prefix(part.size());
+    return part;
+  };
+  read_parts(next_part, limit, memory, translate);
 }
 
 }  // namespace millrace

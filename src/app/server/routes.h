@@ -4,9 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "app/server/http_server.h"
-#include "app/server/protocol.h"
-#include "app/server/request_queue.h"
+#include "app/server/batch_routes.h"
+#include "app/server/response_routes.h"
 
 namespace millrace {
 
@@ -22,40 +21,30 @@ struct AccessRules {
   void check_key(const HttpExchange& exchange) const;
 };
 
-// Answers each path. Connections' threads share it.
+// Answers each path. Connections' threads share it. Stored work goes on for as long as it lives.
 class Routes {
  public:
-  Routes(ServedModel model, AccessRules access, double keep_alive_seconds, RequestQueue& queue, RequestMemory& memory,
-         Metrics& metrics)
-      : model_(std::move(model)),
-        access_(std::move(access)),
-        keep_alive_seconds_(keep_alive_seconds),
-        queue_(queue),
-        memory_(memory),
-        metrics_(metrics) {}
+  Routes(const Serving& serving, AccessRules access, Metrics& metrics)
+      : serving_(serving), access_(std::move(access)), metrics_(metrics), responses_(serving), batches_(serving) {}
 
   void serve(HttpExchange& exchange);
   // In the shape of the API that the path belongs to.
   void refuse(HttpExchange& exchange, const HttpError& error);
 
  private:
-  using ProtocolMaker = std::unique_ptr<Protocol> (*)(const ServedModel&);
-
   // Returns the status, for the metrics.
   int route(HttpExchange& exchange);
+  void serve_without_generating(HttpExchange& exchange);
   void describe_models(HttpExchange& exchange) const;
-  std::shared_ptr<Job> submit(HttpExchange& exchange, Protocol& protocol, RequestMemory::Lease& memory);
-  int generate(HttpExchange& exchange, ProtocolMaker make_protocol);
-  int stream(HttpExchange& exchange, Protocol& protocol, Job& job) const;
+  int generate(HttpExchange& exchange, Protocol& protocol);
   void count(const HttpExchange& exchange, int status);
 
-  ServedModel model_;
+  const Serving& serving_;
   AccessRules access_;
-  double keep_alive_seconds_;
-  RequestQueue& queue_;
-  RequestMemory& memory_;
   Metrics& metrics_;
   int64_t started_ = unix_seconds();
+  ResponseRoutes responses_;
+  BatchRoutes batches_;
 };
 
 }  // namespace millrace

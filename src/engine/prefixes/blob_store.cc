@@ -45,13 +45,12 @@ std::string hexadecimal(const BlobKey& key, size_t size_bytes) {
   return fmt::format("{:02x}", fmt::join(std::span(key).first(size_bytes), ""));
 }
 
-// The user's own files may lie there too. A killed writer leaves a longer name.
+}  // namespace
+
 bool is_blob_name(std::string_view name) {
   return name.find_first_not_of("0123456789abcdef-") == kStemCharacters &&
          name.substr(kStemCharacters).starts_with(kSuffix);
 }
-
-}  // namespace
 
 void make_private_folder(const fs::path& folder) {
   if (::access(folder.c_str(), F_OK) != 0) {
@@ -168,7 +167,7 @@ void BlobFolder::note_once(const std::string& line) {
 // Not synced: what a crash leaves half written fails its checksum.
 void BlobFolder::write(const BlobKey& key, const Blob& blob, const Keeping& keeping) {
   try {
-    if (keeping.before_writing) keeping.before_writing(path_of(key));
+    if (keeping.may_write && !keeping.may_write(path_of(key))) return;
     const Header header = header_of(key, blob);
     PendingFile pending(system_disk(), path_of(key), unique_partial_path(path_of(key)), PendingFile::Readers::kOwner);
     pending.write(0, std::as_bytes(std::span(&header, 1)));

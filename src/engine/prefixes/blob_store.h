@@ -23,8 +23,8 @@ struct BlobPart {
 // Where one request's blobs go. They reveal its text.
 struct Keeping {
   bool is_on_disk_too = true;
-  // So that the file can be deleted together with the text. May be empty.
-  std::function<void(const std::filesystem::path& file)> before_writing;
+  // Asked for each new file, so that it can be deleted together with the text. May be empty.
+  std::function<bool(const std::filesystem::path& file)> may_write;
 };
 
 // A cache of files that only their owner can read, which several processes may share. The least recently used go first.
@@ -64,6 +64,9 @@ class BlobFolder {
   bool has_noted_failure_ = false;
   std::filesystem::file_time_type last_touch_ = std::filesystem::file_time_type::min();
 };
+
+// The user's own files may lie in the folder too. A killed writer leaves a longer name.
+bool is_blob_name(std::string_view name);
 
 // Creates it if it is missing. An Error if others could put files there.
 void make_private_folder(const std::filesystem::path& folder);

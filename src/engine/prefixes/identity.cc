@@ -38,7 +38,12 @@ BlobKey extend_key(const BlobKey& key, std::span<const std::byte> bytes) {
   return extended;
 }
 
-BlobKey identify_arithmetic(const StoredModel& model, const std::optional<std::filesystem::path>& drafter_folder) {
+std::string identify_model(const ModelConfig& config, MatrixForm trunk_matrices) {
+  return fmt::format("{} layers, width {}, {} experts, {} tokens{}", config.layers(), config.hidden_width,
+                     config.moe.experts, config.vocab_size, trunk_matrices == MatrixForm::kInt8 ? ", int8" : "");
+}
+
+BlobKey identify_weights(const StoredModel& model) {
   std::vector<uint64_t> checksums;
   std::set<std::filesystem::path> files;
   const auto add = [&](const ShardRange& weight) {
@@ -53,11 +58,17 @@ BlobKey identify_arithmetic(const StoredModel& model, const std::optional<std::f
   // A streamed installation's experts come and go, and belong to the revision of its trunk.
   for (size_t layer = 0; layer < model.catalogue.experts.size() && !model.downloads; ++layer)
     std::for_each(model.catalogue.experts[layer].begin(), model.catalogue.experts[layer].end(), add);
-  if (drafter_folder) files.insert({*drafter_folder / "config.json", *drafter_folder / "model.safetensors"});
 
-  std::string text = fmt::format("{} {}", kSourceDigest, describe_config(model.config));
+  std::string text = describe_config(model.config);
   for (const std::filesystem::path& path : files) text += describe_file(path);
   return extend_key(extend_key({}, bytes_of(text)), std::as_bytes(std::span(checksums)));
+}
+
+BlobKey identify_arithmetic(const StoredModel& model, const std::optional<std::filesystem::path>& drafter_folder) {
+  std::string text(kSourceDigest);
+  if (drafter_folder)
+    text += describe_file(*drafter_folder / "config.json") + describe_file(*drafter_folder / "model.safetensors");
+  return extend_key(identify_weights(model), bytes_of(text));
 }
 
 }  // namespace millrace

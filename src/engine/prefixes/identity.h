@@ -15,8 +15,15 @@ using BlobKey = std::array<uint8_t, 32>;
 
 BlobKey extend_key(const BlobKey& key, std::span<const std::byte> bytes);
 
-// All that a sequence's state depends on besides its tokens. Weights count by their recorded checksums, or else by
-// their files' sizes and times. `drafter_folder` is that of a drafter whose cache is part of the state.
+// Which model it is, by its sizes. Stored work holds this text. It stays the same when the model is moved, placed or
+// packed.
+std::string identify_model(const ModelConfig& config, MatrixForm trunk_matrices);
+
+// The weights count too, by their recorded checksums, or else by their files' sizes and times.
+BlobKey identify_weights(const StoredModel& model);
+
+// All that a sequence's state depends on besides its tokens. `drafter_folder` is that of a drafter whose cache is part
+// of the state.
 BlobKey identify_arithmetic(const StoredModel& model, const std::optional<std::filesystem::path>& drafter_folder);
 
 }  // namespace millrace

@@ -1,7 +1,6 @@
 #include "engine/text/reply_parser.h"
 
 #include <algorithm>
-#include <random>
 #include <utility>
 
 #include "base/error.h"
@@ -45,16 +44,17 @@ std::optional<std::string> attribute(std::string_view header, std::string_view k
   }
 }
 
-std::string new_call_id() {
-  std::random_device source;
-  return fmt::format("call_{:08x}{:08x}{:08x}", source(), source(), source());
+std::string new_call_id(Random& source) {
+  const uint64_t first = source.next();
+  return fmt::format("call_{:016x}{:08x}", first, source.next() >> 32);
 }
 
 }  // namespace
 
-ReplyParser::ReplyParser(const Tokenizer& tokenizer, bool thinking)
+ReplyParser::ReplyParser(const Tokenizer& tokenizer, bool thinking, uint64_t id_seed)
     : tokenizer_(&tokenizer),
       markers_(ChatMarkers::of(tokenizer)),
+      call_ids_(id_seed),
       channel_(thinking ? Channel::kThink : Channel::kResponse) {}
 
 std::vector<ReplyEvent> ReplyParser::push(TokenId id) {
@@ -149,7 +149,7 @@ void ReplyParser::enter(Channel channel) {
 }
 
 void ReplyParser::begin_call(const std::string& name) {
-  const OpenCall& open_call = call_.emplace(OpenCall{.call = {.id = new_call_id(), .name = name}});
+  const OpenCall& open_call = call_.emplace(OpenCall{.call = {.id = new_call_id(call_ids_), .name = name}});
   emit_for_call(Kind::kToolCallBegin, open_call.call, name);
 }
 

@@ -5,6 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/random.h"
+#include "base/system.h"
 #include "engine/text/chat_format.h"
 #include "engine/text/tokenizer.h"
 #include "engine/text/utf8.h"
@@ -39,7 +41,8 @@ class ReplyParser {
   static constexpr size_t kMaxTagBytes = 4096;
 
   // `thinking` is the request's. The tokenizer must outlive the parser.
-  ReplyParser(const Tokenizer& tokenizer, bool thinking);
+  // The ids of its calls follow from `id_seed`.
+  ReplyParser(const Tokenizer& tokenizer, bool thinking, uint64_t id_seed = random_bits());
 
   // Ids after the end of the turn are ignored.
   std::vector<ReplyEvent> push(TokenId id);
@@ -82,6 +85,7 @@ class ReplyParser {
 
   const Tokenizer* tokenizer_;
   ChatMarkers markers_;
+  Random call_ids_;
   ChatMessage message_{.role = Role::kAssistant};
   std::vector<ReplyEvent> events_;
   bool ended_ = false;

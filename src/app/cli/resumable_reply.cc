@@ -1,0 +1,37 @@
+#include "app/cli/resumable_reply.h"
+
+#include "app/cli/console.h"
+
+namespace millrace {
+namespace {
+
+std::string key_of(const Engine& engine, const GenerationRequest& request, std::optional<size_t> budget_tokens) {
+  return RequestKey(identify_weights(engine.stored()))
+      .add_sampling(request.sampling, request.adjustments)
+      .add_ids(request.prompt)
+      .add_ids(request.stop_tokens)
+      .add_number(request.max_new_tokens)
+      .add_number(budget_tokens.value_or(SIZE_MAX))
+      .text();
+}
+
+}  // namespace
+
+ResumableReply::ResumableReply(WorkStore& store, const Engine& engine, GenerationRequest& request,
+                               std::optional<size_t> thinking_budget_tokens)
+    : record_(store, key_of(engine, request, thinking_budget_tokens), request.sampling) {
+  request.sampling.seed = record_.seed();
+  record_.read(0, 0, [&](const RecordedStep& step) {
+    if (!step.finish_reason) request.written.push_back(*step.token);
+  });
+  recorded_tokens_ = request.written.size();
+  if (recorded_tokens_ == 0) return;
+  console().note(fmt::format("going on with a reply that was cut off after {} token{}", recorded_tokens_,
+                             recorded_tokens_ == 1 ? "" : "s"));
+}
+
+void ResumableReply::take(TokenId token) {
+  if (taken_tokens_++ == recorded_tokens_) record_.write(0, recorded_tokens_++, {.token = token});
+}
+
+}  // namespace millrace

@@ -1,0 +1,59 @@
+// A conversation as `chat` and the page keep it.
+#pragma once
+
+#include "engine/replies/work_store.h"
+#include "engine/text/chat_format.h"
+#include "engine/text/json.h"
+
+namespace millrace {
+
+struct Attachment {
+  std::string name;
+  std::string text;
+};
+
+struct StoredMessage {
+  Role role = Role::kUser;
+  std::string content;
+  std::string reasoning;
+  std::vector<Attachment> attachments;
+  // How a reply went, for the user and not for the model.
+  std::string note;
+  std::string error;
+
+  // With the attachments before it.
+  std::string text_for_model() const;
+};
+
+struct StoredConversation {
+  std::string id = random_id(kConversationKind);
+  size_t revision = 0;  // How often it has been saved.
+  std::string system;
+  std::string effort;  // Empty for the default.
+  std::optional<double> temperature;
+  std::vector<StoredMessage> messages;
+  std::string pending;  // The background response that is writing the next message.
+
+  // The beginning of the first message, on one line.
+  std::string title() const;
+  // Without the replies that have no text.
+  ChatRequest chat() const;
+  std::string json() const;
+};
+
+// All but the id. An Error names the field.
+StoredConversation read_conversation(const Field& body);
+
+// A pending response that has ended becomes its last message.
+std::optional<StoredConversation> load_conversation(WorkStore& store, const std::string& id);
+// Counts the revision up. False, with nothing stored, if somebody else has saved or deleted it since it was loaded.
+bool save_conversation(WorkStore& store, StoredConversation& conversation);
+
+// The last used first.
+std::vector<StoredItem> list_conversations(WorkStore& store);
+std::string title_of(const StoredItem& conversation);
+
+// Whether a stored response will change no more.
+bool has_ended(WorkStore& store, const StoredItem& response);
+
+}  // namespace millrace
