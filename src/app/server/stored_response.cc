@@ -68,7 +68,7 @@ void store_final_response(WorkStore& store, const std::string& id, const Respons
   };
   store.add(id, {Track::kItems, kOutputItems, json_text(write_without_scores)});
   change_head(store, id, [&](Object& head, Need& need) {
-    head.update({{"status", response["status"]}, {"is_whole", true}, {"usage", response["usage"]}});
+    head.update({{"status", response["status"]}, {"is_whole", true}, {"usage", response["usage"]}, {"ended_microseconds", unix_microseconds()}});
     if (!response["error"].is_null()) head["error"] = response["error"]["message"];
     need = response["background"] == true ? Need::kWanted : Need::kSpare;
   });

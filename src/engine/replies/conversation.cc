@@ -39,9 +39,10 @@ StoredMessage message_of(WorkStore& store, const std::optional<StoredItem>& resp
   message.error = head.value("error", "");
   if (head["status"] == "cancelled") message.note = "Stopped";
   if (const Tree usage = head.value("usage", Tree()); usage.is_object()) {
+    const double seconds = ratio(head.value("ended_microseconds", int64_t{0}) - response->created_microseconds, 1e6);
     message.note =
         fmt::format("{} tokens in {}; {} of {} prompt tokens reused{}", usage["output_tokens"].dump(),
-                    format_duration(head.value("seconds", 0.0)), usage["input_tokens_details"]["cached_tokens"].dump(),
+                    format_duration(seconds), usage["input_tokens_details"]["cached_tokens"].dump(),
                     usage["input_tokens"].dump(), head["status"] == "incomplete" ? "; cut short" : "");
   }
   return message;
