@@ -1,5 +1,5 @@
 millrace_layer(engine
   SOURCES
-    continuation.cc device_choice.cc draft_plan.cc engine.cc generation.cc gpu_trials.cc memory_plan.cc processors.cc
-    scheduler.cc
+    batch_plan.cc continuation.cc device_choice.cc draft_plan.cc engine.cc generation.cc gpu_trials.cc
+    memory_plan.cc processors.cc scheduler.cc
   USES drafts prefixes vulkan)

@@ -10,12 +10,12 @@ namespace {
 constexpr size_t kLeastMarkRows = 4;
 
 // In a pass that has `rows` without them. Each reply's drafts may begin a further page of its context.
-size_t room_for_drafts(const Engine& engine, size_t rows, size_t replies, size_t all_positions) {
+size_t room_for_drafts(const Engine& engine, size_t rows, size_t replies, const Residents& residents) {
   const size_t most_tokens = engine.draft_plan().most_tokens;
-  if (rows == 1 || most_tokens == 0) return most_tokens;
-  const size_t positions = all_positions + replies * kPagePositions;
-  if (!engine.plan().fits(positions, rows)) return 0;
-  return std::min(most_tokens, std::max(engine.rows_per_pass(positions), rows) - rows);
+  if ((rows == 1 && residents.sequences <= engine.sequences()) || most_tokens == 0) return most_tokens;
+  const size_t positions = residents.positions + replies * kPagePositions;
+  if (!engine.plan().fits(positions, rows, residents.sequences)) return 0;
+  return std::min(most_tokens, std::max(engine.rows_per_pass(positions, residents.sequences), rows) - rows);
 }
 
 }  // namespace
@@ -49,9 +49,11 @@ class Continuation::SharedPass final : public PassObserver {
   const std::function<void()>& after_layer_;
 };
 
-PhaseStats run_shared_pass(Engine& engine, std::span<const PassMember> members, size_t all_positions,
+PhaseStats run_shared_pass(Engine& engine, std::span<const PassMember> members, const Residents& residents,
                            const std::function<void()>& after_layer) {
   if (SavedPrefixes* saved = engine.saved_prefixes()) saved->release_captures();
+  // After a failure to make room. Drafters need the head before the pass does.
+  if (!engine.executor().has_trunk()) engine.make_room_for(residents);
   std::vector<SequenceRows> parts(members.size());
   Company company;
   size_t replies = 0;
@@ -64,7 +66,7 @@ PhaseStats run_shared_pass(Engine& engine, std::span<const PassMember> members, 
     company.independent_rows += engine.speculator().cost().independent_rows(rows);
     replies += member.is_catching_up_ ? 0 : 1;
   }
-  size_t drafts_left = room_for_drafts(engine, company.rows, replies, all_positions);
+  size_t drafts_left = room_for_drafts(engine, company.rows, replies, residents);
   // Each reply sees all rows but its own first one.
   company = {company.rows - 1, company.independent_rows - 1, static_cast<double>(replies) - 1};
   for (size_t index = 0, replies_left = replies; index < members.size(); ++index) {
@@ -75,7 +77,7 @@ PhaseStats run_shared_pass(Engine& engine, std::span<const PassMember> members, 
   }
 
   Continuation::SharedPass observer(members, after_layer);
-  const PhaseStats of_pass = engine.timed_pass(parts, observer, all_positions);
+  const PhaseStats of_pass = engine.timed_pass(parts, observer, residents);
   if (replies == members.size() && replies > 1)
     engine.speculator().cost().observe(of_pass.rows, of_pass.seconds, of_pass.reads, replies);
   PhaseStats stats = of_pass;
@@ -99,10 +101,10 @@ Continuation::Continuation(Engine& engine, Context& context, const GenerationReq
   history_.insert(history_.end(), request.written.begin(), request.written.end());
 }
 
-void Continuation::start(size_t all_positions) {
+void Continuation::start(const Residents& residents) {
   if (!result_.ids.empty()) note_ending();
   if (is_finished()) return;
-  if (engine_.saved_prefixes() != nullptr) engine_.make_room_for(all_positions);
+  if (engine_.saved_prefixes() != nullptr) engine_.make_room_for(residents);
   reuse_saved_prefix();
   result_.stats.reused_tokens = std::min(length(), request_.prompt.size());
   if (rows_to_catch_up() == 0) end_phase();
@@ -122,6 +124,8 @@ void Continuation::reuse_saved_prefix() {
   SavedPrefixes* saved = engine_.saved_prefixes();
   if (saved == nullptr || ((request_.logits_for_prompt || request_.computes_whole_prompt) && result_.ids.empty()))
     return;
+  // After a failure that came before it had its memory.
+  if (context_.sequence.state_place() == StatePlace::kNowhere) return;
   std::vector<float> logits;
   saved->restore(history_, context_.sequence, engine_.config().vocab_size, logits);
   saved_length_ = context_.sequence.length();

@@ -18,8 +18,7 @@ struct PassMember {
 };
 
 // One pass for all of these. Each that decodes may add drafts, priced beside the rows that the pass has by then.
-// `all_positions` is as in Engine::timed_pass().
-PhaseStats run_shared_pass(Engine& engine, std::span<const PassMember> members, size_t all_positions = 0,
+PhaseStats run_shared_pass(Engine& engine, std::span<const PassMember> members, const Residents& residents = {},
                            const std::function<void()>& after_layer = {});
 
 // One generation, as steps that can share their passes with others. Everything that it is given must outlive it.
@@ -30,7 +29,7 @@ class Continuation {
   Continuation(Engine& engine, Context& context, const GenerationRequest& request, GenerationObserver& observer);
 
   // Once the context holds nothing but a prefix of the prompt. It takes a longer saved one if there is any.
-  void start(size_t all_positions);
+  void start(const Residents& residents);
   // After a pass that failed: goes back to what is saved, to compute the rest again.
   void recover();
   // The tokens that passes must take in before the next can be drawn, unless that is only the last one drawn.
@@ -49,7 +48,7 @@ class Continuation {
   Generation abandon();
 
  private:
-  friend PhaseStats run_shared_pass(Engine& engine, std::span<const PassMember> members, size_t all_positions,
+  friend PhaseStats run_shared_pass(Engine& engine, std::span<const PassMember> members, const Residents& residents,
                                     const std::function<void()>& after_layer);
   class SharedPass;
 

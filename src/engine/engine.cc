@@ -46,6 +46,22 @@ MemoryPlan plan_for(const EngineOptions& options, const StoredModel& model, Proc
   return plan;
 }
 
+// The last `host_states` go to the host. Two that trade places use the room of the plan's snapshot meanwhile.
+void place_states(std::span<Sequence* const> sequences, size_t host_states) {
+  require(host_states <= sequences.size(), "a batch's states are movable");
+  const auto for_backend = sequences.first(sequences.size() - host_states);
+  const auto for_host = sequences.last(host_states);
+  const auto is_on_host = [](const Sequence* sequence) { return sequence->state_place() == StatePlace::kHost; };
+  for (Sequence* sequence : for_host) {
+    if (sequence->state_place() != StatePlace::kBackend) continue;
+    if (const auto other = std::ranges::find_if(for_backend, is_on_host); other != for_backend.end())
+      (*other)->move_state(StatePlace::kBackend);
+    sequence->move_state(StatePlace::kHost);
+  }
+  for (Sequence* sequence : for_backend) sequence->move_state(StatePlace::kBackend);
+  for (Sequence* sequence : for_host) sequence->move_state(StatePlace::kHost);
+}
+
 }  // namespace
 
 bool is_worth_saving_prefixes(const ModelConfig& config) {
@@ -146,9 +162,11 @@ std::unique_ptr<WeightStore> Engine::open_store(std::shared_ptr<const WeightMap>
 void Engine::reopen(std::shared_ptr<const WeightMap> map, std::vector<std::unique_ptr<Drive>> drives,
                     const StreamingOptions& streaming, size_t sequences) {
   MemoryExtras extras = plan_.extras;
-  extras.further_sequences = sequences - 1;
+  extras.further_sequences = std::max<size_t>(sequences, 1) - 1;
   plan_ = plan_memory(config(), stored_.catalogue, plan_.budgets, streaming.cache_bytes, extras);
   options_.streaming = streaming;
+  options_.sequences = sequences;
+  batch_sequences_ = count_batch_sequences();
   const BufferPool pool = store_->experts.pool();
   store_.reset();  // Never hold two caches.
   store_ = open_store(std::move(map), std::move(drives), pool);
@@ -159,18 +177,28 @@ void Engine::reopen(std::shared_ptr<const WeightMap> map, std::vector<std::uniqu
   executor_.experts().pin_buffers({});
 }
 
+size_t Engine::count_batch_sequences() const {
+  return options_.sequences > 0 ? sequences() : choose_batch_sequences(config(), plan_, {});
+}
+
 // Whatever shrinks does so before anything grows. The caches grow only once the pass has its memory.
-void Engine::make_room(const MemoryDivision& division, size_t rows) {
+void Engine::make_room(const MemoryDivision& division, size_t rows, std::span<Sequence* const> movable) {
   model_.trim_workspace(rows);
+  if (division.host_states == 0) model_.free_state_relay();
   store_->experts.resize_buffers(division.expert_buffers);
   store_->experts.resize_cache(division.cache_slots);
   executor_.experts().limit_gpu_cache(division.gpu_cache_slots);
   executor_.experts().limit_side_gpu_caches(division.side_gpu_cache_slots);
-  if (!executor_.has_layout(division.trunk) && options_.notice) {
+  if (!executor_.has_layout(division.trunk)) {
     const uint64_t streamed_bytes = division.trunk.streamed_bytes();
-    options_.notice(fmt::format("loading the trunk anew to suit the context; {} of it streams",
-                                streamed_bytes > 0 ? format_bytes(streamed_bytes) : "none"));
+    if (options_.notice) {
+      options_.notice(fmt::format("loading the trunk anew to suit the {}; {} of it streams",
+                                  movable.size() > sequences() ? "batch" : "context",
+                                  streamed_bytes > 0 ? format_bytes(streamed_bytes) : "none"));
+    }
+    executor_.unload_trunk();
   }
+  place_states(movable, division.host_states);
   executor_.arrange_trunk(division.trunk);
 }
 
@@ -190,7 +218,7 @@ void Engine::save_usage() {
   }
 }
 
-PhaseStats Engine::timed_pass(std::span<const SequenceRows> parts, PassObserver& observer, size_t all_positions) {
+PhaseStats Engine::timed_pass(std::span<const SequenceRows> parts, PassObserver& observer, const Residents& residents) {
   size_t rows = 0;
   size_t positions = 0;
   for (const SequenceRows& part : parts) {
@@ -199,7 +227,8 @@ PhaseStats Engine::timed_pass(std::span<const SequenceRows> parts, PassObserver&
   }
   const ReadCounters before = read_counters();
   const Stopwatch time;
-  make_room(plan_.division_for(std::max(positions, all_positions), rows), rows);
+  make_room(plan_.division_for(std::max(positions, residents.positions), rows, residents.sequences), rows,
+            residents.movable);
   DraftingObserver followed(speculator_, parts, observer);
   model_.forward(parts, followed);
   return {1, rows, time.seconds(), read_counters() - before};
@@ -233,8 +262,8 @@ std::string Engine::description() const {
                      drafters.empty() ? "" : fmt::format("; drafts by {}", fmt::join(drafters, ", ")));
 }
 
-size_t Engine::rows_per_pass(size_t positions) const {
-  const size_t rows = plan_.rows_per_pass(positions);
+size_t Engine::rows_per_pass(size_t positions, size_t sequences) const {
+  const size_t rows = plan_.rows_per_pass(positions, sequences);
   return options_.pass_rows > 0 ? std::min(rows, options_.pass_rows) : rows;
 }
 

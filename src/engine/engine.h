@@ -7,6 +7,7 @@
 
 #include "base/cancellation.h"
 #include "base/system.h"
+#include "engine/batch_plan.h"
 #include "engine/draft_plan.h"
 #include "engine/drafts/speculator.h"
 #include "engine/prefixes/saved_prefixes.h"
@@ -43,7 +44,7 @@ struct EngineOptions {
   MatrixForm trunk_matrices = MatrixForm::kPacked;  // Packed where there are packs. Only int8 changes the output.
   StreamingOptions streaming;
   DraftOptions drafts;
-  size_t sequences = 1;  // The most that exist at once. 0 is as many as cost little.
+  size_t sequences = 1;  // The most that exist at once. 0 is as many as cost little, and more for a batch.
   std::optional<PrefixOptions> prefixes;
   bool serves_requests = false;
   bool keeps_usage = false;  // Reads and adds to this user's usage counts.
@@ -75,6 +76,13 @@ struct PhaseStats {
 
 PhaseStats operator+(const PhaseStats& left, const PhaseStats& right);
 
+// The sequences that hold memory, in a pass or not.
+struct Residents {
+  size_t positions = 0;  // Of all together.
+  size_t sequences = 1;
+  std::vector<Sequence*> movable;  // Those whose states the engine places. The last are the first to go to the host.
+};
+
 // An opened checkpoint, with its drives, its backend and its trunk, within a memory plan.
 class Engine {
  public:
@@ -100,7 +108,9 @@ class Engine {
   const DraftPlan& draft_plan() const { return draft_plan_; }
   // Null if none are kept.
   SavedPrefixes* saved_prefixes() { return saved_prefixes_ ? &*saved_prefixes_ : nullptr; }
-  size_t sequences() const { return 1 + plan_.extras.further_sequences; }
+  size_t sequences() const { return plan_.sequences(); }
+  // The most replies of a batch that could ever run at once, and at least sequences(). Any thread may ask.
+  size_t batch_sequences() const { return batch_sequences_; }
   const MemoryPlan& plan() const { return plan_; }
   const StoredModel& stored() const { return stored_; }
   const std::vector<DriveInfo>& drives() const { return store_->map->drives(); }
@@ -111,19 +121,21 @@ class Engine {
   std::string compute_description() const;
   std::string description() const;
 
-  // Model::forward(), with room made for it and the drafters following it, and measured. `all_positions` counts the
-  // sequences that are not in the pass as well.
-  PhaseStats timed_pass(std::span<const SequenceRows> parts, PassObserver& observer, size_t all_positions = 0);
-  // Before sequences grow to this many positions without a pass.
-  void make_room_for(size_t all_positions) { make_room(plan_.division_for(all_positions, 1), 1); }
+  // Model::forward(), with room made for it and the drafters following it, and measured.
+  PhaseStats timed_pass(std::span<const SequenceRows> parts, PassObserver& observer, const Residents& residents = {});
+  // Before sequences get their states or grow without a pass.
+  void make_room_for(const Residents& residents) {
+    make_room(plan_.division_for(residents.positions, 1, residents.sequences), 1, residents.movable);
+  }
 
   // The most rows of a pass while the context holds `positions`. Throws an Error if memory allows none.
-  size_t rows_per_pass(size_t positions) const;
+  size_t rows_per_pass(size_t positions, size_t sequences = 1) const;
 
   // Adds the experts used since the last call to the saved counts. A failure is only a notice.
   void save_usage();
 
-  // Reads the same weights another way from now on, with an empty cache. Benchmarks compare arms with it.
+  // Reads the same weights another way from now on, with an empty cache. Benchmarks compare arms with it. With 0
+  // `sequences`, one is planned and a batch may have more.
   void reopen(std::shared_ptr<const WeightMap> map, std::vector<std::unique_ptr<Drive>> drives,
               const StreamingOptions& streaming, size_t sequences = 1);
 
@@ -132,7 +144,8 @@ class Engine {
                                           std::vector<std::unique_ptr<Drive>> drives,
                                           const std::optional<BufferPool>& pool = std::nullopt) const;
   void open_saved_prefixes(const PrefixOptions& options);
-  void make_room(const MemoryDivision& division, size_t rows);
+  size_t count_batch_sequences() const;
+  void make_room(const MemoryDivision& division, size_t rows, std::span<Sequence* const> movable = {});
 
   EngineOptions options_;
   const Cancellation& cancellation_;
@@ -140,6 +153,7 @@ class Engine {
   StoredModel stored_;
   MemoryPlan plan_;
   DraftPlan draft_plan_;
+  size_t batch_sequences_ = count_batch_sequences();
   std::unique_ptr<WeightStore> store_;
   Executor executor_;
   Model model_;

@@ -65,8 +65,6 @@ constexpr uint64_t kMostTileBytes = 64 * kMiB;
 // Memory for this many positions is set aside from the start, so that an ordinary conversation displaces nothing.
 constexpr size_t kFlexiblePositions = 4096;
 constexpr size_t kFlexibleRows = 512;
-// A wider pass is bound by arithmetic, so streaming more of the trunk for its sake would gain nothing.
-constexpr size_t kRowsWorthTheTrunk = 8192;
 
 // Unless the user chooses, further sequences get this share of the backend's memory.
 constexpr uint64_t kBudgetBytesPerSequenceByte = 32;
@@ -165,17 +163,41 @@ uint64_t choose_cache(MemoryPlan& plan, uint64_t cache_bytes, uint64_t expert_by
   return spare_bytes - plan.terms.chosen_slots * plan.bytes_per_slot;
 }
 
-// What streams once the context takes `context_bytes` of the backend's memory.
-TrunkLayout layout_beside(const MemoryPlan& plan, uint64_t context_bytes) {
+// Those of a batch, beyond the plan's own.
+size_t borrowed_states(const MemoryPlan& plan, size_t sequences) { return less_or_zero(sequences, plan.sequences()); }
+
+uint64_t host_state_bytes(const MemoryPlan& plan, size_t states) {
+  return states * round_up(plan.bytes_per_state, kPageBytes);
+}
+
+// What the host can give to states, if it keeps none of the trunk. Without a Link, that is nothing.
+uint64_t host_state_room_bytes(const MemoryPlan& plan) {
+  return less_or_zero(plan.terms.host_room_bytes, plan.terms.read_ring_bytes);
+}
+
+size_t most_host_states(const MemoryPlan& plan) { return host_state_room_bytes(plan) / host_state_bytes(plan, 1); }
+
+// What borrowed states take of the backend's memory, if up to `host_states` of them lie on the host.
+uint64_t backend_state_bytes(const MemoryPlan& plan, size_t sequences, size_t host_states) {
+  const size_t states = borrowed_states(plan, sequences);
+  return less_or_zero(states, host_states) * plan.bytes_per_state +
+         (std::min(states, host_states) > 0 ? plan.terms.state_relay_bytes : 0);
+}
+
+// What streams once sequences and rows take `context_bytes` of the backend's memory, and `state_bytes` of the host's.
+TrunkLayout layout_beside(const MemoryPlan& plan, uint64_t context_bytes, uint64_t state_bytes) {
   const MemoryPlan::Terms& terms = plan.terms;
   // Each change of layout loads the trunk anew, so the trunk gives up memory in large steps.
   const uint64_t step_bytes = std::clamp<uint64_t>(terms.backend_room_bytes / 16, 1, kGiB);
   const uint64_t taken_bytes =
       plan.flexible_bytes + round_up(context_bytes - plan.flexible_bytes, step_bytes) + terms.backend_ring_bytes;
+  const uint64_t host_step_bytes = std::clamp<uint64_t>(terms.host_room_bytes / 16, 1, kGiB);
+  const uint64_t host_taken_bytes =
+      std::min<uint64_t>(round_up(state_bytes, host_step_bytes), host_state_room_bytes(plan));
   TrunkLimits limits{terms.tile_bytes,
                      less_or_zero(terms.backend_room_bytes, taken_bytes),
                      plan.budgets.gpu_bytes.has_value(),
-                     terms.host_room_bytes,
+                     terms.host_room_bytes - host_taken_bytes,
                      plan.extras.helpers.has_cpu,
                      terms.side_gpu_room_bytes};
   TrunkLayout layout = lay_out_trunk(terms.wide, limits);
@@ -224,8 +246,9 @@ uint64_t MemoryPlan::context_bytes(size_t positions, size_t rows) const {
   return round_up(positions, kPagePositions) * bytes_per_position + rows * bytes_per_row;
 }
 
-bool MemoryPlan::fits(size_t positions, size_t rows) const {
-  return context_bytes(positions, rows) <= terms.backend_room_bytes - least_wide_bytes(terms);
+bool MemoryPlan::fits(size_t positions, size_t rows, size_t sequences) const {
+  return context_bytes(positions, rows) + backend_state_bytes(*this, sequences, most_host_states(*this)) <=
+         terms.backend_room_bytes - least_wide_bytes(terms);
 }
 
 size_t MemoryPlan::most_positions() const {
@@ -233,30 +256,51 @@ size_t MemoryPlan::most_positions() const {
   return room_bytes / std::max<uint64_t>(bytes_per_position, 1) / kPagePositions * kPagePositions;
 }
 
-size_t MemoryPlan::rows_per_pass(size_t positions) const {
+size_t MemoryPlan::rows_per_pass(size_t positions, size_t sequences) const {
   const uint64_t room_bytes = terms.backend_room_bytes - least_wide_bytes(terms);
-  if (!fits(positions, 1)) {
+  const uint64_t borrowed_bytes = backend_state_bytes(*this, sequences, most_host_states(*this));
+  if (!fits(positions, 1, sequences)) {
     const bool on_gpu = budgets.gpu_bytes.has_value();
     fail("a context of {} tokens needs {} of {}memory and {} is left for it; shorten it{} or raise --{}memory",
-         positions, format_bytes(context_bytes(positions, 1)), on_gpu ? "GPU " : "", format_bytes(room_bytes),
+         positions, format_bytes(context_bytes(positions, 1)), on_gpu ? "GPU " : "",
+         format_bytes(less_or_zero(room_bytes, borrowed_bytes)),
          !on_gpu && terms.chosen_slots > 0 ? ", lower --cache" : "", on_gpu ? "gpu-" : "");
   }
-  const auto rows_in = [&](uint64_t bytes) { return less_or_zero(bytes, context_bytes(positions, 0)) / bytes_per_row; };
+  const auto rows_in = [&](uint64_t bytes) {
+    return less_or_zero(bytes, context_bytes(positions, 0) + borrowed_bytes) / bytes_per_row;
+  };
   const size_t rows = std::max<size_t>(rows_in(less_or_zero(terms.backend_room_bytes, terms.wide_bytes)),
                                        std::min<size_t>(rows_in(room_bytes), kRowsWorthTheTrunk));
   return std::min({rows, terms.most_rows, terms.side_gpu_room_bytes.empty() ? rows : kMostSideGpuRows});
 }
 
-MemoryDivision MemoryPlan::division_for(size_t positions, size_t rows) const {
+uint64_t MemoryPlan::unheld_trunk_bytes(size_t positions, size_t rows, size_t sequences) const {
+  const uint64_t room_bytes = std::accumulate(terms.side_gpu_room_bytes.begin(), terms.side_gpu_room_bytes.end(),
+                                              terms.backend_room_bytes + terms.host_room_bytes);
+  const uint64_t taken_bytes = context_bytes(positions, rows) + backend_state_bytes(*this, sequences, 0);
+  return less_or_zero(std::max(flexible_bytes, taken_bytes) + terms.wide_bytes, room_bytes);
+}
+
+MemoryDivision MemoryPlan::division_for(size_t positions, size_t rows, size_t sequences) const {
   MemoryDivision division;
-  const uint64_t taken_bytes = std::max(flexible_bytes, context_bytes(positions, rows));
-  if (taken_bytes + terms.wide_bytes > terms.backend_room_bytes) division.trunk = layout_beside(*this, taken_bytes);
+  const uint64_t own_bytes = context_bytes(positions, rows);
+  const uint64_t spare_bytes = less_or_zero(terms.backend_room_bytes, terms.wide_bytes + own_bytes);
+  if (backend_state_bytes(*this, sequences, 0) > spare_bytes) {
+    const size_t spare_states = less_or_zero(spare_bytes, terms.state_relay_bytes) / bytes_per_state;
+    division.host_states = std::min(borrowed_states(*this, sequences) - spare_states, most_host_states(*this));
+  }
+  const uint64_t host_taken_bytes = host_state_bytes(*this, division.host_states);
+  const uint64_t taken_bytes =
+      std::max(flexible_bytes, own_bytes + backend_state_bytes(*this, sequences, division.host_states));
+  if (taken_bytes + terms.wide_bytes > terms.backend_room_bytes)
+    division.trunk = layout_beside(*this, taken_bytes, host_taken_bytes);
 
   uint64_t left_bytes = less_or_zero(terms.backend_room_bytes, taken_bytes + terms.wide_bytes);
   if (budgets.gpu_bytes) {
     division.gpu_cache_slots = std::min<uint64_t>(left_bytes / bytes_per_slot, terms.most_slots);
     add_side_gpu_caches(*this, division);
-    left_bytes = division.trunk.disk_bytes > 0 ? 0 : terms.host_room_bytes - division.trunk.host_buffer_bytes;
+    left_bytes =
+        division.trunk.disk_bytes > 0 ? 0 : terms.host_room_bytes - host_taken_bytes - division.trunk.host_buffer_bytes;
   }
   // With room for a whole layer, a prompt's next layer can be read while this one computes.
   const bool cache_yields = !cache_bytes;
@@ -284,6 +328,8 @@ MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, co
   terms.most_slots = config.routed_layers() * config.moe.experts;
   plan.trunk_bytes = fixed_trunk_bytes(catalogue, terms.wide) + terms.wide_bytes;
   plan.state_bytes = (2 + extras.further_sequences) * kda_state_bytes(config);
+  plan.bytes_per_state = std::max<uint64_t>(kda_state_bytes(config), 1);
+  terms.state_relay_bytes = state_relay_bytes(config);
   plan.cache_bytes = cache_bytes;
   plan.slab_buffers = budgets.gpu_reads_in_place ? kSlabBuffers : 1;
   terms.most_rows =
@@ -361,7 +407,7 @@ void add_helpers_to(MemoryPlan& plan, const ModelConfig& config, const Catalogue
 void add_sequences_to(MemoryPlan& plan, const ModelConfig& config, const Catalogue& catalogue, size_t sequences,
                       bool keeps_prefixes) {
   const MemoryBudgets minimum = plan.minimum;
-  const uint64_t sequence_bytes = std::max<uint64_t>(kda_state_bytes(config), 1);
+  const uint64_t sequence_bytes = plan.bytes_per_state;
   const MemoryBudgets helpers = overhead_of(config, plan, plan.extras.helpers);
   const uint64_t backend_spare_bytes =
       plan.budgets.gpu_bytes ? *plan.budgets.gpu_bytes - *minimum.gpu_bytes - helpers.gpu_bytes.value_or(0)

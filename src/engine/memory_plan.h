@@ -9,6 +9,9 @@
 
 namespace millrace {
 
+// A wider pass is bound by arithmetic, so streaming more of the trunk for its sake would gain nothing.
+inline constexpr size_t kRowsWorthTheTrunk = 8192;
+
 // The trunk that `config` implies, in no file: enough to plan with. A packed one has a typical number of patches.
 Catalogue implied_catalogue(const ModelConfig& config, MatrixForm form = MatrixForm::kShipped);
 
@@ -58,6 +61,7 @@ struct MemoryDivision {
   size_t cache_slots = 0;
   size_t gpu_cache_slots = 0;
   std::vector<size_t> side_gpu_cache_slots;
+  size_t host_states = 0;  // The sequences whose KDA state lies on the host, behind a Link.
 
   size_t all_gpu_cache_slots() const;
 };
@@ -66,6 +70,9 @@ struct MemoryDivision {
 //
 // The backend's memory, which is the GPU's if there is one, holds the context and a pass's rows, then the trunk, then
 // a cache of experts. So a context grows first at the cost of the cache, and then of the trunk.
+//
+// A batch may have more sequences than the plan's own. Their states take the GPU's cache, the host's cache, the host's
+// part of the trunk and the GPU's part, in that order.
 struct MemoryPlan : MemoryDivision {
   MemoryBudgets budgets;
   MemoryBudgets minimum;
@@ -82,6 +89,7 @@ struct MemoryPlan : MemoryDivision {
   uint64_t bytes_per_slot = 0;
   uint64_t bytes_per_position = 0;
   uint64_t bytes_per_row = 0;
+  uint64_t bytes_per_state = 0;
 
   // The sizes that do not depend on the context, from which division_for() computes those that do.
   struct Terms {
@@ -90,6 +98,7 @@ struct MemoryPlan : MemoryDivision {
     uint64_t tile_bytes = 0;
     uint64_t read_ring_bytes = 0;  // The most that the trunk's rings take.
     uint64_t backend_ring_bytes = 0;
+    uint64_t state_relay_bytes = 0;
     uint64_t backend_room_bytes = 0;            // For the context, the wide matrices and a cache.
     uint64_t host_room_bytes = 0;               // With a Link: for the wide matrices and a cache.
     std::vector<uint64_t> side_gpu_room_bytes;  // The same, for each further GPU that is used.
@@ -100,13 +109,18 @@ struct MemoryPlan : MemoryDivision {
     size_t most_rows = 0;  // Whose workspace one allocation holds.
   } terms;
 
-  bool fits(size_t positions, size_t rows) const;
+  // Those that have their memory from the start.
+  size_t sequences() const { return 1 + extras.further_sequences; }
+  // `positions` are those of all the sequences together.
+  bool fits(size_t positions, size_t rows, size_t sequences = 1) const;
   // The longest context that fits.
   size_t most_positions() const;
   // The most rows of a pass while the context holds `positions`. Throws an Error if that is none.
-  size_t rows_per_pass(size_t positions) const;
+  size_t rows_per_pass(size_t positions, size_t sequences = 1) const;
   // The division during such a pass.
-  MemoryDivision division_for(size_t positions, size_t rows) const;
+  MemoryDivision division_for(size_t positions, size_t rows, size_t sequences = 1) const;
+  // About what that division leaves on the drives, without laying out the trunk.
+  uint64_t unheld_trunk_bytes(size_t positions, size_t rows, size_t sequences) const;
   size_t cache_slots_for(size_t positions, size_t rows) const { return division_for(positions, rows).cache_slots; }
   size_t gpu_cache_slots_for(size_t positions, size_t rows) const {
     return division_for(positions, rows).gpu_cache_slots;

@@ -40,8 +40,9 @@ struct Scheduler::Running {
       : reply(std::move(its_reply)),
         request(std::move(its_request)),
         conversation(reply->conversation()),
-        context(conversation != nullptr ? conversation->context
-                                        : own_context.emplace(Context{engine.model().new_sequence()})),
+        context(conversation != nullptr
+                    ? conversation->context
+                    : own_context.emplace(Context{engine.model().new_sequence(StatePlace::kNowhere)})),
         continuation(engine, context, *request, reply->observer()),
         needs_snapshot(conversation != nullptr && request->expect_follow_up) {}
 
@@ -60,8 +61,9 @@ struct Scheduler::Running {
   Continuation continuation;
   bool needs_snapshot;
   std::optional<ReplyFailure> failure;
-  size_t pass_rows = 0;                // The most that it may have in the next pass.
-  Urgency urgency = reply->urgency();  // As of the step's beginning.
+  size_t pass_rows = 0;                 // The most that it may have in the next pass.
+  Urgency urgency = reply->urgency();   // As of the step's beginning.
+  std::optional<size_t> expected_rows;  // Of its prompt, until it has started.
   bool is_stopped = false;
   bool is_set_aside = false;
   bool is_suspect = false;  // It was in a pass that failed, and runs alone until it has a further token.
@@ -75,6 +77,11 @@ bool Scheduler::step() {
   retire();
   for (Running& running : running_) running.urgency = running.reply->urgency();
   admit();
+  give_back_the_trunk();
+  // Only now, so that memory is divided anew once for all of them.
+  for (Running& running : running_) {
+    if (running.expected_rows) start(running);
+  }
   retire();
   const size_t most_rows = rows_that_fit();
   if (!running_.empty()) pass(choose_members(most_rows));
@@ -82,10 +89,27 @@ bool Scheduler::step() {
   return !running_.empty() || !waiting_.empty();
 }
 
-size_t Scheduler::positions() const {
+size_t Scheduler::positions(Urgency least) const {
   size_t total = 0;
-  for (const Running& running : running_) total += round_up(running.continuation.positions(), kPagePositions);
+  for (const Running& running : running_)
+    total += running.urgency >= least ? round_up(running.continuation.positions(), kPagePositions) : 0;
   return total;
+}
+
+size_t Scheduler::count_running(Urgency least) const {
+  return static_cast<size_t>(
+      std::ranges::count_if(running_, [least](const Running& running) { return running.urgency >= least; }));
+}
+
+// A conversation's state stays where its snapshot is.
+Residents Scheduler::residents() {
+  Residents all{positions(), running_.size()};
+  for (const Urgency urgency : {Urgency::kAwaited, Urgency::kUnattended, Urgency::kBatch}) {
+    for (Running& running : running_) {
+      if (running.urgency == urgency && running.own_context) all.movable.push_back(&running.context.sequence);
+    }
+  }
+  return all;
 }
 
 // Whether a running sequence is about to save what this prompt would otherwise compute as well.
@@ -106,21 +130,73 @@ bool Scheduler::must_wait(const GenerationRequest& request, Urgency urgency) con
   });
 }
 
-// A reply that can wait leaves each context a page to grow by, or it would soon be set aside again.
-bool Scheduler::has_room_for(size_t tokens, Urgency urgency) const {
+size_t Scheduler::rows_to_compute(const GenerationRequest& request) const {
+  const SavedPrefixes* saved = engine_.saved_prefixes();
+  if (saved == nullptr) return request.given_tokens();
+  std::vector<TokenId> tokens = request.prompt;
+  tokens.insert(tokens.end(), request.written.begin(), request.written.end());
+  return tokens.size() - saved->longest(tokens);
+}
+
+// For a further context of `tokens`, of which passes must compute `rows`. A reply that can wait leaves each context a
+// page to grow by, or it would soon be set aside again.
+bool Scheduler::has_room_for(size_t tokens, size_t rows, Urgency urgency) const {
+  if (running_.empty()) return true;
   const size_t sequences = running_.size() + 1;
-  const size_t spare_positions = urgency < Urgency::kAwaited ? sequences * kPagePositions : 0;
-  return running_.empty() ||
-         (sequences <= engine_.sequences() && engine_.plan().fits(positions() + tokens + spare_positions, sequences));
+  const size_t all_positions = positions() + tokens + (urgency < Urgency::kAwaited ? sequences * kPagePositions : 0);
+  if (sequences > engine_.batch_sequences() || !engine_.plan().fits(all_positions, sequences, sequences)) return false;
+  if (urgency > Urgency::kBatch) return count_running(Urgency::kUnattended) < engine_.sequences();
+  return sequences <= engine_.sequences() || widens_batch(tokens, rows);
+}
+
+// Whether a further sequence is worth the memory that it takes from the caches and the trunk.
+bool Scheduler::widens_batch(size_t tokens, size_t rows) const {
+  const size_t sequences = running_.size() + 1;
+  const size_t all_positions = positions() + tokens;
+  size_t prompt_rows = 0;
+  for (const Running& running : running_)
+    prompt_rows += running.expected_rows.value_or(running.continuation.rows_to_catch_up());
+  // It would only wait for the others' prompts, and narrow their passes.
+  if (prompt_rows >=
+      std::min({engine_.rows_per_pass(all_positions, sequences), settings_.most_prompt_rows, kRowsWorthTheTrunk}))
+    return false;
+  const BatchDemand demand{running_.size() + waiting_.size(), all_positions / sequences, prompt_rows + rows};
+  return sequences <= choose_batch_sequences(engine_.config(), engine_.plan(), demand);
+}
+
+bool Scheduler::make_room_for(size_t tokens, size_t rows, Urgency urgency) {
+  while (!has_room_for(tokens, rows, urgency)) {
+    // A batch's replies do not count against the places of the others.
+    const bool lacks_place = count_running(Urgency::kUnattended) >= engine_.sequences();
+    if (!set_aside_one_below(urgency, lacks_place ? Urgency::kUnattended : Urgency::kBatch)) return false;
+  }
+  return true;
 }
 
 // The latest of the least urgent, since it has least to lose.
-bool Scheduler::set_aside_one_below(Urgency urgency) {
-  const auto least = std::ranges::min_element(running_.rbegin(), running_.rend(), {}, &Running::urgency);
-  if (least == running_.rend() || least->urgency >= urgency) return false;
-  least->is_set_aside = true;
+bool Scheduler::set_aside_one_below(Urgency urgency, Urgency least) {
+  Running* chosen = nullptr;
+  for (Running& running : running_) {
+    if (running.urgency < least || running.urgency >= urgency) continue;
+    if (chosen == nullptr || running.urgency <= chosen->urgency) chosen = &running;
+  }
+  if (chosen == nullptr) return false;
+  chosen->is_set_aside = true;
   retire();
   return true;
+}
+
+// A batch that gets no rows must not make the replies that do get them stream more of the trunk.
+void Scheduler::give_back_the_trunk() {
+  const size_t urgent = count_running(Urgency::kUnattended);
+  if (urgent == 0 || urgent == running_.size()) return;
+  const MemoryPlan& plan = engine_.plan();
+  const TrunkLayout alone = plan.division_for(positions(Urgency::kUnattended), urgent, urgent).trunk;
+  const auto streams_more = [&] {
+    const TrunkLayout trunk = plan.division_for(positions(), urgent, running_.size()).trunk;
+    return trunk.disk_bytes > alone.disk_bytes || trunk.streamed_bytes() > alone.streamed_bytes();
+  };
+  while (streams_more() && set_aside_one_below(Urgency::kUnattended)) continue;
 }
 
 void Scheduler::admit() {
@@ -132,42 +208,40 @@ void Scheduler::admit() {
     return std::ranges::any_of(running_, [&](const Running& running) { return running.urgency < urgency; });
   };
 
-  for (auto next = waiting_.begin(); next != waiting_.end() && (has_room_for(1, urgency) || can_make_room());) {
+  for (auto next = waiting_.begin(); next != waiting_.end() && (has_room_for(1, 0, urgency) || can_make_room());) {
     const std::shared_ptr<Reply> reply = *next;
     std::shared_ptr<const GenerationRequest> request = reply->urgency() < urgency ? nullptr : reply->request();
     if (!request || must_wait(*request, urgency)) {
       ++next;
       continue;
     }
-    while (!has_room_for(request->given_tokens(), urgency)) {
-      if (!set_aside_one_below(urgency)) return;
-    }
+    const size_t rows = rows_to_compute(*request);
+    if (!make_room_for(request->given_tokens(), rows, urgency)) return;
     next = waiting_.erase(next);
-    start(reply, std::move(request));
+    try {
+      running_.emplace_back(engine_, reply, std::move(request)).expected_rows = rows;
+    } catch (const Error& error) {
+      reply->on_failure({ReplyFailure::Cause::kError, error.what()});
+    }
   }
 }
 
-void Scheduler::start(const std::shared_ptr<Reply>& reply, std::shared_ptr<const GenerationRequest> request) {
-  try {
-    running_.emplace_back(engine_, reply, std::move(request));
-  } catch (const Error& error) {
-    return reply->on_failure({ReplyFailure::Cause::kError, error.what()});
-  }
-  Running& running = running_.back();
+void Scheduler::start(Running& running) {
+  running.expected_rows.reset();
   guard(running, [&] {
     if (running.conversation != nullptr) rewind_for(*running.request, *running.conversation);
     engine_.rows_per_pass(running.continuation.positions());  // Refuses a prompt that memory cannot hold.
-    running.continuation.start(positions());
+    running.continuation.start(residents());
   });
   const size_t prompt_tokens = running.request->prompt.size();
-  reply->on_start(prompt_tokens, std::min(running.context.tokens.size(), prompt_tokens));
+  running.reply->on_start(prompt_tokens, std::min(running.context.tokens.size(), prompt_tokens));
   deliver(running);
 }
 
 // If the contexts have outgrown memory together, one that can wait does so, or else the longest gives way. One that is
 // alone would do no better the next time, so it ends with what it has.
 size_t Scheduler::rows_that_fit() {
-  while (!running_.empty() && !engine_.plan().fits(positions(), running_.size())) {
+  while (!running_.empty() && !engine_.plan().fits(positions(), running_.size(), running_.size())) {
     const auto longest = std::max_element(running_.begin(), running_.end(), [](const auto& left, const auto& right) {
       return left.continuation.positions() < right.continuation.positions();
     });
@@ -180,7 +254,7 @@ size_t Scheduler::rows_that_fit() {
     }
     retire();
   }
-  return running_.empty() ? 0 : std::max(engine_.rows_per_pass(positions()), running_.size());
+  return running_.empty() ? 0 : std::max(engine_.rows_per_pass(positions(), running_.size()), running_.size());
 }
 
 // All that decode, and then the prompts with the fewest rows left, for as long as the pass has room.
@@ -226,7 +300,7 @@ void Scheduler::pass(const std::vector<Running*>& members) {
   const Stopwatch time;
   size_t layers_done = 0;
   try {
-    const PhaseStats stats = run_shared_pass(engine_, pass_members, positions(), [&] {
+    const PhaseStats stats = run_shared_pass(engine_, pass_members, residents(), [&] {
       if (settings_.after_layer) settings_.after_layer(prompt_rows, ++layers_done, time.seconds());
     });
     if (settings_.after_pass) settings_.after_pass(stats);

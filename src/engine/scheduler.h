@@ -27,7 +27,7 @@ struct ReplyFailure {
 };
 
 // Only the most urgent replies get rows, since every row slows the pass for all. The others keep their sequences until
-// that room is needed.
+// that room is needed. A batch's replies may be more than Engine::sequences(), at the cost of the caches and the trunk.
 enum class Urgency : uint8_t { kBatch, kUnattended, kAwaited };
 
 // One generation as its caller sees it. All of it is called on the scheduler's thread.
@@ -98,10 +98,16 @@ class Scheduler {
 
   void admit();
   bool must_wait(const GenerationRequest& request, Urgency urgency) const;
-  bool has_room_for(size_t tokens, Urgency urgency) const;
-  bool set_aside_one_below(Urgency urgency);
-  void start(const std::shared_ptr<Reply>& reply, std::shared_ptr<const GenerationRequest> request);
-  size_t positions() const;
+  size_t rows_to_compute(const GenerationRequest& request) const;
+  bool has_room_for(size_t tokens, size_t rows, Urgency urgency) const;
+  bool widens_batch(size_t tokens, size_t rows) const;
+  bool make_room_for(size_t tokens, size_t rows, Urgency urgency);
+  bool set_aside_one_below(Urgency urgency, Urgency least = Urgency::kBatch);
+  void give_back_the_trunk();
+  void start(Running& running);
+  size_t positions(Urgency least = Urgency::kBatch) const;
+  size_t count_running(Urgency least) const;
+  Residents residents();
   size_t rows_that_fit();
   std::vector<Running*> choose_members(size_t most_rows);
   void pass(const std::vector<Running*>& members);
@@ -134,12 +140,22 @@ class GenerationFailed : public Error {
 // A reply whose request and observer belong to the thread that runs the scheduler, and outlive it.
 class LocalReply final : public Reply {
  public:
-  LocalReply(const GenerationRequest& request, GenerationObserver& observer, Conversation* conversation = nullptr)
-      : request_(std::shared_ptr<void>(), &request), observer_(observer), conversation_(conversation) {}
+  LocalReply(const GenerationRequest& request, GenerationObserver& observer, Conversation* conversation = nullptr,
+             Urgency urgency = Urgency::kAwaited)
+      : request_(std::shared_ptr<void>(), &request),
+        observer_(observer),
+        conversation_(conversation),
+        urgency_(urgency) {}
 
   std::shared_ptr<const GenerationRequest> request() override { return request_; }
   GenerationObserver& observer() override { return observer_; }
   Conversation* conversation() override { return conversation_; }
+  Urgency urgency() const override { return urgency_; }
+  void on_set_aside(const Generation& so_far) override {
+    auto rest = std::make_shared<GenerationRequest>(*request_);
+    rest->written = so_far.ids;
+    request_ = std::move(rest);
+  }
   void on_failure(const ReplyFailure& failure) override { failure_ = failure.message; }
   void on_end(Generation generation) override { generation_ = std::move(generation); }
 
@@ -153,6 +169,7 @@ class LocalReply final : public Reply {
   std::shared_ptr<const GenerationRequest> request_;
   GenerationObserver& observer_;
   Conversation* conversation_;
+  Urgency urgency_;
   std::string failure_;
   Generation generation_{.finish_reason = FinishReason::kInterrupted};
 };

@@ -14,8 +14,6 @@ constexpr size_t kBriefPromptTokens = 2;
 
 // One of a workload's clients.
 struct Client final : GenerationObserver {
-  explicit Client(Engine& engine) : conversation{{engine.model().new_sequence()}} {}
-
   void on_layer(const PassInfo&, const LayerReport& report) override {
     if (after_layer) after_layer(report);
   }
@@ -23,7 +21,7 @@ struct Client final : GenerationObserver {
   void on_token(TokenId token) override { last_token = token; }
 
   GenerationRequest request;
-  Conversation conversation;
+  std::unique_ptr<Conversation> conversation;
   std::shared_ptr<LocalReply> reply;
   std::function<void(const LayerReport&)> after_layer;
   uint64_t checksum = 0;
@@ -80,10 +78,12 @@ std::vector<Workload::Pass> Workload::run_briefly(const Hooks& hooks) const {
 
 std::vector<Workload::Pass> Workload::run(std::span<const TokenId> prompt, size_t decode_tokens,
                                           const RouteInjection& routes, const Hooks& hooks) const {
+  require(!is_batch_ || context_positions_ == 0, "a batch begins with no state");
   engine_.model().inject_routes(delayed(routes, context_positions_));
   const size_t positions = clients_ * round_up(context_positions_ + prompt.size() + decode_tokens, kPagePositions);
-  if (context_positions_ > 0) engine_.make_room_for(positions);
-  const size_t prompt_passes = divide_up(clients_ * prompt.size(), engine_.rows_per_pass(positions));
+  if (context_positions_ > 0) engine_.make_room_for({positions});
+  const size_t prompt_passes =
+      divide_up(clients_ * prompt.size(), engine_.rows_per_pass(positions, is_batch_ ? clients_ : 1));
   const size_t total_layers = (prompt_passes + decode_tokens) * engine_.config().layers();
 
   std::list<Client> clients;
@@ -95,17 +95,19 @@ std::vector<Workload::Pass> Workload::run(std::span<const TokenId> prompt, size_
   Scheduler scheduler(
       engine_, {.after_layer = show_progress, .after_pass = [&](const PhaseStats& of_pass) { stats = of_pass; }});
   for (size_t number = 0; number < clients_; ++number) {
-    Client& client = clients.emplace_back(engine_);
-    Context& context = client.conversation.context;
-    if (context_positions_ > 0) fill_with_noise(context.sequence, context_positions_);
-    context.tokens.resize(context_positions_);
-    client.request = {.prompt = context.tokens,
+    Client& client = clients.emplace_back();
+    const std::vector<TokenId> earlier(context_positions_);
+    if (!is_batch_)
+      client.conversation = std::make_unique<Conversation>(Conversation{{engine_.model().new_sequence(), earlier}});
+    if (context_positions_ > 0) fill_with_noise(client.conversation->context.sequence, context_positions_);
+    client.request = {.prompt = earlier,
                       .max_new_tokens = decode_tokens + 1,
                       .ignores_stop_tokens = true,
                       .draft_width = 0,
                       .computes_whole_prompt = true};
     for (const TokenId token : prompt) client.request.prompt.push_back((token + number) % engine_.config().vocab_size);
-    scheduler.submit(client.reply = std::make_shared<LocalReply>(client.request, client, &client.conversation));
+    scheduler.submit(client.reply = std::make_shared<LocalReply>(client.request, client, client.conversation.get(),
+                                                                 is_batch_ ? Urgency::kBatch : Urgency::kAwaited));
   }
   Client& last = clients.back();
   last.after_layer = hooks.after_layer;

@@ -41,6 +41,8 @@ class Workload {
 
   // Later runs begin with this many positions of random state, which no pass has to compute.
   void start_after(size_t positions) { context_positions_ = positions; }
+  // Later runs are a batch, whose sequences the engine places. They begin with no state.
+  void run_as_batch() { is_batch_ = true; }
 
   // The prompt's passes as one entry, then an entry for each decoded token.
   std::vector<Pass> run(const Hooks& hooks) const { return run(prompt_, decode_tokens_, routes_, hooks); }
@@ -56,6 +58,7 @@ class Workload {
   size_t decode_tokens_;
   size_t clients_;
   size_t context_positions_ = 0;
+  bool is_batch_ = false;
   RouteInjection routes_;
   RouteInjection brief_routes_;
 };

@@ -25,23 +25,35 @@ void recur(const LayerContext& context, const KdaBranch& weights, Rows input, Ro
   std::vector<KdaSequence> sequences;
   size_t first_row = 0;
   for (const SequenceRows& part : context.parts) {
-    float* state = part.sequence->kda_state(context.layer);
-    size_t done = 0;
-    for (StateCapture& capture : part.captures) {
-      const size_t count = capture.length - part.sequence->length() - done;
-      const KdaSequence stretch{first_row + done, count, count, state};
-      backend.run_kda(weights.recurrence, operands, {&stretch, 1}, heads);
-      part.sequence->append_kda_state(context.layer, capture.kda_states);
-      done += count;
+    // Returns the rows after the last capture.
+    const auto run_to_captures = [&](float* state) {
+      size_t done = 0;
+      for (StateCapture& capture : part.captures) {
+        const size_t count = capture.length - part.sequence->length() - done;
+        const KdaSequence stretch{first_row + done, count, count, state};
+        backend.run_kda(weights.recurrence, operands, {&stretch, 1}, heads);
+        part.sequence->append_kda_state(context.layer, state, capture.kda_states);
+        done += count;
+      }
+      return KdaSequence{first_row + done, part.tokens.size() - done, part.committed_rows() - done, state};
+    };
+    if (part.sequence->state_place() == StatePlace::kBackend) {
+      sequences.push_back(run_to_captures(part.sequence->kda_state(context.layer)));
+    } else {
+      part.sequence->advance_kda_state(context.layer, [&](float* state) {
+        const KdaSequence rest = run_to_captures(state);
+        const KdaSequence alone{0, rest.row_count, rest.committed_rows, state};
+        backend.run_kda(weights.recurrence, operands.rows(rest.first_row, rest.row_count), {&alone, 1},
+                        heads.rows(rest.first_row, rest.row_count));
+      });
     }
-    sequences.push_back({first_row + done, part.tokens.size() - done, part.committed_rows() - done, state});
     if (part.provisional_rows > 0) {
       backend.copy(operands.rows(first_row + part.committed_rows(), part.provisional_rows),
                    part.sequence->provisional_inputs(context.layer));
     }
     first_row += part.tokens.size();
   }
-  backend.run_kda(weights.recurrence, operands, sequences, heads);
+  if (!sequences.empty()) backend.run_kda(weights.recurrence, operands, sequences, heads);
 }
 
 // Appends each row's entry to its sequence's cache, and returns what each row may then see.

@@ -107,7 +107,7 @@ void Model::forward(std::span<const SequenceRows> parts, PassObserver& observer)
   require(rows > 0, "a pass has rows");
   const Workspace workspace = prepare_workspace(rows);
   for (const SequenceRows& part : parts) part.sequence->begin_pass(part.tokens.size(), part.provisional_rows);
-  executor_.run_pass(rows, [&] { run_pass(parts, rows, workspace, observer); });
+  state_relay_->run([&] { executor_.run_pass(rows, [&] { run_pass(parts, rows, workspace, observer); }); });
   for (const SequenceRows& part : parts) part.sequence->end_pass(part.committed_rows());
 }
 

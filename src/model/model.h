@@ -15,7 +15,11 @@ class Model {
   void trim_workspace(size_t rows);
   void inject_routes(RouteInjection injection) { injection_ = std::move(injection); }
 
-  Sequence new_sequence() const { return {trunk_, backend_, added_entry_widths_}; }
+  Sequence new_sequence(StatePlace place = StatePlace::kBackend) const {
+    return {trunk_, backend_, *state_relay_, added_entry_widths_, place};
+  }
+  // Once no sequence's state is on the host.
+  void free_state_relay() { state_relay_->free_slots(); }
 
   // For a drafter. Sequences made from now on have this many more latent caches; the result is the first one's layer.
   size_t add_cached_layers(size_t count, size_t entry_width);
@@ -53,6 +57,7 @@ class Model {
   Trunk trunk_;
   std::vector<size_t> added_entry_widths_;
 
+  std::unique_ptr<StateRelay> state_relay_ = std::make_unique<StateRelay>(backend_);
   std::unique_ptr<Buffer> workspace_;
   std::vector<float> logit_row_;
 };

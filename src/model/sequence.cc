@@ -7,22 +7,63 @@
 
 namespace millrace {
 
-Sequence::Sequence(const Trunk& trunk, Backend& backend, std::span<const size_t> added_entry_widths)
-    : backend_(&backend) {
+Sequence::Sequence(const Trunk& trunk, Backend& backend, StateRelay& relay, std::span<const size_t> added_entry_widths,
+                   StatePlace place)
+    : backend_(&backend), relay_(&relay) {
   for (const Layer& layer : trunk.layers) {
     LayerState& state = layers_.emplace_back();
     if (const auto* kda = std::get_if<KdaBranch>(&layer.attention)) {
       state.kda = &kda->recurrence;
-      state.kda_state = backend.allocate(state.kda->state_floats() * sizeof(float));
     } else {
       state.entry_width = std::get<MlaBranch>(layer.attention).attention.entry_width();
     }
   }
   for (const size_t entry_width : added_entry_widths) layers_.push_back({.entry_width = entry_width});
+  move_state(place);
+}
+
+void Sequence::move_state(StatePlace place) {
+  if (place == state_place_) return;
+  require(place == StatePlace::kBackend || (place == StatePlace::kHost && backend_->link() != nullptr),
+          "a state moves to a place that exists");
+  place == StatePlace::kBackend ? move_state_to_backend() : move_state_to_host();
+  state_place_ = place;
+}
+
+void Sequence::move_state_to_backend() {
+  std::vector<std::unique_ptr<Buffer>> states(layers_.size());
+  for (size_t layer = 0; layer < layers_.size(); ++layer) {
+    if (layers_[layer].kda == nullptr) continue;
+    states[layer] = backend_->allocate(layers_[layer].kda->state_floats() * sizeof(float));
+    if (state_place_ == StatePlace::kHost) backend_->upload(layers_[layer].host_kda_state, states[layer]->address());
+  }
+  for (size_t layer = 0; layer < layers_.size(); ++layer) {
+    layers_[layer].kda_state = std::move(states[layer]);
+    layers_[layer].host_kda_state = {};
+  }
+  host_states_ = HostMemory();
+}
+
+void Sequence::move_state_to_host() {
+  HostMemory states(round_up(kda_bytes(), kPageBytes));
+  if (states.size_bytes() > 0) backend_->link()->pin(states);
+  std::vector<std::span<std::byte>> parts;
+  std::span<std::byte> rest = states.bytes();
+  for (const LayerState& layer : layers_) {
+    parts.push_back(rest.first(layer.kda != nullptr ? layer.kda->state_floats() * sizeof(float) : 0));
+    rest = rest.subspan(parts.back().size());
+    if (layer.kda_state) backend_->download(layer.kda_state->address(), parts.back());
+  }
+  for (size_t layer = 0; layer < layers_.size(); ++layer) {
+    layers_[layer].kda_state.reset();
+    layers_[layer].host_kda_state = parts[layer];
+  }
+  host_states_ = std::move(states);
 }
 
 void Sequence::begin_pass(size_t rows, size_t provisional_rows) {
   require(intact_, "a sequence is intact and appears once in a pass");
+  require(state_place_ != StatePlace::kNowhere, "a sequence has its state before a pass");
   intact_ = false;
   provisional_rows_ = provisional_rows;
   reserve(length_ + rows);
@@ -55,6 +96,11 @@ void Sequence::reserve(size_t positions) {
 
 float* Sequence::kda_state(size_t layer) const { return reinterpret_cast<float*>(layers_[layer].kda_state->address()); }
 
+void Sequence::advance_kda_state(size_t layer, const std::function<void(float* state)>& queue_operations) {
+  if (state_place_ == StatePlace::kBackend) return queue_operations(kda_state(layer));
+  relay_->advance(layers_[layer].host_kda_state, queue_operations);
+}
+
 Rows Sequence::provisional_inputs(size_t layer) const {
   return Rows::dense(layers_[layer].provisional_inputs->address(), provisional_rows_,
                      layers_[layer].kda->input_width());
@@ -65,14 +111,18 @@ void Sequence::keep_provisional(size_t rows) {
   require(intact_ && rows <= provisional_rows_, "only provisional rows are kept");
   intact_ = false;
   std::unique_ptr<Buffer> unused_output;
-  for (size_t layer = 0; layer < layers_.size() && rows > 0; ++layer) {
-    const KdaWeights* weights = layers_[layer].kda;
-    if (weights == nullptr) continue;
-    if (!unused_output) unused_output = backend_->allocate(rows * weights->width() * sizeof(float));
-    const KdaSequence replay{0, rows, rows, kda_state(layer)};
-    backend_->run_kda(*weights, provisional_inputs(layer), {&replay, 1},
-                      Rows::dense(unused_output->address(), rows, weights->width()));
-  }
+  relay_->run([&] {
+    for (size_t layer = 0; layer < layers_.size() && rows > 0; ++layer) {
+      const KdaWeights* weights = layers_[layer].kda;
+      if (weights == nullptr) continue;
+      if (!unused_output) unused_output = backend_->allocate(rows * weights->width() * sizeof(float));
+      advance_kda_state(layer, [&](float* state) {
+        const KdaSequence replay{0, rows, rows, state};
+        backend_->run_kda(*weights, provisional_inputs(layer), {&replay, 1},
+                          Rows::dense(unused_output->address(), rows, weights->width()));
+      });
+    }
+  });
   backend_->finish();
   provisional_rows_ = 0;
   end_pass(rows);
@@ -89,7 +139,7 @@ void Sequence::copy_state(const Buffer& from, const Buffer& to) const {
 }
 
 Sequence::Snapshot Sequence::snapshot() const {
-  require(intact_, "only an intact sequence is saved");
+  require(intact_ && state_place_ == StatePlace::kBackend, "a snapshot is of an intact state in the backend's memory");
   Snapshot saved{length_};
   for (const LayerState& layer : layers_) {
     if (layer.kda == nullptr) continue;
@@ -100,10 +150,12 @@ Sequence::Snapshot Sequence::snapshot() const {
 
 void Sequence::restore(const Snapshot& snapshot) {
   require(snapshot.length <= length_, "the latent cache still holds a snapshot's positions");
+  require(snapshot.length == 0 || state_place_ == StatePlace::kBackend, "a snapshot returns to where it was taken");
   intact_ = false;
+  std::ranges::fill(host_states_.bytes(), std::byte{0});
   auto saved = snapshot.kda_states.begin();
   for (LayerState& layer : layers_) {
-    if (layer.kda == nullptr) continue;
+    if (!layer.kda_state) continue;
     if (snapshot.length == 0) {
       layer.kda_state = backend_->allocate(layer.kda_state->size_bytes());
     } else {
@@ -136,7 +188,13 @@ void Sequence::append(const void* source, size_t size_bytes, std::vector<std::by
 }
 
 void Sequence::append_kda_state(size_t layer, std::vector<std::byte>& bytes) const {
-  if (const KdaWeights* kda = layers_[layer].kda) append(kda_state(layer), kda->state_floats() * sizeof(float), bytes);
+  const LayerState& state = layers_[layer];
+  if (state.kda_state) return append_kda_state(layer, kda_state(layer), bytes);
+  bytes.insert(bytes.end(), state.host_kda_state.begin(), state.host_kda_state.end());
+}
+
+void Sequence::append_kda_state(size_t layer, const float* state, std::vector<std::byte>& bytes) const {
+  append(state, layers_[layer].kda->state_floats() * sizeof(float), bytes);
 }
 
 void Sequence::append_entries(size_t first_position, size_t positions, std::vector<std::byte>& bytes) const {
@@ -149,6 +207,7 @@ void Sequence::append_entries(size_t first_position, size_t positions, std::vect
 }
 
 void Sequence::begin_loading(size_t length) {
+  require(state_place_ != StatePlace::kNowhere, "a sequence has its state before it is loaded");
   intact_ = false;
   provisional_rows_ = 0;
   reserve(length);
@@ -167,7 +226,11 @@ void Sequence::finish_loading(size_t length, std::span<const std::byte> kda_stat
   for (const LayerState& layer : layers_) {
     if (layer.kda == nullptr) continue;
     const size_t size_bytes = layer.kda->state_floats() * sizeof(float);
-    backend_->upload(kda_states.first(size_bytes), layer.kda_state->address());
+    if (layer.kda_state) {
+      backend_->upload(kda_states.first(size_bytes), layer.kda_state->address());
+    } else {
+      std::ranges::copy(kda_states.first(size_bytes), layer.host_kda_state.begin());
+    }
     kda_states = kda_states.subspan(size_bytes);
   }
   length_ = length;
@@ -190,12 +253,17 @@ uint64_t count_layers(const ModelConfig& config, AttentionKind kind) {
   return static_cast<uint64_t>(std::count(config.attention.begin(), config.attention.end(), kind));
 }
 
+uint64_t layer_state_bytes(const ModelConfig& config) {
+  return KdaWeights{config.kda.heads, config.kda.head_width, config.kda.conv_taps}.state_floats() * sizeof(float);
+}
+
 }  // namespace
 
 uint64_t kda_state_bytes(const ModelConfig& config) {
-  const KdaWeights sizes{config.kda.heads, config.kda.head_width, config.kda.conv_taps};
-  return count_layers(config, AttentionKind::kKda) * sizes.state_floats() * sizeof(float);
+  return count_layers(config, AttentionKind::kKda) * layer_state_bytes(config);
 }
+
+uint64_t state_relay_bytes(const ModelConfig& config) { return StateRelay::kSlots * layer_state_bytes(config); }
 
 uint64_t latent_bytes_per_position(const ModelConfig& config) {
   return count_layers(config, AttentionKind::kMla) * (config.mla.latent_width + config.mla.shared_key_width) *

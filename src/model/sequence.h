@@ -4,9 +4,13 @@
 #include <vector>
 
 #include "compute/backend.h"
+#include "model/state_relay.h"
 #include "model/trunk.h"
 
 namespace millrace {
+
+// Where a sequence's KDA state lies. Only a backend with a Link has the host as a further place.
+enum class StatePlace : uint8_t { kNowhere, kBackend, kHost };
 
 // What the model remembers of one run of tokens: KDA's fixed-size state, and MLA's latent cache, which grows on demand.
 // It must not outlive its Model.
@@ -19,7 +23,12 @@ class Sequence {
   };
 
   // Each of `added_entry_widths` is a further layer with a latent cache, after K3's own.
-  Sequence(const Trunk& trunk, Backend& backend, std::span<const size_t> added_entry_widths = {});
+  Sequence(const Trunk& trunk, Backend& backend, StateRelay& relay, std::span<const size_t> added_entry_widths,
+           StatePlace place);
+
+  StatePlace state_place() const { return state_place_; }
+  // Between passes, and before a state that is nowhere yet is used. After a failure it lies where it did.
+  void move_state(StatePlace place);
 
   // Positions taken in, not counting provisional rows.
   size_t length() const { return length_; }
@@ -57,7 +66,11 @@ class Sequence {
 
   void begin_pass(size_t rows, size_t provisional_rows);
   void end_pass(size_t committed_rows);
+  // Of a state that lies in the backend's memory.
   float* kda_state(size_t layer) const;
+  // For a state in either place, within StateRelay::run(). The address holds only for the operations that are queued.
+  void advance_kda_state(size_t layer, const std::function<void(float* state)>& queue_operations);
+  void append_kda_state(size_t layer, const float* state, std::vector<std::byte>& bytes) const;
   // Where a KDA layer's provisional inputs wait to be replayed.
   Rows provisional_inputs(size_t layer) const;
   std::span<float* const> latent_pages(size_t layer) const { return layers_[layer].pages; }
@@ -66,15 +79,21 @@ class Sequence {
   struct LayerState {
     const KdaWeights* kda = nullptr;  // Null in an MLA layer.
     std::unique_ptr<Buffer> kda_state;
+    std::span<std::byte> host_kda_state;  // In place of that.
     std::unique_ptr<Buffer> provisional_inputs;
     size_t entry_width = 0;
     std::vector<float*> pages;
   };
 
   void append(const void* source, size_t size_bytes, std::vector<std::byte>& bytes) const;
+  void move_state_to_backend();
+  void move_state_to_host();
   void copy_state(const Buffer& from, const Buffer& to) const;
 
   Backend* backend_;
+  StateRelay* relay_;
+  StatePlace state_place_ = StatePlace::kNowhere;
+  HostMemory host_states_;
   std::vector<LayerState> layers_;
   std::vector<std::unique_ptr<Buffer>> page_sets_;  // Each holds one page of every MLA layer.
   size_t length_ = 0;
@@ -88,5 +107,7 @@ void store_entries(Backend& backend, Rows entries, std::span<float* const> pages
 // A sequence takes kda_state_bytes() once, and the second amount for each position.
 uint64_t kda_state_bytes(const ModelConfig& config);
 uint64_t latent_bytes_per_position(const ModelConfig& config);
+// What a StateRelay takes of the backend's memory.
+uint64_t state_relay_bytes(const ModelConfig& config);
 
 }  // namespace millrace

@@ -2,6 +2,7 @@
 
 #include "base/random.h"
 #include "base/units.h"
+#include "engine/batch_plan.h"
 #include "model/sequence.h"
 #include "support/files.h"
 
@@ -21,12 +22,16 @@ class Plan : public testing::Test {
   }
 
   // Adds up what the division holds, and leaves out the overheads.
-  static void expect_within_budgets(const MemoryPlan& made, size_t positions, size_t rows) {
-    const MemoryDivision division = made.division_for(positions, rows);
+  static void expect_within_budgets(const MemoryPlan& made, size_t positions, size_t rows, size_t sequences = 1) {
+    const MemoryDivision division = made.division_for(positions, rows, sequences);
+    const uint64_t state_bytes = kda_state_bytes(released_config());
     const TrunkLayout& trunk = division.trunk;
-    const uint64_t host_bytes = 256 * kMiB + trunk.host_buffer_bytes + trunk.read_ring_bytes() +
+    const uint64_t host_bytes = 256 * kMiB + division.host_states * state_bytes + trunk.host_buffer_bytes +
+                                trunk.read_ring_bytes() +
                                 (division.expert_buffers + division.cache_slots) * made.bytes_per_slot;
     const uint64_t backend_bytes = made.trunk_bytes - trunk.streamed_bytes() + made.state_bytes +
+                                   (sequences - 1 - division.host_states) * state_bytes +
+                                   (division.host_states > 0 ? state_relay_bytes(released_config()) : 0) +
                                    positions * made.bytes_per_position + rows * made.bytes_per_row;
     EXPECT_GE(division.expert_buffers, 4U);
     if (!made.budgets.gpu_bytes) {
@@ -43,6 +48,50 @@ class Plan : public testing::Test {
   const Catalogue shipped_ = implied_catalogue(config_);
   const Catalogue packed_ = implied_catalogue(config_, MatrixForm::kPacked);
 };
+
+TEST_F(Plan, ABatchOfAnyWidthThatFitsStaysWithinTheBudgets) {
+  Random random(7);
+  size_t with_host_states = 0;
+  for (size_t trial = 0; trial < 300; ++trial) {
+    const uint64_t host_bytes = 6 * kGB + random.below(200 * kGB);
+    const MemoryPlan made = trial % 3 == 0 ? plan(host_bytes) : gpu_plan(host_bytes, 8 * kGB + random.below(120 * kGB));
+    const size_t positions = kPagePositions * (1 + random.below(30));
+    const size_t sequences = choose_batch_sequences(config_, made, {1 + random.below(300), positions});
+    SCOPED_TRACE(trial);
+    expect_within_budgets(made, sequences * positions, sequences, sequences);
+    expect_within_budgets(made, sequences * positions, made.rows_per_pass(sequences * positions, sequences), sequences);
+    with_host_states += made.division_for(sequences * positions, sequences, sequences).host_states > 0 ? 1 : 0;
+  }
+  EXPECT_GT(with_host_states, 100U);
+}
+
+TEST_F(Plan, ABatchTakesTheCachesBeforeTheTrunk) {
+  const MemoryPlan made = gpu_plan(70 * kGB, 96 * kGB);
+  const auto division = [&](size_t sequences) {
+    return made.division_for(sequences * kPagePositions, sequences, sequences);
+  };
+  EXPECT_LT(division(8).gpu_cache_slots, made.gpu_cache_slots);
+  EXPECT_EQ(division(8).host_states, 0U);
+  EXPECT_GT(division(100).host_states, 70U);
+  EXPECT_LT(division(100).cache_slots, made.cache_slots / 2);
+  EXPECT_TRUE(division(100).trunk.tiles.empty());
+  EXPECT_EQ(division(256).cache_slots + division(256).gpu_cache_slots, 0U);
+  EXPECT_GT(division(256).trunk.disk_bytes, 30 * kGB);
+}
+
+TEST_F(Plan, ABatchTakesTheTrunksMemoryOnlyWhereItReadsLessForIt) {
+  EXPECT_GT(choose_batch_sequences(config_, gpu_plan(70 * kGiB, 24 * kGB), {}), 150U);
+  EXPECT_EQ(choose_batch_sequences(config_, plan(400 * kGB), {}), kMostBatchSequences);
+
+  // With few experts, a further row saves less than its state displaces.
+  ModelConfig few = config_;
+  few.moe.experts = few.moe.experts_per_token = 1;
+  const MemoryPlan made = plan_memory(few, implied_catalogue(few), 120 * kGB);
+  const size_t sequences = choose_batch_sequences(few, made, {});
+  EXPECT_GT(sequences, 8U);
+  EXPECT_TRUE(made.fits(200 * kPagePositions, 100, 100));
+  EXPECT_LT(made.division_for(sequences * kPagePositions, sequences, sequences).trunk.disk_bytes, 2 * kGB);
+}
 
 TEST_F(Plan, KnowsTheReleasedSizes) {
   const MemoryPlan roomy = plan(200 * kGB);

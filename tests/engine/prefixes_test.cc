@@ -67,7 +67,7 @@ TEST_P(Prefixes, SharedPassesAndAFailedOneChangeNoBit) {
         engine,
         GenerationRequest{
             .prompt = slice(text_, length, length), .max_new_tokens = 8, .sampling = {1}, .adjustments = {1, 1}});
-    members.back().steps.start(0);
+    members.back().steps.start({});
   }
   for (size_t pass = 0;; ++pass) {
     std::vector<PassMember> in_pass;
@@ -76,7 +76,7 @@ TEST_P(Prefixes, SharedPassesAndAFailedOneChangeNoBit) {
     }
     if (in_pass.empty()) break;
     const std::string error =
-        error_of([&] { run_shared_pass(engine, in_pass, 0, [&] { pass == 3 ? fail("a fault") : void(); }); });
+        error_of([&] { run_shared_pass(engine, in_pass, {}, [&] { pass == 3 ? fail("a fault") : void(); }); });
     ASSERT_EQ(error, pass == 3 ? "a fault" : "no error");
     for (const PassMember& turn : in_pass) pass == 3 ? turn.continuation->recover() : turn.continuation->deliver();
   }
@@ -97,7 +97,7 @@ TEST_P(Prefixes, TheLogitsOfAFailedPassAreNotSavedUnderAnEarlierMark) {
   const GenerationRequest request{.prompt = slice(text_, 0, 20), .max_new_tokens = 1, .prefix_marks = {kMark}};
   Context context{engine.model().new_sequence()};
   Continuation steps(engine, context, request, observer);
-  steps.start(0);
+  steps.start({});
   ASSERT_EQ(error_of([&] { run_shared_pass(engine, std::array{PassMember{&steps, 20}}); }), "a fault");
   steps.recover();
   run_shared_pass(engine, std::array{PassMember{&steps, kMark}});

@@ -139,11 +139,21 @@ void FakeLink::hold_operations(const Fence& until) {
   do_copies(ends_[kOperations]);
 }
 
+void FakeLink::check_source(Copy& upload) {
+  if (upload.hash && hash_of(upload.from) != upload.hash) report("an upload's source changes under it");
+  upload.hash.reset();
+}
+
 void FakeLink::do_copies(const Clock& clock) {
   for (Copy& copy : copies_) {
     if (copy.done || copy.number > clock[copy.queue]) continue;
+    // A download may write over the source of an upload that is done. use() has checked that a fence orders them.
+    for (Copy& upload : copies_) {
+      if (upload.queue == kUploads && upload.done && overlap(upload.from, {copy.to, copy.from.size()}))
+        check_source(upload);
+    }
     std::copy(copy.from.begin(), copy.from.end(), copy.to);
-    copy.hash = hash_of(copy.from);
+    if (copy.queue == kUploads) copy.hash = hash_of(copy.from);
     copy.done = true;
   }
 }
@@ -168,11 +178,10 @@ void FakeLink::wait_for(const Fence& fence) {
 void FakeLink::pass(const Fence& fence) {
   join(passed_, clock_of(fence));
   do_copies(passed_);
-  std::erase_if(copies_, [&](const Copy& copy) {
-    if (copy.number > passed_[copy.queue]) return false;
-    if (copy.queue == kUploads && hash_of(copy.from) != copy.hash) report("an upload's source changes under it");
-    return true;
-  });
+  for (Copy& copy : copies_) {
+    if (copy.queue == kUploads && copy.number <= passed_[kUploads]) check_source(copy);
+  }
+  std::erase_if(copies_, [&](const Copy& copy) { return copy.number <= passed_[copy.queue]; });
   for (const Queue queue : {kOperations, kUploads, kDownloads}) {
     while (!uses_[queue].empty() && uses_[queue].front().number <= passed_[queue]) uses_[queue].pop_front();
   }

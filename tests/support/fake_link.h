@@ -5,6 +5,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -82,7 +83,7 @@ class FakeLink final : public Link {
     Bytes from;
     std::byte* to = nullptr;
     bool done = false;
-    size_t hash = 0;  // Of what it copied.
+    std::optional<size_t> hash;  // Of what an upload copied, until that is checked.
   };
 
   static Clock clock_of(const Fence& fence);
@@ -90,6 +91,7 @@ class FakeLink final : public Link {
   void use(Queue queue, std::string_view name, Bytes bytes, bool writes, const Regions& regions);
   Fence start_copy(Queue queue, Bytes from, std::byte* to, const Fence& after);
   void pass(const Fence& fence);
+  void check_source(Copy& upload);
   void do_copies(const Clock& clock);
   void release(Regions& regions, Bytes bytes);
   void report(const std::string& mistake);

@@ -231,6 +231,10 @@ void Executor::arrange_trunk(const TrunkLayout& layout) {
   if (!has_layout(layout)) wide_->arrange(layout, *store_, [](uint64_t) {});
 }
 
+void Executor::unload_trunk() { wide_->unload(); }
+
+bool Executor::has_trunk() const { return wide_->is_loaded(); }
+
 bool Executor::has_layout(const TrunkLayout& layout) const { return wide_->has_layout(layout); }
 
 const ReadCounters& Executor::trunk_counters() const { return wide_->counters(); }

@@ -87,6 +87,9 @@ class Executor {
   // Loads the wide matrices anew, unless they have this layout. If that fails, no pass can follow until it has
   // succeeded.
   void arrange_trunk(const TrunkLayout& layout);
+  // Frees the wide matrices, for something that needs their memory before they are arranged anew.
+  void unload_trunk();
+  bool has_trunk() const;
   bool has_layout(const TrunkLayout& layout) const;
   const ReadCounters& trunk_counters() const;
   // Later passes read the same weights from here.

@@ -71,12 +71,15 @@ WideMatrix WideMatrices::find(const std::string& name) {
   return {found->shape.rows, found->shape.columns, this, static_cast<size_t>(found - stored_.begin())};
 }
 
-void WideMatrices::arrange(const TrunkLayout& layout, WeightStore& store, const LoadedBytes& on_loaded) {
+void WideMatrices::unload() {
   layout_.reset();
   backend_.finish();
   stream_.reset();
   values_.clear();
+}
 
+void WideMatrices::arrange(const TrunkLayout& layout, WeightStore& store, const LoadedBytes& on_loaded) {
+  unload();
   std::vector<size_t> resident_rows;
   for (size_t index = 0; index < entries_.size(); ++index) {
     entries_[index] = {entries_[index].tail};

@@ -45,6 +45,8 @@ class WideMatrices {
   WideMatrix find(const std::string& name);
 
   bool has_layout(const TrunkLayout& layout) const { return layout_ == layout; }
+  bool is_loaded() const { return layout_.has_value(); }
+  void unload();
   // Frees all that it holds, and then loads it anew. If that fails, it has no layout.
   void arrange(const TrunkLayout& layout, WeightStore& store, const LoadedBytes& on_loaded);
   void use_store(WeightStore& store);
