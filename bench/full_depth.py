@@ -128,7 +128,7 @@ def drafts_table(results: Results) -> str:
 SUITES: dict[str, tuple[list[str], Callable[[Results], str]]] = {
     "full-depth": (list(WORK), main_table),
     "gpu-context": (["context-1k", "context-10k", "context-100k"], decode_table),
-    "gpu-batching": (["uncached", "clients-8", "clients-32"], decode_table),
+    "gpu-batching": (["uncached", "clients-8", "clients-32", "batch"], decode_table),
     "gpu-drafts": (["drafts", "drafts-small-gpu", "small-gpu", "uncached"], drafts_table),
 }
 

@@ -97,7 +97,7 @@ BENCHMARKS = {
     "gpu-logits": Benchmark("The GPU's logits on the slice beside the CPU's", gpu_logits.measure, [GPU]),
     "full-depth": Benchmark("The main cases of the synthetic stand-in", full_depth.measure, [CASES, *STAND_IN]),
     "gpu-context": Benchmark("The stand-in after long contexts", full_depth.measure, STAND_IN),
-    "gpu-batching": Benchmark("The stand-in with 1, 8 and 32 clients", full_depth.measure, STAND_IN),
+    "gpu-batching": Benchmark("The stand-in with 1, 8 and 32 clients, and a batch", full_depth.measure, STAND_IN),
     "gpu-drafts": Benchmark("The stand-in with drafts", full_depth.measure, STAND_IN),
     "record": Benchmark("Write new figures to docs/reference/performance.md", record.rewrite, [BLOCKS, SLICE, RESULTS]),
 }

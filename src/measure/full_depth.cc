@@ -70,6 +70,13 @@ std::vector<FullDepthCase> full_depth_cases() {
        .decode_tokens = 1,
        .clients = 32,
        .is_usual = false},
+      {.name = "batch",
+       .drive_bytes_per_second = four_ssds,
+       .memory_bytes = 70 * kGiB,
+       .gpu_memory_bytes = 24 * kGB,
+       .decode_tokens = 2,
+       .is_batch = true,
+       .is_usual = false},
       {.name = "drafts",
        .drive_bytes_per_second = four_ssds,
        .cache_bytes = 0,
@@ -194,8 +201,9 @@ FullDepthResult FullDepthBenchmark::run(const FullDepthCase& settings) {
   }
   const size_t decode_tokens = settings.times_prompt() ? 0 : settings.warm_up_tokens + settings.decode_tokens;
   Workload workload(*engine_, settings.prompt_tokens, decode_tokens, seed_, true, result.routed_experts,
-                    settings.clients);
+                    result.clients);
   workload.start_after(settings.context_positions);
+  if (settings.is_batch) workload.run_as_batch();
   const Workload::Hooks untimed{.progress = [&](double share_done) {
     show(settings.name + ": " + (settings.is_resident ? "filling the cache" : "checking the logits"), share_done, 0,
          time.seconds());
@@ -263,11 +271,30 @@ void FullDepthBenchmark::open(const Striping& striping, FullDepthResult& result)
   // A fresh store, so that no case inherits what another has cached or learned, or waits for fresh pages while it is
   // timed.
   const Stopwatch time;
-  engine_->reopen(striping.map, make_emulated_drives(*striping.map), options_.streaming, settings.clients);
+  engine_->reopen(striping.map, make_emulated_drives(*striping.map), options_.streaming,
+                  settings.is_batch ? 0 : settings.clients);
   result.buffer_seconds = time.seconds();
   result.engine = engine_->description();
   result.plan = engine_->plan();
   result.drives = engine_->drives();
+  result.clients = settings.clients;
+  if (settings.is_batch) plan_batch(result);
+}
+
+// No more clients than can take in their prompts in one pass, so that all of them decode in every timed one.
+void FullDepthBenchmark::plan_batch(FullDepthResult& result) const {
+  const FullDepthCase& settings = result.settings;
+  const MemoryPlan& plan = engine_->plan();
+  const size_t positions =
+      round_up(settings.prompt_tokens + settings.warm_up_tokens + settings.decode_tokens + 1, kPagePositions);
+  size_t clients = choose_batch_sequences(
+      engine_->config(), plan, {.positions = positions, .prompt_rows = kMostBatchSequences * settings.prompt_tokens});
+  while (clients > 1 && clients * settings.prompt_tokens >
+                            std::min(engine_->rows_per_pass(clients * positions, clients), kRowsWorthTheTrunk))
+    --clients;
+  result.clients = clients;
+  static_cast<MemoryDivision&>(result.plan) = plan.division_for(clients * positions, clients, clients);
+  result.plan.state_bytes += (clients - 1) * plan.bytes_per_state;
 }
 
 // Twice a token's experts are enough for routes to vary. More would only take longer to bring in.
@@ -375,7 +402,7 @@ void FullDepthBenchmark::summarize(std::span<const Workload::Pass> passes, FullD
   Ceilings ceilings = ceilings_;
   ceilings.read_bytes_per_second = sum_of(rates);
   ceilings.link_bytes_per_second /= options_.link_slowdown;
-  if (settings.clients == 1) result.planned_seconds = predict_seconds(result, ceilings, context);
+  if (result.clients == 1) result.planned_seconds = predict_seconds(result, ceilings, context);
   const PhaseStats stats = total_of(passes);
   result.work = work_done(*engine_, stats, context);
   result.phase = {stats, {stats.seconds}, 1, ceilings.read_bytes_per_second, floor_of(result.work, ceilings)};

@@ -34,6 +34,7 @@ struct FullDepthCase {
   size_t decode_tokens = 0;
   size_t context_positions = 0;  // Of synthetic state, before the prompt.
   size_t clients = 1;            // Sequences that share each pass, each with a text of its own.
+  bool is_batch = false;         // In place of `clients`, as many as the plan gives a batch.
   // Runs try_drafts() in place of the above, with decode_tokens passes for each kind of text.
   bool times_drafts = false;
   bool is_usual = true;  // Runs without being named.
@@ -79,7 +80,8 @@ struct LayerSeconds {
 struct FullDepthResult {
   FullDepthCase settings;
   std::string engine;  // Its description.
-  MemoryPlan plan;
+  MemoryPlan plan;     // For a batch, divided as in its passes.
+  size_t clients = 1;
   std::vector<DriveInfo> drives;
   size_t routed_experts = 0;  // In each layer.
 
@@ -139,6 +141,7 @@ class FullDepthBenchmark {
   const Striping& striping_for(const std::vector<double>& rates);
   std::vector<std::unique_ptr<Drive>> make_emulated_drives(const WeightMap& map);
   void open(const Striping& striping, FullDepthResult& result);
+  void plan_batch(FullDepthResult& result) const;
   size_t count_resident_experts(const FullDepthCase& settings) const;
   void limit_drives(std::span<const double> rates) const;
   std::vector<Workload::Pass> timed_run(const Workload& workload, FullDepthResult& result) const;

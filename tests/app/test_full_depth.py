@@ -52,6 +52,23 @@ def test_clients_share_each_pass():
     assert (result["decode"]["passes"], result["decode"]["tokens"]) == (3, 24)
 
 
+def test_a_batch_fills_the_budget_and_keeps_to_it(tmp_path):
+    config = json.loads((TINY / "config.json").read_text())
+    config.get("text_config", config)["linear_attn_config"] |= {"num_heads": 16, "head_dim": 128}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    words = ["benchmark", "--full-depth", "--case", "batch", "--config-from", tmp_path, "--device", "cpu"]
+    words += ["--memory", "1.5GB", "--pool", "100kB", "--max-new", 1]
+    result = json.loads(millrace(*words, "--json").stdout)
+    settings, decode = result["settings"], result["decode"]
+    assert 16 < settings["clients"] < 256 and result["logits_agree"]
+    assert (decode["passes"], decode["tokens"]) == (1, settings["clients"])
+    assert 1e9 < settings["sequence_bytes"] < result["host"]["peak_resident_bytes"] < 1.5e9
+
+
+def test_the_text_of_a_batch_has_its_sequences():
+    assert b"batch: 256 sequences" in millrace("benchmark", "--full-depth", "--case", "batch", *SHORT).stdout
+
+
 def test_a_synthetic_context_is_attended_to_and_labelled():
     words = ["benchmark", "--full-depth", "--case", "uncached,context-1k", *SHORT]
     short, long = map(json.loads, millrace(*words, "--json").stdout.splitlines())

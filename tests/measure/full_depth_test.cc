@@ -73,6 +73,24 @@ TEST_P(FullDepth, WithoutACacheEveryExpertIsReadAndUploaded) {
   EXPECT_GE(link_->allocated_bytes, multiplied_trunk_bytes(benchmark_.stand_in().model.catalogue));
 }
 
+TEST_P(FullDepth, TheBatchCaseDecodesAsManySequencesAsThePlanGives) {
+  FullDepthCase settings = shortened("batch");
+  settings.decode_tokens = 1;
+  const MemoryPlan roomy = benchmark_.run(shortened("small-gpu")).plan;
+  const uint64_t more_bytes = roomy.terms.wide_bytes;
+  if (on_gpu()) {
+    settings.gpu_memory_bytes = *roomy.minimum.gpu_bytes + more_bytes + 8 * roomy.context_bytes(2 * kPagePositions, 0);
+  } else {
+    settings.memory_bytes = roomy.minimum.host_bytes + 2 * more_bytes;
+  }
+  const FullDepthResult result = benchmark_.run(settings);
+  EXPECT_GT(result.clients, 4U);
+  EXPECT_EQ(result.phase.stats.rows, result.clients);
+  EXPECT_EQ(result.plan.host_states > 0, on_gpu());
+  EXPECT_EQ(result.phase.stats.reads.trunk_bytes_read, result.plan.trunk.disk_bytes);
+  EXPECT_TRUE(result.logits_agree);
+}
+
 TEST_P(FullDepth, TheResidentCaseMovesNoWeight) {
   const FullDepthResult result = benchmark_.run(shortened("resident"));
   EXPECT_EQ(result.routed_experts, 8);

@@ -114,7 +114,8 @@ Report settings_json(const FullDepthResult& result) {
           {"expert_buffers", result.plan.expert_buffers},
           {"gpu_expert_buffers", result.plan.gpu_expert_buffers},
           {"routed_experts", result.routed_experts},
-          {"clients", settings.clients},
+          {"clients", result.clients},
+          {"host_states", result.plan.host_states},
           {"synthetic_context_positions", settings.context_positions},
           {"sequence_bytes", result.plan.state_bytes + result.plan.context_bytes(settings.context_positions + 1, 1)},
           {"prompt_tokens", settings.prompt_tokens},
@@ -243,6 +244,11 @@ std::string full_depth_text(const FullDepthResult& result) {
   if (settings.context_positions > 0) {
     text += fmt::format("  context: {} positions of SYNTHETIC state, in {}\n", settings.context_positions,
                         format_bytes(result.plan.context_bytes(settings.context_positions, 0)));
+  }
+  if (settings.is_batch) {
+    text += fmt::format(
+        "  batch: {} sequences, {} of them with their state behind a link; {} of the trunk streams from the drives\n",
+        result.clients, result.plan.host_states, format_bytes(result.plan.trunk.disk_bytes));
   }
   if (result.drafts) return text + draft_trial_text(*result.drafts);
   text += result_text(settings.times_prompt() ? "prompt" : "decode", result.phase, result.drives, true);
