@@ -122,6 +122,13 @@ Forecast make_forecast(const ForecastRequest& request, const Cancellation& cance
   const size_t positions = request.positions.value_or(std::min(kDefaultPositions, config.max_positions));
   if (positions > config.max_positions)
     fail("{} tokens do not fit the model's context of {}; lower --context", positions, config.max_positions);
+  std::optional<BatchShape> batch = request.batch;
+  if (batch && batch->prompt_tokens + batch->reused_tokens == 0) batch->prompt_tokens = batch->requests * positions;
+  // A reply ends where the model's context does.
+  if (batch) {
+    check_tokens(config, {}, batch->mean_prompt_tokens());
+    batch->reply_tokens = std::min(batch->reply_tokens, config.max_positions + 1 - batch->mean_prompt_tokens());
+  }
 
   const Processors processors = choose_processors(request, model, cancellation);
   const auto [budgets, helpers] = choose_budgets(request, processors);
@@ -142,6 +149,7 @@ Forecast make_forecast(const ForecastRequest& request, const Cancellation& cance
   const Ceilings ceilings = choose_ceilings(request.given, measured, plan, forecast.ceilings);
   request.announce("replaying generated routes");
   forecast.prediction = predict_speed(config, model.catalogue, plan, ceilings, positions, drafts);
+  if (batch) forecast.batch = predict_batch(config, model.catalogue, plan, ceilings, *batch);
   return forecast;
 }
 

@@ -13,7 +13,9 @@ struct ForecastRequest {
   bool assumes_packs = false;       // Plan for the trunk as `millrace pack` would leave it.
   bool has_shared_memory = false;   // Plan for a GPU that reads weights in the host's memory.
   std::optional<size_t> positions;  // Of the context.
-  Ceilings given;                   // 0 where the rate is to be measured.
+  // A batch to predict as well. If it has no tokens of prompts, each is as long as the context.
+  std::optional<BatchShape> batch;
+  Ceilings given;  // 0 where the rate is to be measured.
 
   Notice announce;  // Told of each step that takes a while.
   ByteProgress checking_progress;
@@ -34,6 +36,7 @@ struct Forecast {
   MemoryPlan plan;
   std::vector<SourcedCeiling> ceilings;
   Prediction prediction;
+  std::optional<BatchPrediction> batch;
 };
 
 Forecast make_forecast(const ForecastRequest& request, const Cancellation& cancellation);

@@ -7,6 +7,7 @@
 
 #include "base/stopwatch.h"
 #include "compute/executor/division.h"
+#include "engine/batch_plan.h"
 #include "measure/drive_rate.h"
 #include "measure/route_generator.h"
 #include "storage/reading/cache_policy.h"
@@ -140,6 +141,23 @@ double replayed_hit_rate(const ModelConfig& config, RouteGenerator& generator, s
   return ratio(hits, needed);
 }
 
+void add_phase(PredictedPhase& total, const PredictedPhase& more, size_t times, const Ceilings& ceilings) {
+  const auto count = static_cast<double>(times);
+  total.passes += times * more.passes;
+  total.work.read_bytes += count * more.work.read_bytes;
+  total.work.multiplied_bytes += count * more.work.multiplied_bytes;
+  total.work.operations += count * more.work.operations;
+  total.work.uploaded_bytes += count * more.work.uploaded_bytes;
+  total.floor = floor_of(total.work, ceilings);
+  total.seconds += count * more.seconds;
+}
+
+// The sequences that share a pass, each with an equal part of its rows.
+struct PassTexts {
+  size_t count = 1;
+  size_t on_host = 0;  // Whose states cross the link.
+};
+
 class Predictor {
  public:
   Predictor(const ModelConfig& config, const Catalogue& catalogue, const MemoryPlan& plan, const Ceilings& ceilings)
@@ -175,13 +193,60 @@ class Predictor {
     return result;
   }
 
+  // The requests run in waves, each of which takes in its prompts and then decodes.
+  BatchPrediction predict(const BatchShape& shape) {
+    const size_t prompt_tokens = shape.mean_prompt_tokens();
+    plan_.rows_per_pass(prompt_tokens + shape.reply_tokens);  // Refuses a context that does not fit.
+    const size_t prompt_rows = std::max<size_t>(divide_up(shape.prompt_tokens, shape.requests), 1);
+    // Short replies end before passes can take in many more prompts.
+    const size_t started =
+        std::max<size_t>(divide_up(kRowsWorthTheTrunk * shape.reply_tokens, prompt_rows), plan_.sequences());
+    const size_t positions = round_up(prompt_tokens + shape.reply_tokens / 2, kPagePositions);
+    size_t sequences =
+        choose_batch_sequences(config_, plan_, {std::min(shape.requests, started), positions, shape.prompt_tokens});
+    while (sequences > 1 && !plan_.fits(sequences * positions, sequences, sequences)) --sequences;
+
+    BatchPrediction result{shape, sequences, plan_.division_for(sequences * positions, sequences, sequences)};
+    add_waves(result, shape.requests / sequences, sequences, prompt_rows, positions);
+    if (shape.requests % sequences > 0) add_waves(result, 1, shape.requests % sequences, prompt_rows, positions);
+    return result;
+  }
+
  private:
+  // `prompt_rows` and `positions` are those of each sequence, the second halfway through its reply.
+  void add_waves(BatchPrediction& batch, size_t waves, size_t sequences, size_t prompt_rows, size_t positions) {
+    const size_t prompt_tokens = std::max(batch.shape.mean_prompt_tokens(), prompt_rows);
+    const size_t prompt_positions = sequences * round_up(prompt_tokens, kPagePositions);
+    const size_t all_rows = waves * sequences * prompt_rows;
+    const size_t passes =
+        divide_up(all_rows, std::min(plan_.rows_per_pass(prompt_positions, sequences), sequences * prompt_rows));
+    const size_t rows = divide_up(all_rows, passes);
+    const MemoryDivision wide = plan_.division_for(prompt_positions, rows, sequences);
+    const size_t texts = divide_up(rows, prompt_rows);
+    const size_t context = prompt_tokens - (prompt_rows + rows / texts) / 2;
+    add_phase(batch.prompts,
+              phase(passes, context, rows, wide.trunk, 0, 0, {texts, texts * wide.host_states / sequences}), 1,
+              ceilings_);
+
+    const MemoryDivision division = plan_.division_for(sequences * positions, sequences, sequences);
+    // Each text is taken to have an equal part of a cache.
+    const auto hit_rate = [&](size_t slots) {
+      return std::max(replayed_hit_rate(config_, generator_, slots / sequences), ratio(slots, plan_.terms.most_slots));
+    };
+    const PredictedPhase decoding =
+        phase(batch.shape.reply_tokens - 1, prompt_tokens + batch.shape.reply_tokens / 2, sequences, division.trunk,
+              hit_rate(division.cache_slots + division.all_gpu_cache_slots()), hit_rate(division.all_gpu_cache_slots()),
+              {sequences, division.host_states});
+    add_phase(batch.replies, decoding, waves, ceilings_);
+  }
+
   // The generator treats all layers alike.
-  double needed_expert_bytes(size_t rows) {
+  double needed_expert_bytes(size_t rows, size_t texts = 1) {
     const size_t layers = config_.routed_layers();
     std::set<uint32_t> experts;
     for (size_t row = 0; layers > 0 && row < rows && experts.size() < config_.moe.experts; ++row) {
-      for (const uint32_t expert : generator_.routes(config_.dense_layers, row)) experts.insert(expert);
+      const size_t position = row % texts * RouteGenerator::kTextPositions + row / texts;
+      for (const uint32_t expert : generator_.routes(config_.dense_layers, position)) experts.insert(expert);
     }
     return static_cast<double>(layers * experts.size() * expert_layout(config_.moe).size_bytes);
   }
@@ -217,12 +282,20 @@ class Predictor {
   }
 
   PredictedPhase phase(size_t passes, size_t context, size_t rows, const TrunkLayout& trunk, double hit_rate,
-                       double gpu_hit_rate) {
+                       double gpu_hit_rate, PassTexts texts = {}) {
     const bool has_link = plan_.budgets.gpu_bytes.has_value();
-    const double expert_bytes = needed_expert_bytes(rows);
-    PassWork work = pass_work(config_, 1, context, rows, expert_bytes, trunk_bytes_);
+    const double expert_bytes = needed_expert_bytes(rows, texts.count);
+    // Each text has its own context and logits, and all share the weights.
+    const PassWork of_text = pass_work(config_, 1, context, rows / texts.count, 0, 0);
+    PassWork work{.multiplied_bytes = expert_bytes + static_cast<double>(trunk_bytes_) +
+                                      static_cast<double>(texts.count) * of_text.multiplied_bytes,
+                  .operations = ratio(rows, rows / texts.count) * of_text.operations};
+    const auto state_bytes = static_cast<double>(texts.on_host * plan_.bytes_per_state);
+    const double state_seconds = ratio(state_bytes, kTransferShare * ceilings_.link_bytes_per_second);
     work.read_bytes = expert_bytes * (1 - hit_rate) + static_cast<double>(trunk.disk_bytes);
-    if (has_link) work.uploaded_bytes = expert_bytes * (1 - gpu_hit_rate) + static_cast<double>(trunk.streamed_bytes());
+    if (has_link)
+      work.uploaded_bytes =
+          expert_bytes * (1 - gpu_hit_rate) + static_cast<double>(trunk.streamed_bytes()) + state_bytes;
     const Floor floor = floor_of(work, ceilings_);
     const HostWork experts{
         .rows = rows,
@@ -244,11 +317,11 @@ class Predictor {
     const double trunk_seconds =
         std::max((work.multiplied_bytes - expert_bytes) / (kTrunkMemoryShare * ceilings_.memory_bytes_per_second),
                  (work.operations - expert_operations) / operation_rate) +
-        host.cpu_trunk + layer_seconds * static_cast<double>(config_.layers());
+        host.cpu_trunk + state_seconds + layer_seconds * static_cast<double>(config_.layers());
     // The trunk's tiles are known in advance, so they overlap everything. Experts are multiplied as they are fetched.
     const double fetch_seconds_left = fetch_seconds - kReadAheadPrecision * std::min(fetch_seconds, trunk_seconds);
-    const double seconds = std::max(
-        {floor.read_seconds / kTransferShare, host.all, trunk_seconds + std::max(expert_seconds, fetch_seconds_left)});
+    const double seconds = std::max({floor.read_seconds / kTransferShare, host.all + state_seconds,
+                                     trunk_seconds + std::max(expert_seconds, fetch_seconds_left)});
 
     const auto count = static_cast<double>(passes);
     const PassWork total{count * work.read_bytes, count * work.multiplied_bytes, count * work.operations,
@@ -268,6 +341,12 @@ class Predictor {
 Prediction predict_speed(const ModelConfig& config, const Catalogue& catalogue, const MemoryPlan& plan,
                          const Ceilings& ceilings, size_t positions, const DraftPlan& drafts) {
   return Predictor(config, catalogue, plan, ceilings).predict(positions, drafts);
+}
+
+BatchPrediction predict_batch(const ModelConfig& config, const Catalogue& catalogue, const MemoryPlan& plan,
+                              const Ceilings& ceilings, const BatchShape& shape) {
+  require(shape.requests > 0 && shape.reply_tokens > 0, "a batch has requests and replies");
+  return Predictor(config, catalogue, plan, ceilings).predict(shape);
 }
 
 }  // namespace millrace

@@ -43,4 +43,29 @@ struct Prediction {
 Prediction predict_speed(const ModelConfig& config, const Catalogue& catalogue, const MemoryPlan& plan,
                          const Ceilings& ceilings, size_t positions, const DraftPlan& drafts = {});
 
+struct BatchShape {
+  size_t requests = 0;
+  uint64_t prompt_tokens = 0;  // That must be computed, over all the requests.
+  uint64_t reused_tokens = 0;  // The rest of their prompts, which takes memory in each sequence but no pass.
+  size_t reply_tokens = 1000;  // Of each.
+
+  size_t mean_prompt_tokens() const { return divide_up(prompt_tokens + reused_tokens, requests); }
+};
+
+struct BatchPrediction {
+  BatchShape shape;
+  size_t sequences = 0;     // At once.
+  MemoryDivision division;  // While they decode.
+  PredictedPhase prompts;
+  PredictedPhase replies;
+
+  double seconds() const { return prompts.seconds + replies.seconds; }
+  // The replies' tokens over the whole time.
+  double tokens_per_second() const { return ratio(shape.requests * shape.reply_tokens, seconds()); }
+};
+
+// Without drafts. Throws an Error if the plan has no room for one request of the mean length.
+BatchPrediction predict_batch(const ModelConfig& config, const Catalogue& catalogue, const MemoryPlan& plan,
+                              const Ceilings& ceilings, const BatchShape& shape);
+
 }  // namespace millrace

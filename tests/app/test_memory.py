@@ -1,6 +1,7 @@
 """--memory, and the plan command."""
 
 import json
+import math
 import re
 import shutil
 
@@ -103,6 +104,35 @@ def test_a_gpu_that_is_not_there_is_planned_with_its_link(tmp_path):
     assert 0.05 < large["gpu_hit_rate"] < 0.2 < 0.48 < large["hit_rate"] < 0.55
     assert large["decode"]["bytes_read"] == pytest.approx(EXPERT_BYTES_A_TOKEN * (1 - large["hit_rate"]))
     assert large["prompt"]["passes"] == 1
+
+
+def test_a_batch_is_predicted_in_waves_that_fill_both_memories(tmp_path):
+    machine = ["--packed", "--memory", "70GiB", "--gpu-memory", "24G", "--draft", "off", "--link-rate", 50]
+    machine += ["--cpu-memory-rate", 100, "--cpu-arithmetic-rate", 2, "--context", 100]
+    plan = released_plan(tmp_path, *machine, "--batch-requests", 1000, "--reply-tokens", 200)
+    batch, replies = plan["batch"], plan["batch"]["replies"]
+    assert (batch["requests"], batch["prompt_tokens"], batch["reply_tokens"]) == (1000, 100_000, 200)
+    assert 24e9 / 0.46e9 < batch["host_states"] < batch["sequences"] < (24e9 + 70 * 2**30) / 0.46e9
+    assert batch["trunk_disk_bytes"] > 70e9 and plan["trunk"]["disk_bytes"] == 0
+    assert replies["passes"] == 199 * math.ceil(1000 / batch["sequences"]) and replies["limit"] == "drives"
+    assert replies["seconds"] > replies["floor_seconds"] == pytest.approx(replies["bytes_read"] / 33.5e9)
+    assert batch["seconds"] == pytest.approx(batch["prompts"]["seconds"] + replies["seconds"])
+    assert batch["tokens_per_second"] == pytest.approx(200_000 / batch["seconds"])
+    assert batch["tokens_per_second"] > 3 * plan["decode"]["tokens_per_second"]
+
+    alone = released_plan(tmp_path, *machine, "--batch-requests", 1, "--reply-tokens", 2)["batch"]
+    assert alone["prompts"]["seconds"] == pytest.approx(plan["prompt"]["seconds"])
+    assert alone["replies"]["seconds"] == pytest.approx(plan["decode"]["seconds"], 1e-3)
+
+
+def test_a_batch_is_predicted_only_when_it_is_described():
+    assert plan_of(TINY, "--context", 9)["batch"] is None
+    text = millrace("plan", "--model-root", TINY, *MACHINE, "--context", 9, "--batch-requests", 3).stdout.decode()
+    assert re.search(
+        r"Predicted batch of 3 requests, with 27 prompt tokens.*\n.*in all, with 3 sequences at once", text
+    )
+    assert "--batch-requests" in refusal("plan", "--reply-tokens", 5, status=2)
+    assert "--batch-requests" in refusal("plan", "--batch-requests", 0, status=2)
 
 
 def test_plan_measures_what_it_is_not_told():

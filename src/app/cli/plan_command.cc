@@ -16,6 +16,7 @@ namespace millrace {
 namespace {
 
 constexpr const char* kReleasedModelName = "the released Kimi K3";
+constexpr size_t kMostBatchRequests = 100'000'000;
 
 struct Part {
   const char* label;
@@ -94,8 +95,39 @@ nlohmann::ordered_json phase_json(const PredictedPhase& phase, size_t tokens) {
           {"bytes_uploaded", static_cast<uint64_t>(phase.work.uploaded_bytes)}};
 }
 
+std::string batch_text(const BatchPrediction& batch) {
+  const MemoryDivision& division = batch.division;
+  std::string text = fmt::format(
+      "\nPredicted batch of {} request{}, with {} prompt tokens to compute and {} in each reply: {}\n"
+      "  {:.3g} tokens/s in all, with {} sequence{} at once{}; {} of the trunk streams from the drives\n",
+      batch.shape.requests, batch.shape.requests == 1 ? "" : "s", batch.shape.prompt_tokens, batch.shape.reply_tokens,
+      format_duration(batch.seconds()), batch.tokens_per_second(), batch.sequences, batch.sequences == 1 ? "" : "s",
+      division.host_states > 0 ? fmt::format(", {} of them in host memory", division.host_states) : "",
+      division.trunk.disk_bytes > 0 ? format_bytes(division.trunk.disk_bytes) : "none");
+  for (const auto& [name, phase] : {std::pair("prompts", batch.prompts), std::pair("replies", batch.replies)}) {
+    if (phase.passes == 0) continue;
+    text += fmt::format("Its {}: {}, in {} pass{}\n{}", name, format_duration(phase.seconds), phase.passes,
+                        phase.passes == 1 ? "" : "es", floor_text(phase));
+  }
+  return text;
+}
+
+nlohmann::ordered_json batch_json(const BatchPrediction& batch) {
+  const BatchShape& shape = batch.shape;
+  return {{"requests", shape.requests},
+          {"prompt_tokens", shape.prompt_tokens},
+          {"reply_tokens", shape.reply_tokens},
+          {"sequences", batch.sequences},
+          {"host_states", batch.division.host_states},
+          {"trunk_disk_bytes", batch.division.trunk.disk_bytes},
+          {"seconds", batch.seconds()},
+          {"tokens_per_second", batch.tokens_per_second()},
+          {"prompts", phase_json(batch.prompts, shape.prompt_tokens)},
+          {"replies", phase_json(batch.replies, shape.requests * (shape.reply_tokens - 1))}};
+}
+
 std::string forecast_text(const Forecast& forecast) {
-  const auto& [model_root, has_weights, form, positions, plan, ceilings, prediction] = forecast;
+  const auto& [model_root, has_weights, form, positions, plan, ceilings, prediction, batch] = forecast;
   const bool has_gpu = plan.budgets.gpu_bytes.has_value();
   const MemoryDivision division = plan.division_for(positions, 1);
   std::string text =
@@ -126,13 +158,15 @@ std::string forecast_text(const Forecast& forecast) {
     text += fmt::format("Predicted with drafts: {:.3g} tokens/s, with {} a pass at DSpark's published acceptance\n",
                         prediction.drafted_tokens_per_second, prediction.drafts);
   }
-  return text + fmt::format("Predicted prompt of {} tokens: {}, in {} pass{}\n{}", positions,
-                            format_duration(prediction.prompt.seconds), prediction.prompt.passes,
-                            prediction.prompt.passes == 1 ? "" : "es", floor_text(prediction.prompt));
+  return text +
+         fmt::format("Predicted prompt of {} tokens: {}, in {} pass{}\n{}", positions,
+                     format_duration(prediction.prompt.seconds), prediction.prompt.passes,
+                     prediction.prompt.passes == 1 ? "" : "es", floor_text(prediction.prompt)) +
+         (batch ? batch_text(*batch) : "");
 }
 
 std::string forecast_json(const Forecast& forecast) {
-  const auto& [model_root, has_weights, form, positions, plan, ceilings, prediction] = forecast;
+  const auto& [model_root, has_weights, form, positions, plan, ceilings, prediction, batch] = forecast;
   const MemoryDivision division = plan.division_for(positions, 1);
   nlohmann::ordered_json host;
   nlohmann::ordered_json gpu;
@@ -163,7 +197,8 @@ std::string forecast_json(const Forecast& forecast) {
        {"gpu_hit_rate", prediction.gpu_hit_rate},
        {"decode", phase_json(prediction.decode, 1)},
        {"drafted_decode", {{"drafts", prediction.drafts}, {"tokens_per_second", prediction.drafted_tokens_per_second}}},
-       {"prompt", phase_json(prediction.prompt, positions)}});
+       {"prompt", phase_json(prediction.prompt, positions)},
+       {"batch", batch ? batch_json(*batch) : nlohmann::ordered_json()}});
 }
 
 class PlanCommand final : public Command {
@@ -179,6 +214,10 @@ class PlanCommand final : public Command {
     options.flag("--shared-memory", request_.has_shared_memory,
                  "Plan for a GPU that works within --memory, as a Mac's does");
     options.whole("--context", request_.positions, 1, kMaxPositions, "Tokens in the context (default: 4096)");
+    options.whole("--batch-requests", batch_requests_, 1, kMostBatchRequests,
+                  "Predict a batch of this many prompts, each as long as --context");
+    options.whole("--reply-tokens", reply_tokens_, 1, kMaxPositions,
+                  "Tokens in each reply of the batch (default: 1000)");
     options.text("--device", "NAMES", engine_.device, "What is measured, as in run (default: auto)");
     options.option(
         "--drive-rates", "RATES", "Each drive's GB/s, such as 13.6,7.1 (default: measured, or else 7)",
@@ -201,11 +240,14 @@ class PlanCommand final : public Command {
     if (request_.assumes_packs && engine_.trunk_matrices != MatrixForm::kPacked)
       fail("--packed does not go with that --spine");
     if (request_.has_shared_memory && engine_.gpu_memory_bytes) fail("--shared-memory does not go with --gpu-memory");
+    if (reply_tokens_ && !batch_requests_) fail("--reply-tokens needs --batch-requests");
   }
 
   int run() override {
     const InterruptScope interrupts;
     request_.has_default_root = engine_.model_root == default_model_root_;
+    if (batch_requests_) request_.batch = BatchShape{.requests = *batch_requests_};
+    if (request_.batch && reply_tokens_) request_.batch->reply_tokens = *reply_tokens_;
     engine_.notice = note_on_console;
     request_.announce = [](const std::string& activity) { console().announce(activity); };
     request_.checking_progress = byte_progress("checking");
@@ -221,6 +263,8 @@ class PlanCommand final : public Command {
   ForecastRequest request_;
   EngineOptions& engine_ = request_.engine;
   std::filesystem::path default_model_root_;
+  std::optional<size_t> batch_requests_;
+  std::optional<size_t> reply_tokens_;
   bool json_ = false;
 };
 
