@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/random.h"
+#include "engine/text/json.h"
 
 namespace millrace {
 namespace {
@@ -34,7 +35,25 @@ void keep_top_p(std::vector<Candidate>& candidates, double share) {
   candidates.resize(count);
 }
 
+// A double would round most seeds.
+std::optional<uint64_t> read_seed(const Field& seed) {
+  if (seed.is_null()) return std::nullopt;
+  if (const auto whole = parse_whole<uint64_t>(seed.value().text)) return whole;
+  if (const auto negative = parse_whole<int64_t>(seed.value().text)) return static_cast<uint64_t>(*negative);
+  seed.fail_type("a whole number of 64 bits");
+}
+
 }  // namespace
+
+SamplingWishes read_wishes(const Field& body) {
+  const auto number = [&](const char* key, double most) {
+    return body[key].is_null() ? std::nullopt : std::optional(body[key].number_or(0, 0, most));
+  };
+  // Some clients send -1 for none.
+  const std::optional<size_t> top_k = body["top_k"].value().text == "-1" ? 0 : body["top_k"].count(0);
+  return {number("temperature", kMaxTemperature), top_k, number("top_p", 1), number("min_p", 1),
+          read_seed(body["seed"])};
+}
 
 SamplingOptions SamplingWishes::for_raw_text() const {
   return {temperature.value_or(0),

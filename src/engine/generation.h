@@ -12,6 +12,8 @@
 
 namespace millrace {
 
+class Field;
+
 // The filters apply in this order, each to what the one before left.
 struct SamplingOptions {
   double temperature = 0;  // 0 takes the likeliest token, the lowest id on a tie.
@@ -35,6 +37,9 @@ struct SamplingWishes {
   // What is not named follows the checkpoint, and then Moonshot's evaluations.
   SamplingOptions for_chat(const SamplingAdvice& checkpoint, bool has_tools) const;
 };
+
+// From the fields of those names.
+SamplingWishes read_wishes(const Field& body);
 
 // OpenAI's penalties, which count the reply's tokens alone, and its bias.
 struct LogitAdjustments {

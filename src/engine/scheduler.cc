@@ -199,11 +199,16 @@ void Scheduler::give_back_the_trunk() {
   while (streams_more() && set_aside_one_below(Urgency::kUnattended)) continue;
 }
 
+std::optional<Urgency> Scheduler::urgency() const {
+  std::optional<Urgency> most;
+  for (const Running& running : running_) most = std::max(most, std::optional(running.urgency));
+  for (const std::shared_ptr<Reply>& reply : waiting_) most = std::max(most, std::optional(reply->urgency()));
+  return most;
+}
+
 void Scheduler::admit() {
   waiting_.remove_if([](const std::shared_ptr<Reply>& reply) { return reply->is_cancelled(); });
-  Urgency urgency = Urgency::kBatch;
-  for (const Running& running : running_) urgency = std::max(urgency, running.urgency);
-  for (const std::shared_ptr<Reply>& reply : waiting_) urgency = std::max(urgency, reply->urgency());
+  const Urgency urgency = this->urgency().value_or(Urgency::kBatch);
   const auto can_make_room = [&] {
     return std::ranges::any_of(running_, [&](const Running& running) { return running.urgency < urgency; });
   };

@@ -91,6 +91,8 @@ class Scheduler {
   void end_all();
   void fail_all(const std::string& message);
 
+  // Of the most urgent reply, running or not.
+  std::optional<Urgency> urgency() const;
   size_t running_count() const { return running_.size(); }
 
  private:

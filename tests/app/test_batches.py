@@ -8,7 +8,20 @@ import signal
 import openai
 import pytest
 from harness import GOLDEN, TINY, millrace, notes, refusal, started, writable_tensor
-from servers import ANSWER, CHAT, COMPLETIONS, DEMO, LETTERS, QUESTION, RESPONSES, served, stored_rows, until, user
+from servers import (
+    ANSWER,
+    CHAT,
+    COMPLETIONS,
+    DEMO,
+    LETTERS,
+    QUESTION,
+    RESPONSES,
+    served,
+    stored_bytes,
+    stored_rows,
+    until,
+    user,
+)
 
 
 def line(name, body, url=CHAT):
@@ -62,7 +75,7 @@ def test_files_come_back_as_they_were_sent():
         assert [files.content(each.id).content for each in (large, empty)] == [content, b""]
         assert list(files.list(limit=1)) == [empty, large] == list(files.list(order="asc"))[::-1]
         assert list(files.list(purpose="batch")) == [empty]
-        assert files.delete(large.id).deleted
+        assert [files.delete(each.id).deleted for each in files.list(limit=1)] == [True, True]
         with pytest.raises(openai.NotFoundError):
             files.content(large.id)
         assert "multipart/form-data" in server.call("/v1/files", {"purpose": "batch"}, status=400)["error"]["message"]
@@ -172,7 +185,9 @@ def test_a_cancelled_batch_keeps_its_results_and_told_its_time(state_folder):
         server.wait_until_idle()
         assert batch.status == "cancelled"
         assert results_in(client.files.content(batch.output_file_id).text)[0]["custom_id"] == "r0"
-    assert not unfinished_items(state_folder)
+        client.files.delete(batch.input_file_id)
+        assert not unfinished_items(state_folder) and not list(state_folder.rglob("*.state"))
+        assert b"logit_bias" not in stored_bytes(state_folder)
 
 
 def test_a_request_that_fails_fails_alone_and_is_tried_again(model, tmp_path):
@@ -188,7 +203,9 @@ def test_a_request_that_fails_fails_alone_and_is_tried_again(model, tmp_path):
     command = ["batch", tmp_path / "in", "--out", tmp_path / "out", "--model-root", model]
     assert "1 of the 3 requests failed" in refusal(*command)
     assert "NaN" in results_in((tmp_path / "out").read_text())[1]["error"]["message"]
-    assert b"has 2 of the 3 results" in millrace(*command[:-1], TINY).stderr
+    assert "1 of the 3 requests failed" in notes(millrace(*command, status=1).stderr)[-1]
+    (tmp_path / "in").write_text(content.replace("[13]", "[15]"))
+    assert b"has 2 of the 3 results" in millrace(*command).stderr
     assert [(each["custom_id"], each["error"]) for each in results_in((tmp_path / "out").read_text())] == [
         (name, None) for name in ("12", "13", "14")
     ]
@@ -235,6 +252,14 @@ def test_the_command_overwrites_nothing(tmp_path):
     assert "line 1 of" in refusal(*command) and (tmp_path / "out").read_text() == "my notes"
 
 
+@pytest.mark.parametrize(
+    ("content", "words"), [(f"# Mine\n{GOOD}".encode(), "line 1 of"), (QUESTION.encode("utf-16-le"), "zero byte")]
+)
+def test_what_is_no_file_of_prompts_is_not_run_as_one(tmp_path, content, words):
+    (tmp_path / "in.txt").write_bytes(content)
+    assert words in refusal("batch", tmp_path / "in.txt", "--out", tmp_path / "out", "--model-root", DEMO)
+
+
 def test_results_that_a_full_disk_refuses_are_printed(tmp_path):
     bodies, command = batch_of_letters(tmp_path, 4, 100)
     process = millrace(*command, status=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1200, 1200)))
@@ -251,3 +276,15 @@ def test_shared_beginnings_are_computed_once(tmp_path):
     process = millrace("batch", tmp_path / "in.jsonl", "--out", tmp_path / "out", "--model-root", TINY, "--stats")
     assert f"passes of {160 + 2 * 320 + 10 * 4} rows".encode() in process.stderr
     assert choices_in((tmp_path / "out").read_text()) == alone(bodies)
+
+    rates = ["--drive-rates", 1, "--memory-rate", 9, "--arithmetic-rate", 1, "--device", "cpu"]
+    plan = json.loads(millrace("plan", "--model-root", TINY, "--batch", tmp_path / "in.jsonl", "--json", *rates).stdout)
+    batch = plan["batch"]
+    assert (batch["requests"], batch["prompt_tokens"], batch["reply_tokens"]) == (10, 160 + 2 * 320 + 10 * 4, 1)
+
+
+def test_a_batch_runs_more_replies_at_once_than_clients_may(tmp_path):
+    bodies = [LETTERS | {"prompt": [65 + at % 26, 65 + at // 26], "max_tokens": 10} for at in range(100)]
+    (tmp_path / "in.jsonl").write_text("\n".join(line(str(at), body, COMPLETIONS) for at, body in enumerate(bodies)))
+    command = ["batch", tmp_path / "in.jsonl", "--out", tmp_path / "out", "--model-root", TINY, "--draft", "off"]
+    assert b"1000 tokens, with 10 passes" in millrace(*command, "--stats").stderr

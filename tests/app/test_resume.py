@@ -158,8 +158,9 @@ def test_a_request_that_timed_out_is_finished_for_its_retry_even_across_a_restar
 def test_retries_take_over_from_each_other():
     body = BODY | {"max_tokens": 1500}
     with tiny() as server:
-        for _ in range(3):
+        for count in range(1, 4):
             send_and_leave(server, body)
+            until(lambda count=count: f'{{status="499"}} {count}' in server.text("/metrics"))
         assert len(text_of(server, body)) == 1500
         server.wait_until_idle()
         assert server.metric("generated_tokens_total") == 1500
@@ -290,5 +291,5 @@ def test_chat_goes_on_with_a_reply_after_a_kill(sampled, again):
         process.stdin.write(b"a\n")
         process.stdin.flush()
         seen = process.stdout.read(30)
-    resumed = millrace(*chat, *again["arguments"], input=again["input"])
+    resumed = millrace(*(chat[:3] if again["arguments"] else chat), *again["arguments"], input=again["input"])
     assert resumed.stdout.startswith(seen) and b"cut off after" in resumed.stderr

@@ -14,7 +14,7 @@ from servers import CHAT, COMPLETIONS, MESSAGES, RESPONSES, events_of, served, u
 REQUESTS = int(os.environ.get("MILLRACE_LOAD_REQUESTS", 2000))
 CLIENTS = 32
 TOKENS = 12
-MANNERS = {"whole": 40, "streamed": 30, "slow": 5, "leaves": 12, "malformed": 10, "cut off": 3}
+MANNERS = {"whole": 40, "streamed": 30, "slow": 5, "leaves": 12, "malformed": 10, "cut off": 3, "stored": 10}
 
 
 def bodies():
@@ -47,11 +47,36 @@ def text_in_event(path, event):
     return choice["text"] if path == COMPLETIONS else choice["delta"].get("content", "")
 
 
+def answer_of_stored_work(server, random, path, body):
+    """From a background response or a batch, which is then deleted or left to the limit."""
+    if path == RESPONSES:
+        stored = f"{RESPONSES}/{server.call(path, body | {'background': True})['id']}"
+        with server.open(f"{stored}?stream=true") as response:
+            answer = list(events_of(response))[-1]["response"]
+    else:
+        form = b'--b\r\nContent-Disposition: form-data; name="%s"\r\n\r\n%s\r\n'
+        line = json.dumps({"custom_id": "a", "body": body}).encode()
+        upload = form % (b"purpose", b"batch") + form % (b"file", line) + b"--b--"
+        file = server.call("/v1/files", upload, Content_Type="multipart/form-data; boundary=b")
+        batch = server.call("/v1/batches", {"input_file_id": file["id"], "endpoint": path})
+        while not batch["output_file_id"]:
+            time.sleep(0.2)
+            batch = server.call(f"/v1/batches/{batch['id']}")
+            assert batch["status"] in ("validating", "in_progress") or batch["output_file_id"]
+        stored = f"/v1/files/{batch['output_file_id']}"
+        answer = server.call(f"{stored}/content")["response"]["body"]
+    if random.random() < 0.5:
+        server.call(stored, method="DELETE")
+    return answer
+
+
 def act(server, random, path, body, expected):
     [manner] = random.choices(list(MANNERS), list(MANNERS.values()))
     data = json.dumps(body).encode()
     if manner == "whole":
         assert text_in(path, server.call(path, body)) == expected
+    elif manner == "stored":
+        assert text_in(path, answer_of_stored_work(server, random, path, body)) == expected
     elif manner == "malformed":
         server.call(path, random.choice([data[: random.randrange(len(data))], random.randbytes(99)]), status=400)
     elif manner == "cut off":

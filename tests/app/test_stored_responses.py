@@ -142,11 +142,52 @@ def test_background_responses_wait_their_turn_and_yield_to_a_client():
         with pytest.raises(openai.BadRequestError, match="has not ended"):
             responses.create(model="k3", input="a", previous_response_id=running)
         assert responses.cancel(cancelled).status == "cancelled"
-        assert [event.type for event in responses.retrieve(cancelled, stream=True)] == ["error"]
+        assert list(responses.retrieve(cancelled, stream=True))[-1].response.status == "cancelled"
         responses.delete(deleted)
         responses.delete(running)
         server.wait_until_idle()
         assert server.metric("generated_tokens_total") < 8000
+
+
+def test_a_stream_that_is_closed_and_then_cancelled_is_not_resumed():
+    with tiny() as server:
+        responses = server.client().responses
+        texts = []
+        for _ in range(2):
+            with responses.create(**ENDLESS, stream=True) as stream:
+                events = list(islice(stream, 40))
+            responses.cancel(events[0].response.id)
+            texts.append(text_in(events))
+        assert texts[0] != texts[1]
+
+
+def test_background_work_needs_nothing_else_to_stay_and_keeps_its_text_when_cancelled_in_the_queue():
+    with tiny() as server:
+        responses = server.client().responses
+        earlier = responses.create(**LONG | {"max_output_tokens": 3})
+        responses.create(**ENDLESS, background=True)
+        with responses.create(**ENDLESS, previous_response_id=earlier.id, background=True, stream=True) as stream:
+            seen = list(islice(stream, 40))
+        responses.delete(earlier.id)
+        server.kill()
+    with tiny("--parallel", 1) as server:
+        responses = server.client().responses
+        name = seen[0].response.id
+        assert responses.cancel(name).status == "cancelled"
+        final = list(responses.retrieve(name, stream=True))[-1].response
+        assert final.output_text.startswith(text_in(seen)) and final.previous_response_id == earlier.id
+
+
+def test_a_failed_pass_leaves_background_work_for_a_restart(model):
+    with served("--draft", "off", "--cache", 0, model=model) as server:
+        with server.client().responses.create(**LONG, background=True, stream=True) as stream:
+            seen = list(islice(stream, 20))
+        for shard in model.glob("*.safetensors"):
+            shard.write_bytes(b"")
+        until(lambda: server.log().count("not finished") >= 2)
+    with tiny() as server:
+        final = ended(server.client().responses, seen[0].response.id)
+        assert final.output_text.startswith(text_in(seen)) and len(final.output_text) == 600
 
 
 def test_two_servers_on_one_folder_do_the_work_once():

@@ -1,5 +1,6 @@
 """What is stored is private, bounded and deleted for good, and the disk's faults cost only durability."""
 
+import os
 import re
 import resource
 import shutil
@@ -145,14 +146,18 @@ def test_the_size_limit_evicts_the_least_used_and_nothing_unfinished(state_folde
 def test_the_age_limit_evicts_all_but_unfinished_work(state_folder):
     with served("--draft", "off", model=TINY) as server:
         server.call(RESPONSES, {"input": SECRET, "max_output_tokens": 1})
+        its_prefixes = prefixes(state_folder)
         server.call("/conversations", {"messages": [user(SECRET)]})
         unfinished = leave_unfinished_work(server)
     with closing(sqlite3.connect(state_folder / "millrace" / "work.sqlite")) as database, database:
         database.execute("UPDATE items SET used_microseconds = ?", [int((time.time() - 31 * 86400) * 1e6)])
+    for file in its_prefixes:
+        os.utime(file, (0, 0))
     assert len(millrace("stored", "--store-days", 32).stdout.splitlines()) == 4
     assert len(millrace("stored").stdout.splitlines()) == 4
     listed = millrace("stored", "--store-days", 30).stdout.decode().splitlines()
     assert len(listed) == 2 and listed[0].startswith(unfinished) and listed[1].endswith("paused")
+    assert its_prefixes and not its_prefixes & prefixes(state_folder)
     assert b"Zanzibar" not in stored_bytes(state_folder)
 
 

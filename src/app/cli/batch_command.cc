@@ -44,7 +44,7 @@ class BatchCommand final : public Command {
         std::string(kBatchKind) + RequestKey({}).add_text(real_path(output_path_).native()).text();
     std::exception_ptr failure;
     try {
-      store.put({.id = owner, .need = Need::kWanted});
+      store.put({.id = owner, .need = Need::kUnfinished});
       if (!requests.empty()) compute(model, input, requests, owner, output);
     } catch (...) {
       failure = std::current_exception();
@@ -86,6 +86,9 @@ class BatchCommand final : public Command {
       const std::lock_guard lock(mutex_);
       pass_status_ = line;
     };
+    // The memory of a drafter with weights holds sequences that gain more.
+    DraftMode& drafts = options_.engine.drafts.mode;
+    if (drafts == DraftMode::kAuto) drafts = DraftMode::kCopy;
     ServedEngine served(
         options_, model, {.max_tokens = options_.max_new_tokens}, [](const std::string&) {}, keep_pass_status);
     const auto is_too_long = [&](const BatchRequest& request) {

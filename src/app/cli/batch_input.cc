@@ -8,12 +8,14 @@ namespace {
 
 constexpr uint64_t kMaxBatchFileBytes = 200'000'000;
 
-// A prompt may be JSON too, but hardly one with these members.
-bool holds_requests(const std::filesystem::path& path, std::string_view first_line) {
+// A prompt may be JSON too, but hardly one with this member.
+bool holds_requests(const std::filesystem::path& path, const std::map<size_t, std::string_view>& lines) {
   const std::string extension = lower_case(path.extension().string());
   if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json") return true;
-  return trimmed(first_line).starts_with('{') && (first_line.find("\"custom_id\"") != std::string_view::npos ||
-                                                  first_line.find("\"body\"") != std::string_view::npos);
+  return std::ranges::any_of(lines, [](const auto& entry) {
+    const std::string_view line = trimmed(entry.second);
+    return line.starts_with('{') && line.find("custom_id") != std::string_view::npos;
+  });
 }
 
 Object request_without_prompt(const GenerationOptions& options) {
@@ -35,9 +37,13 @@ Object request_without_prompt(const GenerationOptions& options) {
 
 BatchInput::BatchInput(const std::filesystem::path& path, const GenerationOptions& options)
     : path_(path), text_(read_text_file(path, kMaxBatchFileBytes)), by_number_(split_batch_lines(text_)) {
-  for (const auto& [number, line] : by_number_) lines_.numbers.push_back(number);
+  for (const auto& [number, line] : by_number_) {
+    if (line.find('\0') != std::string_view::npos)
+      fail("line {} of {} has a zero byte, so it is not text; save it as UTF-8", number, quote_path(path));
+    lines_.numbers.push_back(number);
+  }
   const Object shared = request_without_prompt(options);
-  if (holds_requests(path, by_number_.begin()->second)) {
+  if (holds_requests(path, by_number_)) {
     if (!shared.empty())
       fail("--system, --reasoning-effort and the sampling options are for a file of prompts; put them in each body");
     lines_.text_of = [this](size_t number) { return std::string(by_number_.at(number)); };

@@ -47,8 +47,10 @@ void BatchOutput::read_earlier_results(const std::map<std::string, size_t>& line
     if (stream.eof() && is_torn && !is_json(text)) break;
     const std::string_view rest = text.substr(std::min(text.size(), kResultStart.size()));
     const auto known = lines_by_id.find(std::string(rest.substr(0, rest.find('"'))));
+    // Its request has been mended or taken out since.
+    if (known == lines_by_id.end() && text.starts_with(usual_start) && !is_answer(text)) continue;
     if (!text.starts_with(kResultStart) || known == lines_by_id.end()) {
-      fail("line {} of {} is no result of this input and these options; choose another --out, or delete that file",
+      fail("line {} of {} is no result of this input and these options; take that line out, or choose another --out",
            number, quote_path(path_));
     }
     places_[known->second] = {end_ + static_cast<uint64_t>(text.data() - line.data()), text.size(), is_answer(text)};

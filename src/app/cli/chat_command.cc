@@ -133,8 +133,14 @@ class ChatCommand final : public Command {
     conversation_ = std::move(conversation);
     if (options_.system) conversation_.system = *options_.system;
     if (options_.reasoning_effort) conversation_.effort = *options_.reasoning_effort;
-    if (!options_.sampling.temperature) options_.sampling.temperature = conversation_.temperature;
-    conversation_.temperature = options_.sampling.temperature;
+    const auto join = [](auto& given, auto& stored) { stored = given = given ? given : stored; };
+    join(options_.sampling.temperature, conversation_.sampling.temperature);
+    join(options_.sampling.top_k, conversation_.sampling.top_k);
+    join(options_.sampling.top_p, conversation_.sampling.top_p);
+    join(options_.sampling.min_p, conversation_.sampling.min_p);
+    join(options_.sampling.seed, conversation_.sampling.seed);
+    join(options_.max_new_tokens, conversation_.max_tokens);
+    join(options_.thinking_budget_tokens, conversation_.thinking_budget_tokens);
   }
 
   void save() {

@@ -129,7 +129,9 @@ void declare_engine_options(Options& options, EngineOptions& engine) {
 }
 
 void StateOptions::declare(Options& options) {
-  options.text("--state-dir", "DIR", folder, "Where stored work and saved prefixes go (default: your state folder)");
+  options.text("--state-dir", "DIR", folder, "Where prompts' states are saved for reuse (default: your state folder)");
+  options.text("--store-dir", "DIR", store_folder,
+               "Where replies, conversations and batches are stored (default: your state folder)");
   options.option("--store-limit", "SIZE", "The most that finished work takes there; it is remembered (default: 1GB)",
                  [this](const std::string& size) { store_limit_bytes = parse_bytes(size); });
   options.real("--store-days", store_days, 0, kMaxStoreDays,
@@ -141,9 +143,10 @@ std::filesystem::path StateOptions::prefix_folder() const {
 }
 
 WorkStoreOptions StateOptions::store() const {
+  if (store_folder && !writes_nothing()) make_private_folder(*store_folder);
   WorkStoreOptions options{std::nullopt, store_limit_bytes, store_days, note_on_console};
   try {
-    if (!writes_nothing()) options.folder = folder ? *folder : user_state_folder();
+    if (!writes_nothing()) options.folder = store_folder ? *store_folder : user_state_folder();
   } catch (const Error& error) {
     console().note(fmt::format("work is not stored on disk: {}", error.what()));
   }

@@ -32,8 +32,9 @@ void declare_engine_options(Options& options, EngineOptions& engine);
 
 // Where requests leave their work and their saved prefixes.
 struct StateOptions {
-  std::optional<std::filesystem::path> folder;
+  std::optional<std::filesystem::path> folder;  // Of the prefixes.
   std::optional<uint64_t> prefix_limit_bytes;
+  std::optional<std::filesystem::path> store_folder;
   std::optional<uint64_t> store_limit_bytes;
   std::optional<double> store_days;
 

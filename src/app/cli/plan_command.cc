@@ -4,12 +4,15 @@
 #include <string>
 #include <vector>
 
+#include "app/cli/batch_input.h"
 #include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/generation_options.h"
+#include "app/cli/served_engine.h"
 #include "app/cli/stats_report.h"
 #include "base/error.h"
 #include "measure/forecast.h"
+#include "storage/checkpoint/model_folder.h"
 #include "storage/reading/packed_model.h"
 
 namespace millrace {
@@ -214,6 +217,7 @@ class PlanCommand final : public Command {
     options.flag("--shared-memory", request_.has_shared_memory,
                  "Plan for a GPU that works within --memory, as a Mac's does");
     options.whole("--context", request_.positions, 1, kMaxPositions, "Tokens in the context (default: 4096)");
+    options.text("--batch", "FILE", batch_path_, "Predict how long millrace batch takes for this input");
     options.whole("--batch-requests", batch_requests_, 1, kMostBatchRequests,
                   "Predict a batch of this many prompts, each as long as --context");
     options.whole("--reply-tokens", reply_tokens_, 1, kMaxPositions,
@@ -240,7 +244,8 @@ class PlanCommand final : public Command {
     if (request_.assumes_packs && engine_.trunk_matrices != MatrixForm::kPacked)
       fail("--packed does not go with that --spine");
     if (request_.has_shared_memory && engine_.gpu_memory_bytes) fail("--shared-memory does not go with --gpu-memory");
-    if (reply_tokens_ && !batch_requests_) fail("--reply-tokens needs --batch-requests");
+    if (batch_path_ && batch_requests_) fail("--batch does not go with --batch-requests");
+    if (reply_tokens_ && !batch_requests_ && !batch_path_) fail("--reply-tokens needs --batch or --batch-requests");
   }
 
   int run() override {
@@ -248,6 +253,9 @@ class PlanCommand final : public Command {
     request_.has_default_root = engine_.model_root == default_model_root_;
     if (batch_requests_) request_.batch = BatchShape{.requests = *batch_requests_};
     if (request_.batch && reply_tokens_) request_.batch->reply_tokens = *reply_tokens_;
+    if (batch_path_) request_.batch = read_batch();
+    // As in millrace batch.
+    if (request_.batch && engine_.drafts.mode == DraftMode::kAuto) engine_.drafts.mode = DraftMode::kCopy;
     engine_.notice = note_on_console;
     request_.announce = [](const std::string& activity) { console().announce(activity); };
     request_.checking_progress = byte_progress("checking");
@@ -260,9 +268,29 @@ class PlanCommand final : public Command {
   }
 
  private:
+  // A reply counts with its own limit where that is lower.
+  BatchShape read_batch() const {
+    const ModelConfig config = read_config(engine_.model_root);
+    const Tokenizer tokenizer = Tokenizer::load(metadata_folder(engine_.model_root));
+    const GenerationOptions options;
+    BatchShape shape;
+    const size_t usual_tokens = reply_tokens_.value_or(shape.reply_tokens);
+    uint64_t reply_tokens = 0;
+    for (const BatchRequest& request :
+         BatchInput(*batch_path_, options).check(describe_model(options, config, tokenizer, nullptr))) {
+      ++shape.requests;
+      shape.prompt_tokens += request.prompt_tokens - request.shared_tokens;
+      shape.reused_tokens += request.shared_tokens;
+      reply_tokens += std::min(usual_tokens, request.most_tokens.value_or(usual_tokens));
+    }
+    shape.reply_tokens = std::max<uint64_t>(divide_up(reply_tokens, shape.requests), 1);
+    return shape;
+  }
+
   ForecastRequest request_;
   EngineOptions& engine_ = request_.engine;
   std::filesystem::path default_model_root_;
+  std::optional<std::filesystem::path> batch_path_;
   std::optional<size_t> batch_requests_;
   std::optional<size_t> reply_tokens_;
   bool json_ = false;

@@ -26,8 +26,10 @@ ResumableReply::ResumableReply(WorkStore& store, const Engine& engine, Generatio
   });
   recorded_tokens_ = request.written.size();
   if (recorded_tokens_ == 0) return;
-  console().note(fmt::format("going on with a reply that was cut off after {} token{}", recorded_tokens_,
-                             recorded_tokens_ == 1 ? "" : "s"));
+  console().note(fmt::format(
+      "going on with a reply that was cut off after {} token{}{}", recorded_tokens_, recorded_tokens_ == 1 ? "" : "s",
+      record_.would_differ_afresh() ? fmt::format("; Ctrl-C within {} s gives it up", ReplyRecord::kAtOnceSeconds)
+                                    : ""));
 }
 
 void ResumableReply::take(TokenId token) {

@@ -62,15 +62,18 @@ class RunCommand final : public Command {
     options_.note_idle_filters(request.sampling);
     options_.engine.drafts.has_raw_text = !chat_;
     options_.keep_prefixes_between_commands(config);
+    const WorkStoreOptions store_options = options_.state.store();
 
     const InterruptScope interrupts;
     const std::unique_ptr<Engine> engine = open_engine(options_.engine);
     prompt_.refuse_late_input();
-    WorkStore store(options_.state.store());
+    std::optional<WorkStore> store;
     PassRecords records = open_records(std::move(outputs));
     // Those two files must have every pass of the reply.
-    if (store.has_folder() && !logits_path_ && !routes_path_)
-      records.reply = std::make_unique<ResumableReply>(store, *engine, request, options_.thinking_budget_tokens);
+    if (store_options.folder && !logits_path_ && !routes_path_) {
+      records.reply = std::make_unique<ResumableReply>(store.emplace(store_options), *engine, request,
+                                                       options_.thinking_budget_tokens);
+    }
     generate(*engine, request, ReplyPrinter(tokenizer, chat_ ? &chat : nullptr, json_), records);
     prompt_.refuse_late_input();
     return 0;

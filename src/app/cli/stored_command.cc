@@ -51,7 +51,9 @@ class StoredCommand final : public Command {
   }
 
   void erase(WorkStore& store, const std::string& id) const {
-    if (!store.erase(id)) fail("{} is not deleted: {}", quote(id), trouble_);
+    if (!store.erase(id))
+      fail("{} is not overwritten yet; free some space, close any program that reads the store, and run this again",
+           quote(id));
   }
 
   void erase_all(WorkStore& store, const std::vector<StoredItem>& items) const {

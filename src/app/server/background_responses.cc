@@ -1,6 +1,7 @@
 #include "app/server/background_responses.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "app/server/stored_response.h"
 #include "engine/replies/conversation.h"
@@ -10,8 +11,14 @@ namespace {
 
 // Another process may leave work behind at any time.
 constexpr double kLookSeconds = 1;
+// The pauses after these add up to 17 minutes.
+constexpr size_t kMostFailures = 10;
 constexpr auto kReaderPause = std::chrono::milliseconds(25);
 constexpr double kCommentSeconds = 0.25;
+
+bool is_cancelled(const StoredItem& response) { return Object::parse(response.head)["status"] == "cancelled"; }
+
+HttpError cancellation() { return {kCancelledStatus, "cancelled"}; }
 
 bool is_last_event(std::string_view event) {
   return event.starts_with("event: response.completed\n") || event.starts_with("event: response.incomplete\n") ||
@@ -90,7 +97,10 @@ void BackgroundResponses::take_up_stored() {
   const std::vector<StoredItem> items = serving_.store.list(kResponseKind, Need::kUnfinished);
   for (auto item = items.rbegin(); item != items.rend(); ++item) {
     const bool has_room = running_.size() < serving_.queue.places() && !serving_.memory.is_half_full();
-    if ((has_room || sight_of(item->id).readers > 0) && Object::parse(item->head)["model"] == serving_.model.identity)
+    const auto setback = setbacks_.find(item->id);
+    const bool is_due = (has_room || sight_of(item->id).readers > 0) &&
+                        (setback == setbacks_.end() || now_seconds() >= setback->second.next_attempt_seconds);
+    if ((is_due || is_cancelled(*item)) && Object::parse(item->head)["model"] == serving_.model.identity)
       take_up(*item);
   }
 }
@@ -108,6 +118,7 @@ void BackgroundResponses::take_up(const StoredItem& item) {
       running.job = serving_.queue.prepare(std::move(api_request));
     });
     running.protocol->store_as(item, {});
+    if (is_cancelled(item)) running.job->fail(cancellation());  // Its record is only replayed.
     std::shared_ptr<ReplyRecord> record = serving_.queue.record_for(*running.job, item.id);
     record->belong_to(item.id);
     serving_.queue.submit(running.job, std::move(record),
@@ -120,6 +131,8 @@ void BackgroundResponses::take_up(const StoredItem& item) {
       head.update({{"status", "failed"}, {"error", error.what()}});
       need = Need::kWanted;
     });
+    store.erase_owned_by(item.id);
+    store.erase(item.id, Track::kRequests);
   }
 }
 
@@ -135,11 +148,20 @@ void BackgroundResponses::store_events(Running& running) {
   if (!parts.empty()) serving_.store.add(running.id, parts);
 }
 
+// A drive may come back, or the user may restart the server. That is worth a wait if there are tokens to lose.
+bool BackgroundResponses::tries_again(const Running& running, const HttpError& failure) {
+  if (is_worth_a_retry(failure)) return true;
+  if (failure.status() == kCancelledStatus || running.job->tokens() == 0) return false;
+  Setback& setback = setbacks_[running.id];
+  setback.next_attempt_seconds = now_seconds() + std::exp2(setback.failures);
+  return ++setback.failures <= kMostFailures;
+}
+
 bool BackgroundResponses::follow(Running& running) {
   Job& job = *running.job;
   const std::optional<StoredItem> item = serving_.store.find(running.id);
   if (!item) return false;
-  if (item->need != Need::kUnfinished && !job.is_finished()) job.fail({kCancelledStatus, "cancelled"});
+  if (is_cancelled(*item) && !job.is_finished()) job.fail(cancellation());
   const Job::Update update = job.wait(0);
   change_sight(running.id, [&](Sight& sight) {
     job.set_urgency(sight.readers > 0 ? Urgency::kAwaited : Urgency::kUnattended);
@@ -151,13 +173,14 @@ bool BackgroundResponses::follow(Running& running) {
     running.protocol->add(job, delta, running.out);
     if (running.new_events.has_begun_answer()) store_events(running);
   }
-  const bool is_put_off = update.failure && is_worth_a_retry(*update.failure);
+  const bool is_put_off = update.failure && tries_again(running, *update.failure);
   if (update.is_over && !is_put_off)
     update.failure ? running.protocol->fail(*update.failure, running.out) : running.protocol->end(job, running.out);
   store_events(running);
   if (!update.is_over || is_put_off) return !is_put_off;
   store_final_response(serving_.store, running.id, *running.protocol);
   job.record->erase();
+  setbacks_.erase(running.id);
   may_have_news_ = true;
   return false;
 }

@@ -28,7 +28,13 @@ class BackgroundResponses {
     std::optional<PromptProgress> progress;
   };
 
+  struct Setback {
+    size_t failures = 0;
+    double next_attempt_seconds = 0;
+  };
+
   bool step();
+  bool tries_again(const Running& running, const HttpError& failure);
   void take_up_stored();
   void take_up(const StoredItem& item);
   // Returns whether it goes on.
@@ -39,6 +45,7 @@ class BackgroundResponses {
 
   const Serving& serving_;
   std::list<Running> running_;
+  std::map<std::string, Setback> setbacks_;
   std::atomic<bool> may_have_news_ = true;
   Stopwatch since_look_;
   std::mutex mutex_;

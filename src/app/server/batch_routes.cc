@@ -11,6 +11,7 @@ namespace {
 constexpr size_t kMostOpenBatches = 16;
 constexpr double kBatchLookSeconds = 1;
 constexpr size_t kMaxMetadataBytes = 16 * kKiB;
+constexpr size_t kAttempts = 5;
 constexpr size_t kLinesPerWrite = 256;
 
 // A stored head is the API's object, and the identity of the model that is to run it.
@@ -38,7 +39,7 @@ Object read_new_batch(const Field& body, const ServedModel& model) {
     fail("endpoint is {}; use /v1/chat/completions, /v1/completions, /v1/responses or /v1/messages", quote(endpoint));
   if (spaced_json(body["metadata"].value()).size() > kMaxMetadataBytes)
     fail("metadata is larger than {}; shorten it", format_bytes(kMaxMetadataBytes));
-  Object batch = {{"id", random_id(kBatchKind)},
+  Object batch = {{"id", ordered_id(kBatchKind)},
                   {"object", "batch"},
                   {"endpoint", endpoint},
                   {"model", model.name},
@@ -178,6 +179,7 @@ bool BatchRoutes::step() {
 void BatchRoutes::take_up(const StoredItem& item) try {
   WorkStore& store = serving_.store;
   const std::string& id = item.id;
+  if (item.head.empty()) return;  // It is that of a batch command.
   const Object batch = Object::parse(item.head);
   WorkStore::Claim claim = store.claim(id);
   if (!claim) return;
@@ -225,7 +227,7 @@ void BatchRoutes::take_up(const StoredItem& item) try {
   };
   running_.push_back({id, std::move(claim),
                       std::make_unique<BatchRun>(serving_, id, std::move(lines), std::move(requests),
-                                                 BatchRun::Hooks{id_of, on_result})});
+                                                 BatchRun::Settings{id_of, on_result, kAttempts})});
 } catch (const Cancelled&) {
   // The server is stopping, and the next one checks the batch again.
 }
@@ -262,15 +264,16 @@ void BatchRoutes::finish(const std::string& id, const char* status) const {
   };
   const Object files = {{"output_file_id", file_of(Track::kResults, "output")},
                         {"error_file_id", file_of(Track::kFailures, "error")}};
-  store.erase_prefixes(id);
   store.erase_owned_by(id);
   change_head(store, id, [&](Object& batch, Need& need) {
     batch.update(files);
     set_status(batch, status);
     need = Need::kWanted;
   });
+  store.erase_prefixes(id);
   for (const Track track : {Track::kRequests, Track::kResults, Track::kFailures, Track::kPrefixFiles})
     store.erase(id, track);
+  store.tidy();
 }
 
 }  // namespace millrace

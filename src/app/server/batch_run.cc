@@ -2,6 +2,13 @@
 
 namespace millrace {
 
+namespace {
+
+constexpr double kLeastRestSeconds = 0.25;
+constexpr double kMostRestSeconds = 600;
+
+}  // namespace
+
 struct BatchRun::Running {
   Running(RequestMemory& all_memory, BatchRequest its_request)
       : request(std::move(its_request)), memory(all_memory, RequestMemory::Use::kRequest) {}
@@ -20,11 +27,11 @@ struct BatchRun::Running {
 };
 
 BatchRun::BatchRun(const Serving& serving, std::string owner, BatchLines lines, std::deque<BatchRequest> requests,
-                   Hooks hooks)
+                   Settings settings)
     : serving_(serving),
       owner_(std::move(owner)),
       lines_(std::move(lines)),
-      hooks_(std::move(hooks)),
+      settings_(std::move(settings)),
       waiting_(std::move(requests)) {}
 
 BatchRun::~BatchRun() = default;
@@ -34,7 +41,7 @@ void BatchRun::step(size_t places) {
   const auto has_room = [&] {
     return running_.size() < std::min(places, most_places_) && (running_.empty() || !serving_.memory.is_half_full());
   };
-  if (waiting_.empty() || !has_room()) return;
+  if (waiting_.empty() || !has_room() || now_seconds() < rests_until_seconds_) return;
   // Those that join a pass together share its reads.
   const RequestQueue::Pause together = serving_.queue.pause_admissions();
   for (size_t tries = waiting_.size(); tries > 0 && has_room() && !serving_.queue.is_closed(); --tries) start_next();
@@ -49,9 +56,9 @@ void BatchRun::start_next() {
     line.api_request.prompts.front().marks = running.request.marks;
     running.protocol = std::move(line.protocol);
     running.job = serving_.queue.prepare(std::move(line.api_request));
-    std::shared_ptr<ReplyRecord> record = serving_.queue.record_for(*running.job, hooks_.id_of(running.request));
+    std::shared_ptr<ReplyRecord> record = serving_.queue.record_for(*running.job, settings_.id_of(running.request));
     record->belong_to(owner_);
-    serving_.queue.submit(running.job, std::move(record), serving_.store.keeping_with(owner_));
+    serving_.queue.submit(running.job, std::move(record), serving_.store.keeping_with(owner_, Need::kUnfinished));
     running.recorded_tokens = running.job->tokens();
   } catch (const Error& error) {
     BatchRequest request = std::move(running.request);
@@ -73,9 +80,18 @@ bool BatchRun::collect(Running& running) {
     return true;
   }
   if (update.failure) {
-    report_failure(running.request, *update.failure);
+    if (settings_.attempts > 1 && now_seconds() >= rests_until_seconds_) {
+      rest_seconds_ = std::clamp(2 * rest_seconds_, kLeastRestSeconds, kMostRestSeconds);
+      rests_until_seconds_ = now_seconds() + rest_seconds_;
+    }
+    if (++running.request.failures < settings_.attempts) {
+      waiting_.push_back(std::move(running.request));
+    } else {
+      report_failure(running.request, *update.failure);
+    }
     return true;
   }
+  rest_seconds_ = 0;
   report(running.request, 200, json_text([&](AnswerWriter& out) { running.protocol->whole(job, out); }), nullptr);
   job.record->erase();
   ++ended_requests_;
@@ -85,13 +101,13 @@ bool BatchRun::collect(Running& running) {
 }
 
 void BatchRun::report(const BatchRequest& request, int status, const std::string& body, const Object& error) const {
-  const std::string id = hooks_.id_of(request);
+  const std::string id = settings_.id_of(request);
   const Object result = {{"id", id},
                          {"custom_id", request.custom_id},
                          {"response", {{"status_code", status}, {"request_id", id}, {"body", AnswerWriter::gap()}}},
                          {"error", error}};
   const std::string line = json_text([&](AnswerWriter& out) { out.value(result, [&](size_t) { out.raw(body); }); });
-  hooks_.on_result(request, line + "\n", status != 200);
+  settings_.on_result(request, line + "\n", status != 200);
 }
 
 void BatchRun::report_failure(const BatchRequest& request, const HttpError& error) const {

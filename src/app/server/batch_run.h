@@ -10,15 +10,18 @@ namespace millrace {
 
 class BatchRun {
  public:
-  struct Hooks {
+  struct Settings {
     // The id of a request's result. Its reply is recorded under it, so it must be the same after a restart.
     std::function<std::string(const BatchRequest& request)> id_of;
     // One line of JSON, with its line break. Once this returns, the reply's record is erased.
     std::function<void(const BatchRequest& request, const std::string& result, bool has_failed)> on_result;
+    // For a request whose pass fails. The batch rests longer and longer between them, so an outage fails few requests.
+    size_t attempts = 1;
   };
 
   // The records and the saved prefixes belong to the stored item `owner`.
-  BatchRun(const Serving& serving, std::string owner, BatchLines lines, std::deque<BatchRequest> requests, Hooks hooks);
+  BatchRun(const Serving& serving, std::string owner, BatchLines lines, std::deque<BatchRequest> requests,
+           Settings settings);
   BatchRun(const BatchRun&) = delete;
   BatchRun& operator=(const BatchRun&) = delete;
   // What is under way pauses.
@@ -45,10 +48,13 @@ class BatchRun {
   const Serving& serving_;
   std::string owner_;
   BatchLines lines_;
-  Hooks hooks_;
+  Settings settings_;
   std::deque<BatchRequest> waiting_;
   std::list<Running> running_;
   size_t most_places_ = std::numeric_limits<size_t>::max();  // Lowered when the replies outgrow their memory.
+
+  double rest_seconds_ = 0;  // After the last failure, unless a request has ended since.
+  double rests_until_seconds_ = 0;
 
   std::optional<Stopwatch> time_;  // Since the first request was submitted.
   size_t ended_requests_ = 0;

@@ -22,7 +22,8 @@ struct BatchRequest {
   size_t prompt_tokens = 0;
   size_t shared_tokens = 0;           // The part of them that an earlier request computes.
   std::optional<size_t> most_tokens;  // Of all its choices.
-  std::vector<size_t> marks;          // The lengths of the beginnings that others share.
+  size_t failures = 0;
+  std::vector<size_t> marks;  // The lengths of the beginnings that others share.
 };
 
 struct BadLine {

@@ -17,7 +17,7 @@ std::string request_for_reply(const StoredConversation& conversation) {
   }
   Object body = {{"input", std::move(input)}, {"background", true}};
   if (!conversation.effort.empty()) body["reasoning"]["effort"] = conversation.effort;
-  if (conversation.temperature) body["temperature"] = *conversation.temperature;
+  if (conversation.sampling.temperature) body["temperature"] = *conversation.sampling.temperature;
   return spell(body);
 }
 

@@ -37,7 +37,7 @@ void upload(const Serving& serving, HttpExchange& exchange) {
   if (purpose == parts.end() || purpose->content.empty() || purpose->content.size() > kMaxPurposeBytes)
     fail("the form has no purpose; give 'batch'");
 
-  const std::string id = random_id(kFileKind);
+  const std::string id = ordered_id(kFileKind);
   FileWriter writer(serving.store, id);
   writer.append(file->content);
   const Object object = writer.finish(file->file_name, purpose->content);
@@ -56,6 +56,7 @@ void list_files(WorkStore& store, HttpExchange& exchange) {
     Object file = Object::parse(item.head);
     if (!purpose || file["purpose"] == std::string(*purpose)) files.push_back(std::move(file));
   }
+  std::ranges::sort(files, std::greater(), [](const Object& file) { return file["id"].get<std::string>(); });
   respond_json(exchange, page_of(std::move(files), exchange, 10'000));
 }
 

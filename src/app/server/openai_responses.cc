@@ -117,6 +117,7 @@ class OpenAiResponses final : public ResponseProtocol {
     repeated_[kToolChoice] = copied_or(body["tool_choice"], "auto");
     repeated_[kTools] = copied_or(body["tools"], Object::array());
     repeated_[kMetadata] = copied_or(body["metadata"], Object::object());
+    repeated_[kInstructions] = copied_or(body["instructions"], nullptr);
     response_ = {{"id", random_id(kResponseKind)},
                  {"object", "response"},
                  {"created_at", unix_seconds()},
@@ -131,6 +132,8 @@ class OpenAiResponses final : public ResponseProtocol {
                  {"tool_choice", AnswerWriter::gap(kToolChoice)},
                  {"tools", AnswerWriter::gap(kTools)},
                  {"metadata", AnswerWriter::gap(kMetadata)},
+                 {"instructions", AnswerWriter::gap(kInstructions)},
+                 {"max_output_tokens", api_request.max_tokens ? Object(*api_request.max_tokens) : Object()},
                  {"store", false},
                  {"background", api_request.urgency == Urgency::kUnattended},
                  {"previous_response_id", copied_or(body["previous_response_id"], nullptr)},
@@ -140,6 +143,7 @@ class OpenAiResponses final : public ResponseProtocol {
 
   void store_as(const StoredItem& item, std::function<void()> on_end) override {
     response_.update({{"id", item.id}, {"created_at", item.created_seconds()}, {"store", true}});
+    if (!item.head.empty()) response_["previous_response_id"] = Object::parse(item.head)["previous"];
     on_end_ = std::move(on_end);
   }
 
@@ -184,6 +188,7 @@ class OpenAiResponses final : public ResponseProtocol {
   void keep_alive(const std::optional<PromptProgress>& /*progress*/, AnswerWriter& /*out*/) override {
     Object brief = response_;
     brief["tools"] = brief["output"] = Object::array();
+    brief["instructions"] = nullptr;
     event("response.in_progress", {{"response", brief}});
   }
 
@@ -215,7 +220,7 @@ class OpenAiResponses final : public ResponseProtocol {
 
  private:
   // Each text part's scores have the next number after these.
-  enum Gap : size_t { kToolChoice, kTools, kMetadata, kNewScores, kFirstPartScores };
+  enum Gap : size_t { kToolChoice, kTools, kMetadata, kInstructions, kNewScores, kFirstPartScores };
 
   Object& item() { return response_["output"].back(); }
   Object& part() { return item()["content"].back(); }

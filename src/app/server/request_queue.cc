@@ -10,6 +10,7 @@ namespace {
 
 constexpr size_t kMostPromptRows = 8192;
 constexpr size_t kMostPromptRowsBesideDecoding = 2048;
+constexpr double kMostBatchRestSeconds = 30;
 constexpr double kQuietPassSeconds = 0.5;
 constexpr double kUsageIntervalSeconds = 60;
 constexpr auto kIdleWait = std::chrono::milliseconds(100);
@@ -228,8 +229,8 @@ void RequestQueue::run(const Cancellation& stop, const std::function<std::shared
     std::shared_ptr<void> work;
     for (bool is_busy = false; !stop.requested();) {
       if (!is_busy) work.reset();
-      if (schedule_submitted(!is_busy) && !work) work = mark_work();
-      is_busy = scheduler_.step();
+      if (schedule_submitted(!is_busy || is_batch_resting()) && !work) work = mark_work();
+      is_busy = is_batch_resting() || step();
       publish_counts();
       save_usage_when_idle();
     }
@@ -241,6 +242,21 @@ void RequestQueue::run(const Cancellation& stop, const std::function<std::shared
   fail_unanswered();
   scheduler_.end_all();
   engine_.save_usage();
+}
+
+// A client often asks again at once, as an agent does after a tool's call, and would then wait for a whole pass.
+bool RequestQueue::is_batch_resting() const {
+  return scheduler_.urgency() == Urgency::kBatch && now_seconds() < batch_rests_until_seconds_;
+}
+
+bool RequestQueue::step() {
+  const std::optional<Urgency> urgency = scheduler_.urgency();
+  const Stopwatch time;
+  const bool is_busy = scheduler_.step();
+  if (urgency == Urgency::kBatch) batch_pass_seconds_ = time.seconds();
+  if (urgency == Urgency::kAwaited)
+    batch_rests_until_seconds_ = now_seconds() + std::min(batch_pass_seconds_, kMostBatchRestSeconds);
+  return is_busy;
 }
 
 RequestQueue::Pause RequestQueue::pause_admissions() {

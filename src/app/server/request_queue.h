@@ -46,7 +46,7 @@ class RequestQueue {
   bool is_closed() const { return is_closed_; }
   // How many replies can run at once.
   size_t places() const { return engine_.sequences(); }
-  size_t places_for_batches() const { return engine_.sequences(); }
+  size_t places_for_batches() const { return engine_.batch_sequences(); }
 
   // On the engine's thread. Once `stop` is requested it ends its pass, saves every sequence and fails every job.
   // It keeps a result of `mark_work` for as long as it is busy.
@@ -59,6 +59,8 @@ class RequestQueue {
   size_t count_jobs_of_clients(Urgency urgency);
   // Returns whether there were any.
   bool schedule_submitted(bool waits);
+  bool is_batch_resting() const;
+  bool step();
   void after_layer(size_t prompt_rows, size_t layers_done, double seconds);
   void after_pass(const PhaseStats& stats);
   void publish_counts();
@@ -82,6 +84,8 @@ class RequestQueue {
   std::vector<std::weak_ptr<Job>> unanswered_;
   std::atomic<bool> is_closed_ = false;
 
+  double batch_pass_seconds_ = 0;  // Of the last one.
+  double batch_rests_until_seconds_ = 0;
   double pass_seconds_ = 0;
   bool has_unsaved_usage_ = false;
   double saved_usage_seconds_ = now_seconds();

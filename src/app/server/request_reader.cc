@@ -53,7 +53,7 @@ void read_parts(const std::function<std::string()>& next_part, const PromptLimit
   const auto measure = [&](const JsonGrowth& growth) {
     all.add(growth);
     if (is_one_of(growth.member, {"messages", "input", "system", "instructions", "tools"})) chat.add(growth);
-    if (is_one_of(growth.member, {"tools", "tool_choice", "metadata"})) repeated.add(growth);
+    if (is_one_of(growth.member, {"tools", "tool_choice", "metadata", "instructions"})) repeated.add(growth);
     // This may be a list of prompts, each a text or a list of ids.
     const bool is_raw = growth.member == "prompt";
     if (cannot_fit(chat, kMostItemsPerToken, limit) ||

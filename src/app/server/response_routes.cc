@@ -43,7 +43,7 @@ void ResponseRoutes::read(Source& source, Request& request) const {
   read_prompt_request(source, serving_.model, request.memory, [&](const Field& body) {
     request.job = serving_.queue.prepare(request.protocol->read(body));
     if (request.job->api_request().may_be_stored) request.input_items = input_items_of(body);
-    if (request.job->urgency() != Urgency::kAwaited) request.body = spaced_json(body.value());
+    if (request.job->urgency() != Urgency::kAwaited) request.body = request_that_stands_alone(serving_.store, body);
   });
   request.stored_memory.hold(2 * (request.input_items.size() + request.body.size()));
 }
@@ -86,15 +86,17 @@ int ResponseRoutes::create(HttpExchange& exchange) {
     store_new_response(serving_.model, item, protocol, std::move(request->input_items));
     request->stored_memory.hold(0);
     record->belong_to(item.id);
-    const std::lock_guard lock(mutex_);
-    std::erase_if(live_, [](const auto& entry) { return entry.second.expired(); });
-    live_[item.id] = request->job;
   }
   try {
     serving_.queue.submit(request->job, record, store.keeping_with(item.id));
   } catch (const HttpError&) {
     if (!record->is_resumed()) store.erase(item.id);
     throw;
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(live_, [](const auto& entry) { return entry.second.expired(); });
+    live_[item.id] = request->job;
   }
   return answer_live(serving_, exchange, protocol, job);
 }
@@ -128,16 +130,19 @@ void ResponseRoutes::retrieve(HttpExchange& exchange, const StoredItem& item) {
 }
 
 void ResponseRoutes::cancel(const std::string& id) {
-  change_head(serving_.store, id, [](Object& head, Need& need) {
-    if (head["status"] != "in_progress") return;
-    head["status"] = "cancelled";
-    need = Need::kWanted;
+  bool is_left_to_background = false;
+  change_head(serving_.store, id, [&](Object& head, Need& need) {
+    if (head["status"] == "in_progress") head["status"] = "cancelled";
+    // That thread stores what was written.
+    is_left_to_background = need == Need::kUnfinished && head["model"] == serving_.model.identity;
+    if (need == Need::kUnfinished && !is_left_to_background) need = Need::kWanted;
   });
-  const std::shared_ptr<Job> job = live_job(id);
-  if (job && !job->is_finished()) job->fail({kCancelledStatus, "the response was cancelled; send it again"});
-  // Its tokens would otherwise be kept as unfinished work for ever.
-  if (!job && !serving_.store.is_claimed(id)) serving_.store.erase_owned_by(id);
-  wake();
+  if (is_left_to_background) return wake();
+  if (const std::shared_ptr<Job> job = live_job(id); job && !job->is_finished()) {
+    job->fail({kCancelledStatus, "the response was cancelled; send it again"});
+    job->record->erase();
+  }
+  if (!serving_.store.is_claimed(id)) serving_.store.erase_owned_by(id);
 }
 
 void ResponseRoutes::list_input(HttpExchange& exchange, const StoredItem& item) const {

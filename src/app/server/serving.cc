@@ -45,7 +45,8 @@ StoredItem find_stored(WorkStore& store, std::string_view kind, std::string_view
 
 void erase_stored(WorkStore& store, const std::string& id) {
   if (!store.erase(id))
-    throw HttpError(507, "the disk has not deleted it yet; free some space before you stop the server");
+    throw HttpError(507,
+                    "the disk has not deleted it yet; free some space, and close any program that reads the store");
 }
 
 bool change_head(WorkStore& store, std::string_view id, const std::function<void(Object& head, Need& need)>& change) {
@@ -74,9 +75,11 @@ Object page_of(std::vector<Object> newest_first, const HttpExchange& exchange, s
 
   auto next = newest_first.begin();
   if (const auto after = exchange.parameter("after")) {
-    next = std::ranges::find_if(newest_first, [&](const Object& item) { return item["id"] == std::string(*after); });
-    if (next == newest_first.end()) fail("after is {}, which is not in the list; begin again", quote(*after));
-    ++next;
+    const Object last = *after;
+    const auto follows = [&](const Object& item) { return order == "asc" ? item["id"] > last : item["id"] < last; };
+    next = std::ranges::find_if(newest_first, [&](const Object& item) { return item["id"] == last; });
+    // One that was deleted meanwhile had an ordered_id().
+    next = next != newest_first.end() ? next + 1 : std::ranges::find_if(newest_first, follows);
   }
   Object data = Object::array();
   while (next != newest_first.end() && data.size() < limit) data.push_back(std::move(*next++));

@@ -39,6 +39,23 @@ std::string input_items_of(const Field& body) {
   return fmt::format(R"([{{"role": "user", "content": "{}"}}])", escape_json(input.text()));
 }
 
+std::string request_that_stands_alone(WorkStore& store, const Field& body) {
+  std::string text = R"({"input": [)";
+  EarlierItems earlier(&store, [&](const Field& item) {
+    text += text.ends_with('[') ? "" : ", ";
+    text += spaced_json(item.value());
+  });
+  if (const Field previous = body["previous_response_id"]; !previous.is_null()) earlier.visit_up_to(previous.text());
+  const Json input = parse_json(input_items_of(body), "the input");
+  for (const Field& item : Field(input, "input").items()) earlier.visit(item);
+  text += "]";
+  for (const auto& [key, value] : body.members()) {
+    if (key != "input" && key != "previous_response_id")
+      text += fmt::format(R"(, "{}": {})", escape_json(key), spaced_json(value.value()));
+  }
+  return text + "}";
+}
+
 void store_new_response(const ServedModel& model, StoredItem item, ResponseProtocol& protocol, std::string input_items,
                         std::string request) {
   Object snapshot = protocol.response();
@@ -68,7 +85,10 @@ void store_final_response(WorkStore& store, const std::string& id, const Respons
   };
   store.add(id, {Track::kItems, kOutputItems, json_text(write_without_scores)});
   change_head(store, id, [&](Object& head, Need& need) {
-    head.update({{"status", response["status"]}, {"is_whole", true}, {"usage", response["usage"]}, {"ended_microseconds", unix_microseconds()}});
+    head.update({{"status", response["status"]},
+                 {"is_whole", true},
+                 {"usage", response["usage"]},
+                 {"ended_microseconds", unix_microseconds()}});
     if (!response["error"].is_null()) head["error"] = response["error"]["message"];
     need = response["background"] == true ? Need::kWanted : Need::kSpare;
   });
@@ -98,7 +118,8 @@ void EarlierItems::visit_up_to(const std::string& response_id) {
     }
     const Object head = Object::parse(item->head);
     if (!head.value("is_whole", false))
-      fail("the earlier response {} has not ended; wait for it, or send the whole input", quote(item->id));
+      fail("the earlier response {} has not ended, or was cut off; wait for it, or send the whole input",
+           quote(item->id));
     store_->mark_used(*item);
     id = head["previous"];
   }

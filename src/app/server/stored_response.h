@@ -8,6 +8,9 @@ namespace millrace {
 // A request's own input, as a list of items.
 std::string input_items_of(const Field& body);
 
+// The same request with the items themselves in place of what it names, which may be deleted before it has ended.
+std::string request_that_stands_alone(WorkStore& store, const Field& body);
+
 // Stores a response that the protocol has just read. `request` is the body of one that runs in the background.
 void store_new_response(const ServedModel& model, StoredItem item, ResponseProtocol& protocol, std::string input_items,
                         std::string request = {});

@@ -59,9 +59,9 @@ void make_private_folder(const fs::path& folder) {
   }
   struct stat status {};
   if (::stat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode))
-    fail("{} is not a folder; choose another --state-dir", quote_path(folder));
+    fail("{} is not a folder; choose another", quote_path(folder));
   if (status.st_uid != ::geteuid() || (status.st_mode & S_IWOTH) != 0)
-    fail("other users can write to {}; choose a --state-dir of your own", quote_path(folder));
+    fail("other users can write to {}; choose a folder of your own", quote_path(folder));
 }
 
 Blob read_blob_file(const fs::path& path, const BlobKey& key, size_t size_bytes) {
@@ -167,13 +167,15 @@ void BlobFolder::note_once(const std::string& line) {
 // Not synced: what a crash leaves half written fails its checksum.
 void BlobFolder::write(const BlobKey& key, const Blob& blob, const Keeping& keeping) {
   try {
-    if (keeping.may_write && !keeping.may_write(path_of(key))) return;
+    const auto is_allowed = [&] { return !keeping.may_write || keeping.may_write(path_of(key)); };
+    if (!is_allowed()) return;
     const Header header = header_of(key, blob);
     PendingFile pending(system_disk(), path_of(key), unique_partial_path(path_of(key)), PendingFile::Readers::kOwner);
     pending.write(0, std::as_bytes(std::span(&header, 1)));
     pending.write(sizeof header, blob);
     pending.publish_unsynced();
     touch(key);
+    if (!is_allowed()) system_disk().remove(path_of(key));  // Its text was deleted meanwhile.
   } catch (const Error& error) {
     note_once(error.what());
   }

@@ -15,6 +15,11 @@ constexpr size_t kTitleCharacters = 60;
 
 std::string dumped(const Tree& tree) { return tree.dump(-1, ' ', false, Tree::error_handler_t::replace); }
 
+template <typename Value>
+Tree or_null(const std::optional<Value>& value) {
+  return value ? Tree(*value) : Tree();
+}
+
 StoredMessage read_stored_message(const Field& field) {
   StoredMessage message{.role = read_role(field["role"], Spellings::kOfMoonshot),
                         .content = field["content"].text(),
@@ -40,10 +45,9 @@ StoredMessage message_of(WorkStore& store, const std::optional<StoredItem>& resp
   if (head["status"] == "cancelled") message.note = "Stopped";
   if (const Tree usage = head.value("usage", Tree()); usage.is_object()) {
     const double seconds = ratio(head.value("ended_microseconds", int64_t{0}) - response->created_microseconds, 1e6);
-    message.note =
-        fmt::format("{} tokens in {}; {} of {} prompt tokens reused{}", usage["output_tokens"].dump(),
-                    format_duration(seconds), usage["input_tokens_details"]["cached_tokens"].dump(),
-                    usage["input_tokens"].dump(), head["status"] == "incomplete" ? "; cut short" : "");
+    message.note = fmt::format("{} tokens in {}; {} of {} prompt tokens reused{}", usage["output_tokens"].dump(),
+                               format_duration(seconds), usage["input_tokens_details"]["cached_tokens"].dump(),
+                               usage["input_tokens"].dump(), head["status"] == "incomplete" ? "; cut short" : "");
   }
   return message;
 }
@@ -109,7 +113,13 @@ std::string StoredConversation::json() const {
                  {"title", title()},
                  {"system", system},
                  {"effort", effort},
-                 {"temperature", temperature ? Tree(*temperature) : Tree()},
+                 {"temperature", or_null(sampling.temperature)},
+                 {"top_k", or_null(sampling.top_k)},
+                 {"top_p", or_null(sampling.top_p)},
+                 {"min_p", or_null(sampling.min_p)},
+                 {"seed", or_null(sampling.seed)},
+                 {"max_tokens", or_null(max_tokens)},
+                 {"thinking_budget", or_null(thinking_budget_tokens)},
                  {"pending", pending},
                  {"messages", std::move(list)}});
 }
@@ -120,7 +130,9 @@ StoredConversation read_conversation(const Field& body) {
                                   .effort = body["effort"].text(),
                                   .pending = body["pending"].text()};
   if (ChatRequest trial; !conversation.effort.empty()) set_reasoning_effort(trial, conversation.effort);
-  if (!body["temperature"].is_null()) conversation.temperature = body["temperature"].number_or(0, 0, kMaxTemperature);
+  conversation.sampling = read_wishes(body);
+  conversation.max_tokens = body["max_tokens"].count(0);
+  conversation.thinking_budget_tokens = body["thinking_budget"].count(0);
   for (const Field& message : body["messages"].items()) conversation.messages.push_back(read_stored_message(message));
   return conversation;
 }

@@ -1,6 +1,7 @@
 // A conversation as `chat` and the page keep it.
 #pragma once
 
+#include "engine/generation.h"
 #include "engine/replies/work_store.h"
 #include "engine/text/chat_format.h"
 #include "engine/text/json.h"
@@ -30,7 +31,9 @@ struct StoredConversation {
   size_t revision = 0;  // How often it has been saved.
   std::string system;
   std::string effort;  // Empty for the default.
-  std::optional<double> temperature;
+  SamplingWishes sampling;
+  std::optional<size_t> max_tokens;
+  std::optional<size_t> thinking_budget_tokens;
   std::vector<StoredMessage> messages;
   std::string pending;  // The background response that is writing the next message.
 

@@ -5,12 +5,6 @@
 #include "base/error.h"
 
 namespace millrace {
-namespace {
-
-// For another process's transaction.
-constexpr int kPatienceMilliseconds = 5000;
-
-}  // namespace
 
 int64_t Database::Row::number(int column) const { return sqlite3_column_int64(statement_, column); }
 

@@ -18,6 +18,9 @@ namespace millrace {
 // For one thread at a time.
 class Database {
  public:
+  // For another process's transaction.
+  static constexpr int kPatienceMilliseconds = 5000;
+
   struct Bytes {
     std::string_view bytes;
   };

@@ -49,6 +49,7 @@ class ReplyRecord {
   const std::string& name() const { return name_; }
   uint64_t seed() const { return seed_; }
   bool is_resumed() const { return is_resumed_; }
+  bool would_differ_afresh() const { return would_differ_afresh_; }
 
   // Before the first write. The record is then deleted with that item.
   void belong_to(std::string owner) { owner_ = std::move(owner); }

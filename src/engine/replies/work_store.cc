@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <chrono>
 #include <map>
+#include <utility>
 
 #include "base/checksum.h"
 #include "base/stopwatch.h"
@@ -49,6 +50,10 @@ int64_t unix_microseconds() {
 
 std::string random_id(std::string_view start) {
   return fmt::format("{}{:016x}{:016x}", start, random_bits(), random_bits());
+}
+
+std::string ordered_id(std::string_view start) {
+  return fmt::format("{}{:016x}{:016x}", start, unix_microseconds(), random_bits());
 }
 
 WorkStore::WorkStore(WorkStoreOptions options) : options_(std::move(options)) {
@@ -101,7 +106,9 @@ void WorkStore::write_what_waits() {
     memory_.reset();
     if (options_.notice && std::exchange(has_noted_failure_, false)) options_.notice("work is stored on disk again");
   }
-  if (!memory_ && is_log_stale_) is_log_stale_ = !on_disk(&WorkTables::empty_log);
+  if (memory_ || !is_log_stale_ || now_seconds() < next_emptying_seconds_) return;
+  on_disk([this](WorkTables& disk) { is_log_stale_ = !disk.empty_log(); });
+  if (is_log_stale_) next_emptying_seconds_ = now_seconds() + kSecondsBetweenAttempts;
 }
 
 // Returns whether it reached the disk.
@@ -145,11 +152,13 @@ void WorkStore::mark_used(const StoredItem& item) {
   if (unix_microseconds() - item.used_microseconds > kFreshUseMicroseconds) update(item.id, [](StoredItem&) {});
 }
 
-void WorkStore::erase_prefixes(std::string_view id) {
-  read(id, Track::kPrefixFiles, 0, [](const StoredPart& part) {
+void WorkStore::erase_prefixes(std::string_view id, int64_t last_use_microseconds) {
+  read(id, Track::kPrefixFiles, 0, [&](const StoredPart& part) {
+    const std::filesystem::path file = part.bytes;
     std::error_code ignored;
-    if (is_blob_name(std::filesystem::path(part.bytes).filename().string()))
-      std::filesystem::remove(part.bytes, ignored);
+    if (is_blob_name(file.filename().string()) &&
+        std::cmp_less_equal(written_nanoseconds(file) / 1000, last_use_microseconds))
+      std::filesystem::remove(file, ignored);
   });
 }
 
@@ -171,7 +180,7 @@ bool WorkStore::erase(std::string_view id) {
     std::ranges::move(owned_by(ids[next]), std::back_inserter(ids));
     erase_prefixes(ids[next]);
   }
-  next_attempt_seconds_ = 0;
+  next_attempt_seconds_ = next_emptying_seconds_ = 0;
   is_log_stale_ = has_folder();
   write([&](WorkTables& tables) {
     for (const std::string& each : ids) {
@@ -185,7 +194,7 @@ bool WorkStore::erase(std::string_view id) {
 
 void WorkStore::erase(std::string_view id, Track track) {
   const std::lock_guard lock(mutex_);
-  on_disk([&](WorkTables& disk) { disk.erase(id, track); });
+  on_disk([&](WorkTables& disk) { is_log_stale_ |= disk.erase(id, track); });
   if (memory_) memory_->erase(id, track);
 }
 
@@ -270,10 +279,11 @@ bool WorkStore::is_claimed(const std::string& id) {
   return claim(id) == nullptr;
 }
 
-Keeping WorkStore::keeping_with(std::string id) {
-  return {true, [this, id = std::move(id)](const std::filesystem::path& file) {
+Keeping WorkStore::keeping_with(std::string id, Need least) {
+  return {true, [this, id = std::move(id), least](const std::filesystem::path& file) {
+            const std::optional<StoredItem> item = find(id);
             const std::string path = std::filesystem::absolute(file);
-            return add(id, {Track::kPrefixFiles, place_of(path), path});
+            return item && item->need >= least && add(id, {Track::kPrefixFiles, place_of(path), path});
           }};
 }
 
@@ -293,7 +303,10 @@ bool WorkStore::tidy() {
     const int64_t most_microseconds = options_.limit_days
                                           ? static_cast<int64_t>(*options_.limit_days * kDayMicroseconds)
                                           : tables.setting("limit_microseconds").value_or(kDefaultLimitMicroseconds);
-    if (tables.evict(unix_microseconds() - most_microseconds, most_bytes)) is_log_stale_ = has_folder();
+    tables.evict(unix_microseconds() - most_microseconds, most_bytes, [this](const StoredItem& item) {
+      erase_prefixes(item.id, item.used_microseconds + kFreshUseMicroseconds);
+      is_log_stale_ = has_folder();
+    });
     fits = tables.size_bytes() <= most_bytes;
   };
   if (memory_) apply_limits(*memory_);

@@ -20,6 +20,8 @@ inline constexpr std::string_view kConversationKind = "conv_";
 
 // `start` and 32 hexadecimal digits.
 std::string random_id(std::string_view start);
+// The same, but later ones sort after earlier ones.
+std::string ordered_id(std::string_view start);
 int64_t unix_microseconds();
 
 struct WorkStoreOptions {
@@ -56,7 +58,8 @@ class WorkStore {
   bool erase(std::string_view id);
   void erase(std::string_view id, Track track);
   void erase_owned_by(std::string_view id);
-  void erase_prefixes(std::string_view id);
+  // It spares those that were used after that time, since they are then of use to others.
+  void erase_prefixes(std::string_view id, int64_t last_use_microseconds = INT64_MAX);
 
   std::optional<StoredItem> find(std::string_view id);
   // The newest first.
@@ -71,8 +74,8 @@ class WorkStore {
   Claim claim(const std::string& id);
   bool is_claimed(const std::string& id);
 
-  // For saved prefixes that are deleted with this item.
-  Keeping keeping_with(std::string id);
+  // For saved prefixes that are deleted with this item. None is written once its need is below `least`.
+  Keeping keeping_with(std::string id, Need least = Need::kSpare);
 
   uint64_t limit_bytes();
   // Applies the limits, and writes what waits in memory. Returns whether all that is left is within the limits.
@@ -92,6 +95,7 @@ class WorkStore {
   double next_attempt_seconds_ = 0;
   bool has_noted_failure_ = false;
   bool is_log_stale_ = false;  // It still holds what was erased.
+  double next_emptying_seconds_ = 0;
   std::optional<File> claims_file_;
   std::set<std::string> claimed_;
 };

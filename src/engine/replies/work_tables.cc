@@ -91,12 +91,17 @@ void WorkTables::erase(std::string_view id) {
   database_.run("DELETE FROM parts WHERE item = ?", {short_id(id)});
 }
 
-void WorkTables::erase(std::string_view id, Track track) {
+bool WorkTables::erase(std::string_view id, Track track) {
   database_.run("DELETE FROM parts WHERE item = ? AND track = ?", {short_id(id), stored(track)});
+  return database_.number("SELECT changes()") > 0;
 }
 
-void WorkTables::empty_log() {
-  if (database_.number("PRAGMA wal_checkpoint(TRUNCATE)") != 0) fail("another program is reading it; close that");
+bool WorkTables::empty_log() {
+  // All replies wait meanwhile, and a reader may stay for ever.
+  database_.run_script("PRAGMA busy_timeout = 200");
+  const bool is_empty = database_.number("PRAGMA wal_checkpoint(TRUNCATE)") == 0;
+  database_.run_script(fmt::format("PRAGMA busy_timeout = {}", Database::kPatienceMilliseconds));
+  return is_empty;
 }
 
 std::optional<StoredItem> WorkTables::find(std::string_view id) {
@@ -158,23 +163,23 @@ uint64_t WorkTables::size_bytes() {
   return static_cast<uint64_t>(pages * database_.number("PRAGMA page_size"));
 }
 
-bool WorkTables::evict(int64_t earliest_microseconds, uint64_t most_bytes) {
+void WorkTables::evict(int64_t earliest_microseconds, uint64_t most_bytes,
+                       const std::function<void(const StoredItem&)>& before_each) {
   const auto next_victim = [&] {
-    std::string id;
+    std::optional<StoredItem> item;
     const auto take = [&](const Database::Row& row) {
-      id = row.text(0);
+      item = item_in(row);
       return false;
     };
-    database_.run("SELECT id FROM items WHERE need IN (0, 1) AND used_microseconds < ?", {earliest_microseconds}, take);
-    if (id.empty() && size_bytes() > most_bytes)
-      database_.run("SELECT id FROM items WHERE need = 0 ORDER BY used_microseconds", {}, take);
-    return id;
+    database_.run("SELECT * FROM items WHERE need IN (0, 1) AND used_microseconds < ?", {earliest_microseconds}, take);
+    if (!item && size_bytes() > most_bytes)
+      database_.run("SELECT * FROM items WHERE need = 0 ORDER BY used_microseconds", {}, take);
+    return item;
   };
-  if (next_victim().empty()) return false;
-  in_transaction([&] {
-    for (std::string id; !(id = next_victim()).empty();) erase(id);
-  });
-  return true;
+  while (const std::optional<StoredItem> item = next_victim()) {
+    before_each(*item);
+    in_transaction([&] { erase(item->id); });
+  }
 }
 
 void WorkTables::copy_to(WorkTables& other) {

@@ -64,9 +64,10 @@ class WorkTables {
   void put(std::string_view id, std::span<const StoredPart> parts);
   // With its parts.
   void erase(std::string_view id);
-  void erase(std::string_view id, Track track);
-  // Leaves no trace of what was erased in the write-ahead log. An Error if another process is reading that.
-  void empty_log();
+  // Returns whether there was anything.
+  bool erase(std::string_view id, Track track);
+  // Leaves no trace of what was erased in the write-ahead log. False if another process is reading that.
+  bool empty_log();
 
   std::optional<StoredItem> find(std::string_view id);
   std::vector<StoredItem> list(std::string_view id_start, Need least);
@@ -76,8 +77,9 @@ class WorkTables {
   std::vector<int64_t> numbers(std::string_view id, Track track);
 
   uint64_t size_bytes();
-  // Erases what was last used before that time, and then spare items until the rest fit. Returns whether it erased any.
-  bool evict(int64_t earliest_microseconds, uint64_t most_bytes);
+  // Erases what was last used before that time, and then spare items until the rest fit.
+  void evict(int64_t earliest_microseconds, uint64_t most_bytes,
+             const std::function<void(const StoredItem&)>& before_each);
   // Writes all that is here over what `other` has.
   void copy_to(WorkTables& other);
 
