@@ -38,6 +38,7 @@ include(cmake/cuda.cmake)
 include(cmake/layers.cmake)
 include(cmake/program.cmake)
 include(cmake/vulkan.cmake)
+include(cmake/xgrammar.cmake)
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 find_package(fmt REQUIRED)
@@ -49,7 +50,7 @@ foreach(layer
     storage/checkpoint storage/hub storage/formats storage/drives storage/inventory storage/reading
     compute compute/vulkan compute/executor
     model
-    engine/text engine/drafts engine/prefixes engine engine/replies
+    engine/text engine/grammar engine/drafts engine/prefixes engine engine/replies
     install/placement install/packing install/setup install/doctor install/upgrade
     measure/synth measure/emulation measure
     app/server app/cli)

@@ -3,6 +3,7 @@ include(GNUInstallDirs)
 
 install(TARGETS millrace)
 install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
+install(FILES "${xgrammar_folder}/LICENSE" "${xgrammar_folder}/NOTICE" DESTINATION "${CMAKE_INSTALL_DOCDIR}/xgrammar")
 install(DIRECTORY docs TYPE DOC)
 install(DIRECTORY demo DESTINATION "${CMAKE_INSTALL_DATADIR}/millrace")
 

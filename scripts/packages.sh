@@ -30,6 +30,7 @@ gpu     brew-package:vulkan-loader -               vulkan-loader
 test    library:gtest          libgtest-dev        googletest    gtest
 test    library:gmock          libgmock-dev        googletest    gmock
 test    command:openssl        openssl             openssl       openssl
+build   python:ensurepip       python3-venv        python        -
 python  python:ensurepip       python3-venv        python
 vulkan  command:spirv-cross    spirv-cross         spirv-cross
 ggml-vulkan command:glslc      glslc               shaderc

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/guided_drafts.h"
+
 namespace millrace {
 namespace {
 
@@ -96,6 +98,7 @@ Continuation::Continuation(Engine& engine, Context& context, const GenerationReq
       request_(request),
       observer_(observer),
       history_(request.prompt),
+      turn_{.marks = request.prefix_marks},
       reads_before_phase_(engine.read_counters()) {
   result_.ids = request.written;
   history_.insert(history_.end(), request.written.begin(), request.written.end());
@@ -107,6 +110,10 @@ void Continuation::start(const Residents& residents) {
   if (engine_.saved_prefixes() != nullptr) engine_.make_room_for(residents);
   reuse_saved_prefix();
   result_.stats.reused_tokens = std::min(length(), request_.prompt.size());
+  if (SavedPrefixes* saved = engine_.saved_prefixes(); saved != nullptr && !request_.saves_only_marks) {
+    turn_ = saved->plan_turn(request_.prompt, request_.shape, request_.prefix_marks, result_.stats.reused_tokens);
+    if (!request_.logits_for_prompt) result_.stats.missed_prefix = turn_.missed_prefix;
+  }
   if (rows_to_catch_up() == 0) end_phase();
 }
 
@@ -155,10 +162,11 @@ std::vector<TokenId> Continuation::choose_drafts(size_t most_tokens, Company& co
   // The last row's logits give a token too.
   most_tokens = std::min({most_tokens, request_.max_new_tokens - result_.ids.size() - 1,
                           engine_.config().max_positions - history_.size()});
-  const DraftQuery query{history_, &context_.sequence, most_tokens, request_.is_raw_text,
-                         [this](std::span<const float> logits, size_t position) {
-                           return sample_token(logits, request_.sampling, position);
-                         }};
+  DraftQuery query{history_, &context_.sequence, most_tokens, request_.is_raw_text,
+                   [this](std::span<const float> logits, size_t position) {
+                     return sample_token(logits, request_.sampling, position);
+                   }};
+  if (request_.guide && most_tokens > 0) guide_drafts(query, request_.guide->after(result_.ids));
   return engine_.speculator().choose(
       query, request_.draft_width, [this](TokenId token) { return is_stop(token); }, guesses_, company);
 }
@@ -168,7 +176,7 @@ SequenceRows Continuation::begin_catching_up(size_t most_rows) {
   const size_t end = length() + pass_.rows;
   SavedPrefixes* saved = engine_.saved_prefixes();
   // Where memory is short, the last marks are worth most.
-  for (auto mark = request_.prefix_marks.rbegin(); saved != nullptr && mark != request_.prefix_marks.rend(); ++mark) {
+  for (auto mark = marks().rbegin(); saved != nullptr && mark != marks().rend(); ++mark) {
     if (*mark >= end || *mark <= length() || *mark < saved_length_ + kLeastMarkRows) continue;
     if (auto capture = saved->new_capture(context_.sequence, *mark))
       captures_.insert(captures_.begin(), std::move(*capture));
@@ -199,12 +207,14 @@ SequenceRows Continuation::begin_decoding(size_t most_drafts, Company& company) 
 
 TokenId Continuation::draw(std::span<const float> logits, size_t position) const {
   if (request_.script) return request_.script(position);
-  if (!request_.forced_token && request_.adjustments.is_none())
+  if (!request_.forced_token && !request_.guide && request_.adjustments.is_none())
     return sample_token(logits, request_.sampling, position);
   std::vector<TokenId> reply = result_.ids;
   reply.insert(reply.end(), drawn_.begin(), drawn_.end());
   if (const auto forced = request_.forced_token ? request_.forced_token(reply) : std::nullopt) return *forced;
-  return sample_token(request_.adjustments.apply(logits, reply), request_.sampling, position);
+  std::vector<float> adjusted = request_.adjustments.apply(logits, reply);
+  if (request_.guide) request_.guide->after(reply).restrict(adjusted);
+  return sample_token(adjusted, request_.sampling, position);
 }
 
 void Continuation::take_logits(size_t position, std::span<const float> logits) {
@@ -235,15 +245,23 @@ PhaseStats Continuation::end_pass(PhaseStats stats) {
   return stats;
 }
 
+Keeping Continuation::keeping_at(size_t length) {
+  saved_lengths_.push_back(length);
+  // Unfinished work is wanted again, also after a restart.
+  const bool is_cut_off = length > request_.prompt.size() && !is_finished();
+  return turn_.worth_of(length) == TurnPlan::Worth::kMemory && !is_cut_off ? Keeping{false} : request_.keeping;
+}
+
 void Continuation::save_prompt_states() {
   SavedPrefixes* saved = engine_.saved_prefixes();
   if (saved == nullptr) return;
-  for (StateCapture& capture : std::exchange(captures_, {}))
-    saved->save(context_.tokens, context_.sequence, std::move(capture), request_.keeping);
-  const std::vector<size_t>& marks = request_.prefix_marks;
+  for (StateCapture& capture : std::exchange(captures_, {})) {
+    const Keeping keeping = keeping_at(capture.length);
+    saved->save(context_.tokens, context_.sequence, std::move(capture), keeping);
+  }
   const bool is_prompt_wanted = length() == request_.prompt.size() && !request_.saves_only_marks;
-  if (!is_prompt_wanted && std::count(marks.begin(), marks.end(), length()) == 0) return;
-  saved->save(context_.tokens, context_.sequence, std::exchange(prompt_logits_, {}), request_.keeping);
+  if (!is_prompt_wanted && std::ranges::count(marks(), length()) == 0) return;
+  saved->save(context_.tokens, context_.sequence, std::exchange(prompt_logits_, {}), keeping_at(length()));
   saved_length_ = length();
 }
 
@@ -298,7 +316,8 @@ Generation Continuation::end() {
   SavedPrefixes* saved = engine_.saved_prefixes();
   const bool is_wanted = length() > saved_length_ && !(request_.saves_only_marks && is_finished());
   if (saved != nullptr && is_wanted && context_.sequence.intact() && !engine_.cancellation().requested())
-    saved->save(context_.tokens, context_.sequence, std::span<const float>(), request_.keeping);
+    saved->save(context_.tokens, context_.sequence, std::span<const float>(), keeping_at(length()));
+  if (saved != nullptr && turn_.prompt_tokens > 0) saved->end_turn(history_, turn_, saved_lengths_);
   return std::move(result_);
 }
 

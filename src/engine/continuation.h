@@ -36,6 +36,8 @@ class Continuation {
   size_t rows_to_catch_up() const;
   // The context's length once those are in it.
   size_t positions() const { return history_.size(); }
+  // The lengths within the prompt whose states it saves.
+  const std::vector<size_t>& marks() const { return turn_.marks; }
   size_t generated_tokens() const { return result_.ids.size(); }
 
   // After start(), recover() and each turn: reports the tokens that it drew, and forgets the drafts that were wrong.
@@ -63,6 +65,7 @@ class Continuation {
   void take_logits(size_t position, std::span<const float> logits);
   TokenId draw(std::span<const float> logits, size_t position) const;
   PhaseStats end_pass(PhaseStats stats);
+  Keeping keeping_at(size_t length);
   void save_prompt_states();
   size_t report_drawn();
   void note_ending();
@@ -84,6 +87,8 @@ class Continuation {
   std::vector<TokenId> drawn_;
   std::vector<StateCapture> captures_;
   std::vector<float> prompt_logits_;  // Until they are saved.
+  TurnPlan turn_;
+  std::vector<size_t> saved_lengths_;
   size_t saved_length_ = 0;
   std::optional<PhaseStats> to_price_;  // A pass that the speculator has yet to learn from.
 

@@ -168,11 +168,11 @@ class DraftPlanner {
 }  // namespace
 
 DraftMode parse_draft_mode(std::string_view name) {
-  constexpr std::array<std::string_view, 5> kNames = {"off", "auto", "copy", "dspark", "qwen"};
+  constexpr std::array<std::string_view, 6> kNames = {"off", "auto", "copy", "dspark", "qwen", "grammar"};
   for (size_t index = 0; index < kNames.size(); ++index) {
     if (name == kNames[index]) return static_cast<DraftMode>(index);
   }
-  fail("{} is not auto, off, copy, dspark or qwen", quote(name));
+  fail("{} is not auto, off, grammar, copy, dspark or qwen", quote(name));
 }
 
 DraftPlan add_drafts_to(MemoryPlan& plan, const StoredModel& model, const std::filesystem::path& model_root,

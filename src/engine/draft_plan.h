@@ -13,7 +13,7 @@
 // Which drafters an engine loads.
 namespace millrace {
 
-enum class DraftMode : uint8_t { kOff, kAuto, kCopy, kDspark, kQwen };
+enum class DraftMode : uint8_t { kOff, kAuto, kCopy, kDspark, kQwen, kGrammar };
 
 DraftMode parse_draft_mode(std::string_view name);
 

@@ -55,6 +55,10 @@ struct EngineOptions {
   // For tests and benchmarks: rates in place of those measured at start-up, and Link::slow_down().
   std::optional<HostRates> host_rates;
   double link_slowdown = 1;
+  // Makes the drives of a model, for one that emulates slower ones.
+  std::function<std::vector<std::unique_ptr<Drive>>(const WeightMap& map)> make_drives = [](const WeightMap& map) {
+    return millrace::make_drives(map);
+  };
 };
 
 // Those that an engine with these options computes on.

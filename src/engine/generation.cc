@@ -77,6 +77,8 @@ SamplingOptions SamplingWishes::for_chat(const SamplingAdvice& checkpoint, bool 
 
 std::vector<float> LogitAdjustments::apply(std::span<const float> logits, std::span<const TokenId> reply) const {
   std::vector<float> adjusted(logits.begin(), logits.end());
+  for (const TokenId token : reply.last(std::min(reply.size(), repetition_tokens)))
+    adjusted[token] = logits[token] > 0 ? logits[token] / repetition_penalty : logits[token] * repetition_penalty;
   std::vector<bool> has_occurred(logits.size());
   for (const TokenId token : reply) {
     adjusted[token] -= frequency_penalty + (has_occurred[token] ? 0 : presence_penalty);

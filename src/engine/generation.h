@@ -13,6 +13,7 @@
 namespace millrace {
 
 class Field;
+class ReplyGuide;
 
 // The filters apply in this order, each to what the one before left.
 struct SamplingOptions {
@@ -41,13 +42,18 @@ struct SamplingWishes {
 // From the fields of those names.
 SamplingWishes read_wishes(const Field& body);
 
-// OpenAI's penalties, which count the reply's tokens alone, and its bias.
+// The penalties count the reply's tokens alone.
 struct LogitAdjustments {
   float presence_penalty = 0;
   float frequency_penalty = 0;
   std::vector<std::pair<TokenId, float>> biases;
+  // It divides a positive logit and multiplies a negative one, for each of the last so many tokens.
+  float repetition_penalty = 1;
+  size_t repetition_tokens = std::numeric_limits<size_t>::max();
 
-  bool is_none() const { return presence_penalty == 0 && frequency_penalty == 0 && biases.empty(); }
+  bool is_none() const {
+    return presence_penalty == 0 && frequency_penalty == 0 && biases.empty() && repetition_penalty == 1;
+  }
   std::vector<float> apply(std::span<const float> logits, std::span<const TokenId> reply) const;
 };
 
@@ -75,6 +81,9 @@ struct GenerationRequest {
   std::vector<TokenId> written;
   // Gets the reply so far. A token that it returns comes next, whatever the logits say.
   std::function<std::optional<TokenId>(std::span<const TokenId> reply)> forced_token;
+  // Keeps the reply within a format. It must allow what `forced_token` gives.
+  std::shared_ptr<ReplyGuide> guide;
+  PromptShape shape;
   // Takes the place of `sampling`, for a benchmark that scripts the text.
   std::function<TokenId(size_t position)> script;
 
@@ -87,6 +96,7 @@ struct GenerationStats {
   size_t reused_tokens = 0;  // Of the prompt, left by the generation before or saved.
   PhaseStats prefill;
   PhaseStats decode;
+  std::string missed_prefix;  // Where the prompt parted from an earlier one, if that cost many tokens.
 };
 
 struct Generation {

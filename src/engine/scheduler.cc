@@ -122,7 +122,7 @@ bool Scheduler::must_wait(const GenerationRequest& request, Urgency urgency) con
     if (running.urgency < urgency || running.context.tokens.size() >= other.size()) return false;
     const size_t shared = common_length(other, request.prompt);
     size_t coming = shared == other.size() && !running.request->saves_only_marks ? shared : 0;
-    for (const size_t mark : running.request->prefix_marks) coming = std::max(coming, mark <= shared ? mark : 0);
+    for (const size_t mark : running.continuation.marks()) coming = std::max(coming, mark <= shared ? mark : 0);
     if (coming <= running.context.tokens.size()) return false;
     const size_t held = saved->longest(request.prompt);
     return coming > held &&

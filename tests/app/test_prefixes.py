@@ -3,6 +3,7 @@
 import json
 import shutil
 import stat
+from collections import Counter
 
 import pytest
 from harness import (
@@ -53,7 +54,9 @@ def test_only_new_tokens_are_computed(tmp_path, restarts):
         check(server, usage["prompt_tokens"], SYSTEM, STORY)
         check(server, usage["total_tokens"] - 1, SYSTEM, STORY, reply, QUESTION)
         check(server, length_of(SYSTEM), SYSTEM, QUESTION)
-        check(server, length_of(SYSTEM, user(STORY)), SYSTEM, STORY, tool_choice="none", max_tokens=5)
+        # That state is kept in memory only.
+        before_note = length_of(SYSTEM) if restarts else length_of(SYSTEM, user(STORY))
+        check(server, before_note, SYSTEM, STORY, tool_choice="none", max_tokens=5)
         # Without its reasoning, the reply differs right after the prompt.
         check(server, usage["prompt_tokens"], SYSTEM, STORY, {"role": "assistant", "content": reply["content"]}, "Hi")
 
@@ -85,6 +88,34 @@ def test_a_request_that_is_not_to_be_stored_stays_off_the_disk(tmp_path, path, f
     with served("--state-dir", tmp_path) as server:
         server.call(path, body | {"store": True})
     assert list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("sends_reasoning", [True, False])
+def test_a_turn_writes_two_states_and_outdated_ones_go_first(tmp_path, sends_reasoning):
+    def converse(server, messages, turns):
+        for turn in range(turns):
+            messages.append(user(f"What is {turn} + 3?"))
+            reply = message_of(answer := server.chat(*messages))
+            messages.append(reply if sends_reasoning else {"role": "assistant", "content": reply["content"]})
+            yield answer["usage"]
+
+    def sizes():
+        return [file.stat().st_size for file in (tmp_path / "all").iterdir()]
+
+    with served("--state-dir", tmp_path / "all") as server:
+        written = [sizes() for _ in converse(server, [SYSTEM], 8)]
+    # The two commonest sizes are those of a page and of the logits.
+    others = [size for size, _ in Counter(written[-1]).most_common(2)]
+    counts = [sum(size not in others for size in each) for each in written]
+    assert counts == list(range(3, 19, 2))
+
+    paused = [user(STORY)]
+    with served("--state-dir", tmp_path / "few", "--state-limit", sum(written[-1]) * 2 // 3) as server:
+        paused.append(message_of(first := server.chat(*paused)))
+        list(converse(server, [SYSTEM], 12))
+    with served("--state-dir", tmp_path / "few") as server:
+        assert cached(server.chat(*paused, "Hi", max_tokens=0)) == first["usage"]["total_tokens"] - 1
+        assert cached(server.chat(SYSTEM, "Hi", max_tokens=0)) == length_of(SYSTEM)
 
 
 def story(folder, *arguments, model=DEMO):

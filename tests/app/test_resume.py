@@ -31,8 +31,8 @@ KILLS = int(os.environ.get("MILLRACE_KILLS", 500))
 BODIES = {
     COMPLETIONS: {"prompt": "a", "max_tokens": TOKENS},
     CHAT: {"messages": [user("a")], "reasoning_effort": "none", "max_tokens": TOKENS},
-    MESSAGES: {"messages": [user("a")], "max_tokens": TOKENS},
-    RESPONSES: {"input": "a", "reasoning": {"effort": "none"}, "max_output_tokens": TOKENS},
+    MESSAGES: {"messages": [user("b")], "max_tokens": TOKENS},
+    RESPONSES: {"input": "c", "reasoning": {"effort": "none"}, "max_output_tokens": TOKENS},
 }
 BODY = BODIES[COMPLETIONS] | LETTERS
 

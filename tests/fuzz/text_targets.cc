@@ -154,6 +154,14 @@ std::vector<FuzzTarget> text_targets() {
          for (const FormPart& part : parse_form("multipart/form-data; boundary=\"b\"", input))
            require(part.content.find("\r\n--b") == std::string_view::npos, "a part ends at the boundary");
        }},
+      {"schema",
+       {R"({"type":"object","properties":{"a":{"type":["string","null"],"pattern":"^a[^\\s]|b.$"},"b":{"$ref":"#/$defs/b"}},
+        "required":["a"],"$defs":{"b":{"anyOf":[{"enum":["x",1]},{"items":{"$ref":"#"},"maxItems":2},{"minimum":1}]}}})"},
+       [](std::string_view input) {
+         const Json schema = parse_json(input, "the schema");
+         call_format("f", Field(schema, "schema"), Strictness::kLenient);
+         call_format("f", Field(schema, "schema"), Strictness::kStrict);
+       }},
       {"batch",
        {R"({"custom_id":"a","method":"POST","url":"/v1/completions","body":{"prompt":"0123456789abcdefgh"}})"
         "\r\n\n"

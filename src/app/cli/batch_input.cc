@@ -29,6 +29,7 @@ Object request_without_prompt(const GenerationOptions& options) {
   add("top_p", options.sampling.top_p);
   add("min_p", options.sampling.min_p);
   add("seed", options.sampling.seed);
+  add("json_schema", options.json_schema);
   if (options.system) body["messages"].push_back({{"role", "system"}, {"content", *options.system}});
   return body;
 }
@@ -45,7 +46,9 @@ BatchInput::BatchInput(const std::filesystem::path& path, const GenerationOption
   const Object shared = request_without_prompt(options);
   if (holds_requests(path, by_number_)) {
     if (!shared.empty())
-      fail("--system, --reasoning-effort and the sampling options are for a file of prompts; put them in each body");
+      fail(
+          "--system, --json-schema, --reasoning-effort and the sampling options are for a file of prompts; put them in "
+          "each body");
     lines_.text_of = [this](size_t number) { return std::string(by_number_.at(number)); };
     return;
   }

@@ -99,6 +99,7 @@ class ChatCommand final : public Command {
   int run() override {
     options_.keep_prefixes_between_commands(read_installed_config(options_.engine.model_root));
     const Tokenizer tokenizer = Tokenizer::load(metadata_folder(options_.engine.model_root));
+    grammars_ = std::make_shared<GrammarLibrary>(tokenizer);
     options_.engine.drafts.has_raw_text = false;
     WorkStore& store = store_.emplace(options_.state.store());
     begin(resumed_ ? reopen(store, *resumed_) : StoredConversation());
@@ -139,6 +140,7 @@ class ChatCommand final : public Command {
     join(options_.sampling.top_p, conversation_.sampling.top_p);
     join(options_.sampling.min_p, conversation_.sampling.min_p);
     join(options_.sampling.seed, conversation_.sampling.seed);
+    join(options_.json_schema, conversation_.json_schema);
     join(options_.max_new_tokens, conversation_.max_tokens);
     join(options_.thinking_budget_tokens, conversation_.thinking_budget_tokens);
   }
@@ -165,11 +167,11 @@ class ChatCommand final : public Command {
     Generation generation;
     try {
       const InterruptScope interrupts;
-      request = options_.request_for(chat, tokenizer, engine.config());
+      request = options_.request_for(chat, grammars_, engine.config());
       save();
       request.expect_follow_up = true;
       request.keeping = store_->keeping_with(conversation_.id);
-      records.reply = std::make_unique<ResumableReply>(*store_, engine, request, options_.thinking_budget_tokens);
+      records.reply = std::make_unique<ResumableReply>(*store_, engine, request, options_);
       records.reply->record().belong_to(conversation_.id);
       generation = PassReporter(engine, printer, records).generate(generator, request);
     } catch (const Error& error) {
@@ -202,6 +204,7 @@ class ChatCommand final : public Command {
 
   GenerationOptions options_;
   std::optional<std::string> resumed_;
+  std::shared_ptr<GrammarLibrary> grammars_;
   std::optional<WorkStore> store_;
   StoredConversation conversation_;
   bool interactive_ = ::isatty(STDIN_FILENO) == 1;

@@ -7,6 +7,7 @@
 #include "base/platform.h"
 #include "base/system.h"
 #include "base/units.h"
+#include "engine/grammar/reply_guide.h"
 #include "engine/text/thinking_budget.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/reading/packed_model.h"
@@ -16,6 +17,7 @@ namespace {
 
 constexpr uint64_t kMaxThreads = 1024;
 constexpr uint64_t kMaxCount = std::numeric_limits<uint32_t>::max();
+constexpr uint64_t kMaxSchemaFileBytes = kMiB;
 constexpr double kMaxStoreDays = 36'500;
 constexpr size_t kMaxRatedDrives = 16;
 constexpr uint64_t kDefaultStateLimitBytes = 32'000'000'000;
@@ -83,7 +85,7 @@ std::vector<double> parse_drive_rates(std::string_view list) {
 void declare_drafts(Options& options, DraftOptions& drafts) {
   drafts.mode = DraftMode::kAuto;
   options.option("--draft", "DRAFTER",
-                 "What guesses tokens for K3 to check: auto (the default), off, copy, dspark or qwen",
+                 "What guesses tokens for K3 to check: auto (the default), off, grammar, copy, dspark or qwen",
                  [&drafts](const std::string& name) { drafts.mode = parse_draft_mode(name); });
 }
 
@@ -203,6 +205,12 @@ void GenerationOptions::declare(Options& options) {
                    set_reasoning_effort(trial, effort);
                    reasoning_effort = effort;
                  });
+  options.option("--json-schema", "FILE", "The answer is JSON that obeys the schema in this file",
+                 [this](const std::string& path) {
+                   const Json schema = parse_json(read_text_file(path, kMaxSchemaFileBytes), quote_path(path));
+                   answer_grammar(Field(schema, "the schema"), Strictness::kStrict);
+                   json_schema = spaced_json(schema);
+                 });
   options.whole("--max-new", max_new_tokens, 0, kMaxCount,
                 "The most tokens to generate (default: 256, or no limit in a chat)");
   options.real("--temperature", sampling.temperature, 0, kMaxTemperature,
@@ -228,14 +236,26 @@ ChatRequest GenerationOptions::new_chat() const {
   return chat;
 }
 
-GenerationRequest GenerationOptions::request_for(const ChatRequest& chat, const Tokenizer& tokenizer,
+GenerationRequest GenerationOptions::request_for(ChatRequest chat, const std::shared_ptr<GrammarLibrary>& grammars,
                                                  const ModelConfig& config) const {
+  const Tokenizer& tokenizer = grammars->tokenizer();
+  std::shared_ptr<ReplyGuide> guide;
+  if (json_schema) {
+    const Json schema = parse_json(*json_schema, "the schema");
+    chat.response_format = ResponseFormat::kJsonSchema;
+    chat.response_schema = sorted_compact_json(schema);
+    const ReplyFormat format{.answer = answer_grammar(Field(schema, "the schema"), Strictness::kStrict),
+                             .begins_thinking = chat.thinking};
+    guide = std::make_shared<ReplyGuide>(std::make_shared<ReplyFormat>(format), grammars);
+  }
   ChatPrompt prompt = encode_marked_chat(tokenizer, chat, config.max_positions);
   GenerationRequest request{.prompt = std::move(prompt.ids),
                             .sampling = sampling.for_chat(config.sampling, false),
                             .stop_tokens = stop_tokens_of(tokenizer, true),
                             .draft_width = draft_width,
-                            .prefix_marks = std::move(prompt.marks)};
+                            .prefix_marks = std::move(prompt.marks),
+                            .guide = std::move(guide),
+                            .shape = prompt.shape};
   if (max_new_tokens) request.max_new_tokens = *max_new_tokens;
   if (thinking_budget_tokens && chat.thinking)
     request.forced_token = ThinkingBudget(tokenizer, *thinking_budget_tokens);

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "app/cli/command_line.h"
+#include "engine/grammar/value_grammar.h"
 #include "engine/replies/work_store.h"
 #include "engine/scheduler.h"
 #include "engine/text/chat_format.h"
@@ -65,6 +66,7 @@ struct GenerationOptions : GeneratingEngineOptions {
   std::optional<size_t> max_new_tokens;
   std::optional<std::string> system;
   std::optional<std::string> reasoning_effort;
+  std::optional<std::string> json_schema;  // Its text, which has been checked.
   bool stats = false;
 
   void declare(Options& options);
@@ -72,7 +74,8 @@ struct GenerationOptions : GeneratingEngineOptions {
   void note_idle_filters(const SamplingOptions& settled) const;
   // With the system message, if there is one.
   ChatRequest new_chat() const;
-  GenerationRequest request_for(const ChatRequest& chat, const Tokenizer& tokenizer, const ModelConfig& config) const;
+  GenerationRequest request_for(ChatRequest chat, const std::shared_ptr<GrammarLibrary>& grammars,
+                                const ModelConfig& config) const;
 };
 
 // Why a reply that ended with FinishReason::kLength before its limit of tokens had no more room, with any remedy.

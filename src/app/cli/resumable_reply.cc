@@ -5,21 +5,22 @@
 namespace millrace {
 namespace {
 
-std::string key_of(const Engine& engine, const GenerationRequest& request, std::optional<size_t> budget_tokens) {
+std::string key_of(const Engine& engine, const GenerationRequest& request, const GenerationOptions& options) {
   return RequestKey(identify_weights(engine.stored()))
       .add_sampling(request.sampling, request.adjustments)
       .add_ids(request.prompt)
       .add_ids(request.stop_tokens)
       .add_number(request.max_new_tokens)
-      .add_number(budget_tokens.value_or(SIZE_MAX))
+      .add_number(options.thinking_budget_tokens.value_or(SIZE_MAX))
+      .add_text(options.json_schema.value_or(""))
       .text();
 }
 
 }  // namespace
 
 ResumableReply::ResumableReply(WorkStore& store, const Engine& engine, GenerationRequest& request,
-                               std::optional<size_t> thinking_budget_tokens)
-    : record_(store, key_of(engine, request, thinking_budget_tokens), request.sampling) {
+                               const GenerationOptions& options)
+    : record_(store, key_of(engine, request, options), request.sampling) {
   request.sampling.seed = record_.seed();
   record_.read(0, 0, [&](const RecordedStep& step) {
     if (!step.finish_reason) request.written.push_back(*step.token);

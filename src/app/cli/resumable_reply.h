@@ -1,5 +1,6 @@
 #pragma once
 
+#include "app/cli/generation_options.h"
 #include "engine/replies/reply_record.h"
 
 namespace millrace {
@@ -8,8 +9,7 @@ namespace millrace {
 class ResumableReply {
  public:
   // If the same request was cut off before, it gets that seed and those tokens.
-  ResumableReply(WorkStore& store, const Engine& engine, GenerationRequest& request,
-                 std::optional<size_t> thinking_budget_tokens);
+  ResumableReply(WorkStore& store, const Engine& engine, GenerationRequest& request, const GenerationOptions& options);
 
   ReplyRecord& record() { return record_; }
   // For each token of the reply, from its first.

@@ -40,8 +40,9 @@ class RunCommand final : public Command {
 
   void check() const override {
     prompt_.check_one_source();
-    if (!chat_ && (options_.system || options_.reasoning_effort || options_.thinking_budget_tokens))
-      fail("--system, --thinking-budget and --reasoning-effort belong to a chat; add --chat");
+    if (!chat_ &&
+        (options_.system || options_.reasoning_effort || options_.thinking_budget_tokens || options_.json_schema))
+      fail("--json-schema, --system, --thinking-budget and --reasoning-effort belong to a chat; add --chat");
     if (chat_ && prompt_.ids) fail("--chat needs text, not --prompt-ids; drop one of them");
     if (chat_ && special_) fail("a chat message always stays text; drop --special");
   }
@@ -71,8 +72,7 @@ class RunCommand final : public Command {
     PassRecords records = open_records(std::move(outputs));
     // Those two files must have every pass of the reply.
     if (store_options.folder && !logits_path_ && !routes_path_) {
-      records.reply = std::make_unique<ResumableReply>(store.emplace(store_options), *engine, request,
-                                                       options_.thinking_budget_tokens);
+      records.reply = std::make_unique<ResumableReply>(store.emplace(store_options), *engine, request, options_);
     }
     generate(*engine, request, ReplyPrinter(tokenizer, chat_ ? &chat : nullptr, json_), records);
     prompt_.refuse_late_input();
@@ -109,7 +109,7 @@ class RunCommand final : public Command {
   GenerationRequest chat_request(const Tokenizer& tokenizer, const ModelConfig& config, ChatRequest& chat) {
     chat.messages.push_back({.role = Role::kUser, .content = prompt_.read_with_piped_text()});
     if (chat.messages.back().content.empty()) fail("the prompt is empty; give the message to send");
-    return options_.request_for(chat, tokenizer, config);
+    return options_.request_for(chat, std::make_shared<GrammarLibrary>(tokenizer), config);
   }
 
   // `tokenizer` may be null for a prompt of ids.

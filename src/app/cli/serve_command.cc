@@ -7,6 +7,7 @@
 #include "app/cli/served_engine.h"
 #include "app/server/routes.h"
 #include "base/units.h"
+#include "measure/emulation/emulated_drive.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/inventory/recovery.h"
 
@@ -70,6 +71,9 @@ class ServeCommand final : public Command {
                  "The longest silence in a stream (default: 3)");
     options.real("--unattended-seconds", limits_.unattended_seconds, 0, kMaxSeconds,
                  "How long an unstreamed reply goes on after its client has left (default: 3600)");
+    options.option(
+        "--emulate-drives", "RATE", "Read each drive at no more than this many GB/s, to try a client at K3's pace",
+        [this](const std::string& rate) { emulated_bytes_per_second_ = 1e9 * parse_positive(rate, "a rate in GB/s"); });
     options_.declare(options);
   }
 
@@ -80,10 +84,22 @@ class ServeCommand final : public Command {
       fail("other machines could reach {}, and there is no key; give --api-key, or --allow-no-key", quote(http_.host));
     const ModelConfig config = read_installed_config(options_.engine.model_root);
     const Tokenizer tokenizer = Tokenizer::load(metadata_folder(options_.engine.model_root));
+    std::vector<EmulatedDrive*> emulated;
+    if (emulated_bytes_per_second_) {
+      options_.engine.make_drives = [&](const WeightMap& map) {
+        std::vector<std::unique_ptr<Drive>> drives = make_drives(map);
+        emulated = emulate_in_place(drives);
+        return drives;
+      };
+    }
     WorkStore store(options_.state.store());
     ServedEngine served(
         options_, describe_model(options_, config, tokenizer, &store), limits_, note_on_console,
         [](const std::string& line) { line.empty() ? console().clear_status() : console().show_status(line); });
+    // Only now, so that the trunk loads at full speed.
+    for (EmulatedDrive* drive : emulated) drive->set_speed(*emulated_bytes_per_second_, 0);
+    if (!emulated.empty())
+      console().note("the drives are EMULATED, at " + format_rate(*emulated_bytes_per_second_) + " each");
     served.serving.keep_alive_seconds = keep_alive_seconds_;
     access_.hosts.push_back(http_.host);
     Routes routes(served.serving, access_, served.metrics);
@@ -106,6 +122,7 @@ class ServeCommand final : public Command {
   HttpOptions http_;
   AccessRules access_;
   QueueLimits limits_;
+  std::optional<double> emulated_bytes_per_second_;
   bool allows_no_key_ = false;
   double keep_alive_seconds_ = 3;
 };

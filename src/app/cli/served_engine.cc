@@ -36,6 +36,7 @@ ServedModel describe_model(const GeneratingEngineOptions& options, const ModelCo
           config.max_positions,
           config.max_positions,
           config.sampling,
+          std::make_shared<GrammarLibrary>(tokenizer),
           store,
           identify_model(config, options.engine.trunk_matrices)};
 }
@@ -46,7 +47,7 @@ ServedEngine::ServedEngine(GeneratingEngineOptions options, ServedModel describe
       model(std::move(described)),
       metrics(engine->drives()),
       memory(request_memory_bytes(engine->plan()) - kTranslationScratchBytes),
-      queue(*engine, model.tokenizer, with_options(limits, options), *model.store, memory, metrics, log, status),
+      queue(*engine, model.grammars, with_options(limits, options), *model.store, memory, metrics, log, status),
       serving{model, queue, *model.store, memory, note_on_console} {
   model.context_tokens = std::min(model.max_positions, engine->plan().most_positions());
 }

@@ -68,7 +68,7 @@ std::vector<std::string> phase_lines(const PhaseStats& phase, std::span<const Dr
 }
 
 void print_stats(const Engine& engine, const Generation& generation) {
-  const auto& [reused_tokens, prefill, decode] = generation.stats;
+  const auto& [reused_tokens, prefill, decode, missed_prefix] = generation.stats;
   const auto print_details = [&engine](const PhaseStats& phase) {
     if (phase.passes == 0) return;
     for (const std::string& line : phase_lines(phase, engine.drives())) console().note("  " + line);

@@ -3,52 +3,109 @@
 #include <array>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 
+#include "app/server/chat_intent.h"
+#include "app/server/client_content.h"
 #include "engine/text/chat_request.h"
 
 namespace millrace {
 namespace {
 
-// The model has levels of effort, and no budget.
+// A budget also sets the effort.
 constexpr size_t kLeastHighBudgetTokens = 4096;
 constexpr size_t kLeastMaxBudgetTokens = 16384;
 
+// A tool with `defer_loading` is declared where a result first refers to it.
+class AnthropicTools {
+ public:
+  AnthropicTools(const Field& tools, ChatIntent& intent) : intent_(intent) {
+    // Anthropic would run that search itself, and without it the model would never learn of them.
+    const bool is_search_hosted = std::ranges::any_of(
+        tools.items(), [](const Field& tool) { return tool["type"].text().starts_with("tool_search_tool"); });
+    std::vector<Json> declarations;
+    for (const Field& tool : tools.items()) {
+      if (!is_described(tool.required())) continue;
+      if (!names_.insert(tool["name"].text()).second)
+        fail("{} is a second tool named {}; give each its own name", tool.path(), quote(tool["name"].text()));
+      if (tool["defer_loading"].flag_or(false) && !is_search_hosted) {
+        deferred_.emplace(tool["name"].required().text(), tool);
+      } else {
+        declarations.push_back(declare(tool));
+      }
+    }
+    intent.chat.tools = spell_tools(std::move(declarations));
+  }
+
+  void load(const std::string& name) {
+    if (const auto tool = deferred_.extract(name)) loaded_.push_back(declare(tool.mapped()));
+  }
+
+  // It must not come between the results of one turn.
+  void add_loaded_to_history() {
+    if (!loaded_.empty())
+      intent_.chat.messages.push_back({.role = Role::kSystem, .tools = spell_tools(std::exchange(loaded_, {}))});
+  }
+
+ private:
+  // The others have no schema. Those that Anthropic would run itself are left out.
+  static bool is_described(const Field& tool) {
+    const std::string& type = tool["type"].text();
+    if (type.empty() || type == "custom" || !tool["input_schema"].is_null()) return true;
+    for (const char* start : {"bash_", "text_editor_", "computer_", "memory_"}) {
+      if (type.starts_with(start))
+        fail("{} has the type {}, which only Claude knows; declare it with an input_schema", tool.path(), quote(type));
+    }
+    return false;
+  }
+
+  Json declare(const Field& tool) {
+    Json description = tool["description"].value();
+    if (const Field examples = tool["input_examples"]; !examples.items().empty())
+      description = Json::string(description.text + "\nExamples of its input: " + spaced_json(examples.value()));
+    return intent_.declare_tool(tool, tool["name"].text(), description, tool["input_schema"]);
+  }
+
+  ChatIntent& intent_;
+  std::set<std::string> names_;
+  std::map<std::string, Field> deferred_;
+  std::vector<Json> loaded_;
+};
+
 // Each tool result is a message of its own, before the rest.
-void read_message(const Field& field, std::vector<ChatMessage>& messages) {
+void read_message(const Field& field, std::vector<ChatMessage>& messages, AnthropicTools& tools) {
   ChatMessage message{.role = read_role(field["role"], Spellings::kOfAnyClient)};
   const Field content = field["content"];
   const size_t earlier_messages = messages.size();
-  if (!content.is(Json::Type::kArray)) read_content(content, message);
+  if (!content.is(Json::Type::kArray)) read_client_content(content, message);
   for (const Field& block : content.is(Json::Type::kArray) ? content.items() : std::vector<Field>()) {
-    const std::string type = block["type"].text();
-    if (type == "thinking" || type == "redacted_thinking") {
-      message.reasoning += block["thinking"].text();
-    } else if (type == "tool_use") {
+    const std::string& type = block.value()["type"].text;
+    if (type == "tool_use") {
       message.tool_calls.push_back(
           {block["id"].text(), block["name"].required().text(), read_arguments(block["input"])});
     } else if (type == "tool_result") {
       messages.push_back({.role = Role::kTool, .tool_call_id = block["tool_use_id"].text()});
-      read_content(block["content"], messages.back());
+      if (block["is_error"].flag_or(false)) messages.back().content = "Error: ";
+      read_client_content(block["content"], messages.back());
+      for (const Json& part : block["content"].value().items) tools.load(part["tool_name"].text);
     } else {
-      message.parts.push_back(read_part(block));
+      add_client_part(block, message);
     }
   }
+  tools.add_loaded_to_history();
   if (messages.size() == earlier_messages || !message.parts.empty()) messages.push_back(std::move(message));
 }
 
-// Tools that Anthropic would run itself have no schema, and are left out.
-void read_anthropic_tools(const Field& body, ChatRequest& chat) {
-  std::vector<Json> tools;
-  for (const Field& tool : body["tools"].items()) {
-    if (!tool["input_schema"].is_null() || tool["type"].is_null())
-      tools.push_back(declare_tool(tool["name"], tool["description"], tool["input_schema"]));
-  }
-  const Field type = body["tool_choice"]["type"];
-  const std::string& choice = type.text();
-  if (!choice.empty() && choice != "auto" && choice != "any" && choice != "tool" && choice != "none")
-    fail("{} is {}; use auto, any, tool or none", type.path(), quote(choice));
-  chat.tool_choice = choice == "any" ? ToolChoice::kRequired : choice == "none" ? ToolChoice::kNone : ToolChoice::kAuto;
-  declare_tools(std::move(tools), choice == "tool" ? body["tool_choice"]["name"].required() : Field::absent(), chat);
+void read_anthropic_choice(const Field& choice, AnthropicTools& tools, ChatIntent& intent) {
+  const std::string& type = choice["type"].text();
+  if (!type.empty() && type != "auto" && type != "any" && type != "tool" && type != "none")
+    fail("{} is {}; use auto, any, tool or none", choice["type"].path(), quote(type));
+  if (type == "none") intent.chat.tool_choice = ToolChoice::kNone;
+  if (type == "any" || type == "tool") intent.chat.tool_choice = ToolChoice::kRequired;
+  if (type != "tool") return;
+  tools.load(choice["name"].required().text());
+  tools.add_loaded_to_history();
+  intent.limit_calls_to(choice, {choice["name"].text()});
 }
 
 std::string read_effort(const Field& body) {
@@ -62,45 +119,30 @@ std::string read_effort(const Field& body) {
   return budget < kLeastHighBudgetTokens ? "low" : budget < kLeastMaxBudgetTokens ? "high" : "max";
 }
 
-// A last message of the assistant's is the beginning of the reply.
-std::string take_reply_start(ChatRequest& chat) {
-  if (chat.messages.back().role != Role::kAssistant) return "";
-  const ChatMessage last = std::move(chat.messages.back());
-  chat.messages.pop_back();
-  if (chat.thinking || !last.tool_calls.empty())
-    fail("a reply can be continued only as text and without thinking; end the messages with the user's");
-  std::string text = last.content;
-  for (const ContentPart& part : last.parts) text += part.text;
-  return text;
-}
-
 }  // namespace
 
 ApiRequest read_anthropic_request(const Field& body, const ServedModel& model) {
   ApiRequest api_request = read_sampling(body, model);
-  api_request.max_tokens = body["max_tokens"].count(0);
+  api_request.max_tokens = read_token_limit(body["max_tokens"]);
   api_request.stop_texts = read_stop_texts(body["stop_sequences"]);
   api_request.ends_after_one_call = body["tool_choice"]["disable_parallel_tool_use"].flag_or(false);
 
-  ChatRequest chat;
+  api_request.thinking_budget_tokens = body["thinking"]["budget_tokens"].count(0);
+
+  ChatIntent intent;
+  ChatRequest& chat = intent.chat;
+  AnthropicTools tools(body["tools"], intent);
   ChatMessage system{.role = Role::kSystem};
-  read_content(body["system"], system);
+  read_client_content(body["system"], system);
   if (!system.content.empty() || !system.parts.empty()) chat.messages.push_back(std::move(system));
   if (body["messages"].required().items().empty()) fail("messages is empty; give at least one message");
-  for (const Field& message : body["messages"].items()) read_message(message, chat.messages);
-  read_anthropic_tools(body, chat);
+  for (const Field& message : body["messages"].items()) read_message(message, chat.messages, tools);
+  chat.continues_last_message = chat.messages.back().role == Role::kAssistant;
+  read_anthropic_choice(body["tool_choice"], tools, intent);
   set_reasoning_effort(chat, read_effort(body));
   const Field format = body["output_format"].is_null() ? body["output_config"]["format"] : body["output_format"];
-  if (!format.is_null()) {
-    chat.response_format = ResponseFormat::kJsonSchema;
-    chat.response_schema = sorted_compact_json(format["schema"].required().value());
-  }
-
-  const std::vector<TokenId> reply_start = model.tokenizer.encode(take_reply_start(chat), false, model.context_tokens);
-  set_chat(body, chat, model, api_request);
-  if (const auto tokens = body["thinking"]["budget_tokens"].count(0)) api_request.thinking_budget_tokens = tokens;
-  std::vector<TokenId>& ids = api_request.prompts.front().ids;
-  ids.insert(ids.end(), reply_start.begin(), reply_start.end());
+  if (!format.is_null()) intent.want_schema(format["schema"], Strictness::kStrict);
+  intent.finish(body, model, api_request);
   return api_request;
 }
 
@@ -131,12 +173,6 @@ Object ending_object(const Choice& choice) {
           {"stop_sequence", choice.stop_text.empty() ? Object() : Object(choice.stop_text)}};
 }
 
-// An input must be an object, whatever the model wrote.
-Object input_of(const std::string& arguments) {
-  Object input = is_json(arguments) ? Object::parse(arguments, nullptr, false) : Object();
-  return input.is_object() ? input : Object{{"unparsed_arguments", arguments}};
-}
-
 // A stream begins each block without its text.
 Object block_for(const ReplyEvent& event, bool is_whole) {
   const std::string text = is_whole ? event.text : "";
@@ -162,7 +198,7 @@ class AnthropicMessages final : public Protocol {
     Object& content = message_["content"];
     for (const Delta& delta : deltas_of(job.choices().front())) {
       if (delta.event.kind == Kind::kToolCallArguments) {
-        content.back()["input"] = input_of(delta.event.text);
+        content.back()["input"] = arguments_object(delta.event.text);
       } else if (delta.event.kind != Kind::kToolCallEnd) {
         content.push_back(block_for(delta.event, true));
       }

@@ -9,6 +9,7 @@ namespace {
 
 // These count the copies that any API makes, and the slack of vectors that grow.
 constexpr uint64_t kBytesPerChoice = 4 * kKiB;  // With a last token that could not be paid for.
+constexpr uint64_t kBytesPerArgument = 2 * kKiB;
 constexpr uint64_t kBytesPerRunningPosition = 24;
 constexpr uint64_t kBytesPerReplyToken = 32;
 constexpr uint64_t kBytesPerTextByte = 16;
@@ -27,6 +28,9 @@ uint64_t bytes_before_reply(const ApiRequest& api_request, size_t running_positi
   bytes += api_request.choices() * kBytesPerChoice + (2 + api_request.choices()) *
                                                          api_request.adjustments.biases.size() *
                                                          sizeof(api_request.adjustments.biases.front());
+  for (const CallFormat& call :
+       api_request.format ? std::span(api_request.format->calls) : std::span<const CallFormat>())
+    bytes += (1 + call.arguments.size()) * kBytesPerArgument;
   for (const std::string& stop : api_request.stop_texts) bytes += stop.size();
   for (const ChatPrompt& prompt : api_request.prompts) {
     bytes += prompt.ids.capacity() * sizeof(TokenId);
@@ -49,6 +53,7 @@ Job::Job(ApiRequest api_request, RequestMemory& memory, size_t running_positions
       choices_(request_.choices()),
       unfinished_(request_.choices()) {
   memory_.hold(bytes_before_reply(request_, running_positions));
+  update_.is_over = is_finished();
 }
 
 bool Job::pay_for_token(size_t text_bytes) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "app/server/http_server.h"
+#include "engine/grammar/reply_format.h"
 #include "engine/replies/reply_record.h"
 #include "engine/scheduler.h"
 #include "engine/text/reply_parser.h"
@@ -38,6 +39,8 @@ struct ApiRequest {
   size_t choices_per_prompt = 1;
   std::optional<size_t> max_tokens;
   std::optional<size_t> thinking_budget_tokens;
+  std::shared_ptr<const ReplyFormat> format;
+  std::string format_key;    // A digest of all about the format that the prompt does not show.
   SamplingOptions sampling;  // Each further choice of a prompt has the next seed.
   LogitAdjustments adjustments;
   std::vector<std::string> stop_texts;  // They are sought in the content, and not in the reasoning.
@@ -72,6 +75,8 @@ struct Choice {
   size_t tokens = 0;
   size_t reasoning_tokens = 0;
   size_t cached_tokens = 0;
+  double prompt_seconds = 0;
+  double reply_seconds = 0;
 };
 
 // A piece of one choice.

@@ -18,7 +18,7 @@ int answer_whole(HttpExchange& exchange, Protocol& protocol, Job& job) {
 }
 
 int answer_as_stream(HttpExchange& exchange, Protocol& protocol, Job& job, double keep_alive_seconds) {
-  AnswerWriter out(exchange, AnswerWriter::Form::kEvents);
+  AnswerWriter out(exchange, protocol.stream_form());
   protocol.begin(job, out);
   out.flush();
   std::optional<PromptProgress> progress;  // Until it is sent.

@@ -64,7 +64,7 @@ std::string Metrics::text() const {
   add_drives("drive_busy_seconds_total", &DriveCounters::busy_seconds, "Time with a read in flight.");
   add_drives("drive_faults_total", &DriveCounters::faults, "Reads that failed or were wrong.");
 
-  text += heading("requests_total", "Requests to /v1 by their status; 499 is a client that left.");
+  text += heading("requests_total", "Requests to /v1 and /api by their status; 499 is a client that left.");
   for (const auto& [status, count] : now.answers)
     text += fmt::format("millrace_requests_total{{status=\"{}\"}} {}\n", status, count);
   return text;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/text/chat_request.h"
+#include "app/server/openai_chat_request.h"
 
 namespace millrace {
 namespace {
@@ -14,6 +14,14 @@ Object usage_object(const Usage& usage) {
           {"total_tokens", usage.prompt_tokens + usage.completion_tokens},
           {"prompt_tokens_details", {{"cached_tokens", usage.cached_tokens}}},
           {"completion_tokens_details", {{"reasoning_tokens", usage.reasoning_tokens}}}};
+}
+
+// The last is llama.cpp's name.
+Field token_limit_in(const Field& body) {
+  for (const char* key : {"max_completion_tokens", "max_tokens"}) {
+    if (!body[key].is_null()) return body[key];
+  }
+  return body["n_predict"];
 }
 
 Object logprob_object(const Tokenizer& tokenizer, const Logprob& logprob) {
@@ -67,8 +75,8 @@ void write_logprobs(const Tokenizer& tokenizer, std::span<const ScoredToken> sco
 ApiRequest ChoicesProtocol::read_shared(const Field& body) {
   ApiRequest api_request = read_sampling(body, model_);
   api_request.choices_per_prompt = body["n"].count(1, kMaxChoices).value_or(1);
-  api_request.max_tokens =
-      body[body["max_completion_tokens"].is_null() ? "max_tokens" : "max_completion_tokens"].count(0);
+  api_request.max_tokens = read_token_limit(token_limit_in(body));
+  if (body["best_of"].count(1) > api_request.choices_per_prompt) millrace::fail("best_of is not supported; use n");
   api_request.stop_texts = read_stop_texts(body["stop"]);
   model_name_ = read_model_name(body, model_);
   streams_usage_ = body["stream_options"]["include_usage"].flag_or(false);
@@ -120,13 +128,6 @@ namespace {
 
 using Kind = ReplyEvent::Kind;
 
-void refuse_what_cannot_be_done(const Field& body) {
-  if (!body["functions"].items().empty()) fail("functions is not supported; send them as tools");
-  for (const Field& modality : body["modalities"].items()) {
-    if (modality.text() != "text") fail("{} is {}; ask for text only", modality.path(), quote(modality.text()));
-  }
-}
-
 Object call_object(const std::string& id, const std::string& name, const std::string& arguments) {
   return {{"id", id}, {"type", "function"}, {"function", {{"name", name}, {"arguments", arguments}}}};
 }
@@ -136,17 +137,12 @@ class OpenAiChat final : public ChoicesProtocol {
   explicit OpenAiChat(const ServedModel& model) : ChoicesProtocol(model, "chatcmpl-", "chat.completion.chunk") {}
 
   ApiRequest read(const Field& body) override {
-    refuse_what_cannot_be_done(body);
     ApiRequest api_request = read_shared(body);
     const std::optional<size_t> alternatives = body["top_logprobs"].count(0, kMaxTopLogprobs);
     if (body["logprobs"].flag_or(alternatives > 0U)) api_request.top_logprobs = alternatives.value_or(0);
     api_request.ends_after_one_call = !body["parallel_tool_calls"].flag_or(true);
 
-    ChatRequest chat = chat_request_from(body.value(), Spellings::kOfAnyClient);
-    const Field choice = body["tool_choice"];
-    const Field name = choice.is(Json::Type::kObject) ? choice["function"]["name"].required() : Field::absent();
-    declare_tools(body["tools"].value().items, name, chat);
-    set_chat(body, chat, model_, api_request);
+    read_openai_chat(body, api_request).finish(body, model_, api_request);
     return api_request;
   }
 
@@ -225,9 +221,12 @@ class OpenAiCompletions final : public ChoicesProtocol {
 
   ApiRequest read(const Field& body) override {
     ApiRequest api_request = read_shared(body);
-    if (!body["suffix"].text().empty()) millrace::fail("suffix is not supported; leave it out");
-    if (body["best_of"].count(1) > api_request.choices_per_prompt) millrace::fail("best_of is not supported; use n");
-    api_request.max_tokens = api_request.max_tokens.value_or(kDefaultTokens);
+
+    if (token_limit_in(body).is_null()) api_request.max_tokens = kDefaultTokens;
+    for (const char* key : {"response_format", "json_schema", "guided_json", "structured_outputs"}) {
+      if (!body[key].is_null() && body[key].value()["type"].text != "text")
+        millrace::fail("{} is not supported for raw text; use /v1/chat/completions", key);
+    }
     const Field logprobs = body["logprobs"];
     if (!logprobs.is(Json::Type::kBoolean)) api_request.top_logprobs = logprobs.count(0, kMaxTopLogprobs);
     if (logprobs.is(Json::Type::kBoolean) && logprobs.flag_or(false)) api_request.top_logprobs = 0;

@@ -1,105 +1,12 @@
-// OpenAI's Responses API.
+// The answers of OpenAI's Responses API.
 
 #include <array>
 
 #include "app/server/openai.h"
 #include "app/server/protocol.h"
-#include "app/server/stored_response.h"
-#include "engine/text/chat_request.h"
+#include "app/server/responses_request.h"
 
 namespace millrace {
-namespace {
-
-// One turn's reasoning, text and calls are items of their own, in that order.
-ChatMessage& assistant_turn(std::vector<ChatMessage>& messages, bool is_call) {
-  const bool goes_on = !messages.empty() && messages.back().role == Role::kAssistant &&
-                       (is_call || (messages.back().tool_calls.empty() && messages.back().content.empty() &&
-                                    messages.back().parts.empty()));
-  return goes_on ? messages.back() : messages.emplace_back(ChatMessage{.role = Role::kAssistant});
-}
-
-void read_item(const Field& item, std::vector<ChatMessage>& messages) {
-  const std::string type = item["type"].text();
-  if (type.empty() || type == "message") {
-    const Role role = read_role(item["role"], Spellings::kOfAnyClient);
-    read_content(item["content"],
-                 role == Role::kAssistant ? assistant_turn(messages, false) : messages.emplace_back(ChatMessage{role}));
-  } else if (type == "reasoning") {
-    std::string& reasoning = assistant_turn(messages, false).reasoning;
-    for (const Field& part : item[item["content"].items().empty() ? "summary" : "content"].items())
-      reasoning += part["text"].text();
-  } else if (type == "function_call") {
-    assistant_turn(messages, true)
-        .tool_calls.push_back({item["call_id"].text(), item["name"].required().text(), item["arguments"].text()});
-  } else if (type == "function_call_output") {
-    messages.push_back({.role = Role::kTool, .tool_call_id = item["call_id"].text()});
-    read_content(item["output"], messages.back());
-  } else {
-    fail("{} has the type {}, which is not supported; send messages, reasoning and function calls", item.path(),
-         quote(type));
-  }
-}
-
-// Tools that OpenAI would run itself are left out.
-void read_tools(const Field& body, ChatRequest& chat) {
-  std::vector<Json> tools;
-  for (const Field& tool : body["tools"].items()) {
-    if (tool["type"].text() == "function")
-      tools.push_back(declare_tool(tool["name"], tool["description"], tool["parameters"]));
-  }
-  const Field choice = body["tool_choice"];
-  chat.tool_choice = read_tool_choice(choice);
-  declare_tools(std::move(tools), choice.is(Json::Type::kObject) ? choice["name"].required() : Field::absent(), chat);
-}
-
-ChatRequest read_chat(const Field& body, const ServedModel& model) {
-  ChatRequest chat;
-  if (const std::string instructions = body["instructions"].text(); !instructions.empty())
-    chat.messages.push_back({.role = Role::kSystem, .content = instructions});
-  EarlierItems earlier(model.store, [&](const Field& item) { read_item(item, chat.messages); });
-  const Field previous = body["previous_response_id"];
-  if (!previous.is_null()) earlier.visit_up_to(previous.text());
-  const Field input = body["input"].required();
-  if (input.is(Json::Type::kString)) {
-    chat.messages.push_back({.role = Role::kUser, .content = input.text()});
-  } else {
-    if (input.items().empty() && previous.is_null()) fail("input is empty; give at least one message");
-    for (const Field& item : input.items()) earlier.visit(item);
-  }
-  read_tools(body, chat);
-  if (const Field effort = body["reasoning"]["effort"]; !effort.is_null())
-    set_reasoning_effort(chat, nearest_effort(effort.text()));
-  read_response_format(body["text"]["format"], chat);
-  if (chat.response_format == ResponseFormat::kJsonSchema)
-    chat.response_schema = sorted_compact_json(body["text"]["format"]["schema"].required().value());
-  return chat;
-}
-
-// The body of POST /v1/responses.
-ApiRequest read_responses_request(const Field& body, const ServedModel& model) {
-  for (const char* key : {"conversation", "prompt"}) {
-    if (!body[key].is_null()) fail("{} is not supported; send the whole input, or previous_response_id", key);
-  }
-  ApiRequest api_request = read_sampling(body, model);
-  if (body["background"].flag_or(false)) {
-    if (!api_request.may_be_stored) fail("a background response must be stored; leave out store: false");
-    api_request.urgency = Urgency::kUnattended;
-  }
-  api_request.max_tokens = body["max_output_tokens"].count(0);
-  api_request.stop_texts = read_stop_texts(body["stop"]);
-  api_request.ends_after_one_call = !body["parallel_tool_calls"].flag_or(true);
-  if (const auto alternatives = body["top_logprobs"].count(0, kMaxTopLogprobs); alternatives > 0U)
-    api_request.top_logprobs = alternatives;
-  for (const Field& wanted : body["include"].items()) {
-    if (wanted.text() == "message.output_text.logprobs")
-      api_request.top_logprobs = api_request.top_logprobs.value_or(0);
-  }
-  set_chat(body, read_chat(body, model), model, api_request);
-  return api_request;
-}
-
-}  // namespace
-
 namespace {
 
 using Kind = ReplyEvent::Kind;
@@ -113,7 +20,7 @@ class OpenAiResponses final : public ResponseProtocol {
   explicit OpenAiResponses(const ServedModel& model) : model_(model) {}
 
   ApiRequest read(const Field& body) override {
-    ApiRequest api_request = read_responses_request(body, model_);
+    ApiRequest api_request = read_responses_request(body, model_, tools_);
     repeated_[kToolChoice] = copied_or(body["tool_choice"], "auto");
     repeated_[kTools] = copied_or(body["tools"], Object::array());
     repeated_[kMetadata] = copied_or(body["metadata"], Object::object());
@@ -173,6 +80,7 @@ class OpenAiResponses final : public ResponseProtocol {
       open_item(event);
     }
     if (event.kind == Kind::kToolCallBegin) return;
+    if (is_text_call_open()) return static_cast<void>(text_arguments_ += event.text);
     open_text() += event.text;
     Object fields = {{"delta", event.text}};
     if (event.kind == Kind::kContent) {
@@ -225,7 +133,9 @@ class OpenAiResponses final : public ResponseProtocol {
   Object& item() { return response_["output"].back(); }
   Object& part() { return item()["content"].back(); }
   bool is_call_open() const { return open_kind_ == Kind::kToolCallBegin; }
-  std::string& open_text() { return (is_call_open() ? item()["arguments"] : part()["text"]).get_ref<std::string&>(); }
+  bool is_text_call_open() { return is_call_open() && item().contains("input"); }
+  const char* open_key() { return is_text_call_open() ? "input" : is_call_open() ? "arguments" : "text"; }
+  std::string& open_text() { return (is_call_open() ? item() : part())[open_key()].get_ref<std::string&>(); }
 
   void fill(size_t gap, AnswerWriter& out) const {
     if (gap < repeated_.size()) return out.value(repeated_[gap]);
@@ -265,7 +175,9 @@ class OpenAiResponses final : public ResponseProtocol {
   }
 
   void text_event(const char* stage, const Object& fields) {
-    const std::string kind = is_call_open() ? "function_call_arguments" : part()["type"].get<std::string>();
+    const std::string kind = is_text_call_open() ? "custom_tool_call_input"
+                             : is_call_open()    ? "function_call_arguments"
+                                                 : part()["type"].get<std::string>();
     inner_event(kind + "." + stage, fields);
   }
 
@@ -274,11 +186,14 @@ class OpenAiResponses final : public ResponseProtocol {
     Object& output = response_["output"];
     const Object none = Object::array();
     if (is_call_open()) {
-      output.push_back({{"id", next_item_id("fc_")},
-                        {"type", "function_call"},
+      const auto known = tools_.find(first.text);
+      const ToolOrigin tool = known != tools_.end() ? known->second : ToolOrigin{first.text};
+      output.push_back({{"id", next_item_id(tool.takes_text ? "ctc_" : "fc_")},
+                        {"type", tool.takes_text ? "custom_tool_call" : "function_call"},
                         {"call_id", first.call_id},
-                        {"name", first.text},
-                        {"arguments", ""}});
+                        {"name", tool.name},
+                        {tool.takes_text ? "input" : "arguments", ""}});
+      if (!tool.group.empty()) item()["namespace"] = tool.group;
     } else if (first.kind == Kind::kReasoning) {
       output.push_back({{"id", next_item_id("rs_")}, {"type", "reasoning"}, {"summary", none}, {"content", none}});
     } else {
@@ -299,8 +214,13 @@ class OpenAiResponses final : public ResponseProtocol {
 
   void close_item(const char* status) {
     if (!open_kind_) return;
-    Object fields = {{is_call_open() ? "arguments" : "text", open_text()}};
-    if (is_call_open()) fields["name"] = item()["name"];
+    if (is_text_call_open()) {
+      const auto members = split_json_object(std::exchange(text_arguments_, {}), "the call");
+      if (members && !members->empty()) open_text() = members->front().text;
+      text_event("delta", {{"delta", open_text()}});
+    }
+    Object fields = {{open_key(), open_text()}};
+    if (is_call_open() && !is_text_call_open()) fields["name"] = item()["name"];
     if (open_kind_ == Kind::kContent) fields["logprobs"] = part()["logprobs"];
     text_event("done", fields);
     if (!is_call_open()) inner_event("content_part.done", {{"part", part()}});
@@ -310,6 +230,8 @@ class OpenAiResponses final : public ResponseProtocol {
   }
 
   const ServedModel& model_;
+  ToolOrigins tools_;
+  std::string text_arguments_;      // Of the open call, if its tool takes free text.
   AnswerWriter* stream_ = nullptr;  // Without one, events only build the response.
   Object response_;
   std::function<void()> on_end_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "app/server/foreign_fields.h"
 #include "base/units.h"
 #include "engine/text/utf8.h"
 
@@ -20,7 +21,7 @@ Object AnswerWriter::gap(size_t number) { return Object::binary({}, number); }
 
 // Events are in ASCII, since some clients split lines at U+2028 and its like.
 std::string AnswerWriter::spelled(const Object& scalar) const {
-  return scalar.dump(-1, ' ', form_ == Form::kEvents, Object::error_handler_t::replace);
+  return scalar.dump(-1, ' ', form_ != Form::kJson, Object::error_handler_t::replace);
 }
 
 void AnswerWriter::value(const Object& value, const Fill& fill) {
@@ -92,9 +93,18 @@ void AnswerWriter::named_event(const Object& value, const Fill& fill) {
   data_event(value, fill);
 }
 
+void AnswerWriter::line(const Object& value, const Fill& fill) {
+  this->value(value, fill);
+  raw("\n");
+}
+
+std::string_view AnswerWriter::content_type() const {
+  return form_ == Form::kEvents ? kEventsType : form_ == Form::kLines ? "application/x-ndjson" : kJsonType;
+}
+
 void AnswerWriter::raw(std::string_view bytes) {
   if (piece_.size() >= kPieceBytes) {
-    sink_.send_part(form_ == Form::kEvents ? kEventsType : kJsonType, piece_);
+    sink_.send_part(content_type(), piece_);
     piece_.clear();
   }
   piece_ += bytes;
@@ -105,7 +115,7 @@ void AnswerWriter::flush() {
   if (form_ == Form::kJson && !sink_.has_begun_answer()) {
     sink_.respond(200, kJsonType, piece_);
   } else {
-    sink_.send_part(form_ == Form::kEvents ? kEventsType : kJsonType, piece_);
+    sink_.send_part(content_type(), piece_);
   }
   piece_.clear();
 }
@@ -113,6 +123,7 @@ void AnswerWriter::flush() {
 namespace {
 
 constexpr size_t kMaxModelNameBytes = 256;
+constexpr size_t kUsualRepetitionTokens = 64;
 
 LogitAdjustments read_adjustments(const Field& body, size_t vocab_size) {
   LogitAdjustments adjustments{static_cast<float>(body["presence_penalty"].number_or(0, -2, 2)),
@@ -123,15 +134,16 @@ LogitAdjustments read_adjustments(const Field& body, size_t vocab_size) {
       fail("logit_bias has the key {}; use token ids from 0 to {}", quote(key), vocab_size - 1);
     adjustments.biases.emplace_back(*token, bias.number_or(0, -100, 100));
   }
-  if (body["repetition_penalty"].number_or(1, 0, 100) != 1)
-    fail("repetition_penalty is not supported; use presence_penalty or frequency_penalty");
+  // The second is the name in llama.cpp and Ollama, where it counts the last tokens only.
+  const bool is_recent = body["repetition_penalty"].is_null();
+  adjustments.repetition_penalty =
+      static_cast<float>(body[is_recent ? "repeat_penalty" : "repetition_penalty"].number_or(1, 0.01, 100));
+  if (is_recent && adjustments.repetition_penalty != 1) {
+    const Field count = body["repeat_last_n"];
+    adjustments.repetition_tokens =
+        count.is_null() ? kUsualRepetitionTokens : read_token_limit(count).value_or(SIZE_MAX);
+  }
   return adjustments;
-}
-
-void add_member(Json& object, std::string key, Json value) {
-  if (value.is_null()) return;
-  object.keys.push_back(std::move(key));
-  object.items.push_back(std::move(value));
 }
 
 }  // namespace
@@ -157,6 +169,11 @@ Object object_of(const Json& value) {
   return copy;
 }
 
+Object arguments_object(const std::string& arguments) {
+  Object input = is_json(arguments) ? Object::parse(arguments, nullptr, false) : Object();
+  return input.is_object() ? input : Object{{"unparsed_arguments", arguments}};
+}
+
 std::string json_text(const std::function<void(AnswerWriter& out)>& write) {
   TextSink sink;
   AnswerWriter out(sink, AnswerWriter::Form::kJson);
@@ -178,6 +195,7 @@ std::string read_model_name(const Field& body, const ServedModel& model) {
 }
 
 ApiRequest read_sampling(const Field& body, const ServedModel& model) {
+  refuse_foreign_fields(body);
   return {.sampling = read_wishes(body).for_raw_text(),
           .adjustments = read_adjustments(body, model.vocab_size),
           .streams = body["stream"].flag_or(false),
@@ -200,38 +218,8 @@ std::vector<std::string> read_stop_texts(const Field& stop) {
   return texts;
 }
 
-Json declare_tool(const Field& name, const Field& description, const Field& parameters) {
-  Json function{Json::Type::kObject};
-  add_member(function, "name", {Json::Type::kString, name.required().text()});
-  add_member(function, "description", description.value());
-  add_member(function, "parameters", parameters.value());
-  Json tool{Json::Type::kObject};
-  add_member(tool, "type", {Json::Type::kString, "function"});
-  add_member(tool, "function", std::move(function));
-  return tool;
-}
-
-void declare_tools(std::vector<Json> tools, const Field& chosen_name, ChatRequest& chat) {
-  if (!chosen_name.is_null()) {
-    std::erase_if(tools, [&](const Json& tool) { return tool["function"]["name"].text != chosen_name.text(); });
-    if (tools.empty()) fail("{} is {}; name one of the tools", chosen_name.path(), quote(chosen_name.text()));
-    chat.tool_choice = ToolChoice::kRequired;
-  }
-  if (tools.empty() && chat.tool_choice == ToolChoice::kRequired) fail("tool_choice requires a call; give tools too");
-  chat.tools = tools.empty() ? "" : sorted_compact_json({.type = Json::Type::kArray, .items = std::move(tools)});
-}
-
-void set_chat(const Field& body, const ChatRequest& chat, const ServedModel& model, ApiRequest& api_request) {
-  api_request.prompts.push_back(encode_marked_chat(model.tokenizer, chat, model.context_tokens));
-  api_request.is_chat = true;
-  api_request.thinks = chat.thinking;
-  const bool has_tools = !chat.tools.empty() || std::ranges::any_of(chat.messages, [](const ChatMessage& message) {
-    return !message.tools.empty();
-  });
-  api_request.sampling = read_wishes(body).for_chat(model.sampling, has_tools);
-  // The second is vLLM's name.
-  api_request.thinking_budget_tokens =
-      body[body["thinking_budget"].is_null() ? "thinking_token_budget" : "thinking_budget"].count(0);
+std::optional<size_t> read_token_limit(const Field& limit) {
+  return limit.is(Json::Type::kNumber) && limit.value().text == "-1" ? std::nullopt : limit.count(0);
 }
 
 std::vector<Delta> deltas_of(const Choice& choice) {

@@ -22,7 +22,7 @@ class AnswerWriter {
   // What a writer holds at most, with the copy that is being sent.
   static constexpr uint64_t kMostHeldBytes = 192 * kKiB;
 
-  enum class Form : uint8_t { kJson, kEvents };
+  enum class Form : uint8_t { kJson, kEvents, kLines };
   // Writes one value in place of gap(number).
   using Fill = std::function<void(size_t number)>;
 
@@ -38,6 +38,7 @@ class AnswerWriter {
   void data_event(const Object& value, const Fill& fill = {});
   // Named by its "type".
   void named_event(const Object& value, const Fill& fill = {});
+  void line(const Object& value, const Fill& fill = {});
   void raw(std::string_view bytes);
 
   // Of all that was written, sent or not.
@@ -46,6 +47,7 @@ class AnswerWriter {
   void flush();
 
  private:
+  std::string_view content_type() const;
   void string(std::string_view text);
   void escaped(std::string_view text);
   std::string spelled(const Object& scalar) const;
@@ -74,6 +76,7 @@ struct ServedModel {
   size_t max_positions = 0;
   size_t context_tokens = 0;  // As many of those as the memory holds.
   SamplingAdvice sampling;
+  std::shared_ptr<GrammarLibrary> grammars = std::make_shared<GrammarLibrary>(tokenizer);
   WorkStore* store = nullptr;  // Where earlier responses are found.
   std::string identity;        // From identify_model().
 };
@@ -97,6 +100,7 @@ class Protocol {
 
   // Whether keep_alive() shows the progress, and so is wanted often.
   virtual bool shows_progress() const { return false; }
+  virtual AnswerWriter::Form stream_form() const { return AnswerWriter::Form::kEvents; }
 };
 
 // OpenAI's Responses API, whose answers can be stored.
@@ -117,14 +121,19 @@ std::unique_ptr<Protocol> make_openai_chat(const ServedModel& model);
 std::unique_ptr<Protocol> make_openai_completions(const ServedModel& model);
 std::unique_ptr<Protocol> make_anthropic_messages(const ServedModel& model);
 
+std::unique_ptr<Protocol> make_ollama_protocol(const ServedModel& model, bool is_chat);
+
 Object progress_object(const PromptProgress& progress);
 Object openai_error(const HttpError& error);
 Object anthropic_error(const HttpError& error);
+Object ollama_error(const HttpError& error);
 
 // The rest is what the protocols share.
 
 std::string spell(const Object& value);
 Object object_of(const Json& value);
+// For APIs whose calls must hold an object, whatever the model wrote.
+Object arguments_object(const std::string& arguments);
 
 // The name that the request gave, since some clients compare it with the answer's.
 std::string read_model_name(const Field& body, const ServedModel& model);
@@ -132,12 +141,8 @@ std::string read_model_name(const Field& body, const ServedModel& model);
 ApiRequest read_sampling(const Field& body, const ServedModel& model);
 std::vector<TokenId> read_token_ids(const Field& list, size_t vocab_size);
 std::vector<std::string> read_stop_texts(const Field& stop);
-// A declaration as the chat format has it, which is OpenAI's. Null parts are left out.
-Json declare_tool(const Field& name, const Field& description, const Field& parameters);
-// The format cannot name one tool, so a call is required and only that tool is declared.
-void declare_tools(std::vector<Json> tools, const Field& chosen_name, ChatRequest& chat);
-// With the fields and the defaults of sampling that only chats have.
-void set_chat(const Field& body, const ChatRequest& chat, const ServedModel& model, ApiRequest& api_request);
+// -1 is none.
+std::optional<size_t> read_token_limit(const Field& limit);
 
 // What a stream would have brought, in fewer pieces.
 std::vector<Delta> deltas_of(const Choice& choice);

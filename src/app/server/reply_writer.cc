@@ -188,6 +188,8 @@ Choice ReplyWriter::finish(const Generation& generation) {
   release_content(result_.message.content.size());
   result_.tokens = generation.ids.size();
   result_.cached_tokens = generation.stats.reused_tokens;
+  result_.prompt_seconds = generation.stats.prefill.seconds;
+  result_.reply_seconds = generation.stats.decode.seconds;
   if (!result_.message.tool_calls.empty()) result_.ending = Ending::kToolCalls;
   if (generation.finish_reason == FinishReason::kLength || is_out_of_room()) result_.ending = Ending::kLength;
   if (!result_.stop_text.empty()) result_.ending = Ending::kStopText;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "app/server/recorded_choice.h"
+#include "engine/grammar/reply_guide.h"
 #include "engine/text/thinking_budget.h"
 
 namespace millrace {
@@ -61,6 +62,8 @@ class RequestQueue::ChoiceReply final : public Reply {
     request.sampling.seed = job_->record->seed() + choice_ % api_request.choices_per_prompt;
     if (api_request.thinks && api_request.thinking_budget_tokens)
       request.forced_token = ThinkingBudget(queue_.tokenizer_, *api_request.thinking_budget_tokens);
+    if (api_request.format) request.guide = std::make_shared<ReplyGuide>(api_request.format, queue_.grammars_);
+    request.shape = api_request.prompt_of(choice_).shape;
     return std::make_shared<GenerationRequest>(std::move(request));
   }
 
@@ -89,7 +92,7 @@ class RequestQueue::ChoiceReply final : public Reply {
   }
 
   void on_end(Generation generation) override {
-    auto& [reused_tokens, prefill, decode] = generation.stats;
+    auto& [reused_tokens, prefill, decode, missed_prefix] = generation.stats;
     reused_tokens = reused_tokens_.value_or(0);
     const bool has_ended =
         generation.finish_reason == FinishReason::kStop || generation.finish_reason == FinishReason::kLength;
@@ -97,6 +100,7 @@ class RequestQueue::ChoiceReply final : public Reply {
                             job_->api_request().prompt_of(choice_).ids.size(), reused_tokens,
                             format_duration(prefill.seconds), generation.ids.size(), format_duration(decode.seconds),
                             has_ended ? "" : "; not finished"));
+    if (!missed_prefix.empty()) queue_.log_("a prefix was missed: " + missed_prefix);
     if (!has_ended || recorded_.is_finished()) return;
     // Work that can wait is not cut short for what others hold.
     if (recorded_.is_out_of_room() && job_->urgency() < Urgency::kAwaited &&
@@ -113,10 +117,10 @@ class RequestQueue::ChoiceReply final : public Reply {
   std::optional<size_t> reused_tokens_;  // At its first start.
 };
 
-RequestQueue::RequestQueue(Engine& engine, const Tokenizer& tokenizer, const QueueLimits& limits, WorkStore& store,
-                           RequestMemory& memory, Metrics& metrics, Notice log, Notice status)
+RequestQueue::RequestQueue(Engine& engine, std::shared_ptr<GrammarLibrary> grammars, const QueueLimits& limits,
+                           WorkStore& store, RequestMemory& memory, Metrics& metrics, Notice log, Notice status)
     : engine_(engine),
-      tokenizer_(tokenizer),
+      grammars_(std::move(grammars)),
       limits_(limits),
       weights_(identify_weights(engine.stored())),
       store_(store),
@@ -151,7 +155,7 @@ std::shared_ptr<Job> RequestQueue::prepare(ApiRequest api_request) {
 std::shared_ptr<ReplyRecord> RequestQueue::record_for(const Job& job) {
   const ApiRequest& asked = job.api_request();
   RequestKey key(weights_);
-  key.add_sampling(asked.sampling, asked.adjustments);
+  key.add_sampling(asked.sampling, asked.adjustments).add_text(asked.format_key);
   for (const size_t number :
        {asked.prompts.size(), asked.choices_per_prompt, asked.max_tokens.value_or(kNoTokenLimit),
         asked.thinking_budget_tokens.value_or(kNoTokenLimit), asked.top_logprobs.value_or(kNoTokenLimit),

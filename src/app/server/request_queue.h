@@ -23,7 +23,7 @@ HttpError prompt_too_long(std::string_view cause);
 class RequestQueue {
  public:
   // `status` is told of each layer of a slow pass, and gets an empty line at its end.
-  RequestQueue(Engine& engine, const Tokenizer& tokenizer, const QueueLimits& limits, WorkStore& store,
+  RequestQueue(Engine& engine, std::shared_ptr<GrammarLibrary> grammars, const QueueLimits& limits, WorkStore& store,
                RequestMemory& memory, Metrics& metrics, Notice log, Notice status);
 
   // All but run() may be called from any thread.
@@ -68,7 +68,8 @@ class RequestQueue {
   void fail_unanswered();
 
   Engine& engine_;
-  const Tokenizer& tokenizer_;
+  std::shared_ptr<GrammarLibrary> grammars_;
+  const Tokenizer& tokenizer_ = grammars_->tokenizer();
   QueueLimits limits_;
   BlobKey weights_;
   WorkStore& store_;

@@ -9,6 +9,7 @@
 #include "app/server/conversation_routes.h"
 #include "app/server/file_routes.h"
 #include "app/server/live_answer.h"
+#include "app/server/ollama.h"
 #include "app/server/page.h"
 #include "base/units.h"
 
@@ -140,7 +141,7 @@ bool is_within(std::string_view path, std::string_view collection) {
 }  // namespace
 
 void Routes::count(const HttpExchange& exchange, int status) {
-  if (exchange.path().starts_with("/v1/"))
+  if (exchange.path().starts_with("/v1/") || exchange.path().starts_with("/api/"))
     metrics_.update([&](Metrics::Figures& figures) { ++figures.answers[status]; });
 }
 
@@ -165,7 +166,10 @@ void Routes::refuse(HttpExchange& exchange, const HttpError& error) {
   if (error.status() == 401) exchange.add_header("WWW-Authenticate", "Bearer");
   if (error.status() == 429 || error.status() == 503) exchange.add_header("Retry-After", "10");
   const bool is_anthropic = exchange.path().starts_with("/v1/messages") || exchange.header("Anthropic-Version");
-  exchange.respond(error.status(), kJsonType, spell(is_anthropic ? anthropic_error(error) : openai_error(error)));
+  exchange.respond(error.status(), kJsonType,
+                   spell(is_within(exchange.path(), "/api") ? ollama_error(error)
+                         : is_anthropic                     ? anthropic_error(error)
+                                                            : openai_error(error)));
 }
 
 int Routes::route(HttpExchange& exchange) {
@@ -178,6 +182,8 @@ int Routes::route(HttpExchange& exchange) {
   if (path != "/" && path != "/health") access_.check_key(exchange);
   if (is_within(path, ResponseRoutes::kPath)) return responses_.serve(exchange);
   if (const auto protocol = make_protocol(path, serving_.model)) return generate(exchange, *protocol);
+  if (path == "/api/chat" || path == "/api/generate")
+    return generate(exchange, *make_ollama_protocol(serving_.model, path == "/api/chat"));
   serve_without_generating(exchange);
   return 200;
 }
@@ -188,6 +194,7 @@ void Routes::serve_without_generating(HttpExchange& exchange) {
   if (is_within(path, kFilesPath)) return serve_files(serving_, exchange);
   if (is_within(path, BatchRoutes::kPath)) return batches_.serve(exchange);
   if (is_within(path, kConversationsPath)) return serve_conversations(serving_, responses_, exchange);
+  if (is_within(path, "/api")) return describe_as_ollama(exchange, serving_.model, memory);
   if (is_within(path, "/v1/models")) return describe_models(exchange);
 
   if (path == "/v1/messages/count_tokens") {

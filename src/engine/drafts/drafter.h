@@ -14,6 +14,13 @@ namespace millrace {
 
 inline constexpr size_t kMaxDraftTokens = 64;
 
+struct Draft {
+  TokenId token = 0;
+  double confidence = 0;  // That K3 chooses it, given that it chose those before.
+};
+
+using Proposal = std::vector<Draft>;
+
 struct DraftQuery {
   // Every token so far. The sequence has taken in all but the last.
   std::span<const TokenId> history;
@@ -22,14 +29,10 @@ struct DraftQuery {
   bool is_raw_text = false;
   // Draws the token for a position as K3's will be drawn, so that like distributions agree.
   std::function<TokenId(std::span<const float> logits, size_t position)> draw;
+  // Makes a proposal fit the reply's format, and adds what that leaves no choice about. May be empty.
+  std::function<Proposal(const Proposal& proposal)> revise;
+  Proposal certain;  // What it makes of an empty one.
 };
-
-struct Draft {
-  TokenId token = 0;
-  double confidence = 0;  // That K3 chooses it, given that it chose those before.
-};
-
-using Proposal = std::vector<Draft>;
 
 // Guesses the next tokens. Nothing that it returns is trusted, and an Error only puts it out of use.
 class Drafter {

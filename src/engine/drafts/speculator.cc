@@ -172,10 +172,11 @@ Proposal Speculator::ask(Candidate& candidate, const DraftQuery& query) {
   learn(candidate.seconds, candidate.last_asked_seconds - start_seconds, ++candidate.proposals);
   candidate.acceptance.age();
 
-  proposal.resize(std::min(proposal.size(), query.most_tokens));
   proposal.erase(
       std::find_if(proposal.begin(), proposal.end(), [&](Draft draft) { return draft.token >= vocab_size_; }),
       proposal.end());
+  if (query.revise) proposal = query.revise(proposal);
+  proposal.resize(std::min(proposal.size(), query.most_tokens));
   for (Draft& draft : proposal) draft.confidence = draft.confidence > 0 ? std::min(draft.confidence, 1.0) : 0;
   return proposal;
 }
@@ -185,14 +186,28 @@ std::vector<TokenId> Speculator::choose(const DraftQuery& query, std::optional<s
                                         Company& company) {
   DraftQuery limited = query;
   limited.most_tokens = std::min(query.most_tokens, width.value_or(kMaxDraftTokens));
-  if (limited.most_tokens == 0 || candidates_.empty() || (!width && !cost_.is_known())) return {};
+  // A row that is certain must be computed anyway, so it needs no price.
+  std::vector<TokenId> chosen;
+  for (const Draft& draft : query.certain) {
+    if (chosen.size() == limited.most_tokens || ends_text(draft.token)) break;
+    chosen.push_back(draft.token);
+  }
+  const auto join_company = [&](double added_tokens) {
+    company.rows += chosen.size();
+    company.independent_rows += cost_.independent_rows(chosen.size() + 1) - 1;
+    company.tokens += added_tokens;
+    return chosen;
+  };
+  const auto certain_tokens = static_cast<double>(chosen.size());
+  if (limited.most_tokens == 0 || candidates_.empty() || (!width && !cost_.is_known()))
+    return join_company(certain_tokens);
   const size_t most_rows = limited.most_tokens + 1;
   const std::vector<double> seconds = width ? std::vector(most_rows, 1.0) : cost_.predict(most_rows, company);
   const double plain_tokens = company.tokens + 1;
-  double chosen_tokens = plain_tokens;
+  double chosen_tokens = plain_tokens + certain_tokens;
 
-  std::vector<TokenId> chosen;
-  double best_rate = (plain_tokens + (width ? 0 : kLeastGain)) / seconds[0];
+  const size_t least_width = chosen.size();
+  double best_rate = (chosen_tokens + (width ? 0 : kLeastGain)) / seconds[least_width];
   for (size_t index = 0; index < candidates_.size(); ++index) {
     Candidate& candidate = candidates_[index];
     const size_t reach = candidate.has_failed ? 0 : std::min(candidate.drafter->reach(limited), limited.most_tokens);
@@ -207,16 +222,13 @@ std::vector<TokenId> Speculator::choose(const DraftQuery& query, std::optional<s
     const Offer offer = best_offer(proposal, candidate.acceptance, seconds, plain_tokens);
     learn(candidate.saved_seconds, width ? 0 : std::max(offer.tokens / best_rate - offer.seconds, 0.0),
           candidate.proposals);
-    if (offer.rate() < best_rate) continue;
+    if (offer.rate() < best_rate || offer.width < least_width) continue;
     best_rate = offer.rate();
     chosen_tokens = offer.tokens;
     chosen.resize(offer.width);
     for (size_t row = 0; row < offer.width; ++row) chosen[row] = proposal[row].token;
   }
-  company.rows += chosen.size();
-  company.independent_rows += cost_.independent_rows(chosen.size() + 1) - 1;
-  company.tokens += chosen_tokens - plain_tokens;
-  return chosen;
+  return join_company(chosen_tokens - plain_tokens);
 }
 
 void Speculator::score(TokenId token, OpenGuesses& guesses) {

@@ -117,6 +117,12 @@ bool BlobFolder::touch(const BlobKey& key) {
   return !error;
 }
 
+void BlobFolder::mark_outdated(const BlobKey& key) const {
+  constexpr auto kOlderThanAnyUse = std::chrono::hours(10 * 365 * 24);
+  std::error_code ignored;
+  fs::last_write_time(path_of(key), fs::file_time_type::clock::now() - kOlderThanAnyUse, ignored);
+}
+
 std::optional<Blob> BlobFolder::read(const BlobKey& key, size_t size_bytes) {
   try {
     return read_blob_file(path_of(key), key, size_bytes);
@@ -203,10 +209,16 @@ void BlobStore::touch(const BlobKey& key) {
   if (folder_) folder_->touch(key);
 }
 
+void BlobStore::mark_outdated(const BlobKey& key) {
+  if (const auto held = by_key_.find(key); held != by_key_.end())
+    entries_.splice(entries_.begin(), entries_, held->second);
+  if (folder_) folder_->mark_outdated(key);
+}
+
 void BlobStore::put(std::span<const BlobPart> parts, const Keeping& keeping) {
   uint64_t size_bytes = 0;
   for (const BlobPart& part : parts) {
-    size_bytes += part.size_bytes;
+    if (by_key_.contains(part.key) || !folder_ || !folder_->has(part.key)) size_bytes += part.size_bytes;
     touch_in_memory(part.key);  // What is there already must not be evicted for the rest.
   }
   const bool fits_memory = aside_bytes_ + size_bytes <= memory_bytes_;

@@ -36,6 +36,8 @@ class BlobFolder {
   bool has(const BlobKey& key) const;
   // Marks it as used. False if it is not there.
   bool touch(const BlobKey& key);
+  // Puts it before all that are not so marked, in the order of eviction.
+  void mark_outdated(const BlobKey& key) const;
   // One that is damaged or of another size is removed.
   std::optional<Blob> read(const BlobKey& key, size_t size_bytes);
   // Creates the folder again if it is gone, and evicts others until all these fit. If they never can, it evicts
@@ -82,6 +84,7 @@ class BlobStore {
 
   bool has(const BlobKey& key) const { return by_key_.contains(key) || (folder_ && folder_->has(key)); }
   void touch(const BlobKey& key);
+  void mark_outdated(const BlobKey& key);
   // Memory and the folder each take all the parts or none, and later evict the first of them first. Only the parts that
   // are new are made.
   void put(std::span<const BlobPart> parts, const Keeping& keeping = {});

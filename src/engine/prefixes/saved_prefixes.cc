@@ -81,6 +81,27 @@ void SavedPrefixes::restore(std::span<const TokenId> tokens, Sequence& sequence,
   }
 }
 
+TurnPlan SavedPrefixes::plan_turn(std::span<const TokenId> prompt, const PromptShape& shape,
+                                  std::span<const size_t> marks, size_t reused_tokens) {
+  if (shape.preamble_end > 0 && shape.preamble_end < reused_tokens) {
+    const Keys keys(identity_, prompt.first(shape.preamble_end));
+    blobs_.touch(keys.state(keys.length()));
+    touch_pages(keys, keys.length());
+  }
+  return turns_.plan(prompt, shape, marks, reused_tokens);
+}
+
+void SavedPrefixes::end_turn(std::span<const TokenId> tokens, const TurnPlan& plan,
+                             std::span<const size_t> saved_lengths) {
+  std::vector<BlobKey> states;
+  for (const size_t length : saved_lengths) {
+    if (plan.worth_of(length) == TurnPlan::Worth::kLasting) continue;
+    const Keys keys(identity_, tokens.first(length));
+    states.insert(states.end(), {keys.state(length), keys.logits()});
+  }
+  for (const BlobKey& key : turns_.end_turn(tokens.first(plan.prompt_tokens), states)) blobs_.mark_outdated(key);
+}
+
 std::optional<StateCapture> SavedPrefixes::new_capture(const Sequence& sequence, size_t length) {
   const size_t size_bytes = state_bytes(sequence, length);
   if (capture_bytes_ + size_bytes > memory_bytes_) return std::nullopt;

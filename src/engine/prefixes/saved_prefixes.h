@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/prefixes/blob_store.h"
+#include "engine/prefixes/turn_history.h"
 #include "model/pass.h"
 
 namespace millrace {
@@ -27,6 +28,12 @@ class SavedPrefixes {
   void save(std::span<const TokenId> tokens, const Sequence& sequence, std::span<const float> logits,
             const Keeping& keeping);
 
+  // As TurnHistory::plan(). It counts as a use of the states that other conversations may want.
+  TurnPlan plan_turn(std::span<const TokenId> prompt, const PromptShape& shape, std::span<const size_t> marks,
+                     size_t reused_tokens);
+  // The turn has saved these lengths of `tokens`, which begin with its prompt. The turn before it is now outdated.
+  void end_turn(std::span<const TokenId> tokens, const TurnPlan& plan, std::span<const size_t> saved_lengths);
+
  private:
   class Keys;
 
@@ -39,6 +46,7 @@ class SavedPrefixes {
   BlobKey identity_;
   uint64_t memory_bytes_;
   BlobStore blobs_;
+  TurnHistory turns_;
   uint64_t capture_bytes_ = 0;
 };
 

@@ -118,6 +118,7 @@ std::string StoredConversation::json() const {
                  {"top_p", or_null(sampling.top_p)},
                  {"min_p", or_null(sampling.min_p)},
                  {"seed", or_null(sampling.seed)},
+                 {"json_schema", or_null(json_schema)},
                  {"max_tokens", or_null(max_tokens)},
                  {"thinking_budget", or_null(thinking_budget_tokens)},
                  {"pending", pending},
@@ -131,6 +132,7 @@ StoredConversation read_conversation(const Field& body) {
                                   .pending = body["pending"].text()};
   if (ChatRequest trial; !conversation.effort.empty()) set_reasoning_effort(trial, conversation.effort);
   conversation.sampling = read_wishes(body);
+  if (!body["json_schema"].is_null()) conversation.json_schema = body["json_schema"].text();
   conversation.max_tokens = body["max_tokens"].count(0);
   conversation.thinking_budget_tokens = body["thinking_budget"].count(0);
   for (const Field& message : body["messages"].items()) conversation.messages.push_back(read_stored_message(message));

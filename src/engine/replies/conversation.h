@@ -32,6 +32,7 @@ struct StoredConversation {
   std::string system;
   std::string effort;  // Empty for the default.
   SamplingWishes sampling;
+  std::optional<std::string> json_schema;  // As text.
   std::optional<size_t> max_tokens;
   std::optional<size_t> thinking_budget_tokens;
   std::vector<StoredMessage> messages;

@@ -61,12 +61,14 @@ RequestKey& RequestKey::add_ids(std::span<const TokenId> ids) {
 
 RequestKey& RequestKey::add_sampling(const SamplingOptions& sampling, const LogitAdjustments& adjustments) {
   for (const double value : {sampling.temperature, sampling.top_p, sampling.min_p, double{adjustments.presence_penalty},
-                             double{adjustments.frequency_penalty}})
+                             double{adjustments.frequency_penalty}, double{adjustments.repetition_penalty}})
     add_number(std::bit_cast<uint64_t>(value));
   auto biases = adjustments.biases;
   std::ranges::sort(biases);
   digest_ = extend_key(digest_, std::as_bytes(std::span(biases)));
-  return add_number(sampling.top_k).add_text(sampling.is_seed_drawn ? "" : std::to_string(sampling.seed));
+  return add_number(adjustments.repetition_tokens)
+      .add_number(sampling.top_k)
+      .add_text(sampling.is_seed_drawn ? "" : std::to_string(sampling.seed));
 }
 
 std::string RequestKey::text() const { return fmt::format("{:02x}", fmt::join(std::span(digest_).first(16), "")); }

@@ -52,10 +52,24 @@ std::string escape_attribute(std::string_view value) {
   return escaped;
 }
 
+// `add` takes a segment's text, and whether it is a marker.
+template <typename Add>
+void spell_tag(std::string_view marker, std::string_view tag, std::initializer_list<TagAttribute> attributes, Add add) {
+  add(marker, true);
+  add(tag, false);
+  for (const TagAttribute& attribute : attributes) {
+    add(fmt::format(" {}", attribute.key), false);
+    add("=\"", false);
+    add(escape_attribute(attribute.value), false);
+    add("\"", false);
+  }
+  add(kSeparator, true);
+}
+
 class Renderer {
  public:
   // Takes each segment as it is made, so that a prompt that is too long never exists whole. Returns the prompt's length
-  // so far, in the unit that marks() are to have.
+  // so far, in the unit that shape() is to have.
   using Sink = std::function<size_t(std::string_view text, bool allow_special)>;
 
   Renderer(const ChatRequest& request, size_t context_tokens, Sink sink)
@@ -64,9 +78,12 @@ class Renderer {
   void render() {
     add_leading_notes();
     add_messages();
-    marks_.back() = length_;
+    shape_.messages_end = length_;
     add_trailing_notes();
-    if (request_.add_generation_prompt) {
+    shape_.has_trailing_notes = length_ > shape_.messages_end;
+    if (request_.continues_last_message) {
+      add_open_message(request_.messages.back());
+    } else if (request_.add_generation_prompt) {
       open("message", {{"role", "assistant"}});
       open(request_.thinking ? "think" : "response");
     }
@@ -76,15 +93,9 @@ class Renderer {
     }
   }
 
-  // As ChatPrompt::marks, but some may be equal or 0.
-  const std::array<size_t, 3>& marks() const { return marks_; }
+  const PromptShape& shape() const { return shape_; }
 
  private:
-  struct Attribute {
-    std::string_view key;
-    std::string_view value;
-  };
-
   struct ToolResult {
     const ChatMessage* message;
     // The position of the call with its id.
@@ -102,23 +113,11 @@ class Renderer {
   void add_plain(std::string_view text) { add_segment(text, false); }
   void add_marker(std::string_view text) { add_segment(text, true); }
 
-  void open(std::string_view tag, std::initializer_list<Attribute> attributes = {}) {
-    add_marker(kOpen);
-    add_plain(tag);
-    for (const Attribute& attribute : attributes) {
-      add_plain(fmt::format(" {}", attribute.key));
-      add_plain("=\"");
-      add_plain(escape_attribute(attribute.value));
-      add_plain("\"");
-    }
-    add_marker(kSeparator);
+  void open(std::string_view tag, std::initializer_list<TagAttribute> attributes = {}) {
+    spell_tag(kOpen, tag, attributes, std::bind_front(&Renderer::add_segment, this));
   }
 
-  void close(std::string_view tag) {
-    add_marker(kClose);
-    add_plain(tag);
-    add_marker(kSeparator);
-  }
+  void close(std::string_view tag) { spell_tag(kClose, tag, {}, std::bind_front(&Renderer::add_segment, this)); }
 
   void close_message() {
     close("message");
@@ -184,19 +183,21 @@ class Renderer {
   void add_messages() {
     std::vector<ToolResult> results;
     bool is_preamble = true;
-    for (const ChatMessage& message : request_.messages) {
-      if (is_preamble) marks_[0] = length_;
+    const size_t whole_messages = request_.messages.size() - (request_.continues_last_message ? 1 : 0);
+    for (const ChatMessage& message : std::span(request_.messages).first(whole_messages)) {
+      shape_.is_last_from_user = message.role == Role::kUser;
+      if (is_preamble) shape_.preamble_end = length_;
       is_preamble = is_preamble && message.role == Role::kSystem;
       if (message.role == Role::kTool) {
         results.push_back({&message});
       } else {
         add_results(results);
         results.clear();
-        marks_[1] = length_;
+        shape_.history_end = length_;
         add_message(message);
       }
     }
-    if (!results.empty()) marks_[1] = length_;
+    if (!results.empty()) shape_.history_end = length_;
     add_results(results);
   }
 
@@ -218,7 +219,14 @@ class Renderer {
     close_message();
   }
 
-  void add_channels(const ChatMessage& message) {
+  void add_open_message(const ChatMessage& message) {
+    open("message", {{"role", "assistant"}});
+    if (!request_.begins_thinking()) return add_up_to_content(message);
+    open("think");
+    add_body(message.reasoning);
+  }
+
+  void add_up_to_content(const ChatMessage& message) {
     if (request_.thinking) {
       open("think");
       add_body(message.reasoning);
@@ -226,6 +234,10 @@ class Renderer {
     }
     open("response");
     add_content(message);
+  }
+
+  void add_channels(const ChatMessage& message) {
+    add_up_to_content(message);
     close("response");
 
     calls_ = message.tool_calls;
@@ -295,7 +307,7 @@ class Renderer {
   Sink sink_;
   size_t segments_ = 0;
   size_t length_ = 0;
-  std::array<size_t, 3> marks_{};
+  PromptShape shape_;
   uint64_t prompt_bytes_ = 0;
   size_t images_ = 0;
 
@@ -315,6 +327,12 @@ std::string_view name_of(Role role) {
 std::string_view name_of(ThinkingEffort effort) {
   constexpr std::array kNames = {"low", "high", "max"};
   return kNames[static_cast<size_t>(effort)];
+}
+
+bool ChatRequest::begins_thinking() const {
+  if (!thinking || !continues_last_message) return thinking;
+  const auto is_empty = [](const ContentPart& part) { return part.text.empty(); };
+  return messages.back().content.empty() && std::ranges::all_of(messages.back().parts, is_empty);
 }
 
 void set_reasoning_effort(ChatRequest& request, std::string_view effort) {
@@ -349,7 +367,8 @@ ChatPrompt encode_marked_chat(const Tokenizer& tokenizer, const ChatRequest& req
     return prompt.ids.size();
   });
   renderer.render();
-  std::set<size_t> marks(renderer.marks().begin(), renderer.marks().end());
+  prompt.shape = renderer.shape();
+  std::set<size_t> marks = {prompt.shape.preamble_end, prompt.shape.history_end, prompt.shape.messages_end};
   marks.erase(0);
   prompt.marks.assign(marks.begin(), marks.end());
   return prompt;
@@ -367,15 +386,28 @@ ChatMarkers ChatMarkers::of(const Tokenizer& tokenizer) {
   return {id_of(kOpen), id_of(kClose), id_of(kSeparator), id_of(kEndOfMessage), id_of("[EOS]")};
 }
 
+TagEncoder& TagEncoder::open(std::string_view tag, std::initializer_list<TagAttribute> attributes) {
+  spell_tag(kOpen, tag, attributes, [this](std::string_view text, bool is_marker) {
+    tokenizer_.append_ids(text, is_marker, kAnyContext, ids_);
+  });
+  return *this;
+}
+
+TagEncoder& TagEncoder::close(std::string_view tag) {
+  spell_tag(kClose, tag, {}, [this](std::string_view text, bool is_marker) {
+    tokenizer_.append_ids(text, is_marker, kAnyContext, ids_);
+  });
+  return *this;
+}
+
+TagEncoder& TagEncoder::end_message() {
+  close("message");
+  tokenizer_.append_ids(kEndOfMessage, true, kAnyContext, ids_);
+  return *this;
+}
+
 std::vector<TokenId> encode_end_of_reasoning(const Tokenizer& tokenizer) {
-  const ChatMarkers markers = ChatMarkers::of(tokenizer);
-  std::vector<TokenId> ids;
-  for (const auto& [marker, name] : {std::pair(markers.close, "think"), std::pair(markers.open, "response")}) {
-    ids.push_back(marker);
-    for (const TokenId id : tokenizer.encode(name, false)) ids.push_back(id);
-    ids.push_back(markers.separator);
-  }
-  return ids;
+  return TagEncoder(tokenizer).close("think").open("response").ids();
 }
 
 std::vector<TokenId> stop_tokens_of(const Tokenizer& tokenizer, bool is_chat) {

@@ -62,8 +62,13 @@ struct ChatRequest {
   // Without one, the prompt has no note on effort.
   std::optional<ThinkingEffort> thinking_effort = ThinkingEffort::kMax;
   bool add_generation_prompt = true;
+  // The last message is the assistant's and stays open, in place of a generation prompt.
+  bool continues_last_message = false;
   // Trusted text, one for each image part and each <|kimi_image_placeholder|>. Without them that literal is text.
   std::optional<std::vector<std::string>> image_prompts;
+
+  // Whether the prompt ends within the reasoning.
+  bool begins_thinking() const;
 };
 
 // Takes "low", "high" or "max", or "none" to turn thinking off. Anything else is an Error.
@@ -90,6 +95,7 @@ struct ChatPrompt {
   // Ascending lengths that a later prompt is likely to share: the tools and the system's messages, all messages but the
   // last, and all of them.
   std::vector<size_t> marks;
+  PromptShape shape;
 };
 
 // `context_tokens` is as in Tokenizer::encode().
@@ -108,6 +114,26 @@ struct ChatMarkers {
   TokenId end_of_sequence;
 
   bool ends_turn(TokenId id) const { return id == end_of_message || id == end_of_sequence; }
+};
+
+struct TagAttribute {
+  std::string_view key;
+  std::string_view value;
+};
+
+// Spells tags with the ids that they have in a prompt.
+class TagEncoder {
+ public:
+  explicit TagEncoder(const Tokenizer& tokenizer) : tokenizer_(tokenizer) {}
+
+  TagEncoder& open(std::string_view tag, std::initializer_list<TagAttribute> attributes = {});
+  TagEncoder& close(std::string_view tag);
+  TagEncoder& end_message();
+  std::vector<TokenId> ids() { return std::move(ids_); }
+
+ private:
+  const Tokenizer& tokenizer_;
+  std::vector<TokenId> ids_;
 };
 
 // The tags between a reply's reasoning and its answer.

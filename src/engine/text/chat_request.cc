@@ -11,22 +11,25 @@ using Type = Json::Type;
 std::string read_id(const Field& id) { return id.is(Type::kNumber) ? id.value().text : id.text(); }
 
 ToolCall read_tool_call(const Field& call) {
+  if (const Field custom = call["custom"]; !custom.is_null())
+    return {read_id(call["id"]), custom["name"].required().text(), arguments_of_text(custom["input"].text())};
   const Field function = call["function"].is_null() ? call : call["function"];
   return {read_id(call["id"]), function["name"].required().text(), read_arguments(function["arguments"])};
 }
 
 std::string read_tools(const Field& tools) { return tools.items().empty() ? "" : sorted_compact_json(tools.value()); }
 
-ChatMessage read_message(const Field& field, Spellings spellings) {
+ChatMessage read_message(const Field& field, Spellings spellings, ContentReader read_parts) {
   ChatMessage message{.role = read_role(field["role"], spellings)};
-  read_content(field["content"], message);
+  read_parts(field["content"], message);
   message.name = field[message.role == Role::kTool && field.has("tool") ? "tool" : "name"].text();
   if (message.role == Role::kSystem) message.tools = read_tools(field["tools"]);
   if (message.role == Role::kTool)
     message.tool_call_id = read_id(field[field.has("tool_call_id") ? "tool_call_id" : "id"]);
   if (message.role == Role::kAssistant) {
-    message.reasoning = field["reasoning_content"].text();
-    if (message.reasoning.empty()) message.reasoning = field["reasoning"].text();
+    for (const char* key : {"reasoning_content", "reasoning"}) {
+      if (message.reasoning.empty()) message.reasoning = field[key].text();
+    }
     for (const Field& call : field["tool_calls"].items()) message.tool_calls.push_back(read_tool_call(call));
   }
   return message;
@@ -37,6 +40,19 @@ const Json& schema_in(const Json& json_schema) {
     if (const Json* schema = json_schema.find(key)) return *schema;
   }
   return json_schema;
+}
+
+void read_response_format(const Field& format, ChatRequest& request) {
+  const Field type = format.is(Type::kString) ? format : format["type"];
+  if (type.is_null() || type.text() == "text") return;
+  if (type.text() == "json_object") {
+    request.response_format = ResponseFormat::kJsonObject;
+  } else if (type.text() == "json_schema") {
+    request.response_format = ResponseFormat::kJsonSchema;
+    request.response_schema = sorted_compact_json(schema_in(format.value()["json_schema"]));
+  } else {
+    fail("{} is {}; use text, json_object or json_schema", type.path(), quote(type.text()));
+  }
 }
 
 // The template's own options win over reasoning_effort.
@@ -102,6 +118,10 @@ std::string read_arguments(const Field& arguments) {
   return arguments.text();
 }
 
+std::string arguments_of_text(const std::string& input) {
+  return fmt::format(R"({{"input": "{}"}})", escape_json(input));
+}
+
 ToolChoice read_tool_choice(const Field& choice) {
   // The format has no words for choosing one tool by name.
   if (choice.is_null() || choice.is(Type::kObject) || choice.text() == "auto") return ToolChoice::kAuto;
@@ -110,24 +130,11 @@ ToolChoice read_tool_choice(const Field& choice) {
   fail("{} is {}; use auto, required or none", choice.path(), quote(choice.text()));
 }
 
-void read_response_format(const Field& format, ChatRequest& request) {
-  const Field type = format.is(Type::kString) ? format : format["type"];
-  if (type.is_null() || type.text() == "text") return;
-  if (type.text() == "json_object") {
-    request.response_format = ResponseFormat::kJsonObject;
-  } else if (type.text() == "json_schema") {
-    request.response_format = ResponseFormat::kJsonSchema;
-    request.response_schema = sorted_compact_json(schema_in(format.value()["json_schema"]));
-  } else {
-    fail("{} is {}; use text, json_object or json_schema", type.path(), quote(type.text()));
-  }
-}
-
-ChatRequest chat_request_from(const Json& body, Spellings spellings) {
+ChatRequest chat_request_from(const Json& body, Spellings spellings, ContentReader read_parts) {
   const Field root(body, "");
   ChatRequest request;
   for (const Field& message : root["messages"].required().items())
-    request.messages.push_back(read_message(message, spellings));
+    request.messages.push_back(read_message(message, spellings, read_parts));
   if (request.messages.empty()) fail("messages is empty; give at least one message");
   request.tools = read_tools(root["tools"]);
   request.tool_choice = read_tool_choice(root["tool_choice"]);

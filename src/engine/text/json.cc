@@ -112,6 +112,19 @@ std::string escape_json(std::string_view text) {
   return escaped;
 }
 
+Json Json::object(std::vector<std::pair<std::string, Json>> members) {
+  Json object{Type::kObject};
+  for (auto& [key, value] : members) {
+    if (!value.is_null()) object.add(std::move(key), std::move(value));
+  }
+  return object;
+}
+
+void Json::add(std::string key, Json value) {
+  keys.push_back(std::move(key));
+  items.push_back(std::move(value));
+}
+
 Field Field::absent() {
   static const Json null;
   return {null, ""};

@@ -28,6 +28,14 @@ struct Json {
   // An object's keys: one for each item, in the given order, none repeated.
   std::vector<std::string> keys;
 
+  static Json string(std::string text) { return {Type::kString, std::move(text)}; }
+  static Json boolean(bool value) { return {Type::kBoolean, value ? "true" : "false"}; }
+  static Json array(std::vector<Json> items) { return {Type::kArray, "", std::move(items)}; }
+  // Null values are left out.
+  static Json object(std::vector<std::pair<std::string, Json>> members = {});
+
+  // The object must not have that key yet.
+  void add(std::string key, Json value);
   bool is_null() const { return type == Type::kNull; }
   // These search linearly. Only an object has members.
   const Json* find(std::string_view key) const;

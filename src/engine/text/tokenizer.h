@@ -76,6 +76,8 @@ class Tokenizer {
   // Valid UTF-8, with U+FFFD where the bytes are not.
   std::string decode(std::span<const TokenId> ids) const;
 
+  // Their ids come before the special ones.
+  size_t ordinary_tokens() const { return ranks_.size(); }
   size_t vocab_size() const { return ranks_.size() + kSpecialTokens; }
   size_t longest_token_bytes() const { return longest_token_bytes_; }
   bool is_special(TokenId id) const { return id >= ranks_.size() && id < vocab_size(); }
