@@ -15,6 +15,8 @@ void report_cache();
 void report_cpu_kernels();
 void report_demo_drafts(const std::filesystem::path& demo, const std::filesystem::path& prompts);
 void report_gpu_kernels();
+void report_grammar(const std::filesystem::path& tokenizer_folder, const std::filesystem::path& demo,
+                    const std::filesystem::path& prompts);
 void report_one_row_kernels();
 void report_packed_products();
 void report_packed_scales();

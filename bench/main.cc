@@ -27,6 +27,7 @@ void run_named(std::string_view name, std::span<char*> paths) {
   if (is("cache")) return report_cache();
   if (is("demo-drafts", 2)) return report_demo_drafts(paths[0], paths[1]);
   if (is("gpu-kernels")) return report_gpu_kernels();
+  if (is("grammar", 3)) return report_grammar(paths[0], paths[1], paths[2]);
   if (is("kernels")) return report_cpu_kernels();
   if (is("many-cores")) return report_one_row_kernels();
   if (is("packed")) return report_packed_products();

@@ -23,6 +23,7 @@ from common import BUILD, MILLRACE_BENCH, REPOSITORY, BenchmarkError, output_of,
 
 Option = tuple[str, dict[str, Any]]
 
+DEMO_AND_PROMPTS = REPOSITORY / "demo", REPOSITORY / "tests/data/golden/demo.prompts.jsonl"
 FILE: Option = "file", dict(type=Path, metavar="FILE", help="a safetensors file")
 SLICE: Option = "--slice", dict(type=Path, default=BUILD / "slice", metavar="DIR", help="15.8 GB, written if missing")
 CHART: Option = "--chart", dict(type=Path, metavar="FILE", help="draw a chart in this .svg or .png file")
@@ -60,7 +61,11 @@ def run_slice(options: Namespace) -> None:
 
 
 def run_demo_drafts(_: Namespace) -> None:
-    run(MILLRACE_BENCH, "demo-drafts", REPOSITORY / "demo", REPOSITORY / "tests/data/golden/demo.prompts.jsonl")
+    run(MILLRACE_BENCH, "demo-drafts", *DEMO_AND_PROMPTS)
+
+
+def run_grammar(_: Namespace) -> None:
+    run(MILLRACE_BENCH, "grammar", os.environ.get("MILLRACE_K3_FILES") or REPOSITORY / "demo", *DEMO_AND_PROMPTS)
 
 
 def run_cache(options: Namespace) -> None:
@@ -87,6 +92,7 @@ BENCHMARKS = {
     "scales": Benchmark("How small packed scales make experts, and what expanding them costs"),
     "cache": Benchmark("The expert cache's hit rates on generated routes", run_cache, [CHART]),
     "demo-drafts": Benchmark("The toy model with and without drafts, behind emulated drives", run_demo_drafts),
+    "grammar": Benchmark("What enforcing a format costs, and the passes that it saves", run_grammar),
     "downloads": Benchmark("`setup` beside curl, from a Hub on loopback", downloads.measure),
     "slice": Benchmark("Decoding and a prompt on four layers of random weights", run_slice, [SLICE]),
     "batching": Benchmark("Eight clients of `serve` on the slice", batching.measure, [SLICE]),

@@ -23,6 +23,8 @@ def processor() -> str:
 def suits_this_machine(name: str) -> bool:
     if name == "many-cores":
         return (os.cpu_count() or 1) >= 8
+    if name == "grammar":
+        return bool(os.environ.get("MILLRACE_K3_FILES"))
     return Path("/dev/nvidiactl").exists() or name not in [*SUITES, "gpu-kernels", "vulkan-kernels"]
 
 
