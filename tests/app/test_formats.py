@@ -101,6 +101,7 @@ def test_arguments_come_in_any_order_once_each_and_the_required_ones_always(rand
         "tool_choice": "required",
         "parallel_tool_calls": False,
         "n": 24,
+        "temperature": 50,
         "logit_bias": {},
     }
     texts = [message["tool_calls"][0]["function"]["arguments"] for message in ended_messages(random_model, **fields)]

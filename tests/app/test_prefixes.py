@@ -110,9 +110,9 @@ def test_a_turn_writes_two_states_and_outdated_ones_go_first(tmp_path, sends_rea
     assert counts == list(range(3, 19, 2))
 
     paused = [user(STORY)]
-    with served("--state-dir", tmp_path / "few", "--state-limit", sum(written[-1]) * 2 // 3) as server:
+    with served("--state-dir", tmp_path / "few", "--state-limit", sum(written[-1])) as server:
         paused.append(message_of(first := server.chat(*paused)))
-        list(converse(server, [SYSTEM], 12))
+        list(converse(server, [SYSTEM], 14))
     with served("--state-dir", tmp_path / "few") as server:
         assert cached(server.chat(*paused, "Hi", max_tokens=0)) == first["usage"]["total_tokens"] - 1
         assert cached(server.chat(SYSTEM, "Hi", max_tokens=0)) == length_of(SYSTEM)
