@@ -46,9 +46,13 @@ class TurnHistory {
   };
 
   static bool follows(const PromptShape& shape, size_t shared_tokens, const Turn& earlier);
+  void note_moved_passage(std::span<const TokenId> prompt, size_t shared_tokens, const Turn& earlier);
+  std::vector<size_t> lengths_before_moving_passages(std::span<const TokenId> messages, size_t first) const;
   void remember(std::span<const TokenId> prompt, const PromptShape& shape);
 
   std::list<Turn> turns_;  // The latest first.
+  // The first words of what clients have moved down their conversations, such as open files or a reminder.
+  std::list<std::vector<TokenId>> moving_passages_;
 };
 
 }  // namespace millrace
