@@ -30,15 +30,17 @@ std::vector<MaskCase> mask_cases() {
   const std::string order =
       R"({"customer": "Zoë of the upper mill", "day": "2026-01-31", "note": "Leave them by the \"old\" wheel.\n", )"
       R"("sacks": [{"grain": "rye", "kilograms": 25}, {"grain": "wheat", "kilograms": 12.5}], "paid": false})";
-  return {{"any object", R"({"type": "object"})", order},
-          {"a nested record",
-           R"({"properties": {"customer": {"type": "string", "maxLength": 80}, "day": {"format": "date"},
+  return {
+      {"any object", R"({"type": "object"})", order},
+      {"a nested record",
+       R"({"properties": {"customer": {"type": "string", "maxLength": 80}, "day": {"format": "date"},
                "note": {"type": "string"}, "sacks": {"items": {"properties": {"grain": {"enum": ["rye", "wheat"]},
                "kilograms": {"type": "number", "minimum": 0}}, "required": ["grain", "kilograms"]}},
                "paid": {"type": "boolean"}}, "required": ["customer", "day", "note", "sacks", "paid"]})",
-           order},
-          {"a pattern", R"({"pattern": "^[A-Z][a-z]+( [a-z]+)*\\.$"})", R"("The water drives the wheel all day.")"},
-          largest_case()};
+       order},
+      {"a pattern", R"({"pattern": "^[A-Z][a-z]+( [a-z]+)*\\.$"})", R"("The water drives the wheel all day.")"},
+      {"a pattern of 1,000 characters", R"({"pattern": "^.{1,1000}$"})", R"("The water drives the wheel all day.")"},
+      largest_case()};
 }
 
 void report_masks(const MaskCase& each, GrammarLibrary& library) {

@@ -1,6 +1,7 @@
 """Formats and tool calls are guaranteed, even of a model that writes at random."""
 
 import json
+import re
 
 import jsonschema
 import pytest
@@ -48,6 +49,13 @@ VALUES = {
     "recursion": NODE,
     "one allOf": {"allOf": [{"type": "boolean"}], "title": "Flag"},
     "anything": {},
+    "tiny bounds": {"type": "number", "minimum": 1e-9, "exclusiveMaximum": 3.5e-6},
+    "fractions as bounds": {"type": "integer", "exclusiveMinimum": 0.5, "maximum": 2.5},
+    "unsigned 64 bits": {"type": "integer", "minimum": 0, "maximum": 2**64 - 1},
+    "escapes in a pattern": {"type": "string", "pattern": r"^\x41B[\w.-][\\é0]$"},
+    "type beside a list": {"type": "object", "anyOf": [SACKS, record(b={"type": "null"})]},
+    "escaped reference": {"$ref": "#/properties/a/$defs/a~1%3Cb", "$defs": {"a/<b": {"type": "null"}}},
+    "forbidden property": {"type": "object", "properties": {"b": False}},
 }
 
 
@@ -79,7 +87,7 @@ def ended_messages(server, **fields):
 
 
 def check(text, schema):
-    jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker(["uuid"]))
+    jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker(["uuid", "date"]))
 
 
 @pytest.mark.parametrize("name", VALUES)
@@ -148,6 +156,15 @@ UNENFORCED = [
     ("format", {"type": "string", "format": "color"}),
     ("pattern", {"type": "string", "pattern": "^(?=a)b$"}),
     ("pattern", {"type": "string", "pattern": r"\bword"}),
+    ("pattern", {"type": "string", "pattern": r"^[a-z]:[\\][a-z]$"}),
+    ("pattern", {"type": "string", "pattern": r"^a[\r\n]b$"}),
+    ("pattern", {"type": "string", "pattern": "^(a{1,100}){1,100}$"}),
+    ("pattern", {"type": "string", "pattern": "^{a}$"}),
+    ("maximum", {"type": "number", "minimum": 1e-9, "maximum": 1e-8}),
+    ("multipleOf", {"type": "integer", "multipleOf": 5000}),
+    ("enum", {"enum": [12345678901234567890]}),
+    ("const", {"const": ["a\0b"]}),
+    ("type", {"type": "string", "anyOf": [{"type": "string"}, {"type": "null"}]}),
     ("maxLength", {"type": "string", "pattern": "a", "maxLength": 3}),
     ("multipleOf", {"type": "number", "multipleOf": 0.5}),
     ("allOf", {"allOf": [True, True]}),
@@ -169,6 +186,27 @@ def test_a_keyword_that_is_not_enforced_is_refused_by_name_if_the_schema_is_stri
     demo.chat("a", max_tokens=1, tools=[tool_of(schema, strict=False)], response_format=format_of(schema, False))
 
 
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"allOf": [{"properties": {"q": {"type": "null"}}}]},
+        {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        *(
+            {"properties": SACKS["properties"] | {"odd": odd}}
+            for odd in (False, 3, {"type": "integer, string"}, {"type": "string", "minLength": "1"})
+        ),
+    ],
+)
+def test_an_odd_part_leaves_the_rest_of_a_schema_that_is_not_strict_enforced(demo, more):
+    schema = {key: SACKS[key] for key in ("type", "properties", "required")} | more
+    fields = {"reasoning_effort": "none", "max_tokens": 60}
+    answer = message_of(demo.chat(STORY, response_format=format_of(schema, False), **fields))["content"]
+    assert re.match(r'{"sacks": [1-9][,}]', answer)
+    fields |= {"tools": [tool_of(schema, strict=False)], "tool_choice": "required", "max_tokens": 300}
+    calls = message_of(demo.chat("What is 3 + 4?", **fields, parallel_tool_calls=False))["tool_calls"]
+    assert json.loads(calls[0]["function"]["arguments"])["sacks"] in range(1, 10)
+
+
 def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {"type": "null"}
 
@@ -180,6 +218,9 @@ def nested(depth):
         ({"enum": ["a" * 70_000]}, "65536 bytes"),
         ({"anyOf": [True] * 1000}, "1000 schemas"),
         ({"$ref": "#"}, "only to itself"),
+        (record(a={"$ref": "#"}), "must hold itself"),
+        ({"properties": {"a": record(b={"$ref": "#/properties/a"})}}, "must hold itself"),
+        ({"items": {"items": {"const": 0}, "minItems": 10_000}, "minItems": 10_000}, "needs over 65536 bytes"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "cannot be enforced"),
         ({"type": "string", "pattern": "(a"}, "cannot be enforced"),
         ({"type": "text"}, "a type of JSON Schema"),

@@ -7,12 +7,14 @@
 namespace millrace {
 namespace {
 
+std::string text_of(std::string_view pattern) { return whole_pattern(pattern).value_or(WholePattern()).text; }
+
 TEST(Pattern, AnEndWithoutAnAnchorTakesAnyText) {
-  EXPECT_EQ(whole_pattern("^a$"), "^(?:a)$");
-  EXPECT_EQ(whole_pattern("^a|[|$](b|c)$"), R"(^(?:a[^\n\r]*|[^\n\r]*[|$](b|c))$)");
-  EXPECT_EQ(whole_pattern("^é😀$"), R"(^(?:\u00e9\u{1f600})$)");
+  EXPECT_EQ(text_of("^a$"), "^(?:a)$");
+  EXPECT_EQ(text_of("^a|[|$](b|c)$"), R"(^(?:a[^\n\r]*|[^\n\r]*[\$\|](b|c))$)");
+  EXPECT_EQ(text_of("^é😀$"), R"(^(?:\u00e9\u{1f600})$)");
   for (const char* pattern : {"a(?!b)", R"((a)\1)", R"(\p{L})", "(^a)", "a$b", "\"", R"(a\n)", "a\\"})
-    EXPECT_EQ(whole_pattern(pattern), std::nullopt) << pattern;
+    EXPECT_EQ(text_of(pattern), "") << pattern;
 }
 
 class Guiding : public testing::Test {
@@ -59,6 +61,32 @@ TEST_F(Guiding, AStringArgumentIsRawText) {
   EXPECT_FALSE(takes(R"({"format": "date"})", "string", "2026-01"));
 }
 
+TEST_F(Guiding, AClassHasItsOwnCharacters) {
+  for (const auto& [pattern, good, bad] : std::vector<std::array<const char*, 3>>{{R"([\\w-\\.])", "-", ","},
+                                                                                  {"[éa]", "a", "b"},
+                                                                                  {R"(\\x41B)", "AB", "A"},
+                                                                                  {"[a^]", "^", "b"},
+                                                                                  {R"([^\\S\\n])", " ", "\n"},
+                                                                                  {R"([\\s\\S])", "\n", ""},
+                                                                                  {R"([\\]-a\"])", "_", "b"}}) {
+    const std::string schema = fmt::format(R"({{"pattern": "^{}$"}})", pattern);
+    EXPECT_TRUE(takes(schema, "string", good)) << pattern;
+    EXPECT_FALSE(takes(schema, "string", bad)) << pattern;
+  }
+}
+
+TEST_F(Guiding, DatesAndAddressesAreRealOnes) {
+  for (const char* day : {"2024-02-29", "2000-02-29", "2026-12-31", "2026-04-30", "0001-02-28"})
+    EXPECT_TRUE(takes(R"({"format": "date"})", "string", day)) << day;
+  for (const char* day : {"2026-02-29", "1900-02-29", "2026-11-31", "2026-02-30", "0000-01-01"})
+    EXPECT_FALSE(takes(R"({"format": "date"})", "string", day)) << day;
+  EXPECT_TRUE(takes(R"({"format": "date-time"})", "string", "2026-01-31T23:59:59.5+01:00"));
+  EXPECT_FALSE(takes(R"({"format": "time"})", "string", "12:00:60Z"));
+  EXPECT_TRUE(takes(R"({"format": "ipv4"})", "string", "0.10.199.255"));
+  EXPECT_FALSE(takes(R"({"format": "ipv4"})", "string", "005.69.98.32"));
+  EXPECT_TRUE(takes(R"({"format": "hostname"})", "string", "a.b"));
+}
+
 TEST_F(Guiding, AToolThatIsNotStrictMayMakeEveryValidCall) {
   constexpr std::string_view kPair = R"({"properties": {"x": {"type": "null"}, "y": {"maxLength": 2}}})";
   EXPECT_FALSE(takes(kPair, "object", R"({"y": "\n", "x": null})"));
@@ -66,6 +94,8 @@ TEST_F(Guiding, AToolThatIsNotStrictMayMakeEveryValidCall) {
   EXPECT_TRUE(takes(kPair, "object", R"({"y": "\n", "x": null})"));
   EXPECT_FALSE(takes(kPair, "object", "{"));
   EXPECT_FALSE(takes(R"({"type": "integer", "not": {"const": 1}})", "number", "1.5"));
+  EXPECT_TRUE(takes(R"({"type": "number", "minimum": 0})", "number", "1e-7"));
+  EXPECT_TRUE(takes(R"({"type": "boolean", "nullable": true})", "null", "null"));
 }
 
 }  // namespace

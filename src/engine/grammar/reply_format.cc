@@ -49,13 +49,15 @@ std::vector<ArgumentForm> forms_of(const Json& property, const Json& root, Stric
     const std::string& type = alternative["type"].text;
     if (!type.empty()) by_type[type == "integer" ? "number" : type].push_back(alternative);
   }
-  if (by_type.empty()) fail("a property refers only to itself; give it a type");
+
   std::vector<ArgumentForm> forms;
   for (const auto& [type, alternatives] : by_type) {
-    // The library fixes the order of keys, and forbids some characters in a string that has limits.
+    // The library fixes the order of keys, and within limits it forbids some characters and all but six decimals.
     const bool is_listed =
         std::ranges::all_of(alternatives, [](const Json& each) { return each.find("enum") != nullptr; });
-    const bool is_exact = type == "number" || (is_listed && type != "object" && type != "array");
+    const bool is_exact =
+        std::ranges::all_of(alternatives, [](const Json& each) { return each["type"].text == "integer"; }) ||
+        (is_listed && type != "object" && type != "array");
     const bool is_plain = alternatives.size() == 1 && !is_listed && alternatives[0].keys.size() == 1;
     if (is_plain && alternatives[0]["type"].text == "integer") {
       static const ValueGrammar integer = ValueGrammar::json(R"({"type": "integer"})");
@@ -122,8 +124,8 @@ CallFormat call_format(std::string tool, const Field& parameters, Strictness str
       return {.tool = std::move(call.tool), .takes_other_keys = true};
     }
     const Json& others = parameters.value()["additionalProperties"];
-    call.takes_other_keys = call.takes_other_keys || (!others.is_null() && others.text != "false") ||
-                            parameters.value().find("patternProperties") != nullptr;
+    call.takes_other_keys =
+        call.takes_other_keys || (!others.is_null() && others.text != "false") || parameters.has("patternProperties");
     return call;
   }
   const Json root = enforceable_schema(parameters, strictness);
@@ -138,7 +140,6 @@ CallFormat call_format(std::string tool, const Field& parameters, Strictness str
 ValueGrammar answer_grammar(const Field& schema, Strictness strictness) {
   const Json root = enforceable_schema(schema, strictness);
   try {
-    if (alternatives_of(root, root).empty()) fail("it refers only to itself; give it a type");
     return ValueGrammar::json(spaced_json(root));
   } catch (const Error& error) {
     fail("{} cannot be enforced: {}", schema.path(), error.what());

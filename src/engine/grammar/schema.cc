@@ -1,12 +1,16 @@
 #include "engine/grammar/schema.h"
 
 #include <algorithm>
+#include <array>
+#include <charconv>
 #include <deque>
 #include <map>
 #include <set>
 
 #include "base/error.h"
 #include "engine/grammar/pattern.h"
+#include "engine/grammar/scalar_keywords.h"
+#include "engine/grammar/shortest_value.h"
 
 namespace millrace {
 namespace {
@@ -14,6 +18,9 @@ namespace {
 using Type = Json::Type;
 
 constexpr std::string_view kDefinitions = "#/$defs/";
+
+// The keywords that lead to other schemas for the same value.
+constexpr std::array<std::string_view, 4> kCombinators = {"$ref", "allOf", "anyOf", "oneOf"};
 
 using Words = std::vector<std::string_view>;
 
@@ -55,6 +62,40 @@ bool constrains_nothing(std::string_view keyword, const Json& value) {
          (keyword == "propertyNames" && spaced_json(value) == R"({"type": "string"})");
 }
 
+// A step of a pointer in a URI's fragment.
+std::string unescaped(std::string_view step) {
+  std::string key;
+  while (!step.empty()) {
+    auto byte = static_cast<uint8_t>(step[0]);
+    size_t size_bytes = 1;
+    if (step.starts_with("~0") || step.starts_with("~1")) {
+      byte = step[1] == '0' ? '~' : '/';
+      size_bytes = 2;
+    } else if (byte == '%' && step.size() >= 3) {
+      size_bytes = std::from_chars(&step[1], &step[1] + 2, byte, 16).ptr - step.data();
+    }
+    key += static_cast<char>(byte);
+    step.remove_prefix(size_bytes);
+  }
+  return key;
+}
+
+const Json* find_target(const Json& root, std::string_view target) {
+  if (target != "#" && !target.starts_with("#/")) return nullptr;
+  const Json* found = &root;
+  for (std::string_view rest = target.substr(1); found != nullptr && !rest.empty();) {
+    const std::string_view step = rest.substr(1, rest.find('/', 1) - 1);
+    rest.remove_prefix(1 + step.size());
+    const size_t place = found->type == Type::kArray ? parse_whole<size_t>(step).value_or(SIZE_MAX) : SIZE_MAX;
+    found = place < found->items.size() ? &found->items[place] : found->find(unescaped(step));
+  }
+  return found;
+}
+
+struct PastLimit : Error {
+  using Error::Error;
+};
+
 class SchemaCheck {
  public:
   SchemaCheck(const Field& root, Strictness strictness) : root_(root), strictness_(strictness) {}
@@ -67,6 +108,12 @@ class SchemaCheck {
     for (; !unchecked_.empty(); unchecked_.pop_front())
       definitions.add(std::to_string(definitions.keys.size()), check(unchecked_.front(), 1));
     if (!definitions.keys.empty()) checked.add("$defs", std::move(definitions));
+    if (!has_short_values(checked, kMaxSchemaBytes))
+      fail("{} has a part that refers only to itself, must hold itself, or needs over {} bytes; let it end sooner",
+           root_.path(), kMaxSchemaBytes);
+    if (strictness_ == Strictness::kStrict) {
+      for (const auto& [schema, part] : typed_parts_) check_repeated_type(schema, part, checked);
+    }
     return checked;
   }
 
@@ -85,17 +132,39 @@ class SchemaCheck {
     }
   }
 
+  // In a schema that is not strict, an unsound part allows any value.
   Json check(const Field& schema, size_t depth) {
-    if (depth > kMaxSchemaDepth) fail("{} is more than {} schemas deep; flatten it", root_.path(), kMaxSchemaDepth);
-    if (++subschemas_ > kMaxSubschemas) fail("{} has more than {} schemas; shorten it", root_.path(), kMaxSubschemas);
+    if (depth > kMaxSchemaDepth)
+      throw PastLimit(fmt::format("{} is more than {} schemas deep; flatten it", root_.path(), kMaxSchemaDepth));
+    if (++subschemas_ > kMaxSubschemas)
+      throw PastLimit(fmt::format("{} has more than {} schemas; shorten it", root_.path(), kMaxSubschemas));
+    if (strictness_ == Strictness::kStrict || subschemas_ == 1) return check_keywords(schema, depth);
+    try {
+      Json checked = check_keywords(schema, depth);
+      if (schema.value()["nullable"].text != "true") return checked;
+      return Json::object({{"anyOf", Json::array({checked, Json::object({{"type", Json::string("null")}})})}});
+    } catch (const PastLimit&) {
+      throw;
+    } catch (const Error&) {
+      return Json::boolean(true);
+    }
+  }
+
+  Json check_keywords(const Field& schema, size_t depth) {
     if (schema.is(Type::kBoolean) && !schema.flag_or(true)) fail("{} allows no value; take it out", schema.path());
     if (schema.is(Type::kBoolean)) return schema.value();
     if (!schema.is(Type::kObject)) schema.fail_type("a schema");
-    for (const char* keyword : {"$ref", "allOf", "anyOf", "oneOf"}) {
+    for (const std::string_view keyword : kCombinators) {
       if (schema[keyword].is_null()) continue;
       allow_only(
-          schema, [&](std::string_view other) { return other == keyword; }, fmt::format(" beside {}", keyword));
-      return keyword == std::string_view("$ref") ? check_reference(schema) : check_list(schema, keyword, depth);
+          schema, [&](std::string_view other) { return other == keyword || other == "type"; },
+          fmt::format(" beside {}", keyword));
+      if (!schema["properties"].is_null())
+        return check_keywords(Field(made_.emplace_back(with_parts_merged(schema.value())), std::string(schema.path())),
+                              depth);
+      Json checked = keyword == "$ref" ? check_reference(schema) : check_list(schema, keyword, depth);
+      if (!schema["type"].is_null()) typed_parts_.emplace_back(schema, checked);
+      return checked;
     }
     const std::vector<std::string> types = types_of(schema);
     if (schema.has("const") || !schema["enum"].is_null()) return check_values(schema, types);
@@ -126,16 +195,52 @@ class SchemaCheck {
     return types;
   }
 
+  // The object's own keywords, and the properties of its parts. Only those of which all must hold add required ones.
+  Json with_parts_merged(const Json& schema) const {
+    Json properties = Json::object();
+    Json required = Json::array({});
+    Json wanted = Json::array({});
+    std::set<const Json*> seen;
+    for (std::deque<std::pair<const Json*, bool>> open = {{&schema, true}}; !open.empty(); open.pop_front()) {
+      const auto [part, must_hold] = open.front();
+      if (part == nullptr || !seen.insert(part).second) continue;
+      const Json& more = (*part)["properties"];
+      for (size_t index = 0; index < more.keys.size(); ++index) {
+        if (properties.find(more.keys[index]) == nullptr) properties.add(more.keys[index], more.items[index]);
+      }
+      for (const Json& name : (*part)["required"].items) (must_hold ? required : wanted).items.push_back(name);
+      if (const Json* target = part->find("$ref"))
+        open.emplace_back(find_target(root_.value(), target->text), must_hold);
+      for (const std::string_view keyword : kCombinators) {
+        for (const Json& next : (*part)[keyword].items) open.emplace_back(&next, must_hold && keyword == "allOf");
+      }
+    }
+    for (const Json& name : wanted.items) {
+      if (properties.find(name.text) == nullptr) properties.add(name.text, Json::boolean(true));
+    }
+    return Json::object({{"type", schema["type"]},
+                         {"properties", std::move(properties)},
+                         {"required", std::move(required)},
+                         {"additionalProperties", schema["additionalProperties"]}});
+  }
+
+  // A `type` beside a reference or a list must only repeat what its parts say.
+  void check_repeated_type(const Field& schema, const Json& checked, const Json& root) const {
+    const std::vector<std::string> types = types_of(schema);
+    const auto fits = [&](const Json& part) {
+      return std::ranges::any_of(types, [&](const std::string& type) {
+        const auto is_of_type = [&](const Json& value) { return has_type(value, type); };
+        if (const Json* values = part.find("enum")) return std::ranges::all_of(values->items, is_of_type);
+        return part["type"].text == type || (part["type"].text == "integer" && type == "number");
+      });
+    };
+    if (!std::ranges::all_of(alternatives_of(checked, root), fits))
+      cannot_enforce(schema, "type", " beside schemas of other types");
+  }
+
   Json check_reference(const Field& schema) {
     const std::string& target = schema["$ref"].text();
-    const Json* found = target == "#" || target.starts_with("#/") ? &root_.value() : nullptr;
-    for (std::string_view rest = std::string_view(target).substr(found != nullptr ? 1 : 0);
-         found != nullptr && !rest.empty();) {
-      const std::string_view step = rest.substr(1, rest.find('/', 1) - 1);
-      rest.remove_prefix(1 + step.size());
-      const size_t place = found->type == Type::kArray ? parse_whole<size_t>(step).value_or(SIZE_MAX) : SIZE_MAX;
-      found = place < found->items.size() ? &found->items[place] : found->find(step);
-    }
+    const Json* found = find_target(root_.value(), target);
     if (found == nullptr) {
       cannot_enforce(schema, "$ref", " with a target that is not in the schema");
       return Json::boolean(true);
@@ -174,6 +279,10 @@ class SchemaCheck {
         values.push_back(value.value());
     }
     if (values.empty()) fail("{} has no value of its type; add one", schema[keyword].path());
+    if (!std::ranges::all_of(values, is_written_exactly)) {
+      cannot_enforce(schema, keyword, " with a huge number or a null character");
+      return Json::boolean(true);
+    }
     return Json::object({{"enum", Json::array(std::move(values))}});
   }
 
@@ -181,17 +290,12 @@ class SchemaCheck {
     Json checked = Json::object({{"type", Json::string(type)}});
     if (type == "object") check_object(schema, checked, depth);
     if (type == "array") check_array(schema, checked, depth);
-    if (type == "string") check_string(schema, checked);
-    if (type == "number" || type == "integer") check_number(schema, checked);
+    const auto on_unenforced = [&](std::string_view keyword, std::string_view circumstance) {
+      cannot_enforce(schema, keyword, circumstance);
+    };
+    if (type == "string") add_string_keywords(schema, checked, spare_repeated_characters_, on_unenforced);
+    if (type == "number" || type == "integer") add_number_keywords(schema, checked, on_unenforced);
     return checked;
-  }
-
-  static void copy_counts(const Field& schema, const char* least, const char* most, Json& checked) {
-    const size_t least_count = schema[least].count(0, INT32_MAX).value_or(0);
-    if (least_count > 0) checked.add(least, {Type::kNumber, std::to_string(least_count)});
-    // Some generators write the largest number that they know.
-    const double most_count = schema[most].number_or(INT32_MAX, static_cast<double>(least_count), 1e308);
-    if (most_count < INT32_MAX) checked.add(most, {Type::kNumber, std::to_string(static_cast<int32_t>(most_count))});
   }
 
   // Beside named properties there are no others, since the library would let one of those repeat a name.
@@ -200,15 +304,19 @@ class SchemaCheck {
     const bool is_closed = others.is(Type::kBoolean) && !others.flag_or(true);
     const auto other = [&] { return others.is_null() ? Json::boolean(true) : check(others, depth + 1); };
     Json properties = Json::object();
-    for (const auto& [name, property] : schema["properties"].members())
-      properties.add(name, check(property, depth + 1));
+    for (const auto& [name, property] : schema["properties"].members()) {
+      const bool is_forbidden = property.is(Type::kBoolean) && !property.flag_or(true) &&
+                                std::ranges::count(schema["required"].value().items, name, &Json::text) == 0;
+      if (!is_forbidden) properties.add(name, check(property, depth + 1));
+    }
     for (const Field& name : schema["required"].items()) {
       if (properties.find(name.required().text()) != nullptr) continue;
       if (is_closed) fail("{} is {}, which is no property; add it", name.path(), quote(name.text()));
       properties.add(name.text(), other());
     }
-    const bool has_names =
-        schema.has("properties") ? !properties.keys.empty() || others.is_null() : !properties.keys.empty();
+    const bool has_names = schema.has("properties") ? !schema["properties"].value().keys.empty() ||
+                                                          !properties.keys.empty() || others.is_null()
+                                                    : !properties.keys.empty();
     checked.add("additionalProperties", has_names || is_closed ? Json::boolean(false) : other());
     checked.add("properties", std::move(properties));
     if (!schema["required"].is_null()) checked.add("required", schema["required"].value());
@@ -222,49 +330,7 @@ class SchemaCheck {
     const bool is_closed = items.is(Type::kBoolean) && !items.flag_or(true);
     checked.add("items", items.is(Type::kObject) ? check(items, depth + 1) : Json::boolean(!is_closed));
     if (!first.empty()) checked.add("prefixItems", Json::array(std::move(first)));
-    copy_counts(schema, "minItems", "maxItems", checked);
-  }
-
-  // The library takes only one of a format, a pattern and limits on the length.
-  void check_string(const Field& schema, Json& checked) const {
-    static const Words formats = {"date",     "time", "date-time", "duration", "email",
-                                  "hostname", "ipv4", "ipv6",      "uuid",     "uri"};
-    std::string circumstance;
-    if (const Field format = schema["format"]; !format.is_null()) {
-      if (is_among(format.text(), formats)) {
-        checked.add("format", format.value());
-        circumstance = " beside format";
-      } else {
-        cannot_enforce(schema, "format", " with " + quote(format.text()));
-      }
-    }
-    if (const Field pattern = schema["pattern"]; !pattern.is_null()) {
-      if (const auto whole = whole_pattern(pattern.text()); whole && circumstance.empty()) {
-        checked.add("pattern", Json::string(*whole));
-        circumstance = " beside pattern";
-      } else {
-        cannot_enforce(schema, "pattern", whole ? circumstance : " with " + quote(pattern.text()));
-      }
-    }
-    if (circumstance.empty()) return copy_counts(schema, "minLength", "maxLength", checked);
-    for (const char* keyword : {"minLength", "maxLength"}) {
-      if (!schema[keyword].is_null()) cannot_enforce(schema, keyword, circumstance);
-    }
-  }
-
-  void check_number(const Field& schema, Json& checked) const {
-    for (const char* keyword : {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}) {
-      if (schema[keyword].is(Type::kNumber)) {
-        checked.add(keyword, schema[keyword].value());
-      } else if (!schema[keyword].is_null()) {
-        cannot_enforce(schema, keyword, " with no number");
-      }
-    }
-    const Field step = schema["multipleOf"];
-    if (step.is_null()) return;
-    if (checked["type"].text == "integer" && checked.keys.size() == 1 && has_type(step.value(), "integer"))
-      return checked.add("multipleOf", step.value());
-    cannot_enforce(schema, "multipleOf", " other than on an integer without limits");
+    add_counts(schema, "minItems", "maxItems", checked);
   }
 
   const Field& root_;
@@ -272,6 +338,9 @@ class SchemaCheck {
   size_t subschemas_ = 0;
   std::map<const Json*, size_t> numbers_;  // Of the definitions that references have become.
   std::deque<Field> unchecked_;
+  std::deque<Json> made_;  // What some of the fields refer to.
+  std::vector<std::pair<Field, Json>> typed_parts_;
+  size_t spare_repeated_characters_ = 4 * kMaxRepeatedCharacters;
 };
 
 }  // namespace
