@@ -52,6 +52,10 @@ def assert_same_prompt(server, path, body, plain):
     [
         (CHAT, HI | {"tools": [3]}, "tools[0]"),
         (CHAT, HI | {"tools": [None]}, "tools[0]"),
+        (CHAT, HI | {"tools": [FUNCTION | {"type": "Function"}]}, "tools[0].type"),
+        (CHAT, HI | {"tools": [CLAUDE_TOOL]}, "tools[0].input_schema"),
+        (CHAT, HI | {"tools": [{"strict": True, "function": {"name": "a", "parameters": {"not": {}}}}]}, "'not'"),
+        (MESSAGES, HI | {"tools": [FUNCTION]}, "tools[0] has the form of OpenAI's"),
         (CHAT, HI | {"tools": [{"type": "function", "function": {}}]}, "tools[0] has no name"),
         (CHAT, HI | {"tools": [FUNCTION, FUNCTION]}, "tools[1] is a second"),
         (CHAT, HI | {"tools": [{"function": {"name": "a", "parameters": "b"}}]}, "parameters"),
@@ -211,6 +215,7 @@ def test_history_from_other_providers(server):
         {"content": [{"type": "thinking", "thinking": text_parts("Hm")}, {"type": "refusal", "refusal": "Yes"}]},
         {"content": [{"type": "reasoning", "text": "Hm"}, *text_parts("Yes")], "reasoning_content": "Hm"},
         {"content": "Yes", "reasoning_details": [{"type": "reasoning.text", "text": "Hm"}]},
+        {"content": "Yes", "reasoning_details": [{"type": "reasoning.summary", "summary": "Hm"}]},
     ):
         assert_same_prompt(server, CHAT, {"messages": history(reply)}, plain)
 
@@ -221,6 +226,42 @@ def test_history_from_other_providers(server):
     found = {"type": "web_search_tool_result", "content": [{"title": "Mills", "encrypted_content": "AAAA"}]}
     noted = history({"content": '[{"type": "web_search_tool_result", "content": [{"title": "Mills"}]}]\n'})
     assert_same_prompt(server, MESSAGES, {"messages": history({"content": [found]})}, {"messages": noted})
+
+
+@pytest.mark.parametrize("value", [[{"a": 1}], [1, 2], {"type": 1}])
+def test_a_result_may_be_any_json(server, value):
+    messages = turn_with_result([json.dumps(value)])
+    assert_same_prompt(
+        server, CHAT, {"messages": [*messages[:-1], messages[-1] | {"content": value}]}, {"messages": messages}
+    )
+
+
+def test_the_result_of_a_call_that_became_a_note(server):
+    call = {"type": "local_shell_call", "call_id": "a"}
+    items = [user("a"), call, {"type": "function_call_output", "call_id": "a", "output": "ok"}]
+    noted = {"role": "assistant", "content": f"[{json.dumps(call)}]\n"}
+    result = {"role": "tool", "name": "local_shell_call", "content": "ok"}
+    assert_same_prompt(server, RESPONSES, {"input": items}, {"messages": [user("a"), noted, result]})
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_search_for_tools_that_the_client_runs(server, streams):
+    tools = [{"type": "tool_search", "execution": "client", "parameters": CITY}]
+    fields = {"model": "k3", "tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    responses = server.client().responses
+    answer = responses.create(**fields, input=OSLO, stream=streams)
+    answer = list(answer)[-1].response if streams else answer
+    call = answer.output[1]
+    assert (call.type, call.execution, list(call.arguments)) == ("tool_search_call", "client", ["city"])
+    found = {
+        "type": "tool_search_output",
+        "execution": "client",
+        "call_id": call.call_id,
+        "tools": [WEATHER | {"type": "function"}],
+    }
+    fields["tool_choice"] = {"type": "function", "name": "get_weather"}
+    following = responses.create(**fields, input=[found], previous_response_id=answer.id)
+    assert following.output[-1].name == "get_weather"
 
 
 @pytest.mark.parametrize("streams", [False, True])

@@ -52,6 +52,8 @@ class AnthropicTools {
   static bool is_described(const Field& tool) {
     const std::string& type = tool["type"].text();
     if (type.empty() || type == "custom" || !tool["input_schema"].is_null()) return true;
+    if (tool.has("function") || tool.has("parameters"))
+      fail("{} has the form of OpenAI's tools; give it a name and an input_schema", tool.path());
     for (const char* start : {"bash_", "text_editor_", "computer_", "memory_"}) {
       if (type.starts_with(start))
         fail("{} has the type {}, which only Claude knows; declare it with an input_schema", tool.path(), quote(type));

@@ -47,9 +47,19 @@ std::string ChatIntent::declare_openai_tools(const Field& tools, bool may_replac
   for (const Field& tool : tools.items()) {
     const std::string& type = tool.required()["type"].text();
     if (type == "custom") fail("{} is a custom tool, which only /v1/responses takes; make it a function", tool.path());
-    if (!type.empty() && type != "function") continue;
+    // Tools that a provider would run itself are left out. Moonshot's have a function too.
+    const bool is_described = tool.has("function") || tool.has("parameters") || tool.has("input_schema");
+    if (!type.empty() && type != "function") {
+      if (type == "builtin_function" || !is_described) continue;
+      fail("{} is {}; use function", tool["type"].path(), quote(type));
+    }
     const Field function = tool["function"].is_null() ? tool : tool["function"];
-    allow_tool(tool, function["name"].text(), function["parameters"], function["strict"].flag_or(false), may_replace);
+    for (const Field& misplaced : {function["input_schema"], function["inputSchema"], tool["parameters"]}) {
+      if (function["parameters"].is_null() && !misplaced.is_null())
+        fail("{} would be ignored; give it as {}", misplaced.path(), function["parameters"].path());
+    }
+    allow_tool(tool, function["name"].text(), function["parameters"],
+               function["strict"].flag_or(tool["strict"].flag_or(false)), may_replace);
     declarations.push_back(tool.value());
   }
   return spell_tools(std::move(declarations));

@@ -25,7 +25,7 @@ Json readable_part_of(const Json& value) {
     }
     const std::string& key = value.keys[index];
     const bool is_binary = (key == "data" && value["type"].text != "text") || (key == "result" && is_image) ||
-                           item.text.starts_with("data:");
+                           key == "blob" || item.text.starts_with("data:");
     if (!item.is_null() && !is_binary && !key.starts_with("encrypted_") &&
         !is_any_of(key, {"id", "signature", "cache_control"}))
       kept.add(key, readable_part_of(item));
@@ -96,7 +96,7 @@ void add_client_part(const Field& part, ChatMessage& message) {
     message.parts.push_back({fmt::format("The tool {} is now available.\n", part["tool_name"].text())});
   } else if (is_made && is_any_of(type, {"image", "image_url", "input_image"})) {
     message.parts.push_back({"[An image is left out here, since only text can be read.]"});
-  } else if ((is_made && part["text"].is_null()) || type.ends_with("_result")) {
+  } else if ((is_made && part["text"].is_null()) || type.ends_with("_result") || type == "container_upload") {
     message.parts.push_back(note_of(part));
   } else {
     message.parts.push_back(read_part(part));
@@ -104,12 +104,17 @@ void add_client_part(const Field& part, ChatMessage& message) {
 }
 
 void read_client_content(const Field& content, ChatMessage& message) {
-  if (content.is(JsonType::kArray)) {
+  const auto is_part = [](const Json& value) {
+    return value.type == JsonType::kString || value["type"].type == JsonType::kString;
+  };
+  const bool has_parts =
+      content.is(JsonType::kArray) ? std::ranges::all_of(content.value().items, is_part) : is_part(content.value());
+  if (message.role == Role::kTool && !content.is_null() && !has_parts) {
+    message.parts.push_back({spaced_json(content.value())});
+  } else if (content.is(JsonType::kArray)) {
     for (const Field& part : content.items()) add_client_part(part, message);
   } else if (content.is(JsonType::kObject) && content.has("type")) {
     add_client_part(content, message);
-  } else if (message.role == Role::kTool && !content.is_null() && !content.is(JsonType::kString)) {
-    message.parts.push_back({spaced_json(content.value())});
   } else if (message.parts.empty() && message.content.empty()) {
     read_content(content, message);
   } else {

@@ -32,13 +32,13 @@ void refuse_images(const Field& holder) {
 ChatMessage read_ollama_message(const Field& field) {
   ChatMessage message{.role = read_role(field["role"], Spellings::kOfAnyClient)};
   read_client_content(field["content"], message);
-  if (message.role == Role::kTool && !field["images"].items().empty()) {
+  if ((message.role == Role::kTool || message.role == Role::kAssistant) && !field["images"].items().empty()) {
     add_client_part(Field(Json::object({{"type", Json::string("image")}}), ""), message);
   } else {
     refuse_images(field);
   }
   message.reasoning += field["thinking"].text();
-  message.name = field["tool_name"].text();
+  message.name = field[field["tool_name"].is_null() && message.role == Role::kTool ? "name" : "tool_name"].text();
   message.tool_call_id = field["tool_call_id"].text();
   for (const Field& call : field["tool_calls"].items()) {
     const Field function = call["function"];

@@ -29,7 +29,7 @@ void read_message_extras(const Field& field, ChatMessage& message, ChatIntent& i
   if (!field["refusal"].text().empty()) message.parts.push_back({field["refusal"].text()});
   for (const char* key : {"reasoning_details", "thinking_blocks"}) {
     for (const Field& block : message.reasoning.empty() ? field[key].items() : std::vector<Field>())
-      message.reasoning += block["text"].text() + block["thinking"].text();
+      message.reasoning += block["text"].text() + block["thinking"].text() + block["summary"].value().text;
   }
 }
 

@@ -80,7 +80,7 @@ class OpenAiResponses final : public ResponseProtocol {
       open_item(event);
     }
     if (event.kind == Kind::kToolCallBegin) return;
-    if (is_text_call_open()) return static_cast<void>(text_arguments_ += event.text);
+    if (is_text_call_open() || is_search_open()) return static_cast<void>(held_arguments_ += event.text);
     open_text() += event.text;
     Object fields = {{"delta", event.text}};
     if (event.kind == Kind::kContent) {
@@ -134,6 +134,7 @@ class OpenAiResponses final : public ResponseProtocol {
   Object& part() { return item()["content"].back(); }
   bool is_call_open() const { return open_kind_ == Kind::kToolCallBegin; }
   bool is_text_call_open() { return is_call_open() && item().contains("input"); }
+  bool is_search_open() { return is_call_open() && item().contains("execution"); }
   const char* open_key() { return is_text_call_open() ? "input" : is_call_open() ? "arguments" : "text"; }
   std::string& open_text() { return (is_call_open() ? item() : part())[open_key()].get_ref<std::string&>(); }
 
@@ -194,6 +195,10 @@ class OpenAiResponses final : public ResponseProtocol {
                         {"name", tool.name},
                         {tool.takes_text ? "input" : "arguments", ""}});
       if (!tool.group.empty()) item()["namespace"] = tool.group;
+      if (tool.searches_tools) {
+        item().erase("name");
+        item().update({{"type", "tool_search_call"}, {"execution", "client"}, {"arguments", Object::object()}});
+      }
     } else if (first.kind == Kind::kReasoning) {
       output.push_back({{"id", next_item_id("rs_")}, {"type", "reasoning"}, {"summary", none}, {"content", none}});
     } else {
@@ -212,10 +217,9 @@ class OpenAiResponses final : public ResponseProtocol {
     inner_event("content_part.added", {{"part", part()}});
   }
 
-  void close_item(const char* status) {
-    if (!open_kind_) return;
+  void close_text() {
     if (is_text_call_open()) {
-      const auto members = split_json_object(std::exchange(text_arguments_, {}), "the call");
+      const auto members = split_json_object(std::exchange(held_arguments_, {}), "the call");
       if (members && !members->empty()) open_text() = members->front().text;
       text_event("delta", {{"delta", open_text()}});
     }
@@ -224,6 +228,15 @@ class OpenAiResponses final : public ResponseProtocol {
     if (open_kind_ == Kind::kContent) fields["logprobs"] = part()["logprobs"];
     text_event("done", fields);
     if (!is_call_open()) inner_event("content_part.done", {{"part", part()}});
+  }
+
+  void close_item(const char* status) {
+    if (!open_kind_) return;
+    if (is_search_open()) {
+      item()["arguments"] = arguments_object(std::exchange(held_arguments_, {}));
+    } else {
+      close_text();
+    }
     item()["status"] = status;
     open_kind_.reset();
     item_event("done");
@@ -231,7 +244,7 @@ class OpenAiResponses final : public ResponseProtocol {
 
   const ServedModel& model_;
   ToolOrigins tools_;
-  std::string text_arguments_;      // Of the open call, if its tool takes free text.
+  std::string held_arguments_;      // Of the open call, if they are sent whole.
   AnswerWriter* stream_ = nullptr;  // Without one, events only build the response.
   Object response_;
   std::function<void()> on_end_;

@@ -8,6 +8,8 @@
 namespace millrace {
 namespace {
 
+constexpr const char* kToolSearch = "tool_search";
+
 class ResponsesReader {
  public:
   explicit ResponsesReader(ToolOrigins& origins) : origins_(origins) {}
@@ -52,7 +54,9 @@ class ResponsesReader {
   Json declare_one(const Field& tool, const Field& group, bool may_replace) {
     static const Json text_parameters =
         parse_json(R"({"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]})", "");
-    const ToolOrigin origin{tool["name"].text(), group["name"].text(), tool["type"].text() == "custom"};
+    const bool searches = tool["type"].text() == kToolSearch;
+    const ToolOrigin origin{searches ? kToolSearch : tool["name"].text(), group["name"].text(),
+                            tool["type"].text() == "custom", searches};
     const std::string name = name_for_model(origin.name, origin.group);
     Json description = tool["description"].value();
     if (!group.is_null())
@@ -75,7 +79,7 @@ class ResponsesReader {
       if (is_group) entry["name"].required();
       for (const Field& tool : is_group ? entry["tools"].items() : std::vector{entry}) {
         const std::string& type = tool["type"].required().text();
-        if (type == "function" || type == "custom")
+        if (type == "function" || type == "custom" || (type == kToolSearch && tool["execution"].text() == "client"))
           declarations.push_back(declare_one(tool, is_group ? entry : Field::absent(), may_replace));
         if (type == "local_shell" || type == "shell" || type == "apply_patch" || type.starts_with("computer"))
           fail("{} has the type {}, which only OpenAI's models know; declare it as a function", tool.path(),
@@ -114,6 +118,7 @@ class ResponsesReader {
   void read_item(const Field& item) {
     const std::string type = item["type"].text();
     const bool is_result = type == "function_call_output" || type == "custom_tool_call_output";
+    const bool is_clients = item.value()["execution"].text == "client";
     if (type.empty() || type == "message") {
       const Role role = read_role(item["role"], Spellings::kOfAnyClient);
       if (role != Role::kAssistant) add_later_tools();
@@ -127,16 +132,28 @@ class ResponsesReader {
       assistant_turn(false).tool_calls.push_back(
           {item["call_id"].text(), name_for_model(item),
            type == "function_call" ? read_arguments(item["arguments"]) : arguments_of_text(item["input"].text())});
+    } else if (type == "tool_search_call" && is_clients) {
+      assistant_turn(false).tool_calls.push_back(
+          {item["call_id"].text(), kToolSearch, read_arguments(item["arguments"])});
     } else if (is_result) {
-      messages().push_back({.role = Role::kTool, .tool_call_id = item["call_id"].text()});
+      ChatMessage& result =
+          messages().emplace_back(ChatMessage{.role = Role::kTool, .tool_call_id = item["call_id"].text()});
+      if (const auto noted = noted_calls_.find(result.tool_call_id); noted != noted_calls_.end())
+        result.name = noted->second;
       read_client_content(item["output"], messages().back());
     } else if (type == "tool_search_output" || type == "additional_tools") {
+      if (is_clients)
+        messages().push_back({.role = Role::kTool,
+                              .content = "Any tools that were found are declared next.",
+                              .name = kToolSearch,
+                              .tool_call_id = item["call_id"].text()});
       if (std::string tools = declare(item["tools"], true); !tools.empty()) later_tools_.push_back(std::move(tools));
       if (!is_awaiting_results()) add_later_tools();
     } else {
       // Between two results, it joins the first.
       (is_awaiting_results() ? messages().back() : assistant_turn(false)).parts.push_back(note_of(item));
       is_after_note_ = true;
+      if (item["call_id"].is(Json::Type::kString)) noted_calls_[item["call_id"].text()] = type;
     }
   }
 
@@ -150,6 +167,7 @@ class ResponsesReader {
   ToolOrigins& origins_;
   ChatIntent intent_;
   std::vector<std::string> later_tools_;
+  std::map<std::string, std::string> noted_calls_;  // The types of those that became notes, by their ids.
   bool is_after_note_ = false;
 };
 

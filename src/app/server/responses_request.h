@@ -12,6 +12,7 @@ struct ToolOrigin {
   std::string name;
   std::string group;  // Its namespace, if any.
   bool takes_text = false;
+  bool searches_tools = false;
 };
 using ToolOrigins = std::map<std::string, ToolOrigin>;  // By the name that the model has for it.
 
