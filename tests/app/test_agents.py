@@ -138,19 +138,13 @@ def converse_as_codex(server, turns):
     return counts, calls
 
 
-def test_codex(caller):
-    with served("--save-all-prefixes", model=caller) as server:
+def test_codex_which_wants_nothing_stored(caller, tmp_path):
+    with served("--state-dir", tmp_path, model=caller) as server:
         counts, calls = converse_as_codex(server, TURNS)
+        server.wait_until_idle()
+        assert not list(tmp_path.iterdir())
     assert calls == [("shell", {"command": WORDS})] * 15
     assert share_of_growing(counts) >= 0.95
-
-
-def test_codex_leaves_nothing_on_disk_by_default_and_the_log_gives_the_remedy(caller, tmp_path):
-    with served("--state-dir", tmp_path, model=caller) as server:
-        converse_as_codex(server, 2)
-        server.wait_until_idle()
-        assert "unless you give --save-all-prefixes" in server.log()
-    assert not list(tmp_path.iterdir())
 
 
 def test_litellm(caller):

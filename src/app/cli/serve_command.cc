@@ -71,8 +71,6 @@ class ServeCommand final : public Command {
                  "The longest silence in a stream (default: 3)");
     options.real("--unattended-seconds", limits_.unattended_seconds, 0, kMaxSeconds,
                  "How long an unstreamed reply goes on after its client has left (default: 3600)");
-    options.flag("--save-all-prefixes", limits_.saves_all_prefixes,
-                 "Save prefixes on disk in spite of store: false, which Codex always sends");
     options.option(
         "--emulate-drives", "RATE", "Read each drive at no more than this many GB/s, to try a client at K3's pace",
         [this](const std::string& rate) { emulated_bytes_per_second_ = 1e9 * parse_positive(rate, "a rate in GB/s"); });

@@ -100,10 +100,7 @@ class RequestQueue::ChoiceReply final : public Reply {
                             job_->api_request().prompt_of(choice_).ids.size(), reused_tokens,
                             format_duration(prefill.seconds), generation.ids.size(), format_duration(decode.seconds),
                             has_ended ? "" : "; not finished"));
-    const char* remedy = job_->keeping.is_on_disk_too
-                             ? ""
-                             : "; store: false keeps prefixes off the disk unless you give --save-all-prefixes";
-    if (!missed_prefix.empty()) queue_.log_("a prefix was missed: " + missed_prefix + remedy);
+    if (!missed_prefix.empty()) queue_.log_("a prefix was missed: " + missed_prefix);
     if (!has_ended || recorded_.is_finished()) return;
     // Work that can wait is not cut short for what others hold.
     if (recorded_.is_out_of_room() && job_->urgency() < Urgency::kAwaited &&
@@ -175,7 +172,7 @@ std::shared_ptr<ReplyRecord> RequestQueue::record_for(const Job& job, std::strin
 
 void RequestQueue::submit(const std::shared_ptr<Job>& job, std::shared_ptr<ReplyRecord> record, Keeping keeping) {
   job->record = std::move(record);
-  job->keeping = job->api_request().may_be_stored ? std::move(keeping) : Keeping{limits_.saves_all_prefixes};
+  job->keeping = job->api_request().may_be_stored ? std::move(keeping) : Keeping{.is_sealed = true};
   enlist(job);
   std::vector<std::shared_ptr<Reply>> replies;
   replies.reserve(job->api_request().choices());

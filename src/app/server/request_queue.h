@@ -15,7 +15,6 @@ struct QueueLimits {
   std::optional<size_t> thinking_budget_tokens;
   std::optional<size_t> draft_width;
   double unattended_seconds = 3600;
-  bool saves_all_prefixes = false;  // On disk, even those of a request that is not to be stored.
 };
 
 HttpError prompt_too_long(std::string_view cause);

@@ -1,7 +1,7 @@
 pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET libcrypto)
 
 millrace_layer(prefixes
-  SOURCES blob_store.cc identity.cc saved_prefixes.cc turn_history.cc
+  SOURCES blob_store.cc identity.cc saved_prefixes.cc sealed_blobs.cc turn_history.cc
   USES model)
 target_link_libraries(millrace_prefixes PRIVATE PkgConfig::CRYPTO)
 

@@ -10,6 +10,7 @@
 
 #include "base/checksum.h"
 #include "base/disk_access.h"
+#include "engine/prefixes/sealed_blobs.h"
 
 namespace millrace {
 namespace {
@@ -142,10 +143,11 @@ void BlobFolder::evict_for(uint64_t new_bytes, uint64_t kept_bytes) {
   for (const Listed& file : files) used_bytes += file.size_bytes;
   std::error_code error;
   const uint64_t possible_bytes = used_bytes + fs::space(folder_, error).available;
-  const uint64_t most_bytes = std::min(limit_bytes_, possible_bytes - std::min(possible_bytes, kLeastFreeBytes));
+  const uint64_t most_bytes =
+      std::min(limit_bytes_ - lent_bytes_, possible_bytes - std::min(possible_bytes, kLeastFreeBytes));
   if (error || new_bytes + kept_bytes > most_bytes) {
     fail("{} has no room for its {}; {}", quote_path(folder_), format_bytes(new_bytes + kept_bytes),
-         new_bytes + kept_bytes > limit_bytes_ ? "raise --state-limit" : "free some space");
+         new_bytes + kept_bytes > limit_bytes_ - lent_bytes_ ? "raise --state-limit" : "free some space");
   }
 
   room_bytes_ = std::clamp(most_bytes / kListingsPerLimit, new_bytes, most_bytes - kept_bytes);
@@ -164,6 +166,18 @@ bool BlobFolder::make_room(std::span<const BlobPart> parts) try {
 } catch (const Error& error) {
   note_once(error.what());
   return false;
+}
+
+void BlobFolder::lend_room(uint64_t size_bytes) {
+  make_private_folder(folder_);
+  if (size_bytes > room_bytes_) evict_for(size_bytes, 0);
+  room_bytes_ -= size_bytes;
+  lent_bytes_ += size_bytes;
+}
+
+fs::path BlobFolder::unused_path() const {
+  make_private_folder(folder_);
+  return unique_partial_path(path_of({}));
 }
 
 void BlobFolder::note_once(const std::string& line) {
@@ -187,6 +201,21 @@ void BlobFolder::write(const BlobKey& key, const Blob& blob, const Keeping& keep
   }
 }
 
+BlobStore::BlobStore(uint64_t memory_bytes, std::optional<BlobFolder> folder) : memory_bytes_(memory_bytes) {
+  if (!folder) return;
+  folder_ = std::make_unique<BlobFolder>(std::move(*folder));
+  sealed_ = std::make_unique<SealedBlobs>(*folder_);
+}
+
+BlobStore::BlobStore(BlobStore&& other) noexcept = default;
+BlobStore::~BlobStore() = default;
+
+bool BlobStore::is_on_disk(const BlobKey& key, bool counts_sealed) const {
+  return folder_ && ((counts_sealed && sealed_->has(key)) || folder_->has(key));
+}
+
+bool BlobStore::has(const BlobKey& key) const { return by_key_.contains(key) || is_on_disk(key, true); }
+
 void BlobStore::evict_for(uint64_t size_bytes) {
   for (; !entries_.empty() && used_bytes_ + aside_bytes_ + size_bytes > memory_bytes_; entries_.pop_front()) {
     used_bytes_ -= entries_.front().second.size();
@@ -206,33 +235,43 @@ void BlobStore::touch_in_memory(const BlobKey& key) {
 
 void BlobStore::touch(const BlobKey& key) {
   touch_in_memory(key);
-  if (folder_) folder_->touch(key);
+  if (!folder_) return;
+  folder_->touch(key);
+  sealed_->touch(key);
 }
 
 void BlobStore::mark_outdated(const BlobKey& key) {
   if (const auto held = by_key_.find(key); held != by_key_.end())
     entries_.splice(entries_.begin(), entries_, held->second);
-  if (folder_) folder_->mark_outdated(key);
+  if (!folder_) return;
+  folder_->mark_outdated(key);
+  sealed_->mark_outdated(key);
 }
 
 void BlobStore::put(std::span<const BlobPart> parts, const Keeping& keeping) {
+  // A state that is to outlive the process cannot rest on sealed parts.
+  const bool counts_sealed = keeping.is_sealed || !keeping.is_on_disk_too;
+  const auto write = [&](const BlobKey& key, const Blob& blob) {
+    keeping.is_sealed ? sealed_->write(key, blob) : folder_->write(key, blob, keeping);
+  };
   uint64_t size_bytes = 0;
   for (const BlobPart& part : parts) {
-    if (by_key_.contains(part.key) || !folder_ || !folder_->has(part.key)) size_bytes += part.size_bytes;
+    if (by_key_.contains(part.key) || !is_on_disk(part.key, counts_sealed)) size_bytes += part.size_bytes;
     touch_in_memory(part.key);  // What is there already must not be evicted for the rest.
   }
   const bool fits_memory = aside_bytes_ + size_bytes <= memory_bytes_;
-  const bool fits_folder = keeping.is_on_disk_too && folder_ && folder_->make_room(parts);
+  const bool fits_folder =
+      keeping.is_on_disk_too && folder_ && (keeping.is_sealed ? sealed_->make_room(parts) : folder_->make_room(parts));
   if (!fits_memory && !fits_folder) return;
   for (const BlobPart& part : parts) {
-    const bool is_in_folder = folder_ && folder_->touch(part.key);
+    const bool is_in_folder = folder_ && (folder_->touch(part.key) || (counts_sealed && sealed_->touch(part.key)));
     if (const auto held = by_key_.find(part.key); held != by_key_.end()) {
-      if (fits_folder && !is_in_folder) folder_->write(part.key, held->second->second, keeping);
+      if (fits_folder && !is_in_folder) write(part.key, held->second->second);
       touch_in_memory(part.key);
     } else if (!is_in_folder) {
       evict_for(part.size_bytes);
       Blob blob = part.make();
-      if (fits_folder) folder_->write(part.key, blob, keeping);
+      if (fits_folder) write(part.key, blob);
       if (!fits_memory) continue;
       used_bytes_ += blob.size();
       by_key_[part.key] = entries_.emplace(entries_.end(), part.key, std::move(blob));
@@ -245,9 +284,9 @@ bool BlobStore::get(const BlobKey& key, size_t size_bytes, const std::function<v
     use(held->second->second);
     return true;
   }
-  if (!folder_ || !folder_->has(key)) return false;
+  if (!is_on_disk(key, true)) return false;
   evict_for(size_bytes);
-  const std::optional<Blob> blob = folder_->read(key, size_bytes);
+  const std::optional<Blob> blob = sealed_->has(key) ? sealed_->read(key, size_bytes) : folder_->read(key, size_bytes);
   if (blob) use(*blob);
   return blob.has_value();
 }

@@ -4,6 +4,7 @@
 #include <functional>
 #include <list>
 #include <map>
+#include <memory>
 #include <vector>
 
 #include "base/progress.h"
@@ -25,6 +26,7 @@ struct Keeping {
   bool is_on_disk_too = true;
   // Asked for each new file, so that it can be deleted together with the text. May be empty.
   std::function<bool(const std::filesystem::path& file)> may_write;
+  bool is_sealed = false;  // The disk gets them only as SealedBlobs.
 };
 
 // A cache of files that only their owner can read, which several processes may share. The least recently used go first.
@@ -46,6 +48,14 @@ class BlobFolder {
   // One of the parts that room was last made for.
   void write(const BlobKey& key, const Blob& blob, const Keeping& keeping = {});
 
+  uint64_t limit_bytes() const { return limit_bytes_; }
+  // For a file that is in no listing. It lowers the limit for good, and throws an Error if there is no room.
+  void lend_room(uint64_t size_bytes);
+  // If a kill leaves a file there, it is evicted in time.
+  std::filesystem::path unused_path() const;
+  // Says why a prefix is not saved, the first time.
+  void note_once(const std::string& line);
+
  private:
   struct Listed {
     std::filesystem::path path;
@@ -56,12 +66,12 @@ class BlobFolder {
   std::filesystem::path path_of(const BlobKey& key) const;
   std::vector<Listed> list() const;
   void evict_for(uint64_t new_bytes, uint64_t kept_bytes);
-  void note_once(const std::string& line);
 
   std::filesystem::path folder_;
   uint64_t limit_bytes_;
   std::string name_start_;
   Notice notice_;
+  uint64_t lent_bytes_ = 0;
   uint64_t room_bytes_ = 0;  // What may be written before the folder is listed again.
   bool has_noted_failure_ = false;
   std::filesystem::file_time_type last_touch_ = std::filesystem::file_time_type::min();
@@ -76,13 +86,16 @@ void make_private_folder(const std::filesystem::path& folder);
 // What a file of the folder holds. Throws an Error unless it is whole, and is the blob of `key`.
 Blob read_blob_file(const std::filesystem::path& path, const BlobKey& key, size_t size_bytes);
 
+class SealedBlobs;
+
 // Blobs in memory, and in a folder too if there is one.
 class BlobStore {
  public:
-  BlobStore(uint64_t memory_bytes, std::optional<BlobFolder> folder)
-      : memory_bytes_(memory_bytes), folder_(std::move(folder)) {}
+  BlobStore(uint64_t memory_bytes, std::optional<BlobFolder> folder);
+  BlobStore(BlobStore&& other) noexcept;
+  ~BlobStore();
 
-  bool has(const BlobKey& key) const { return by_key_.contains(key) || (folder_ && folder_->has(key)); }
+  bool has(const BlobKey& key) const;
   void touch(const BlobKey& key);
   void mark_outdated(const BlobKey& key);
   // Memory and the folder each take all the parts or none, and later evict the first of them first. Only the parts that
@@ -98,9 +111,11 @@ class BlobStore {
 
   void evict_for(uint64_t size_bytes);
   void touch_in_memory(const BlobKey& key);
+  bool is_on_disk(const BlobKey& key, bool counts_sealed) const;
 
   uint64_t memory_bytes_;
-  std::optional<BlobFolder> folder_;
+  std::unique_ptr<BlobFolder> folder_;
+  std::unique_ptr<SealedBlobs> sealed_;  // If there is a folder.
   uint64_t used_bytes_ = 0;
   uint64_t aside_bytes_ = 0;
   Entries entries_;  // The least recently used first.
