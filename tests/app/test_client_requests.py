@@ -271,7 +271,7 @@ def test_a_tool_that_takes_free_text(server, streams):
     events = list(responses.create(**fields, stream=True)) if streams else []
     call = (events[-1].response if streams else responses.create(**fields)).output[1]
     assert (call.type, call.name) == ("custom_tool_call", "patch") and call.input
-    assert not streams or [each.delta for each in events if each.type.endswith("call_input.delta")][0] == call.input
+    assert not streams or next(each.delta for each in events if "call_input.delta" in each.type) == call.input
 
     parameters = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
     made = {"id": call.call_id, "function": {"name": "patch", "arguments": json.dumps({"input": call.input})}}

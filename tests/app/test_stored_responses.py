@@ -127,9 +127,8 @@ def test_a_cancel_stops_the_work_and_keeps_what_was_written(background):
         assert server.metric("generated_tokens_total") < 8000
         assert events[-1].response == responses.retrieve(name) == responses.cancel(name)
         assert (events[-1].response.status, events[-1].response.output_text) == ("cancelled", text_in(events))
-    with tiny() as server:
-        with server.client().responses.create(**ENDLESS, stream=True) as again:
-            assert text_in(islice(again, 40)) != text_in(events[:40])
+    with tiny() as server, server.client().responses.create(**ENDLESS, stream=True) as again:
+        assert text_in(islice(again, 40)) != text_in(events[:40])
 
 
 def test_background_responses_wait_their_turn_and_yield_to_a_client():
