@@ -125,14 +125,15 @@ def test_of_requests_that_fit_only_alone_one_is_answered():
 
 
 def test_a_large_answer_is_never_held_as_text():
+    """The text has 26 MB. Passes keep the first one's width, so that their memory does not grow."""
     ids = list(range(256))
-    with served("--state-limit", 0, model=TINY) as server:
+    with served("--state-limit", 0, "--pass-rows", 256, "--parallel", 2, model=TINY) as server:
         [alone] = server.call(COMPLETIONS, SCORED | {"prompt": ids})["choices"]
         growth = Growth(server)
         with server.open(COMPLETIONS, SCORED | {"prompt": ids, "n": 128}) as response:
             choices = json.load(response)["choices"]
         assert choices == [alone | {"index": index} for index in range(128)]
-        growth.stays_below(60 * MB)
+        growth.stays_below(45 * MB)
 
 
 def test_long_text_is_whole_across_the_pieces_of_an_answer():
