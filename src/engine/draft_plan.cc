@@ -172,7 +172,7 @@ DraftMode parse_draft_mode(std::string_view name) {
   for (size_t index = 0; index < kNames.size(); ++index) {
     if (name == kNames[index]) return static_cast<DraftMode>(index);
   }
-  fail("{} is not auto, off, grammar, copy, dspark or qwen", quote(name));
+  fail("{} is not auto, off, copy, dspark, qwen or grammar", quote(name));
 }
 
 DraftPlan add_drafts_to(MemoryPlan& plan, const StoredModel& model, const std::filesystem::path& model_root,

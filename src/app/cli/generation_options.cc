@@ -85,7 +85,7 @@ std::vector<double> parse_drive_rates(std::string_view list) {
 void declare_drafts(Options& options, DraftOptions& drafts) {
   drafts.mode = DraftMode::kAuto;
   options.option("--draft", "DRAFTER",
-                 "What guesses tokens for K3 to check: auto (the default), off, grammar, copy, dspark or qwen",
+                 "What guesses tokens for K3 to check: auto (the default), off, copy, dspark, qwen or grammar",
                  [&drafts](const std::string& name) { drafts.mode = parse_draft_mode(name); });
 }
 

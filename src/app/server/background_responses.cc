@@ -94,14 +94,14 @@ bool BackgroundResponses::step() {
 }
 
 void BackgroundResponses::take_up_stored() {
-  const std::vector<StoredItem> items = serving_.store.list(kResponseKind, Need::kUnfinished);
-  for (auto item = items.rbegin(); item != items.rend(); ++item) {
+  std::vector<StoredItem> items = serving_.store.list(kResponseKind, Need::kUnfinished);
+  std::ranges::reverse(items);
+  for (const StoredItem& item : items) {
     const bool has_room = running_.size() < serving_.queue.places() && !serving_.memory.is_half_full();
-    const auto setback = setbacks_.find(item->id);
-    const bool is_due = (has_room || sight_of(item->id).readers > 0) &&
+    const auto setback = setbacks_.find(item.id);
+    const bool is_due = (has_room || sight_of(item.id).readers > 0) &&
                         (setback == setbacks_.end() || now_seconds() >= setback->second.next_attempt_seconds);
-    if ((is_due || is_cancelled(*item)) && Object::parse(item->head)["model"] == serving_.model.identity)
-      take_up(*item);
+    if ((is_due || is_cancelled(item)) && Object::parse(item.head)["model"] == serving_.model.identity) take_up(item);
   }
 }
 

@@ -125,11 +125,12 @@ std::optional<double> BatchRun::seconds_left() const {
   // The short replies end first, so those under way count as halfway to an end.
   double seen_tokens = static_cast<double>(ended_tokens_);
   for (const Running& running : running_) seen_tokens += static_cast<double>(running.job->tokens());
+  const size_t halfway_requests = running_.size() / 2;
   constexpr double kUnknown = std::numeric_limits<double>::infinity();
   const double usual_tokens = ended_requests_ == 0
                                   ? kUnknown
                                   : std::max(ratio(ended_tokens_, ended_requests_),
-                                             seen_tokens / static_cast<double>(ended_requests_ + running_.size() / 2));
+                                             seen_tokens / static_cast<double>(ended_requests_ + halfway_requests));
   const auto tokens_left = [&](const BatchRequest& request, size_t done_tokens) {
     const double most_tokens = request.most_tokens ? static_cast<double>(*request.most_tokens) : kUnknown;
     const auto done = static_cast<double>(done_tokens);

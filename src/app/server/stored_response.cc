@@ -123,10 +123,11 @@ void EarlierItems::visit_up_to(const std::string& response_id) {
     store_->mark_used(*item);
     id = head["previous"];
   }
-  for (auto id = chain.rbegin(); id != chain.rend(); ++id) {
+  std::ranges::reverse(chain);
+  for (const std::string& id : chain) {
     for (const int64_t part : {kInputItems, kOutputItems}) {
-      const Json items = parse_json(store_->read_part(*id, Track::kItems, part), "the earlier response");
-      for (const Field& item : Field(items, *id).items()) visit(item);
+      const Json items = parse_json(store_->read_part(id, Track::kItems, part), "the earlier response");
+      for (const Field& item : Field(items, id).items()) visit(item);
     }
   }
 }

@@ -16,15 +16,14 @@ constexpr std::string_view kAnyText = R"([^\n\r]*)";
 std::optional<size_t> take_quantifier(std::string_view& rest, std::string& whole) {
   const size_t size_bytes = rest[0] == '{' ? rest.find('}') + 1 : 1;
   if (size_bytes == 0) return std::nullopt;
-  std::optional<size_t> copies = 1;
+  size_t copies = 1;
   if (rest[0] == '{') {
     const std::string_view counts = rest.substr(1, size_bytes - 2);
     const size_t comma = counts.find(',');
     const std::optional<size_t> least = parse_whole<size_t>(counts.substr(0, comma));
     if (!least) return std::nullopt;
-    copies = *least;
-    if (comma < counts.size() - 1) copies = parse_whole<size_t>(counts.substr(comma + 1));
-    if (!copies || *copies < *least || *copies > kMaxRepeatedCharacters + 1) return std::nullopt;
+    copies = comma < counts.size() - 1 ? parse_whole<size_t>(counts.substr(comma + 1)).value_or(SIZE_MAX) : *least;
+    if (copies < *least || copies > kMaxRepeatedCharacters + 1) return std::nullopt;
   }
   whole += rest.substr(0, size_bytes);
   rest.remove_prefix(size_bytes);

@@ -63,7 +63,10 @@ WorkStore::WorkStore(WorkStoreOptions options) : options_(std::move(options)) {
 
 WorkStore::~WorkStore() {
   next_attempt_seconds_ = 0;
-  write_what_waits();
+  try {
+    write_what_waits();
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the failure that left work waiting has had its notice.
+  }
 }
 
 void WorkStore::open_disk() {
