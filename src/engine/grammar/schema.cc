@@ -8,7 +8,6 @@
 #include <set>
 
 #include "base/error.h"
-#include "engine/grammar/pattern.h"
 #include "engine/grammar/scalar_keywords.h"
 #include "engine/grammar/shortest_value.h"
 
@@ -49,6 +48,8 @@ const std::vector<std::pair<std::string_view, Words>>& keywords_by_type() {
       {"null", {}}};
   return table;
 }
+
+bool allows_no_value(const Field& schema) { return schema.is(Type::kBoolean) && !schema.flag_or(true); }
 
 bool has_type(const Json& value, std::string_view type) {
   if (type != "integer") return name_of(value.type) == type;
@@ -151,7 +152,7 @@ class SchemaCheck {
   }
 
   Json check_keywords(const Field& schema, size_t depth) {
-    if (schema.is(Type::kBoolean) && !schema.flag_or(true)) fail("{} allows no value; take it out", schema.path());
+    if (allows_no_value(schema)) fail("{} allows no value; take it out", schema.path());
     if (schema.is(Type::kBoolean)) return schema.value();
     if (!schema.is(Type::kObject)) schema.fail_type("a schema");
     for (const std::string_view keyword : kCombinators) {
@@ -301,12 +302,12 @@ class SchemaCheck {
   // Beside named properties there are no others, since the library would let one of those repeat a name.
   void check_object(const Field& schema, Json& checked, size_t depth) {
     const Field others = schema["additionalProperties"];
-    const bool is_closed = others.is(Type::kBoolean) && !others.flag_or(true);
+    const bool is_closed = allows_no_value(others);
     const auto other = [&] { return others.is_null() ? Json::boolean(true) : check(others, depth + 1); };
     Json properties = Json::object();
     for (const auto& [name, property] : schema["properties"].members()) {
-      const bool is_forbidden = property.is(Type::kBoolean) && !property.flag_or(true) &&
-                                std::ranges::count(schema["required"].value().items, name, &Json::text) == 0;
+      const bool is_forbidden =
+          allows_no_value(property) && std::ranges::count(schema["required"].value().items, name, &Json::text) == 0;
       if (!is_forbidden) properties.add(name, check(property, depth + 1));
     }
     for (const Field& name : schema["required"].items()) {
@@ -314,9 +315,8 @@ class SchemaCheck {
       if (is_closed) fail("{} is {}, which is no property; add it", name.path(), quote(name.text()));
       properties.add(name.text(), other());
     }
-    const bool has_names = schema.has("properties") ? !schema["properties"].value().keys.empty() ||
-                                                          !properties.keys.empty() || others.is_null()
-                                                    : !properties.keys.empty();
+    const bool has_names = !properties.keys.empty() || !schema["properties"].value().keys.empty() ||
+                           (schema.has("properties") && others.is_null());
     checked.add("additionalProperties", has_names || is_closed ? Json::boolean(false) : other());
     checked.add("properties", std::move(properties));
     if (!schema["required"].is_null()) checked.add("required", schema["required"].value());
@@ -327,8 +327,7 @@ class SchemaCheck {
     for (const Field& item : schema["prefixItems"].items()) first.push_back(check(item, depth + 1));
     const Field items = schema["items"];
     if (items.is(Type::kArray)) cannot_enforce(schema, "items", " with a list");
-    const bool is_closed = items.is(Type::kBoolean) && !items.flag_or(true);
-    checked.add("items", items.is(Type::kObject) ? check(items, depth + 1) : Json::boolean(!is_closed));
+    checked.add("items", items.is(Type::kObject) ? check(items, depth + 1) : Json::boolean(!allows_no_value(items)));
     if (!first.empty()) checked.add("prefixItems", Json::array(std::move(first)));
     add_counts(schema, "minItems", "maxItems", checked);
   }
