@@ -2,8 +2,8 @@ pkg_check_modules(HWY REQUIRED IMPORTED_TARGET libhwy)
 
 millrace_layer(compute
   SOURCES
-    cpu/attention.cc cpu/cpu_backend.cc cpu/experts.cc cpu/kernels.cc cpu/multiplier.cc gpu_backend.cc gpu_rounds.cc
-    int8_rows.cc kernel_trial.cc packed_bf16.cc reference.cc self_test.cc
+    cpu/attention.cc cpu/cpu_backend.cc cpu/experts.cc cpu/kernels.cc cpu/multiplier.cc cpu/selection.cc gpu_backend.cc
+    gpu_rounds.cc int8_rows.cc kernel_trial.cc packed_bf16.cc reference.cc self_test.cc
   USES base
   LIBRARIES PkgConfig::HWY)
 
@@ -18,7 +18,7 @@ endif()
 # The tests also build these for the CPU, against an emulated runtime.
 set(cuda_sources
   attention.cu cuda_backend.cc cuda_link.cc kda.cu pinned_ranges.cc plain_product.cu product.cu queue.cc
-  routing.cu rows.cu runtime.cc search.cc staging_ring.cc trials.cu)
+  routing.cu rows.cu runtime.cc search.cc selection.cu staging_ring.cc trials.cu)
 list(TRANSFORM cuda_sources PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/cuda/")
 set(MILLRACE_CUDA_SOURCES ${cuda_sources} PARENT_SCOPE)
 

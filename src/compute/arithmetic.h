@@ -130,6 +130,33 @@ MILLRACE_ON_ANY_PROCESSOR float glu(float gate, float up, SoftCap gate_cap, Soft
   return (gate_cap.apply(gate) * sigmoid(gate)) * up_cap.apply(up);
 }
 
+// Both kinds of GELU are x sigmoid(x series(x^2)). Beyond this square, the sigmoid is within 1e-10 of 0 or 1.
+inline constexpr float kGeluSquareLimit = 36;
+using GeluSeries = Polynomial<7>;
+
+constexpr GeluSeries tanh_gelu_series() { return {{0, 0, 0, 0, 0, 0x1.2444f2p-4F, 0x1.988454p0F}}; }
+
+// Fitted to x (1 + erf(x / sqrt(2))) / 2, for an error below 8e-8.
+constexpr GeluSeries erf_gelu_series() {
+  return {{0x1.f15aa4p-29F, -0x1.1f0126p-22F, 0x1.0aa192p-17F, -0x1.cfb47ap-14F, -0x1.1471ccp-14F, 0x1.29a5bcp-4F,
+           0x1.98845p0F}};
+}
+
+MILLRACE_ON_ANY_PROCESSOR float gelu(float x, const GeluSeries& series) {
+  const float square = x * x;
+  return x * sigmoid(x * series.at(square < kGeluSquareLimit ? square : kGeluSquareLimit));
+}
+
+MILLRACE_ON_ANY_PROCESSOR float rectified(float x) { return x < 0 ? 0 : x; }
+
+// Orders as a position's scores do. -0 equals 0, and NaN comes above all numbers, so that it is chosen and shows.
+inline constexpr uint32_t kRankOfNan = 0xffffffff;
+MILLRACE_ON_ANY_PROCESSOR uint32_t rank_of_score(float score) {
+  const uint32_t size = bits_of(score) & 0x7fffffff;
+  if (size > 0x7f800000) return kRankOfNan;
+  return bits_of(score) == size ? 0x80000000 + size : 0x80000000 - size;
+}
+
 // What an RMS norm multiplies a row by.
 MILLRACE_ON_ANY_PROCESSOR float norm_factor(float sum_of_squares, size_t width, float epsilon) {
   return reciprocal_root(fmaf(sum_of_squares, reciprocal(static_cast<float>(width)), epsilon));

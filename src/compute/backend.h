@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "compute/arithmetic.h"
 #include "compute/gpu.h"
 #include "compute/operands.h"
 
@@ -68,6 +69,7 @@ class Backend {
   virtual void mix_residuals(std::span<const Rows> sources, const float* query, float epsilon, Rows output) = 0;
   // Leaves the activation in `gate`.
   virtual void activate_glu(Rows gate, Rows up, GluCaps caps) = 0;
+  virtual void activate_gelu(Rows values, const arithmetic::GeluSeries& series) = 0;
   // values *= sigmoid(logits)
   virtual void apply_sigmoid_gate(Rows logits, Rows values) = 0;
   // A row of `values` is heads of `head_width`. The last turns.width values of each turn in adjacent pairs, by the
@@ -79,6 +81,15 @@ class Backend {
   // Latent attention. A query row is each head's [key | shared key], and has its own context.
   virtual void attend(const AttentionWeights& weights, Rows queries, std::span<const AttentionContext> contexts,
                       Rows output) = 0;
+
+  // `output` has the queries' shape.
+  virtual void attend_plainly(const PlainAttention& attention, Rows output) = 0;
+
+  // A row of `scores` begins with the sum over heads of weight * max(0, query . key), for each key in its context.
+  virtual void score_positions(const IndexQueries& index, std::span<const AttentionContext> keys, Rows scores) = 0;
+  // A row of `chosen` begins with the entries of its context's best positions, in ascending order and as many as it
+  // holds. Ties go to the earlier position. The entry of a score that is NaN becomes NaN.
+  virtual void gather_best(Rows scores, std::span<const AttentionContext> entries, size_t entry_width, Rows chosen) = 0;
 
   // Each row's experts in ascending order; ties go to the lower number. A row with a NaN logit gets NaN shares.
   virtual std::vector<Route> route(const RouterWeights& weights, Rows logits) = 0;

@@ -4,14 +4,37 @@
 
 namespace millrace {
 
+namespace {
+
+// Calls run(round, first row, rows).
+template <typename Run>
+void in_attention_rounds(std::span<const AttentionContext> contexts, const AttentionWeights& weights, Run run) {
+  for (size_t first = 0; first < contexts.size();) {
+    const AttentionRound round(contexts.subspan(first), weights);
+    run(round, first, round.contexts.size());
+    first += round.contexts.size();
+  }
+}
+
+}  // namespace
+
 void GpuBackend::attend(const AttentionWeights& weights, Rows queries, std::span<const AttentionContext> contexts,
                         Rows output) {
-  for (size_t first = 0; first < queries.count;) {
-    const AttentionRound round(weights, contexts.subspan(first));
-    const size_t count = round.contexts.size();
+  in_attention_rounds(contexts, weights, [&](const AttentionRound& round, size_t first, size_t count) {
     attend_round(weights, queries.rows(first, count), round, output.rows(first, count));
-    first += count;
-  }
+  });
+}
+
+void GpuBackend::score_positions(const IndexQueries& index, std::span<const AttentionContext> keys, Rows scores) {
+  in_attention_rounds(keys, {}, [&](const AttentionRound& round, size_t first, size_t count) {
+    score_round(index.rows(first, count), round, scores.rows(first, count));
+  });
+}
+
+void GpuBackend::gather_best(Rows scores, std::span<const AttentionContext> entries, size_t entry_width, Rows chosen) {
+  in_attention_rounds(entries, {}, [&](const AttentionRound& round, size_t first, size_t count) {
+    gather_round(scores.rows(first, count), round, entry_width, chosen.rows(first, count));
+  });
 }
 
 std::vector<Route> GpuBackend::route_beside(const RouterWeights& weights, Rows logits,

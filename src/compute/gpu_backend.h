@@ -10,6 +10,8 @@ class GpuBackend : public Backend {
  public:
   void attend(const AttentionWeights& weights, Rows queries, std::span<const AttentionContext> contexts,
               Rows output) final;
+  void score_positions(const IndexQueries& index, std::span<const AttentionContext> keys, Rows scores) final;
+  void gather_best(Rows scores, std::span<const AttentionContext> entries, size_t entry_width, Rows chosen) final;
   std::vector<Route> route(const RouterWeights& weights, Rows logits) final {
     return route_beside(weights, logits, [] {});
   }
@@ -25,6 +27,8 @@ class GpuBackend : public Backend {
                                std::span<const uint32_t> input_rows) = 0;
   virtual void attend_round(const AttentionWeights& weights, Rows queries, const AttentionRound& round,
                             Rows output) = 0;
+  virtual void score_round(const IndexQueries& index, const AttentionRound& round, Rows scores) = 0;
+  virtual void gather_round(Rows scores, const AttentionRound& round, size_t entry_width, Rows chosen) = 0;
   // Where the host finds the routes once the operations have run. They fit a list, and outlast one more such call.
   virtual const Route* queue_routes(const RouterWeights& weights, Rows logits) = 0;
 

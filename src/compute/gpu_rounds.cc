@@ -13,7 +13,7 @@ bool must_follow(std::span<const std::pair<Rows, Rows>> running, Rows input, Row
          });
 }
 
-AttentionRound::AttentionRound(const AttentionWeights& weights, std::span<const AttentionContext> rows)
+AttentionRound::AttentionRound(std::span<const AttentionContext> rows, const AttentionWeights& weights)
     : heads(weights.heads), latent_width(weights.latent_width()) {
   constexpr size_t kMostRows = 1024;
   uint32_t first_page = 0;
@@ -28,6 +28,7 @@ AttentionRound::AttentionRound(const AttentionWeights& weights, std::span<const 
     contexts.push_back(context);
     parts += context.parts();
     most_parts = std::max(most_parts, context.parts());
+    most_pages = std::max(most_pages, context.pages());
   }
 }
 

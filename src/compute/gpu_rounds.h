@@ -35,9 +35,9 @@ struct RoundContext {
   constexpr uint32_t parts() const { return divide_up(pages(), part_pages()); }
 };
 
-// As many of the first rows as one round of latent attention has room for.
+// As many of the first rows as one round of latent attention has room for. Other work on pages has no heads.
 struct AttentionRound {
-  AttentionRound(const AttentionWeights& weights, std::span<const AttentionContext> rows);
+  explicit AttentionRound(std::span<const AttentionContext> rows, const AttentionWeights& weights = {});
 
   // The scratch holds a maximum and a total for each part and head, then their sums, then each row's latents.
   size_t sums_offset_floats() const { return parts * heads * 2; }
@@ -50,6 +50,7 @@ struct AttentionRound {
   std::vector<const float*> pages;
   uint32_t parts = 0;
   uint32_t most_parts = 0;
+  uint32_t most_pages = 0;
 };
 
 }  // namespace millrace

@@ -53,6 +53,9 @@ struct Matrix {
     const Matrix shape{format, rows, columns};
     return {format, rows, columns, bytes, bytes + shape.scales_offset(), bytes + shape.patches_offset()};
   }
+  static Matrix of_floats(const float* values, size_t rows, size_t columns) {
+    return {WeightFormat::kF32, rows, columns, reinterpret_cast<const std::byte*>(values)};
+  }
   constexpr size_t scales_offset() const {
     const size_t value_bytes = rows * row_bytes();
     return format == WeightFormat::kInt8 ? (value_bytes + 3) / 4 * 4 : value_bytes;
@@ -128,6 +131,29 @@ struct AttentionWeights {
 struct AttentionContext {
   std::span<float* const> pages;
   size_t positions = 0;
+};
+
+// Ordinary attention, with no mask. Each row of all three is heads of `head_width`, side by side.
+struct PlainAttention {
+  Rows queries;
+  Rows keys;
+  Rows values;
+  size_t head_width = 0;
+
+  size_t heads() const { return queries.width / head_width; }
+  Rows head_of(Rows rows, size_t head) const { return rows.columns(head * head_width, head_width); }
+};
+
+// What sparse attention scores positions by. Each row has a query of `key_width` and a weight for every head.
+struct IndexQueries {
+  Rows queries;
+  Rows head_weights;
+
+  size_t heads() const { return head_weights.width; }
+  size_t key_width() const { return queries.width / heads(); }
+  IndexQueries rows(size_t first, size_t count) const {
+    return {queries.rows(first, count), head_weights.rows(first, count)};
+  }
 };
 
 struct RouterWeights {

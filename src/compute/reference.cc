@@ -120,19 +120,22 @@ struct WeightedLatents {
   }
 };
 
-WeightedLatents weigh_page(const AttentionWeights& weights, const Floats& query, const float* entries, size_t count) {
-  const float score_scale = reciprocal_root(static_cast<float>(weights.key_width + weights.shared_key_width));
+WeightedLatents weigh_page(const float* query, float score_scale, Rows keys, Rows values) {
   WeightedLatents page{-INFINITY};
-  Floats scores(count);
-  for (size_t position = 0; position < count; ++position) {
-    scores[position] = product_sum(query.data(), entries + position * query.size(), query.size()) * score_scale;
+  Floats scores(keys.count);
+  for (size_t position = 0; position < keys.count; ++position) {
+    scores[position] = product_sum(query, keys.row(position), keys.width) * score_scale;
     page.maximum = std::fmax(page.maximum, scores[position]);
   }
   for (float& score : scores) score = arithmetic::exp(score - page.maximum);
-  for (size_t column = 0; column < weights.latent_width(); ++column)
-    page.sums.push_back(product_sum(scores.data(), entries + column, count, query.size()));
-  page.sums.push_back(row_sum(scores.data(), Floats(count, 1).data(), count));
+  for (size_t column = 0; column < values.width; ++column)
+    page.sums.push_back(product_sum(scores.data(), values.data + column, keys.count, values.stride));
+  page.sums.push_back(row_sum(scores.data(), Floats(keys.count, 1).data(), keys.count));
   return page;
+}
+
+const float* entry_at(const AttentionContext& context, size_t position, size_t width) {
+  return context.pages[position / kPagePositions] + position % kPagePositions * width;
 }
 
 // `expansion` is this head's rows. The key half is folded into the query, and the value half is applied last.
@@ -144,6 +147,7 @@ void attend_head(const AttentionWeights& weights, const float* expansion, const 
     folded.push_back(product_sum(query, expansion + column, weights.key_width, latent_width));
   folded.insert(folded.end(), query + weights.key_width, query + weights.key_width + weights.shared_key_width);
 
+  const float score_scale = reciprocal_root(static_cast<float>(weights.key_width + weights.shared_key_width));
   const size_t pages = divide_up(context.positions, kPagePositions);
   const size_t part_pages = divide_up(pages, kMaxContextParts);
   WeightedLatents whole;
@@ -151,7 +155,8 @@ void attend_head(const AttentionWeights& weights, const float* expansion, const 
     WeightedLatents part;
     for (size_t page = first_page; page < std::min(pages, first_page + part_pages); ++page) {
       const size_t count = std::min(kPagePositions, context.positions - page * kPagePositions);
-      part.append(weigh_page(weights, folded, context.pages[page], count));
+      const Rows entries = Rows::dense(context.pages[page], count, weights.entry_width());
+      part.append(weigh_page(folded.data(), score_scale, entries, entries.columns(0, latent_width)));
     }
     whole.append(part);
   }
@@ -160,6 +165,18 @@ void attend_head(const AttentionWeights& weights, const float* expansion, const 
   for (size_t index = 0; index < weights.value_width; ++index)
     output[index] =
         product_sum(whole.sums.data(), expansion + (weights.key_width + index) * latent_width, latent_width);
+}
+
+// The pages are joined first to last, with no parts.
+void attend_head_plainly(const float* query, Rows keys, Rows values, float* output) {
+  const float score_scale = reciprocal_root(static_cast<float>(keys.width));
+  WeightedLatents whole;
+  for (size_t first = 0; first < keys.count; first += kPagePositions) {
+    const size_t count = std::min(kPagePositions, keys.count - first);
+    whole.append(weigh_page(query, score_scale, keys.rows(first, count), values.rows(first, count)));
+  }
+  for (size_t column = 0; column < values.width; ++column)
+    output[column] = whole.sums[column] * reciprocal(whole.sums.back());
 }
 
 template <typename Step>
@@ -231,6 +248,10 @@ class ReferenceBackend final : public Backend {
     });
   }
 
+  void activate_gelu(Rows values, const GeluSeries& series) override {
+    for_each_cell(values, [&](float& cell, size_t, size_t) { cell = gelu(cell, series); });
+  }
+
   void apply_sigmoid_gate(Rows logits, Rows values) override {
     for_each_cell(values, [&](float& cell, size_t row, size_t column) { cell *= sigmoid(logits.row(row)[column]); });
   }
@@ -265,6 +286,44 @@ class ReferenceBackend final : public Backend {
                     queries.row(row) + head * (weights.key_width + weights.shared_key_width), contexts[row],
                     output.row(row) + head * weights.value_width);
       }
+    }
+  }
+
+  void attend_plainly(const PlainAttention& attention, Rows output) override {
+    for (size_t row = 0; row < output.count; ++row) {
+      for (size_t head = 0; head < attention.heads(); ++head) {
+        attend_head_plainly(attention.head_of(attention.queries, head).row(row),
+                            attention.head_of(attention.keys, head), attention.head_of(attention.values, head),
+                            attention.head_of(output, head).row(row));
+      }
+    }
+  }
+
+  void score_positions(const IndexQueries& index, std::span<const AttentionContext> keys, Rows scores) override {
+    const size_t width = index.key_width();
+    Floats matches(index.heads());
+    for (size_t row = 0; row < scores.count; ++row) {
+      for (size_t position = 0; position < keys[row].positions; ++position) {
+        const float* key = entry_at(keys[row], position, width);
+        for (size_t head = 0; head < matches.size(); ++head)
+          matches[head] = rectified(product_sum(index.queries.row(row) + head * width, key, width));
+        scores.row(row)[position] = product_sum(index.head_weights.row(row), matches.data(), matches.size());
+      }
+    }
+  }
+
+  void gather_best(Rows scores, std::span<const AttentionContext> entries, size_t entry_width, Rows chosen) override {
+    for (size_t row = 0; row < scores.count; ++row) {
+      const auto rank_of = [&](size_t position) { return rank_of_score(scores.row(row)[position]); };
+      std::vector<size_t> best(entries[row].positions);
+      std::iota(best.begin(), best.end(), 0);
+      std::ranges::stable_sort(best, std::greater(), rank_of);
+      best.resize(std::min(best.size(), chosen.width / entry_width));
+      std::ranges::sort(best);
+      for_each_cell(
+          Rows::dense(chosen.row(row), best.size(), entry_width), [&](float& cell, size_t place, size_t column) {
+            cell = rank_of(best[place]) == kRankOfNan ? NAN : entry_at(entries[row], best[place], entry_width)[column];
+          });
     }
   }
 

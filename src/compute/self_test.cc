@@ -153,6 +153,13 @@ void add_row_cases(std::vector<KernelCase>& cases) {
                [](Operands& on, Rows in, Rows out, const float*) {
                  on.backend.activate_glu(out, in, {2, 3});
                }),
+      row_case("GELU", [](Operands& on, Rows, Rows out,
+                          const float*) { on.backend.activate_gelu(out, arithmetic::erf_gelu_series()); }),
+      row_case("plain attention",
+               [](Operands& on, Rows in, Rows out, const float*) {
+                 const Rows entries = Rows::dense(in.data, in.count * in.width / 128, 128);
+                 on.backend.attend_plainly({in.columns(0, 128), entries, entries, 64}, out.columns(0, 128));
+               }),
       row_case("the gate",
                [](Operands& on, Rows in, Rows out, const float*) { on.backend.apply_sigmoid_gate(in, out); }),
       row_case("the rotation",
@@ -204,6 +211,21 @@ KernelCase attention_case(std::string kernel, size_t rows) {
           }};
 }
 
+Operation prepare_selection(Operands& on) {
+  constexpr size_t kRows = 4;
+  constexpr size_t kWidth = 128;
+  constexpr size_t kPositions = kPagePositions + 37;
+  const Rows keys = on.rows(kPositions, kWidth);
+  const std::array<float*, 2> pages = {keys.row(0), keys.row(kPagePositions)};
+  const IndexQueries index{on.rows(kRows, 32 * kWidth), on.rows(kRows, 32)};
+  const Rows scores = on.results(kRows, kPositions);
+  return [=, &on, chosen = on.results(kRows, 50 * kWidth)] {
+    const std::vector<AttentionContext> contexts(kRows, {pages, kPositions});
+    on.backend.score_positions(index, contexts, scores);
+    on.backend.gather_best(scores, contexts, kWidth, chosen);
+  };
+}
+
 struct Outcome {
   std::vector<std::byte> results;
   double seconds = 1e9;
@@ -237,6 +259,7 @@ std::vector<KernelVerdict> compare_kernels(Backend& gpu, Backend& cpu, bool is_b
   add_row_cases(cases);
   cases.insert(cases.end(), {{"the routed experts", prepare_experts},
                              {"KDA", prepare_kda},
+                             {"the choice of positions", prepare_selection},
                              attention_case("the attention of 1 row", 1),
                              attention_case("the attention of 16 rows", 16)});
   std::vector<KernelVerdict> verdicts;

@@ -16,6 +16,15 @@ void append(std::vector<Bytes>& operands, const Matrix& weights) {
   operands.push_back(bytes_of(weights.scales, weights.rows * weights.row_scale_bytes()));
 }
 
+void append(std::vector<Bytes>& operands, std::span<const AttentionContext> contexts, size_t entry_width) {
+  for (const AttentionContext& context : contexts) {
+    for (size_t first = 0; first < context.positions; first += kPagePositions) {
+      operands.push_back(floats_at(context.pages[first / kPagePositions],
+                                   std::min(kPagePositions, context.positions - first) * entry_width));
+    }
+  }
+}
+
 }  // namespace
 
 void FakeGpu::upload(std::span<const std::byte> host, void* destination) {
@@ -63,6 +72,11 @@ void FakeGpu::activate_glu(Rows gate, Rows up, GluCaps caps) {
   cpu_.activate_glu(gate, up, caps);
 }
 
+void FakeGpu::activate_gelu(Rows values, const arithmetic::GeluSeries& series) {
+  link_.queue_operation("activate_gelu", {}, {bytes_of(values)});
+  cpu_.activate_gelu(values, series);
+}
+
 void FakeGpu::apply_sigmoid_gate(Rows logits, Rows values) {
   link_.queue_operation("apply_sigmoid_gate", {bytes_of(logits)}, {bytes_of(values)});
   cpu_.apply_sigmoid_gate(logits, values);
@@ -87,14 +101,30 @@ void FakeGpu::attend(const AttentionWeights& weights, Rows queries, std::span<co
                      Rows output) {
   std::vector<Bytes> read = {bytes_of(queries)};
   append(read, weights.expansion);
-  for (const AttentionContext& context : contexts) {
-    for (size_t first = 0; first < context.positions; first += kPagePositions) {
-      read.push_back(floats_at(context.pages[first / kPagePositions],
-                               std::min(kPagePositions, context.positions - first) * weights.entry_width()));
-    }
-  }
+  append(read, contexts, weights.entry_width());
   link_.queue_operation("attend", read, {bytes_of(output)});
   cpu_.attend(weights, queries, contexts, output);
+}
+
+void FakeGpu::attend_plainly(const PlainAttention& attention, Rows output) {
+  link_.queue_operation("attend_plainly",
+                        {bytes_of(attention.queries), bytes_of(attention.keys), bytes_of(attention.values)},
+                        {bytes_of(output)});
+  cpu_.attend_plainly(attention, output);
+}
+
+void FakeGpu::score_positions(const IndexQueries& index, std::span<const AttentionContext> keys, Rows scores) {
+  std::vector<Bytes> read = {bytes_of(index.queries), bytes_of(index.head_weights)};
+  append(read, keys, index.key_width());
+  link_.queue_operation("score_positions", read, {bytes_of(scores)});
+  cpu_.score_positions(index, keys, scores);
+}
+
+void FakeGpu::gather_best(Rows scores, std::span<const AttentionContext> entries, size_t entry_width, Rows chosen) {
+  std::vector<Bytes> read = {bytes_of(scores)};
+  append(read, entries, entry_width);
+  link_.queue_operation("gather_best", read, {bytes_of(chosen)});
+  cpu_.gather_best(scores, entries, entry_width, chosen);
 }
 
 std::vector<Route> FakeGpu::route(const RouterWeights& weights, Rows logits) {

@@ -28,11 +28,15 @@ class FakeGpu : public Backend {
   void rms_norm(Rows input, const float* weight, float epsilon, Rows output) override;
   void mix_residuals(std::span<const Rows> sources, const float* query, float epsilon, Rows output) override;
   void activate_glu(Rows gate, Rows up, GluCaps caps) override;
+  void activate_gelu(Rows values, const arithmetic::GeluSeries& series) override;
   void apply_sigmoid_gate(Rows logits, Rows values) override;
   void rotate(Rows turns, Rows values, size_t head_width) override;
   void run_kda(const KdaWeights& weights, Rows input, std::span<const KdaSequence> sequences, Rows output) override;
   void attend(const AttentionWeights& weights, Rows queries, std::span<const AttentionContext> contexts,
               Rows output) override;
+  void attend_plainly(const PlainAttention& attention, Rows output) override;
+  void score_positions(const IndexQueries& index, std::span<const AttentionContext> keys, Rows scores) override;
+  void gather_best(Rows scores, std::span<const AttentionContext> entries, size_t entry_width, Rows chosen) override;
   std::vector<Route> route(const RouterWeights& weights, Rows logits) override;
   void run_experts(std::span<const ExpertWork> experts, Rows input, GluCaps caps) override;
   void sum_rows(Rows input, std::span<const WeightedRow> terms, Rows output) override;

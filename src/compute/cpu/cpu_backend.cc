@@ -94,6 +94,10 @@ void CpuBackend::activate_glu(Rows gate, Rows up, GluCaps caps) {
   for_each_row(gate, [&](size_t row) { kernels_.activate_glu(gate.row(row), up.row(row), caps, gate.width); });
 }
 
+void CpuBackend::activate_gelu(Rows values, const arithmetic::GeluSeries& series) {
+  for_each_row(values, [&](size_t row) { kernels_.activate_gelu(values.row(row), series, values.width); });
+}
+
 void CpuBackend::apply_sigmoid_gate(Rows logits, Rows values) {
   require_same_shape(logits, values);
   for_each_row(values,

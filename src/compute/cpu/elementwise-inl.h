@@ -87,6 +87,23 @@ inline void activate_glu(float* gate, const float* up, GluCaps caps, size_t coun
   });
 }
 
+inline void activate_gelu(float* values, const arithmetic::GeluSeries& series, size_t count) {
+  for_each_vector(count, [&](auto d, size_t at) HWY_ATTR {
+    const auto x = hn::LoadU(d, values + at);
+    const auto square = hn::Mul(x, x);
+    const auto limit = hn::Set(d, arithmetic::kGeluSquareLimit);
+    const auto slope = polynomial_of(d, series, hn::IfThenElse(hn::Lt(square, limit), square, limit));
+    hn::StoreU(hn::Mul(x, sigmoid_of(d, hn::Mul(x, slope))), d, values + at);
+  });
+}
+
+inline void rectify(float* values, size_t count) {
+  for_each_vector(count, [&](auto d, size_t at) HWY_ATTR {
+    const auto x = hn::LoadU(d, values + at);
+    hn::StoreU(hn::IfThenZeroElse(hn::Lt(x, hn::Zero(d)), x), d, values + at);
+  });
+}
+
 inline void apply_sigmoid_gate(const float* logits, float* values, size_t count) {
   for_each_vector(count, [&](auto d, size_t at) HWY_ATTR {
     hn::StoreU(hn::Mul(hn::LoadU(d, values + at), sigmoid_of(d, hn::LoadU(d, logits + at))), d, values + at);

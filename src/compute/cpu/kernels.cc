@@ -32,6 +32,8 @@ Kernels kernels() {
           .rms_norm = rms_norm,
           .exponentiate = exponentiate,
           .activate_glu = activate_glu,
+          .activate_gelu = activate_gelu,
+          .rectify = rectify,
           .apply_sigmoid_gate = apply_sigmoid_gate,
           .run_kda_head = run_kda_head,
           .saturate_arithmetic = saturate_arithmetic,

@@ -53,6 +53,8 @@ struct Kernels {
   // values = exp(values - offset). Returns their sum.
   float (*exponentiate)(float* values, float offset, size_t count);
   void (*activate_glu)(float* gate, const float* up, GluCaps caps, size_t count);
+  void (*activate_gelu)(float* values, const arithmetic::GeluSeries& series, size_t count);
+  void (*rectify)(float* values, size_t count);
   void (*apply_sigmoid_gate)(const float* logits, float* values, size_t count);
 
   void (*run_kda_head)(const KdaWeights& weights, size_t head, Rows input, const KdaSequence& sequence, Rows output,

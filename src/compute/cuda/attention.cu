@@ -1,5 +1,5 @@
-// Latent attention, split along the context. Keys and values are never expanded: the expansion's key half is folded
-// into the queries, and its value half is applied to the summed latents.
+// Latent attention, split along the context, and plain attention. In the former, keys and values are never expanded:
+// the expansion's key half is folded into the queries, and its value half is applied to the summed latents.
 #include "compute/cuda/plain_tile.cuh"
 
 namespace millrace::cuda {
@@ -24,89 +24,153 @@ struct Round {
   float2* scales;  // [part][head]: that maximum, and the total of the weights.
 };
 
-template <uint32_t kWarpHeads>
+template <uint32_t kWarpQueries>
 struct PartShared {
-  typename PlainTile<kWarpHeads>::Shared tile;
-  float weights[PlainTile<kWarpHeads>::kRows][kPagePositions];
+  typename PlainTile<kWarpQueries>::Shared tile;
+  float weights[PlainTile<kWarpQueries>::kRows][kPagePositions];
 };
 
-// Block (x, y, z) has some heads, a part and a row. It joins each page's sums to those of the pages before.
+// Up to a page of keys or values.
+struct PageRows {
+  const float* data;
+  uint32_t width;
+  uint32_t stride;
+};
+
+// A block's sums of values, weighted by exp(score - maximum), as pages are joined to them.
+template <uint32_t kWarpQueries>
+struct WeightedSums {
+  using Tile = PlainTile<kWarpQueries>;
+  static_assert(Tile::kColumns == kPagePositions);
+
+  float* sums;
+  uint32_t sum_stride;
+  uint32_t queries;
+  float score_scale;
+  float2 scales[kWarpQueries] = {};  // That maximum, and the total of the weights.
+
+  // Calls step(this warp's query, this lane's column, sum) for those of a tile's columns from `first` on.
+  template <typename Step>
+  __device__ __forceinline__ void for_each_sum(uint32_t first, uint32_t width, Step step) const {
+#pragma unroll
+    for (uint32_t own = 0; own < kWarpQueries; ++own) {
+#pragma unroll
+      for (uint32_t index = 0; index < Tile::kLaneColumns; ++index) {
+        if (Tile::row(own) >= queries || first + Tile::column(index) >= width) continue;
+        step(own, index, sums[Tile::row(own) * sum_stride + first + Tile::column(index)]);
+      }
+    }
+  }
+
+  template <typename Query>
+  __device__ __forceinline__ void add_page(Query query, PageRows keys, PageRows values, uint32_t positions,
+                                           bool is_first) {
+    auto& shared = *reinterpret_cast<PartShared<kWarpQueries>*>(shared_memory());
+    Tile scores;
+    scores.template accumulate<true>(shared.tile, queries, positions, keys.width, query,
+                                     [&](uint32_t k, uint32_t position) { return keys.data[position * keys.stride + k]; });
+
+    SoftmaxJoin joins[kWarpQueries];
+#pragma unroll
+    for (uint32_t own = 0; own < kWarpQueries; ++own) {
+      float maximum = -INFINITY;
+#pragma unroll
+      for (uint32_t index = 0; index < Tile::kLaneColumns; ++index) {
+        float& score = scores.sums[own][index];
+        score = Tile::column(index) < positions ? score * score_scale : -INFINITY;
+        maximum = fmaxf(maximum, score);
+      }
+      maximum = maximum_of_lanes(maximum);
+#pragma unroll
+      for (uint32_t index = 0; index < Tile::kLaneColumns; ++index) {
+        float& score = scores.sums[own][index];
+        shared.weights[Tile::row(own)][Tile::column(index)] = score = arithmetic::exp(score - maximum);
+      }
+      const float total = finish_row_sum(scores.sums[own]);
+      joins[own] = SoftmaxJoin::of(scales[own].x, maximum);
+      scales[own] = is_first ? float2{maximum, total} : float2{joins[own].maximum, joins[own].join(scales[own].y, total)};
+    }
+
+    // Each thread reads back only the weights that it wrote.
+    for (uint32_t first = 0; first < values.width; first += Tile::kColumns) {
+      Tile part;
+      part.template accumulate<false>(
+          shared.tile, queries, values.width - first, positions,
+          [&](uint32_t row, uint32_t position) { return shared.weights[row][position]; },
+          [&](uint32_t position, uint32_t column) { return values.data[position * values.stride + first + column]; });
+      for_each_sum(first, values.width, [&](uint32_t own, uint32_t index, float& sum) {
+        sum = is_first ? part.sums[own][index] : joins[own].join(sum, part.sums[own][index]);
+      });
+    }
+  }
+};
+
+// Block (x, y, z) has some heads, a part and a row.
 template <uint32_t kWarpHeads>
 __global__ void __launch_bounds__(PlainTile<kWarpHeads>::kThreads, 2)
     attend_parts(const __grid_constant__ Round round) {
   using Tile = PlainTile<kWarpHeads>;
-  static_assert(Tile::kColumns == kPagePositions);
   begin_kernel();
-  auto& shared = *reinterpret_cast<PartShared<kWarpHeads>*>(shared_memory());
   const RoundContext context = round.contexts[blockIdx.z];
   const uint32_t first_page = blockIdx.y * context.part_pages();
   const uint32_t end_page = min(first_page + context.part_pages(), context.pages());
   if (first_page >= end_page) return;
 
   const uint32_t first_head = blockIdx.x * Tile::kRows;
-  const uint32_t heads = round.heads - first_head;
   const uint32_t latent_width = round.latent_width;
   const uint32_t query_width = round.key_width + round.entry_width - latent_width;
   const float* folded = round.latents + (size_t{blockIdx.z} * round.heads + first_head) * latent_width;
   const float* shared_keys = row_of(round.queries, blockIdx.z) + first_head * query_width + round.key_width;
   const size_t first_slot = size_t{context.first_part + blockIdx.y} * round.heads + first_head;
-  float2 scales[kWarpHeads] = {};
-
+  const auto query = [&](uint32_t head, uint32_t k) {
+    return *(k < latent_width ? folded + (head * latent_width + k)
+                              : shared_keys + (head * query_width + k - latent_width));
+  };
+  WeightedSums<kWarpHeads> part{round.sums + first_slot * latent_width, latent_width, round.heads - first_head,
+                                round.score_scale};
   for (uint32_t page = first_page; page < end_page; ++page) {
     const float* entries = round.pages[context.first_page + page];
-    const uint32_t positions = min(context.positions - page * Tile::kColumns, Tile::kColumns);
-    Tile scores;
-    scores.template accumulate<true>(
-        shared.tile, heads, positions, round.entry_width,
-        [&](uint32_t head, uint32_t k) {
-          return *(k < latent_width ? folded + (head * latent_width + k)
-                                    : shared_keys + (head * query_width + k - latent_width));
-        },
-        [&](uint32_t k, uint32_t position) { return entries[position * round.entry_width + k]; });
-
-    SoftmaxJoin joins[kWarpHeads];
-#pragma unroll
-    for (uint32_t head = 0; head < kWarpHeads; ++head) {
-      float maximum = -INFINITY;
-#pragma unroll
-      for (uint32_t index = 0; index < Tile::kLaneColumns; ++index) {
-        float& score = scores.sums[head][index];
-        score = Tile::column(index) < positions ? score * round.score_scale : -INFINITY;
-        maximum = fmaxf(maximum, score);
-      }
-      maximum = maximum_of_lanes(maximum);
-#pragma unroll
-      for (uint32_t index = 0; index < Tile::kLaneColumns; ++index) {
-        float& score = scores.sums[head][index];
-        shared.weights[Tile::row(head)][Tile::column(index)] = score = arithmetic::exp(score - maximum);
-      }
-      const float total = finish_row_sum(scores.sums[head]);
-      joins[head] = SoftmaxJoin::of(scales[head].x, maximum);
-      scales[head] = page == first_page ? float2{maximum, total}
-                                        : float2{joins[head].maximum, joins[head].join(scales[head].y, total)};
-    }
-
-    // Each thread reads back only the weights that it wrote.
-    for (uint32_t first = 0; first < latent_width; first += Tile::kColumns) {
-      Tile part;
-      part.template accumulate<false>(
-          shared.tile, heads, latent_width - first, positions,
-          [&](uint32_t head, uint32_t position) { return shared.weights[head][position]; },
-          [&](uint32_t position, uint32_t column) { return entries[position * round.entry_width + first + column]; });
-#pragma unroll
-      for (uint32_t head = 0; head < kWarpHeads; ++head) {
-#pragma unroll
-        for (uint32_t index = 0; index < Tile::kLaneColumns; ++index) {
-          if (Tile::row(head) >= heads || first + Tile::column(index) >= latent_width) continue;
-          float& sum = round.sums[(first_slot + Tile::row(head)) * latent_width + first + Tile::column(index)];
-          sum = page == first_page ? part.sums[head][index] : joins[head].join(sum, part.sums[head][index]);
-        }
-      }
-    }
+    part.add_page(query, {entries, round.entry_width, round.entry_width}, {entries, latent_width, round.entry_width},
+                  min(context.positions - page * Tile::kColumns, Tile::kColumns), page == first_page);
   }
 #pragma unroll
   for (uint32_t head = 0; head < kWarpHeads; ++head) {
-    if (lane_index() == 0 && Tile::row(head) < heads) round.scales[first_slot + Tile::row(head)] = scales[head];
+    if (lane_index() == 0 && Tile::row(head) < part.queries)
+      round.scales[first_slot + Tile::row(head)] = part.scales[head];
+  }
+}
+
+struct PlainHeads {
+  PlainAttention attention;
+  Rows output;
+  float score_scale;
+};
+
+// Block (x, y) has some queries and a head.
+template <uint32_t kWarpQueries>
+__global__ void __launch_bounds__(PlainTile<kWarpQueries>::kThreads, 2)
+    attend_heads(const __grid_constant__ PlainHeads heads) {
+  using Tile = PlainTile<kWarpQueries>;
+  begin_kernel();
+  const PlainAttention& attention = heads.attention;
+  const auto width = static_cast<uint32_t>(attention.head_width);
+  const auto head_from = [&](const Rows& rows, uint32_t first) {
+    return PageRows{row_of(rows, first) + blockIdx.y * width, width, static_cast<uint32_t>(rows.stride)};
+  };
+  const uint32_t first_query = blockIdx.x * Tile::kRows;
+  const PageRows queries = head_from(attention.queries, first_query);
+  WeightedSums<kWarpQueries> whole{row_of(heads.output, first_query) + blockIdx.y * width,
+                                   static_cast<uint32_t>(heads.output.stride),
+                                   static_cast<uint32_t>(heads.output.count) - first_query, heads.score_scale};
+  const auto positions = static_cast<uint32_t>(attention.keys.count);
+  for (uint32_t first = 0; first < positions; first += Tile::kColumns) {
+    whole.add_page([&](uint32_t row, uint32_t k) { return queries.data[row * queries.stride + k]; },
+                   head_from(attention.keys, first), head_from(attention.values, first),
+                   min(positions - first, Tile::kColumns), first == 0);
+  }
+  for (uint32_t first = 0; first < width; first += Tile::kColumns) {
+    whole.for_each_sum(first, width,
+                       [&](uint32_t own, uint32_t, float& sum) { sum *= arithmetic::reciprocal(whole.scales[own].y); });
   }
 }
 
@@ -147,7 +211,21 @@ void launch_parts(Queue& queue, const Round& round, const AttentionRound& lists)
                round);
 }
 
+template <uint32_t kWarpQueries>
+void launch_heads(Queue& queue, const PlainHeads& heads) {
+  using Tile = PlainTile<kWarpQueries>;
+  queue.launch(attend_heads<kWarpQueries>,
+               {divide_up(heads.output.count, Tile::kRows), heads.attention.heads(), 1, Tile::kThreads,
+                sizeof(PartShared<kWarpQueries>)},
+               heads);
+}
+
 }  // namespace
+
+void attend_plainly(Queue& queue, const PlainAttention& attention, Rows output) {
+  const PlainHeads heads{attention, output, arithmetic::reciprocal_root(static_cast<float>(attention.head_width))};
+  output.count <= PlainTile<1>::kRows ? launch_heads<1>(queue, heads) : launch_heads<6>(queue, heads);
+}
 
 void attend(Queue& queue, const AttentionWeights& weights, Rows queries, const AttentionRound& lists, Rows output) {
   const size_t heads = weights.heads;

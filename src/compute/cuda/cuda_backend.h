@@ -29,10 +29,16 @@ class CudaBackend final : public GpuBackend {
     cuda::mix_residuals(queue_, sources, query, epsilon, output);
   }
   void activate_glu(Rows gate, Rows up, GluCaps caps) override { cuda::activate_glu(queue_, gate, up, caps); }
+  void activate_gelu(Rows values, const arithmetic::GeluSeries& series) override {
+    cuda::activate_gelu(queue_, values, series);
+  }
   void apply_sigmoid_gate(Rows logits, Rows values) override { cuda::apply_sigmoid_gate(queue_, logits, values); }
   void rotate(Rows turns, Rows values, size_t head_width) override { cuda::rotate(queue_, turns, values, head_width); }
   void run_kda(const KdaWeights& weights, Rows input, std::span<const KdaSequence> sequences, Rows output) override {
     cuda::run_kda(queue_, weights, input, sequences, output);
+  }
+  void attend_plainly(const PlainAttention& attention, Rows output) override {
+    cuda::attend_plainly(queue_, attention, output);
   }
   void sum_rows(Rows input, std::span<const WeightedRow> terms, Rows output) override {
     cuda::sum_rows(queue_, input, terms, output);
@@ -46,6 +52,12 @@ class CudaBackend final : public GpuBackend {
   }
   void attend_round(const AttentionWeights& weights, Rows queries, const AttentionRound& round, Rows output) override {
     cuda::attend(queue_, weights, queries, round, output);
+  }
+  void score_round(const IndexQueries& index, const AttentionRound& round, Rows scores) override {
+    cuda::score_positions(queue_, index, round, scores);
+  }
+  void gather_round(Rows scores, const AttentionRound& round, size_t entry_width, Rows chosen) override {
+    cuda::gather_best(queue_, scores, round, entry_width, chosen);
   }
   const Route* queue_routes(const RouterWeights& weights, Rows logits) override;
   void copy_and_wait(const void* from, void* to, size_t size_bytes);

@@ -115,6 +115,12 @@ struct Glu {
   __device__ void operator()(float up, float& gate) const { gate = arithmetic::glu(gate, up, gate_cap, up_cap); }
 };
 
+struct Gelu {
+  arithmetic::GeluSeries series;
+
+  __device__ void operator()(float from, float& to) const { to = arithmetic::gelu(from, series); }
+};
+
 template <typename Update>
 struct Cells {
   Rows from;
@@ -268,6 +274,7 @@ void add(Queue& queue, Rows from, Rows to) { update(queue, from, to, Add()); }
 void activate_glu(Queue& queue, Rows gate, Rows up, GluCaps caps) {
   update(queue, up, gate, Glu{arithmetic::SoftCap::of(caps.gate), arithmetic::SoftCap::of(caps.up)});
 }
+void activate_gelu(Queue& queue, Rows values, const arithmetic::GeluSeries& series) { update(queue, values, values, Gelu{series}); }
 void apply_sigmoid_gate(Queue& queue, Rows logits, Rows values) { update(queue, logits, values, SigmoidGate()); }
 
 void rotate(Queue& queue, Rows turns, Rows values, size_t head_width) {

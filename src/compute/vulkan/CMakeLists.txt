@@ -4,9 +4,11 @@ if(NOT MILLRACE_HAS_VULKAN)
 endif()
 
 # Each kernel becomes a list of numbers, which shaders.inc enters in a table under its name.
-set(included attention.glsl common.glsl groups.glsl quads.glsl weights.glsl)
+set(included attention.glsl common.glsl contexts.glsl groups.glsl pages.glsl quads.glsl weights.glsl)
 list(TRANSFORM included PREPEND kernels/)
-foreach(name attend_parts ceilings cells join_parts kda narrow_product norms plain_product route wide_product)
+foreach(name
+    attend_parts attend_plainly ceilings cells gather_best join_parts kda narrow_product norms plain_product route
+    score_pages wide_product)
   set(kernel "${CMAKE_CURRENT_SOURCE_DIR}/kernels/${name}.comp")
   add_custom_command(OUTPUT ${name}.inc
     COMMAND "${MILLRACE_GLSLANG}" --quiet --target-env vulkan1.2 -x -o ${name}.inc "${kernel}"
@@ -20,7 +22,7 @@ add_custom_target(vulkan_shaders DEPENDS ${compiled})
 millrace_layer(vulkan
   SOURCES
     adapter.cc attention.cc device.cc heap.cc imports.cc instance.cc lane.cc products.cc queue.cc rows.cc search.cc
-    shaders.cc spirv.cc vulkan_backend.cc vulkan_link.cc
+    selection.cc shaders.cc spirv.cc vulkan_backend.cc vulkan_link.cc
   USES compute
   LIBRARIES ${CMAKE_DL_LIBS})
 add_dependencies(millrace_vulkan vulkan_shaders)

@@ -1,5 +1,5 @@
-// KDA, and latent attention split along the context. Keys and values are never expanded: the expansion's key half is
-// folded into the queries, and its value half is applied to the summed latents.
+// KDA, plain attention, and latent attention split along the context. In the last, keys and values are never expanded:
+// the expansion's key half is folded into the queries, and its value half is applied to the summed latents.
 #include "compute/vulkan/operations.h"
 
 namespace millrace::vulkan {
@@ -39,7 +39,38 @@ struct Attention {
   float score_scale;
 };
 
+// The widths are one head's.
+struct PlainHeads {
+  KernelRows queries;
+  KernelRows keys;
+  KernelRows values;
+  KernelRows results;
+  uint32_t query_count;
+  uint32_t positions;
+  float score_scale;
+};
+
+uint32_t most_thread_heads(const Queue& queue) { return queue.device().adapter().has_many_registers ? 8 : 4; }
+
 }  // namespace
+
+void attend_plainly(Queue& queue, const PlainAttention& attention, Rows output) {
+  const uint32_t thread_queries = output.count <= 8 ? 2 : most_thread_heads(queue);
+  const size_t group_queries = size_t{4} * thread_queries;
+  const double row_operations = 4.0 * static_cast<double>(attention.keys.count * output.width);
+  const auto groups_in_time = static_cast<size_t>(Queue::kMostSubmittedOperations / row_operations) / group_queries;
+  const size_t most_rows = group_queries * std::clamp<size_t>(groups_in_time, 1, kMostWorkgroups);
+  const auto head = [&](Rows rows) { return KernelRows(attention.head_of(rows, 0)); };
+  for (size_t first = 0; first < output.count; first += most_rows) {
+    const size_t count = std::min(most_rows, output.count - first);
+    queue.run({"attend_plainly", {thread_queries}}, {divide_up(count, group_queries), attention.heads()},
+              PlainHeads{head(attention.queries.rows(first, count)), head(attention.keys), head(attention.values),
+                         head(output.rows(first, count)), static_cast<uint32_t>(count),
+                         static_cast<uint32_t>(attention.keys.count),
+                         arithmetic::reciprocal_root(static_cast<float>(attention.head_width))});
+    queue.count_operations(row_operations * static_cast<double>(count));
+  }
+}
 
 void run_kda(Queue& queue, const KdaWeights& weights, Rows input, std::span<const KdaSequence> sequences, Rows output) {
   check_gpu_limit(weights.head_width, 128, "channels in a KDA head");
@@ -95,7 +126,7 @@ void attend(Queue& queue, const AttentionWeights& weights, Rows queries, const A
                             static_cast<uint32_t>(weights.entry_width()),
                             arithmetic::reciprocal_root(static_cast<float>(key_width + shared_key_width))};
   // Few heads to a workgroup fill the GPU when there is little to do. Many share each page.
-  const uint32_t thread_heads = round.parts * heads < 2048 ? 1 : queue.device().adapter().has_many_registers ? 8 : 4;
+  const uint32_t thread_heads = round.parts * heads < 2048 ? 1 : most_thread_heads(queue);
   queue.run({"attend_parts", {thread_heads}},
             {divide_up(heads, size_t{4} * thread_heads), round.most_parts, queries.count}, attention);
   queue.run({"join_parts"}, {divide_up(latent_width, 128), heads, queries.count}, attention);

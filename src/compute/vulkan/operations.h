@@ -10,6 +10,7 @@ namespace millrace::vulkan {
 void copy(Queue& queue, KernelRows from, KernelRows to, size_t rows);
 void add(Queue& queue, Rows from, Rows to);
 void activate_glu(Queue& queue, Rows gate, Rows up, GluCaps caps);
+void activate_gelu(Queue& queue, Rows values, const arithmetic::GeluSeries& series);
 void apply_sigmoid_gate(Queue& queue, Rows logits, Rows values);
 void rotate(Queue& queue, Rows turns, Rows values, size_t head_width);
 void sum_rows(Queue& queue, Rows input, std::span<const WeightedRow> terms, Rows output);
@@ -32,5 +33,10 @@ void multiply_transposed(Queue& queue, std::span<const Job> jobs);
 // attention.cc
 void run_kda(Queue& queue, const KdaWeights& weights, Rows input, std::span<const KdaSequence> sequences, Rows output);
 void attend(Queue& queue, const AttentionWeights& weights, Rows queries, const AttentionRound& round, Rows output);
+void attend_plainly(Queue& queue, const PlainAttention& attention, Rows output);
+
+// selection.cc
+void score_positions(Queue& queue, const IndexQueries& index, const AttentionRound& round, Rows scores);
+void gather_best(Queue& queue, Rows scores, const AttentionRound& round, size_t entry_width, Rows chosen);
 
 }  // namespace millrace::vulkan

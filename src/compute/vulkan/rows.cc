@@ -8,7 +8,7 @@ using arithmetic::SoftCap;
 
 constexpr size_t kRowThreads = 256;
 
-enum CellOperation : uint8_t { kCopy, kAdd, kActivateGlu, kApplySigmoidGate, kRotate, kSumRows };
+enum CellOperation : uint8_t { kCopy, kAdd, kActivateGlu, kApplySigmoidGate, kRotate, kSumRows, kActivateGelu };
 
 struct Cells {
   KernelRows source;
@@ -18,6 +18,7 @@ struct Cells {
   SoftCap up_cap{};
   uint32_t rows = 0;
   uint32_t count = 0;
+  arithmetic::GeluSeries series{};
 };
 
 void change_cells(Queue& queue, CellOperation operation, size_t rows, Cells cells) {
@@ -52,6 +53,10 @@ void add(Queue& queue, Rows from, Rows to) { change_cells(queue, kAdd, to.count,
 
 void activate_glu(Queue& queue, Rows gate, Rows up, GluCaps caps) {
   change_cells(queue, kActivateGlu, gate.count, {up, gate, 0, SoftCap::of(caps.gate), SoftCap::of(caps.up)});
+}
+
+void activate_gelu(Queue& queue, Rows values, const arithmetic::GeluSeries& series) {
+  change_cells(queue, kActivateGelu, values.count, {.source = values, .target = values, .series = series});
 }
 
 void apply_sigmoid_gate(Queue& queue, Rows logits, Rows values) {

@@ -31,12 +31,18 @@ class VulkanBackend final : public GpuBackend {
     vulkan::mix_residuals(queue_, sources, query, epsilon, output);
   }
   void activate_glu(Rows gate, Rows up, GluCaps caps) override { vulkan::activate_glu(queue_, gate, up, caps); }
+  void activate_gelu(Rows values, const arithmetic::GeluSeries& series) override {
+    vulkan::activate_gelu(queue_, values, series);
+  }
   void apply_sigmoid_gate(Rows logits, Rows values) override { vulkan::apply_sigmoid_gate(queue_, logits, values); }
   void rotate(Rows turns, Rows values, size_t head_width) override {
     vulkan::rotate(queue_, turns, values, head_width);
   }
   void run_kda(const KdaWeights& weights, Rows input, std::span<const KdaSequence> sequences, Rows output) override {
     vulkan::run_kda(queue_, weights, input, sequences, output);
+  }
+  void attend_plainly(const PlainAttention& attention, Rows output) override {
+    vulkan::attend_plainly(queue_, attention, output);
   }
   void sum_rows(Rows input, std::span<const WeightedRow> terms, Rows output) override {
     vulkan::sum_rows(queue_, input, terms, output);
@@ -48,6 +54,12 @@ class VulkanBackend final : public GpuBackend {
                        std::span<const uint32_t> input_rows) override;
   void attend_round(const AttentionWeights& weights, Rows queries, const AttentionRound& round, Rows output) override {
     vulkan::attend(queue_, weights, queries, round, output);
+  }
+  void score_round(const IndexQueries& index, const AttentionRound& round, Rows scores) override {
+    vulkan::score_positions(queue_, index, round, scores);
+  }
+  void gather_round(Rows scores, const AttentionRound& round, size_t entry_width, Rows chosen) override {
+    vulkan::gather_best(queue_, scores, round, entry_width, chosen);
   }
   const Route* queue_routes(const RouterWeights& weights, Rows logits) override;
   void copy_bytes(const Place& from, const Place& to, size_t size_bytes);

@@ -13,6 +13,7 @@ import pytest
 from harness import BINARY, REPOSITORY
 
 KERNELS = sorted(path.stem for path in (REPOSITORY / "src/compute/vulkan/kernels").glob("*.comp"))
+FLOAT_KERNELS = set(KERNELS) - {"gather_best"}
 # Each of these has the same result on every GPU.
 FLOAT_OPCODES = {"OpFAdd", "OpFSub", "OpFNegate", "OpFOrdLessThan", "OpFOrdGreaterThan"}
 BUILT_INS = {"Fma", "FAbs", "UMin", "UMax", "UnpackHalf2x16"}
@@ -46,13 +47,14 @@ def test_every_float_operation_is_pinned_down(folder, kernel):
         assert set(re.findall(r"OpExtInst \S+ \S+ (\w+)", code)) <= BUILT_INS - ({"Fma"} if rules == "fused" else set())
         arithmetic = set(re.findall(r"(%\d+) = (?:OpFAdd|OpFSub|OpFmaKHR|OpConvert.ToF|OpExtInst \S+ \S+ Fma) ", code))
         pinned = set(re.findall(r"OpDecorate (%\d+) NoContraction", code))
-        assert arithmetic and (not pinned if rules == "metal" else arithmetic <= pinned)
+        assert bool(arithmetic) == (kernel in FLOAT_KERNELS)
+        assert (not pinned if rules == "metal" else arithmetic <= pinned)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_metal_gets_plain_code(folder, kernel):
     metal = metal_of(folder / f"{kernel}.metal.spv")
-    assert "kernel void" in metal and "fma(" in metal
+    assert "kernel void" in metal and ("fma(" in metal) == (kernel in FLOAT_KERNELS)
     assert not re.search(r"optnone|spvF(Add|Sub|Mul)|fast::|precise::|\b(exp|sqrt|dot|simd_sum)\(", metal)
 
 

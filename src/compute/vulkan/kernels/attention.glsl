@@ -1,11 +1,5 @@
-// The rows that one round of latent attention is for. See compute/gpu_rounds.h.
-
-struct Context {
-  uint first_page;
-  uint positions;
-  uint first_part;
-};
-layout(buffer_reference, buffer_reference_align = 4, std430) readonly buffer Contexts { Context at[]; };
+// The rows that one round of latent attention is for.
+#include "contexts.glsl"
 
 layout(push_constant) uniform Attention {
   Rows queries;
@@ -21,8 +15,6 @@ layout(push_constant) uniform Attention {
   float score_scale;
 } attention;
 
-const uint kPagePositions = 128;
 const uint kMostParts = 128;
 
-uint pages_of(Context context) { return divide_up(context.positions, kPagePositions); }
 uint part_pages_of(Context context) { return divide_up(pages_of(context), kMostParts); }

@@ -3,7 +3,8 @@
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
 
-const uint kCopy = 0, kAdd = 1, kActivateGlu = 2, kApplySigmoidGate = 3, kRotate = 4, kSumRows = 5;
+const uint kCopy = 0, kAdd = 1, kActivateGlu = 2, kApplySigmoidGate = 3, kRotate = 4, kSumRows = 5,
+           kActivateGelu = 6;
 
 layout(constant_id = 0) const uint kOperation = kCopy;
 layout(local_size_x = 256) in;
@@ -16,6 +17,7 @@ layout(push_constant) uniform Cells {
   vec2 up_cap;
   uint rows;
   uint count;  // A head's width, or the terms of a row.
+  float series[7];
 } cells;
 
 void turn_pair(uint row, uint column) {
@@ -44,6 +46,14 @@ float sum_rows(uint row, uint column) {
   return sum;
 }
 
+float gelu(float x) {
+  float square = product(x, x);
+  float limited = square < 36.0 ? square : 36.0;
+  float slope = cells.series[0];
+  [[unroll]] for (uint term = 1; term < 7; ++term) slope = fma(slope, limited, cells.series[term]);
+  return product(x, sigmoid(product(x, slope)));
+}
+
 void change(uint row, uint column) {
   WrittenFloats target = WrittenFloats(row_of(cells.target, row));
   Floats source = Floats(row_of(cells.source, row));
@@ -57,6 +67,8 @@ void change(uint row, uint column) {
                                 apply_soft_cap(source.at[column], cells.up_cap));
   } else if (kOperation == kApplySigmoidGate) {
     target.at[column] = product(target.at[column], sigmoid(source.at[column]));
+  } else if (kOperation == kActivateGelu) {
+    target.at[column] = gelu(target.at[column]);
   } else if (kOperation == kRotate) {
     turn_pair(row, column);
   } else {

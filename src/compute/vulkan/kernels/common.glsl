@@ -32,6 +32,7 @@ uint byte_at(Address address) {
 uint divide_up(uint value, uint divisor) { return (value + divisor - 1u) / divisor; }
 
 const uint kChainTerms = 32;
+const uint kPagePositions = 128;
 const float kExpLimit = 74.5;
 
 float minus_infinity() { return uintBitsToFloat(0xff800000u); }

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "threads.h"
 
 // The part of CUDA C++ that the kernels use.
 
 #define __device__
+#define __forceinline__
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
@@ -37,6 +39,9 @@ inline uint32_t max(uint32_t left, uint32_t right) { return std::max(left, right
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __popc(uint32_t bits) { return std::popcount(bits); }
+
+// Threads take turns.
+inline uint32_t atomicAdd(uint32_t* total, uint32_t more) { return std::exchange(*total, *total + more); }
 
 template <typename T>
 T __ldg(const T* address) {
