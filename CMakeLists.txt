@@ -50,7 +50,7 @@ foreach(layer
     storage/checkpoint storage/hub storage/formats storage/drives storage/inventory storage/reading
     compute compute/vulkan compute/executor
     model
-    engine/text engine/grammar engine/drafts engine/prefixes engine engine/replies
+    engine/text engine/images engine/grammar engine/drafts engine/prefixes engine engine/replies
     install/placement install/packing install/setup install/doctor install/upgrade
     measure/synth measure/emulation measure
     app/server app/cli)

@@ -23,6 +23,11 @@ build   library:libcrypto      libssl-dev          openssl       openssl
 build   library:sqlite3        libsqlite3-dev      sqlite        libsqlite
 build   library:md4c           libmd4c-dev         md4c          -
 build   library:md4c-html      libmd4c-html0-dev   md4c          -
+build   library:libturbojpeg   libturbojpeg0-dev   jpeg-turbo    libjpeg-turbo
+build   library:libpng         libpng-dev          libpng        libpng
+build   library:libwebpdemux   libwebp-dev         webp          libwebp-base
+build   header-library:gif_lib.h libgif-dev        giflib        giflib
+build   library:libexif        libexif-dev         libexif       libexif
 build   header-library:vulkan/vulkan_core.h libvulkan-dev vulkan-headers libvulkan-headers
 build   command:glslangValidator glslang-tools     glslang       glslang
 gpu     brew-package:molten-vk -                   molten-vk

@@ -1,11 +1,12 @@
+pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET GLOBAL libcrypto)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET GLOBAL libutf8proc)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET GLOBAL libxxhash)
 
 millrace_layer(base
   SOURCES
-    checksum.cc control_groups.cc disk_access.cc error.cc file.cc host_memory.cc record.cc system.cc threads.cc
-    timeline.cc units.cc
-  LIBRARIES fmt::fmt PkgConfig::UTF8PROC PkgConfig::XXHASH Threads::Threads)
+    base64.cc checksum.cc control_groups.cc disk_access.cc error.cc file.cc host_memory.cc prompt.cc record.cc system.cc
+    threads.cc timeline.cc units.cc
+  LIBRARIES fmt::fmt PkgConfig::CRYPTO PkgConfig::UTF8PROC PkgConfig::XXHASH Threads::Threads)
 
 if(APPLE)
   target_sources(millrace_base PRIVATE platform_macos.cc stay_awake_macos.cc system_macos.cc)

@@ -244,6 +244,11 @@ std::string read_text_file(const std::filesystem::path& path, uint64_t limit_byt
 
 std::string read_standard_input(uint64_t limit_bytes) { return read_text(STDIN_FILENO, "standard input", limit_bytes); }
 
+std::string read_raw_file(const std::filesystem::path& path, uint64_t limit_bytes) {
+  const Closer file{open_descriptor(path, O_RDONLY)};
+  return read_all(file.descriptor, path, limit_bytes);
+}
+
 std::string read_raw_standard_input(uint64_t limit_bytes) {
   return read_all(STDIN_FILENO, "standard input", limit_bytes);
 }

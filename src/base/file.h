@@ -91,6 +91,7 @@ std::string decode_text(std::string bytes, const std::filesystem::path& name);
 std::string read_text_file(const std::filesystem::path& path, uint64_t limit_bytes);
 std::string read_standard_input(uint64_t limit_bytes);
 // Byte for byte.
+std::string read_raw_file(const std::filesystem::path& path, uint64_t limit_bytes);
 std::string read_raw_standard_input(uint64_t limit_bytes);
 
 // A link to nowhere is not absent: it is a broken file.

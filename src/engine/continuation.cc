@@ -78,6 +78,14 @@ PhaseStats run_shared_pass(Engine& engine, std::span<const PassMember> members, 
     drafts_left -= parts[index].provisional_rows;
   }
 
+  for (size_t index = 0; index < members.size(); ++index) {
+    Continuation& member = *members[index].continuation;
+    const PassInfo& pass = member.pass_;
+    if (member.history().images_within(pass.first_position, pass.first_position + pass.rows).empty()) continue;
+    engine.make_room_for(residents, company.rows + 1);
+    parts[index].given = member.image_rows_.rows_for(engine.images(), member.history(), pass.first_position, pass.rows);
+  }
+
   Continuation::SharedPass observer(members, after_layer);
   const PhaseStats of_pass = engine.timed_pass(parts, observer, residents);
   if (replies == members.size() && replies > 1)
@@ -105,13 +113,14 @@ Continuation::Continuation(Engine& engine, Context& context, const GenerationReq
 }
 
 void Continuation::start(const Residents& residents) {
+  context_.images = request_.images;
   if (!result_.ids.empty()) note_ending();
   if (is_finished()) return;
   if (engine_.saved_prefixes() != nullptr) engine_.make_room_for(residents);
   reuse_saved_prefix();
   result_.stats.reused_tokens = std::min(length(), request_.prompt.size());
   if (SavedPrefixes* saved = engine_.saved_prefixes(); saved != nullptr && !request_.saves_only_marks) {
-    turn_ = saved->plan_turn(request_.prompt, request_.shape, request_.prefix_marks, result_.stats.reused_tokens);
+    turn_ = saved->plan_turn(request_.view(), request_.shape, request_.prefix_marks, result_.stats.reused_tokens);
     if (!request_.logits_for_prompt) result_.stats.missed_prefix = turn_.missed_prefix;
   }
   if (rows_to_catch_up() == 0) end_phase();
@@ -122,6 +131,7 @@ void Continuation::recover() {
   drawn_.clear();
   captures_.clear();
   prompt_logits_.clear();
+  image_rows_.free_all();
   context_.tokens.clear();
   context_.sequence.restore({});
   reuse_saved_prefix();
@@ -134,7 +144,7 @@ void Continuation::reuse_saved_prefix() {
   // After a failure that came before it had its memory.
   if (context_.sequence.state_place() == StatePlace::kNowhere) return;
   std::vector<float> logits;
-  saved->restore(history_, context_.sequence, engine_.config().vocab_size, logits);
+  saved->restore(history(), context_.sequence, engine_.config().vocab_size, logits);
   saved_length_ = context_.sequence.length();
   context_.tokens.assign(history_.begin(), history_.begin() + static_cast<ptrdiff_t>(saved_length_));
   is_row_real_ = true;
@@ -172,7 +182,7 @@ std::vector<TokenId> Continuation::choose_drafts(size_t most_tokens, Company& co
 }
 
 SequenceRows Continuation::begin_catching_up(size_t most_rows) {
-  pass_.rows = std::min(most_rows, rows_to_catch_up());
+  pass_.rows = rows_within_image_memory(history(), length(), std::min(most_rows, rows_to_catch_up()));
   const size_t end = length() + pass_.rows;
   SavedPrefixes* saved = engine_.saved_prefixes();
   // Where memory is short, the last marks are worth most.
@@ -233,6 +243,7 @@ void Continuation::take_logits(size_t position, std::span<const float> logits) {
 PhaseStats Continuation::end_pass(PhaseStats stats) {
   const auto taken = std::span(history_).subspan(length(), pass_.rows - pass_.drafted);
   context_.tokens.insert(context_.tokens.end(), taken.begin(), taken.end());
+  image_rows_.free_before(length());
   stats.rows = pass_.rows;
   stats.drafted = pass_.drafted;
   stats.accepted = pass_.drafted > 0 ? drawn_.size() - 1 : 0;
@@ -257,11 +268,11 @@ void Continuation::save_prompt_states() {
   if (saved == nullptr) return;
   for (StateCapture& capture : std::exchange(captures_, {})) {
     const Keeping keeping = keeping_at(capture.length);
-    saved->save(context_.tokens, context_.sequence, std::move(capture), keeping);
+    saved->save(context_.view(), context_.sequence, std::move(capture), keeping);
   }
   const bool is_prompt_wanted = length() == request_.prompt.size() && !request_.saves_only_marks;
   if (!is_prompt_wanted && std::ranges::count(marks(), length()) == 0) return;
-  saved->save(context_.tokens, context_.sequence, std::exchange(prompt_logits_, {}), keeping_at(length()));
+  saved->save(context_.view(), context_.sequence, std::exchange(prompt_logits_, {}), keeping_at(length()));
   saved_length_ = length();
 }
 
@@ -316,8 +327,8 @@ Generation Continuation::end() {
   SavedPrefixes* saved = engine_.saved_prefixes();
   const bool is_wanted = length() > saved_length_ && !(request_.saves_only_marks && is_finished());
   if (saved != nullptr && is_wanted && context_.sequence.intact() && !engine_.cancellation().requested())
-    saved->save(context_.tokens, context_.sequence, std::span<const float>(), keeping_at(length()));
-  if (saved != nullptr && turn_.prompt_tokens > 0) saved->end_turn(history_, turn_, saved_lengths_);
+    saved->save(context_.view(), context_.sequence, std::span<const float>(), keeping_at(length()));
+  if (saved != nullptr && turn_.prompt_tokens > 0) saved->end_turn(history(), turn_, saved_lengths_);
   return std::move(result_);
 }
 

@@ -8,6 +8,9 @@ namespace millrace {
 struct Context {
   Sequence sequence;
   std::vector<TokenId> tokens;  // Those that the sequence has taken in.
+  std::vector<PromptImage> images;
+
+  PromptView view() const { return {tokens, images}; }
 };
 
 class Continuation;
@@ -55,6 +58,7 @@ class Continuation {
   class SharedPass;
 
   size_t length() const { return context_.tokens.size(); }
+  PromptView history() const { return {history_, request_.images}; }
   bool is_stop(TokenId token) const;
   bool has_room_after(size_t generated_tokens) const;
   std::vector<TokenId> choose_drafts(size_t most_tokens, Company& company);
@@ -85,6 +89,7 @@ class Continuation {
   std::vector<TokenId> pass_tokens_;
   bool is_row_real_ = false;  // Whether all drafts before the next logits were right.
   std::vector<TokenId> drawn_;
+  ImageRows image_rows_;
   std::vector<StateCapture> captures_;
   std::vector<float> prompt_logits_;  // Until they are saved.
   TurnPlan turn_;

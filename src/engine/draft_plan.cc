@@ -34,8 +34,7 @@ void note_left_out(const Notice& notice, DraftModel drafter, std::string_view re
 }
 
 uint64_t provisional_bytes_per_row(const ModelConfig& config) {
-  const auto kda_layers = std::count(config.attention.begin(), config.attention.end(), AttentionKind::kKda);
-  return static_cast<uint64_t>(kda_layers) * KdaWeights{config.kda.heads, config.kda.head_width}.input_width() *
+  return config.count_layers(AttentionKind::kKda) * KdaWeights{config.kda.heads, config.kda.head_width}.input_width() *
          sizeof(float);
 }
 
@@ -96,6 +95,9 @@ class DraftPlanner {
     MemoryExtras extras = memory_.extras;
     extras.host_bytes += more.host_bytes;
     extras.backend_bytes += more.backend_bytes;
+    extras.bytes_per_sequence += more.bytes_per_sequence;
+    // A saved state holds that too.
+    if (extras.prefix_bytes > 0) extras.prefix_bytes += more.bytes_per_sequence;
     extras.bytes_per_position += more.bytes_per_position;
     extras.bytes_per_row += more.bytes_per_row;
     try {
@@ -142,7 +144,8 @@ class DraftPlanner {
     const DsparkConfig config =
         options_.synthetic_dspark ? dspark_config_for(model_.config) : read_dspark_config(folder, model_.config);
     take({.backend_bytes = Dspark::fixed_bytes(config),
-          .bytes_per_position = config.layers * config.entry_width() * sizeof(float),
+          .bytes_per_sequence = recent_shape_of(config).memory_bytes(),
+          .bytes_per_position = config.window ? 0 : config.layers * config.entry_width() * sizeof(float),
           .bytes_per_row = config.hidden_width * sizeof(float)},
          kUsualDsparkChance);
     drafts_.dspark = config;

@@ -227,8 +227,9 @@ PhaseStats Engine::timed_pass(std::span<const SequenceRows> parts, PassObserver&
   }
   const ReadCounters before = read_counters();
   const Stopwatch time;
-  make_room(plan_.division_for(std::max(positions, residents.positions), rows, residents.sequences), rows,
-            residents.movable);
+  make_room(plan_.division_for(std::max(positions, residents.positions), rows, residents.sequences,
+                               residents.image_host_bytes),
+            rows, residents.movable);
   DraftingObserver followed(speculator_, parts, observer);
   model_.forward(parts, followed);
   return {1, rows, time.seconds(), read_counters() - before};

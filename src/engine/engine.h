@@ -33,6 +33,7 @@ bool is_worth_saving_prefixes(const ModelConfig& config);
 
 struct EngineOptions {
   std::filesystem::path model_root;
+  std::optional<ModelFamily> named_family;  // For commands that need no files.
   std::string device = "auto";
   size_t threads = 0;    // 0 is one for each usable core.
   size_t pass_rows = 0;  // 0 is as many as memory allows.
@@ -50,6 +51,7 @@ struct EngineOptions {
   bool keeps_usage = false;  // Reads and adds to this user's usage counts.
   Notice notice;
   ByteProgress pinning_progress;  // Of the memory that experts reach a GPU from, once the trunk is loaded.
+  Notice image_status;            // As in ImageComputer.
   std::shared_ptr<Timeline> timeline;
   BackendMaker make_backend;  // As in DeviceOptions.
   // For tests and benchmarks: rates in place of those measured at start-up, and Link::slow_down().
@@ -85,6 +87,7 @@ struct Residents {
   size_t positions = 0;  // Of all together.
   size_t sequences = 1;
   std::vector<Sequence*> movable;  // Those whose states the engine places. The last are the first to go to the host.
+  uint64_t image_host_bytes = 0;   // What their images take of the backend's memory counts as positions.
 };
 
 // An opened checkpoint, with its drives, its backend and its trunk, within a memory plan.
@@ -109,6 +112,10 @@ class Engine {
   Backend& backend() const { return *processors_.main; }
   const Processors& processors() const { return processors_; }
   Speculator& speculator() { return speculator_; }
+  ImageComputer& images() { return images_; }
+  ImageMemory memory_for(std::span<const PromptImage> images) const {
+    return ImageMemory::of(images, config().hidden_width);
+  }
   const DraftPlan& draft_plan() const { return draft_plan_; }
   // Null if none are kept.
   SavedPrefixes* saved_prefixes() { return saved_prefixes_ ? &*saved_prefixes_ : nullptr; }
@@ -127,9 +134,10 @@ class Engine {
 
   // Model::forward(), with room made for it and the drafters following it, and measured.
   PhaseStats timed_pass(std::span<const SequenceRows> parts, PassObserver& observer, const Residents& residents = {});
-  // Before sequences get their states or grow without a pass.
-  void make_room_for(const Residents& residents) {
-    make_room(plan_.division_for(residents.positions, 1, residents.sequences), 1, residents.movable);
+  // Before sequences get their states or grow without a pass, and before the images of a pass of `rows`.
+  void make_room_for(const Residents& residents, size_t rows = 1) {
+    make_room(plan_.division_for(residents.positions, rows, residents.sequences, residents.image_host_bytes), rows,
+              residents.movable);
   }
 
   // The most rows of a pass while the context holds `positions`. Throws an Error if memory allows none.
@@ -162,6 +170,7 @@ class Engine {
   Executor executor_;
   Model model_;
   Speculator speculator_;
+  ImageComputer images_{options_.model_root, backend(), options_.image_status};
   std::optional<SavedPrefixes> saved_prefixes_;
   bool has_noted_unsaved_usage_ = false;
 };

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/token.h"
+#include "base/prompt.h"
 #include "engine/engine.h"
 
 namespace millrace {
@@ -87,6 +87,9 @@ struct GenerationRequest {
   // Takes the place of `sampling`, for a benchmark that scripts the text.
   std::function<TokenId(size_t position)> script;
 
+  std::vector<PromptImage> images;
+
+  PromptView view() const { return {prompt, images}; }
   size_t given_tokens() const { return prompt.size() + written.size(); }
 };
 

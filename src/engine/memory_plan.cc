@@ -281,7 +281,26 @@ uint64_t MemoryPlan::unheld_trunk_bytes(size_t positions, size_t rows, size_t se
   return less_or_zero(std::max(flexible_bytes, taken_bytes) + terms.wide_bytes, room_bytes);
 }
 
-MemoryDivision MemoryPlan::division_for(size_t positions, size_t rows, size_t sequences) const {
+size_t MemoryPlan::positions_for(const ImageMemory& images) const {
+  const uint64_t size_bytes = images.backend_bytes + (budgets.gpu_bytes ? 0 : images.host_bytes);
+  return round_up(divide_up(size_bytes, std::max<uint64_t>(bytes_per_position, 1)), kPagePositions);
+}
+
+void MemoryPlan::check_room_for(const ImageMemory& images, size_t positions) const {
+  const auto refuse = [](uint64_t needed_bytes, bool on_gpu, uint64_t left_bytes) {
+    fail("an image needs {} of {}memory, and {} is left beside the context; scale it down, or raise --{}memory",
+         format_bytes(needed_bytes), on_gpu ? "GPU " : "", format_bytes(left_bytes), on_gpu ? "gpu-" : "");
+  };
+  if (budgets.gpu_bytes && images.host_bytes > host_state_room_bytes(*this))
+    refuse(images.host_bytes, false, host_state_room_bytes(*this));
+  if (fits(positions, 1) && !fits(positions + positions_for(images), 1)) {
+    refuse(context_bytes(positions_for(images), 0), budgets.gpu_bytes.has_value(),
+           terms.backend_room_bytes - least_wide_bytes(terms) - context_bytes(positions, 1));
+  }
+}
+
+MemoryDivision MemoryPlan::division_for(size_t positions, size_t rows, size_t sequences,
+                                        uint64_t image_host_bytes) const {
   MemoryDivision division;
   const uint64_t own_bytes = context_bytes(positions, rows);
   const uint64_t spare_bytes = less_or_zero(terms.backend_room_bytes, terms.wide_bytes + own_bytes);
@@ -289,7 +308,8 @@ MemoryDivision MemoryPlan::division_for(size_t positions, size_t rows, size_t se
     const size_t spare_states = less_or_zero(spare_bytes, terms.state_relay_bytes) / bytes_per_state;
     division.host_states = std::min(borrowed_states(*this, sequences) - spare_states, most_host_states(*this));
   }
-  const uint64_t host_taken_bytes = host_state_bytes(*this, division.host_states);
+  const uint64_t host_taken_bytes =
+      std::min(host_state_bytes(*this, division.host_states) + image_host_bytes, host_state_room_bytes(*this));
   const uint64_t taken_bytes =
       std::max(flexible_bytes, own_bytes + backend_state_bytes(*this, sequences, division.host_states));
   if (taken_bytes + terms.wide_bytes > terms.backend_room_bytes)
@@ -327,8 +347,9 @@ MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, co
   terms.wide_bytes = wide_trunk_bytes(terms.wide);
   terms.most_slots = config.routed_layers() * config.moe.experts;
   plan.trunk_bytes = fixed_trunk_bytes(catalogue, terms.wide) + terms.wide_bytes;
-  plan.state_bytes = (2 + extras.further_sequences) * kda_state_bytes(config);
-  plan.bytes_per_state = std::max<uint64_t>(kda_state_bytes(config), 1);
+  const uint64_t sequence_bytes = kda_state_bytes(config) + extras.bytes_per_sequence;
+  plan.state_bytes = (2 + extras.further_sequences) * sequence_bytes;
+  plan.bytes_per_state = std::max<uint64_t>(sequence_bytes, 1);
   terms.state_relay_bytes = state_relay_bytes(config);
   plan.cache_bytes = cache_bytes;
   plan.slab_buffers = budgets.gpu_reads_in_place ? kSlabBuffers : 1;

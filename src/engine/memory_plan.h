@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "compute/executor/trunk_layout.h"
+#include "engine/images/image_rows.h"
 #include "storage/checkpoint/catalogue.h"
 
 namespace millrace {
@@ -46,8 +47,9 @@ struct MemoryExtras {
   uint64_t request_bytes = 0;  // Of the host's memory, for a server's requests and answers.
   // The rest is for drafts.
   uint64_t host_bytes = 0;
-  // These three are of the backend's memory.
+  // These four are of the backend's memory.
   uint64_t backend_bytes = 0;
+  uint64_t bytes_per_sequence = 0;
   uint64_t bytes_per_position = 0;
   uint64_t bytes_per_row = 0;
 
@@ -117,8 +119,12 @@ struct MemoryPlan : MemoryDivision {
   size_t most_positions() const;
   // The most rows of a pass while the context holds `positions`. Throws an Error if that is none.
   size_t rows_per_pass(size_t positions, size_t sequences = 1) const;
-  // The division during such a pass.
-  MemoryDivision division_for(size_t positions, size_t rows, size_t sequences = 1) const;
+  // The division during such a pass. Behind a Link, the host may have `image_host_bytes` more to hold.
+  MemoryDivision division_for(size_t positions, size_t rows, size_t sequences = 1, uint64_t image_host_bytes = 0) const;
+  // Images take the place of as many positions of context, until they are taken in.
+  size_t positions_for(const ImageMemory& images) const;
+  // Throws an Error unless they fit beside this context.
+  void check_room_for(const ImageMemory& images, size_t positions) const;
   // About what that division leaves on the drives, without laying out the trunk.
   uint64_t unheld_trunk_bytes(size_t positions, size_t rows, size_t sequences) const;
   size_t cache_slots_for(size_t positions, size_t rows) const { return division_for(positions, rows).cache_slots; }

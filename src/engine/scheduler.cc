@@ -11,16 +11,12 @@ constexpr double kDecodingFraction = 0.25;
 // A prompt waits for another to save this many tokens that they share. Fewer cost less than a further pass.
 constexpr size_t kTokensWorthWaitingFor = 1024;
 
-size_t common_length(std::span<const TokenId> left, std::span<const TokenId> right) {
-  return static_cast<size_t>(std::ranges::mismatch(left, right).in1 - left.begin());
-}
-
 // Returns the sequence to its longest known state that the prompt goes on from.
 void rewind_for(const GenerationRequest& request, Conversation& conversation) {
   // Logits are not kept, so a position whose logits are wanted is always computed.
-  const auto reusable = std::span(request.prompt).first(request.logits_for_prompt ? 0 : request.prompt.size() - 1);
+  const PromptView reusable = request.view().first(request.logits_for_prompt ? 0 : request.prompt.size() - 1);
   Context& context = conversation.context;
-  const size_t shared = common_length(context.tokens, reusable);
+  const size_t shared = common_length(context.view(), reusable);
   if (context.sequence.intact() && shared == context.tokens.size()) return;
   if (conversation.at_prompt_end.length > shared) conversation.at_prompt_end = {};
   context.tokens.resize(conversation.at_prompt_end.length);
@@ -51,6 +47,10 @@ struct Scheduler::Running {
   }
 
   bool is_over() const { return continuation.is_finished() || is_stopped || failure || reply->is_cancelled(); }
+  std::span<const PromptImage> coming_images() const {
+    const size_t length = expected_rows ? request->given_tokens() - *expected_rows : 0;
+    return request->view().images_within(std::max(length, context.tokens.size()), request->prompt.size());
+  }
   bool leaves() const { return is_over() || is_set_aside; }
 
   std::shared_ptr<Reply> reply;
@@ -89,10 +89,16 @@ bool Scheduler::step() {
   return !running_.empty() || !waiting_.empty();
 }
 
+size_t Scheduler::positions_for(std::span<const PromptImage> images) const {
+  return engine_.plan().positions_for(engine_.memory_for(images));
+}
+
 size_t Scheduler::positions(Urgency least) const {
   size_t total = 0;
-  for (const Running& running : running_)
-    total += running.urgency >= least ? round_up(running.continuation.positions(), kPagePositions) : 0;
+  for (const Running& running : running_) {
+    if (running.urgency >= least)
+      total += round_up(running.continuation.positions(), kPagePositions) + positions_for(running.coming_images());
+  }
   return total;
 }
 
@@ -104,6 +110,8 @@ size_t Scheduler::count_running(Urgency least) const {
 // A conversation's state stays where its snapshot is.
 Residents Scheduler::residents() {
   Residents all{positions(), running_.size()};
+  for (const Running& running : running_)
+    all.image_host_bytes = std::max(all.image_host_bytes, engine_.memory_for(running.coming_images()).host_bytes);
   for (const Urgency urgency : {Urgency::kAwaited, Urgency::kUnattended, Urgency::kBatch}) {
     for (Running& running : running_) {
       if (running.urgency == urgency && running.own_context) all.movable.push_back(&running.context.sequence);
@@ -120,11 +128,11 @@ bool Scheduler::must_wait(const GenerationRequest& request, Urgency urgency) con
   return std::any_of(running_.begin(), running_.end(), [&](const Running& running) {
     const std::vector<TokenId>& other = running.request->prompt;
     if (running.urgency < urgency || running.context.tokens.size() >= other.size()) return false;
-    const size_t shared = common_length(other, request.prompt);
+    const size_t shared = common_length(running.request->view(), request.view());
     size_t coming = shared == other.size() && !running.request->saves_only_marks ? shared : 0;
     for (const size_t mark : running.continuation.marks()) coming = std::max(coming, mark <= shared ? mark : 0);
     if (coming <= running.context.tokens.size()) return false;
-    const size_t held = saved->longest(request.prompt);
+    const size_t held = saved->longest(request.view());
     return coming > held &&
            (urgency == Urgency::kBatch || coming >= messages_end || coming - held >= kTokensWorthWaitingFor);
   });
@@ -135,7 +143,7 @@ size_t Scheduler::rows_to_compute(const GenerationRequest& request) const {
   if (saved == nullptr) return request.given_tokens();
   std::vector<TokenId> tokens = request.prompt;
   tokens.insert(tokens.end(), request.written.begin(), request.written.end());
-  return tokens.size() - saved->longest(tokens);
+  return tokens.size() - saved->longest({tokens, request.images});
 }
 
 // For a further context of `tokens`, of which passes must compute `rows`. A reply that can wait leaves each context a
@@ -221,7 +229,9 @@ void Scheduler::admit() {
       continue;
     }
     const size_t rows = rows_to_compute(*request);
-    if (!make_room_for(request->given_tokens(), rows, urgency)) return;
+    const size_t tokens = request->given_tokens();
+    if (!make_room_for(tokens + positions_for(request->view().images_within(tokens - rows, tokens)), rows, urgency))
+      return;
     next = waiting_.erase(next);
     try {
       running_.emplace_back(engine_, reply, std::move(request)).expected_rows = rows;
@@ -232,12 +242,13 @@ void Scheduler::admit() {
 }
 
 void Scheduler::start(Running& running) {
-  running.expected_rows.reset();
   guard(running, [&] {
     if (running.conversation != nullptr) rewind_for(*running.request, *running.conversation);
     engine_.rows_per_pass(running.continuation.positions());  // Refuses a prompt that memory cannot hold.
+    engine_.plan().check_room_for(engine_.memory_for(running.coming_images()), running.continuation.positions());
     running.continuation.start(residents());
   });
+  running.expected_rows.reset();
   const size_t prompt_tokens = running.request->prompt.size();
   running.reply->on_start(prompt_tokens, std::min(running.context.tokens.size(), prompt_tokens));
   deliver(running);

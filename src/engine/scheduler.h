@@ -107,6 +107,7 @@ class Scheduler {
   bool set_aside_one_below(Urgency urgency, Urgency least = Urgency::kBatch);
   void give_back_the_trunk();
   void start(Running& running);
+  size_t positions_for(std::span<const PromptImage> images) const;
   size_t positions(Urgency least = Urgency::kBatch) const;
   size_t count_running(Urgency least) const;
   Residents residents();

@@ -9,7 +9,6 @@
 #include "base/system.h"
 #include "base/units.h"
 #include "compute/cpu/kernels.h"
-#include "model/sequence.h"
 
 namespace millrace {
 namespace {
@@ -129,13 +128,17 @@ PassWork pass_work(const ModelConfig& config, size_t passes, size_t context, siz
   const size_t head_weights = config.vocab_size * config.hidden_width;
   const size_t routed_weights = config.routed_layers() * moe.experts_per_token * 3 * moe.latent_width * moe.inner_width;
   const MlaConfig& mla = config.mla;
-  const auto mla_layers =
-      static_cast<size_t>(std::count(config.attention.begin(), config.attention.end(), AttentionKind::kMla));
+  const size_t mla_layers = config.count_layers(AttentionKind::kMla);
   const size_t seen_positions = context + (rows + 1) / 2;  // By the average row.
+  const bool chooses = config.indexer && seen_positions > config.indexer->chosen_positions;
+  const IndexerConfig indexer = chooses ? *config.indexer : IndexerConfig{.chosen_positions = seen_positions};
   const size_t attention_products =
-      mla_layers * seen_positions * mla.heads * (2 * mla.latent_width + mla.shared_key_width);
+      mla_layers * (indexer.chosen_positions * mla.heads * (2 * mla.latent_width + mla.shared_key_width) +
+                    seen_positions * indexer.heads * indexer.head_width);
+  const size_t cached_floats =
+      indexer.chosen_positions * (mla.latent_width + mla.shared_key_width) + seen_positions * indexer.head_width;
   const size_t pass_bytes = trunk_bytes.value_or((trunk_weights + head_weights) * sizeof(uint16_t)) +
-                            seen_positions * latent_bytes_per_position(config);
+                            mla_layers * cached_floats * sizeof(float);
   return {.read_bytes = expert_bytes,
           .multiplied_bytes = expert_bytes + static_cast<double>(passes * pass_bytes),
           .operations = 2 * static_cast<double>(rows * (trunk_weights + routed_weights + attention_products) +

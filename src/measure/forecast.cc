@@ -1,5 +1,6 @@
 #include "measure/forecast.h"
 
+#include "engine/images/image_reader.h"
 #include "measure/draft_trial.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/reading/packed_model.h"
@@ -22,7 +23,8 @@ constexpr Ceilings kAssumedShared = {
 // Only a model whose weights are there gets a map.
 StoredModel find_model(const ForecastRequest& request, bool is_released, const Cancellation& cancellation) {
   const EngineOptions& engine = request.engine;
-  StoredModel model{.config = is_released ? released_config() : read_config(engine.model_root)};
+  StoredModel model{.config = is_released ? released_config(engine.named_family.value_or(ModelFamily::kK3))
+                                          : read_config(engine.model_root)};
   try {
     if (!is_released) {
       model = open_stored_model(
@@ -112,6 +114,17 @@ Ceilings choose_ceilings(const Ceilings& given, const Ceilings& measured, const 
   return chosen;
 }
 
+std::optional<uint64_t> screenshot_bytes(const ModelConfig& config,
+                                         const std::optional<std::filesystem::path>& root) try {
+  const Bitmap screenshot{Bitmap::Kind::kRgba, 1920, 1080};
+  const VisionConfig vision = root ? read_vision_config(*root) : released_vision_config(config);
+  const PromptImage placed{0, std::make_shared<Image>(describe_image(vision, screenshot, screenshot.size_bytes()))};
+  const ImageMemory memory = ImageMemory::of({&placed, 1}, config.hidden_width);
+  return memory.host_bytes + memory.backend_bytes;
+} catch (const Error&) {
+  return std::nullopt;
+}
+
 }  // namespace
 
 Forecast make_forecast(const ForecastRequest& request, const Cancellation& cancellation) {
@@ -148,6 +161,8 @@ Forecast make_forecast(const ForecastRequest& request, const Cancellation& cance
   const Ceilings measured = measure_missing(request, model, processors, plan, cancellation);
   const Ceilings ceilings = choose_ceilings(request.given, measured, plan, forecast.ceilings);
   request.announce("replaying generated routes");
+  forecast.family = config.family();
+  forecast.screenshot_bytes = screenshot_bytes(config, forecast.model_root);
   forecast.prediction = predict_speed(config, model.catalogue, plan, ceilings, positions, drafts);
   if (batch) forecast.batch = predict_batch(config, model.catalogue, plan, ceilings, *batch);
   return forecast;

@@ -37,6 +37,8 @@ struct Forecast {
   std::vector<SourcedCeiling> ceilings;
   Prediction prediction;
   std::optional<BatchPrediction> batch;
+  ModelFamily family = ModelFamily::kK3;
+  std::optional<uint64_t> screenshot_bytes;  // While one of 1920 x 1080 is taken in. None without a tower.
 };
 
 Forecast make_forecast(const ForecastRequest& request, const Cancellation& cancellation);

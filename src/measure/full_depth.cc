@@ -58,6 +58,7 @@ std::vector<FullDepthCase> full_depth_cases() {
       after("context-1k", 1000),
       after("context-10k", 10'000),
       after("context-100k", 100'000),
+      after("context-1m", 1'000'000),
       {.name = "clients-8",
        .drive_bytes_per_second = four_ssds,
        .cache_bytes = 0,

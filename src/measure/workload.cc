@@ -35,7 +35,7 @@ void fill_with_noise(Sequence& sequence, size_t positions) {
   sequence.begin_loading(positions);
   for (size_t first = 0; first < positions; first += kPagePositions)
     sequence.load_entries(first, std::as_bytes(std::span(page)));
-  sequence.finish_loading(positions, std::vector<std::byte>(sequence.kda_bytes()));
+  sequence.finish_loading(positions, std::vector<std::byte>(sequence.fixed_bytes()));
 }
 
 RouteInjection delayed(const RouteInjection& injection, size_t positions) {

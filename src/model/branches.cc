@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "model/sparse_attention.h"
+
 namespace millrace {
 namespace {
 
@@ -56,18 +58,6 @@ void recur(const LayerContext& context, const KdaBranch& weights, Rows input, Ro
   if (!sequences.empty()) backend.run_kda(weights.recurrence, operands, sequences, heads);
 }
 
-// Appends each row's entry to its sequence's cache, and returns what each row may then see.
-std::vector<AttentionContext> cache_entries(const LayerContext& context, Rows entries) {
-  std::vector<AttentionContext> visible;
-  for (const SequenceRows& part : context.parts) {
-    const std::span<float* const> pages = part.sequence->latent_pages(context.layer);
-    const size_t length = part.sequence->length();
-    store_entries(context.backend, entries.rows(visible.size(), part.tokens.size()), pages, length);
-    for (size_t row = 0; row < part.tokens.size(); ++row) visible.push_back({pages, length + row + 1});
-  }
-  return visible;
-}
-
 void attend(const LayerContext& context, const MlaBranch& weights, Rows input, Rows heads, Workspace workspace) {
   Backend& backend = context.backend;
   const Rows query_latent = project(backend, weights.query_down, input, workspace);
@@ -77,10 +67,24 @@ void attend(const LayerContext& context, const MlaBranch& weights, Rows input, R
   const Rows entries = project(backend, weights.entry, input, workspace);
   const Rows latents = entries.columns(0, weights.attention.latent_width());
   backend.rms_norm(latents, weights.latent_norm, kMlaNormEpsilon, latents);
-  backend.attend(weights.attention, queries, cache_entries(context, entries), heads);
+  const std::vector<AttentionContext> visible = cache_entries(context, context.layer, entries);
+  if (weights.indexer)
+    return attend_sparsely(context, weights, input, query_latent, queries, visible, heads, workspace);
+  backend.attend(weights.attention, queries, visible, heads);
 }
 
 }  // namespace
+
+std::vector<AttentionContext> cache_entries(const LayerContext& context, size_t cache_layer, Rows entries) {
+  std::vector<AttentionContext> visible;
+  for (const SequenceRows& part : context.parts) {
+    const std::span<float* const> pages = part.sequence->latent_pages(cache_layer);
+    const size_t length = part.sequence->length();
+    store_entries(context.backend, entries.rows(visible.size(), part.tokens.size()), pages, length);
+    for (size_t row = 0; row < part.tokens.size(); ++row) visible.push_back({pages, length + row + 1});
+  }
+  return visible;
+}
 
 void run_attention(const LayerContext& context, const KdaBranch& weights, Rows input, Rows output,
                    Workspace workspace) {
@@ -106,8 +110,8 @@ size_t attention_floats_per_row(const ModelConfig& config) {
   const KdaConfig& kda = config.kda;
   const MlaConfig& mla = config.mla;
   const size_t mla_heads = mla.heads * mla.value_width;
-  const size_t mla_operands =
-      mla.query_rank + mla.heads * (mla.key_width + mla.shared_key_width) + mla.latent_width + mla.shared_key_width;
+  const size_t mla_operands = mla.query_rank + mla.heads * (mla.key_width + mla.shared_key_width) + mla.latent_width +
+                              mla.shared_key_width + indexer_floats_per_row(config);
   return std::max(5 * kda.width() + kda.heads + kda.head_width, mla_heads + std::max(mla_heads, mla_operands));
 }
 

@@ -12,6 +12,9 @@ namespace millrace {
 void run_attention(const LayerContext& context, const KdaBranch& weights, Rows input, Rows output, Workspace workspace);
 void run_attention(const LayerContext& context, const MlaBranch& weights, Rows input, Rows output, Workspace workspace);
 
+// Appends each row's entry to a cache of its sequence, and returns what each row may then see.
+std::vector<AttentionContext> cache_entries(const LayerContext& context, size_t cache_layer, Rows entries);
+
 // The most that either takes from the workspace.
 size_t attention_floats_per_row(const ModelConfig& config);
 

@@ -5,6 +5,7 @@
 #include "base/floats.h"
 #include "base/stopwatch.h"
 #include "model/branches.h"
+#include "model/sparse_attention.h"
 
 namespace millrace {
 namespace {
@@ -12,16 +13,17 @@ namespace {
 // Logits are made this many rows at a time, which bounds their memory.
 constexpr size_t kLogitRows = 128;
 // No branch has more rows than this taken from the workspace at once.
-constexpr size_t kMaxBranchTakes = 16;
+constexpr size_t kMaxBranchTakes = 20;
 // A workspace is kept for a pass with up to this many rows fewer.
 constexpr size_t kSpareRows = 64;
 
 size_t block_count(const ModelConfig& config) { return divide_up(config.layers(), config.layers_per_block); }
 
 uint64_t workspace_bytes(const ModelConfig& config, size_t rows) {
-  const size_t logit_floats = std::min(rows, kLogitRows) * config.vocab_size;
+  const size_t passing_floats =
+      std::max(std::min(rows, kLogitRows) * config.vocab_size, selection_floats(config, rows));
   const size_t padding_floats = (block_count(config) + kMaxBranchTakes) * Workspace::kAlignmentFloats;
-  return rows * Model::workspace_bytes_per_row(config) + (logit_floats + padding_floats) * sizeof(float);
+  return rows * Model::workspace_bytes_per_row(config) + (passing_floats + padding_floats) * sizeof(float);
 }
 
 struct LogitRow {
@@ -60,11 +62,13 @@ Model::Model(const ModelConfig& config, Executor& executor, const ByteProgress& 
     : config_(config),
       backend_(executor.backend()),
       executor_(executor),
-      trunk_(load_trunk(config, executor, progress)) {}
+      trunk_(load_trunk(config, executor, progress)) {
+  if (config.indexer) add_cached_layers(config.count_layers(AttentionKind::kMla), config.indexer->head_width);
+}
 
 size_t Model::add_cached_layers(size_t count, size_t entry_width) {
-  added_entry_widths_.insert(added_entry_widths_.end(), count, entry_width);
-  return config_.layers() + added_entry_widths_.size() - count;
+  added_.entry_widths.insert(added_.entry_widths.end(), count, entry_width);
+  return config_.layers() + added_.entry_widths.size() - count;
 }
 
 uint64_t Model::workspace_bytes_per_row(const ModelConfig& config) {
@@ -116,6 +120,12 @@ void Model::run_pass(std::span<const SequenceRows> parts, size_t rows, Workspace
   std::vector<TokenId> tokens;
   for (const SequenceRows& part : parts) tokens.insert(tokens.end(), part.tokens.begin(), part.tokens.end());
   embed(tokens, residuals.back());
+  size_t first_row = 0;
+  for (const SequenceRows& part : parts) {
+    for (const auto& [first_token, given] : part.given)
+      backend_.copy(given, residuals.back().rows(first_row + first_token, given.count));
+    first_row += part.tokens.size();
+  }
   for (size_t layer = 0; layer < config_.layers(); ++layer)
     run_layer({config_, backend_, injection_, parts, layer}, residuals, workspace, observer);
   report_logits(parts, residuals, workspace, observer);

@@ -4,7 +4,7 @@
 
 namespace millrace {
 
-// Kimi K3, written once for every processor. Everything that it is given must outlive it. One thread calls it.
+// Kimi K3 and K3.1, written once for every processor. Everything that it is given must outlive it. One thread calls it.
 class Model {
  public:
   // Loads the trunk.
@@ -16,13 +16,15 @@ class Model {
   void inject_routes(RouteInjection injection) { injection_ = std::move(injection); }
 
   Sequence new_sequence(StatePlace place = StatePlace::kBackend) const {
-    return {trunk_, backend_, *state_relay_, added_entry_widths_, place};
+    return {trunk_, backend_, *state_relay_, added_, place};
   }
   // Once no sequence's state is on the host.
   void free_state_relay() { state_relay_->free_slots(); }
 
   // For a drafter. Sequences made from now on have this many more latent caches; the result is the first one's layer.
   size_t add_cached_layers(size_t count, size_t entry_width);
+  // The same, for entries of which only the last matter.
+  void add_recent_entries(RecentShape shape) { added_.recent = shape; }
   void embed(std::span<const TokenId> tokens, Rows output) { executor_.embed(tokens, output); }
   const WideMatrix& head() const { return trunk_.head; }
 
@@ -55,7 +57,7 @@ class Model {
   Executor& executor_;
   RouteInjection injection_;
   Trunk trunk_;
-  std::vector<size_t> added_entry_widths_;
+  AddedState added_;
 
   std::unique_ptr<StateRelay> state_relay_ = std::make_unique<StateRelay>(backend_);
   std::unique_ptr<Buffer> workspace_;

@@ -19,6 +19,12 @@ struct StateCapture {
   std::vector<std::byte> kda_states;
 };
 
+// What takes the place of the embeddings of some consecutive tokens, as an image's rows do.
+struct GivenRows {
+  size_t first_token = 0;  // Among the sequence's in this pass.
+  Rows rows;
+};
+
 // One sequence's rows in a pass. A pass's rows are those of all its sequences, one after another.
 struct SequenceRows {
   Sequence* sequence = nullptr;
@@ -26,6 +32,8 @@ struct SequenceRows {
   size_t logit_rows = 1;             // Logits are made for this many of the last rows.
   size_t provisional_rows = 0;       // This many of the last rows await Sequence::keep_provisional().
   std::span<StateCapture> captures;  // Ascending, and strictly within the committed rows.
+
+  std::vector<GivenRows> given;
 
   size_t committed_rows() const { return tokens.size() - provisional_rows; }
 };

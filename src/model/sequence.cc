@@ -7,9 +7,8 @@
 
 namespace millrace {
 
-Sequence::Sequence(const Trunk& trunk, Backend& backend, StateRelay& relay, std::span<const size_t> added_entry_widths,
-                   StatePlace place)
-    : backend_(&backend), relay_(&relay) {
+Sequence::Sequence(const Trunk& trunk, Backend& backend, StateRelay& relay, const AddedState& added, StatePlace place)
+    : backend_(&backend), relay_(&relay), recent_shape_(added.recent) {
   for (const Layer& layer : trunk.layers) {
     LayerState& state = layers_.emplace_back();
     if (const auto* kda = std::get_if<KdaBranch>(&layer.attention)) {
@@ -18,7 +17,7 @@ Sequence::Sequence(const Trunk& trunk, Backend& backend, StateRelay& relay, std:
       state.entry_width = std::get<MlaBranch>(layer.attention).attention.entry_width();
     }
   }
-  for (const size_t entry_width : added_entry_widths) layers_.push_back({.entry_width = entry_width});
+  for (const size_t entry_width : added.entry_widths) layers_.push_back({.entry_width = entry_width});
   move_state(place);
 }
 
@@ -37,6 +36,7 @@ void Sequence::move_state_to_backend() {
     states[layer] = backend_->allocate(layers_[layer].kda->state_floats() * sizeof(float));
     if (state_place_ == StatePlace::kHost) backend_->upload(layers_[layer].host_kda_state, states[layer]->address());
   }
+  if (recent_shape_.width > 0) recent_ = std::make_unique<RecentEntries>(*backend_, recent_shape_);
   for (size_t layer = 0; layer < layers_.size(); ++layer) {
     layers_[layer].kda_state = std::move(states[layer]);
     layers_[layer].host_kda_state = {};
@@ -59,6 +59,7 @@ void Sequence::move_state_to_host() {
     layers_[layer].host_kda_state = parts[layer];
   }
   host_states_ = std::move(states);
+  recent_.reset();
 }
 
 void Sequence::begin_pass(size_t rows, size_t provisional_rows) {
@@ -197,6 +198,11 @@ void Sequence::append_kda_state(size_t layer, const float* state, std::vector<st
   append(state, layers_[layer].kda->state_floats() * sizeof(float), bytes);
 }
 
+void Sequence::append_recent_entries(size_t length, std::vector<std::byte>& bytes) const {
+  bytes.resize(bytes.size() + recent_shape_.saved_bytes());
+  if (recent_) recent_->save(length, std::span(bytes).last(recent_shape_.saved_bytes()));
+}
+
 void Sequence::append_entries(size_t first_position, size_t positions, std::vector<std::byte>& bytes) const {
   require(first_position % kPagePositions == 0 && first_position + positions <= length_, "saved entries begin a page");
   bytes.reserve(bytes.size() + positions * bytes_per_position());
@@ -222,7 +228,9 @@ void Sequence::load_entries(size_t first_position, std::span<const std::byte> by
   }
 }
 
-void Sequence::finish_loading(size_t length, std::span<const std::byte> kda_states) {
+void Sequence::finish_loading(size_t length, std::span<const std::byte> fixed_part) {
+  if (recent_) recent_->load(length, fixed_part.subspan(kda_bytes()));
+  std::span<const std::byte> kda_states = fixed_part;
   for (const LayerState& layer : layers_) {
     if (layer.kda == nullptr) continue;
     const size_t size_bytes = layer.kda->state_floats() * sizeof(float);
@@ -249,10 +257,6 @@ void store_entries(Backend& backend, Rows entries, std::span<float* const> pages
 
 namespace {
 
-uint64_t count_layers(const ModelConfig& config, AttentionKind kind) {
-  return static_cast<uint64_t>(std::count(config.attention.begin(), config.attention.end(), kind));
-}
-
 uint64_t layer_state_bytes(const ModelConfig& config) {
   return KdaWeights{config.kda.heads, config.kda.head_width, config.kda.conv_taps}.state_floats() * sizeof(float);
 }
@@ -260,14 +264,15 @@ uint64_t layer_state_bytes(const ModelConfig& config) {
 }  // namespace
 
 uint64_t kda_state_bytes(const ModelConfig& config) {
-  return count_layers(config, AttentionKind::kKda) * layer_state_bytes(config);
+  return config.count_layers(AttentionKind::kKda) * layer_state_bytes(config);
 }
 
 uint64_t state_relay_bytes(const ModelConfig& config) { return StateRelay::kSlots * layer_state_bytes(config); }
 
 uint64_t latent_bytes_per_position(const ModelConfig& config) {
-  return count_layers(config, AttentionKind::kMla) * (config.mla.latent_width + config.mla.shared_key_width) *
-         sizeof(float);
+  const size_t index_width = config.indexer ? config.indexer->head_width : 0;
+  return config.count_layers(AttentionKind::kMla) *
+         (config.mla.latent_width + config.mla.shared_key_width + index_width) * sizeof(float);
 }
 
 }  // namespace millrace

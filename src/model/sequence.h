@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "compute/backend.h"
+#include "model/recent_entries.h"
 #include "model/state_relay.h"
 #include "model/trunk.h"
 
@@ -11,6 +12,12 @@ namespace millrace {
 
 // Where a sequence's KDA state lies. Only a backend with a Link has the host as a further place.
 enum class StatePlace : uint8_t { kNowhere, kBackend, kHost };
+
+// What a sequence keeps beside the states of the model's layers.
+struct AddedState {
+  std::vector<size_t> entry_widths;  // Each is a further layer with a latent cache.
+  RecentShape recent;
+};
 
 // What the model remembers of one run of tokens: KDA's fixed-size state, and MLA's latent cache, which grows on demand.
 // It must not outlive its Model.
@@ -22,9 +29,7 @@ class Sequence {
     std::vector<std::unique_ptr<Buffer>> kda_states;
   };
 
-  // Each of `added_entry_widths` is a further layer with a latent cache, after K3's own.
-  Sequence(const Trunk& trunk, Backend& backend, StateRelay& relay, std::span<const size_t> added_entry_widths,
-           StatePlace place);
+  Sequence(const Trunk& trunk, Backend& backend, StateRelay& relay, const AddedState& added, StatePlace place);
 
   StatePlace state_place() const { return state_place_; }
   // Between passes, and before a state that is nowhere yet is used. After a failure it lies where it did.
@@ -53,14 +58,17 @@ class Sequence {
 
   size_t layers() const { return layers_.size(); }
   size_t kda_bytes() const;
+  // Those, and then the recent entries.
+  size_t fixed_bytes() const { return kda_bytes() + recent_shape_.saved_bytes(); }
   size_t bytes_per_position() const;
   // Nothing for a layer of another kind.
   void append_kda_state(size_t layer, std::vector<std::byte>& bytes) const;
+  void append_recent_entries(size_t length, std::vector<std::byte>& bytes) const;
   void append_entries(size_t first_position, size_t positions, std::vector<std::byte>& bytes) const;
   // The sequence is not intact from the first of these three until the last.
   void begin_loading(size_t length);
   void load_entries(size_t first_position, std::span<const std::byte> bytes);
-  void finish_loading(size_t length, std::span<const std::byte> kda_states);
+  void finish_loading(size_t length, std::span<const std::byte> fixed_part);
 
   // The rest is for the forward pass.
 
@@ -74,6 +82,8 @@ class Sequence {
   // Where a KDA layer's provisional inputs wait to be replayed.
   Rows provisional_inputs(size_t layer) const;
   std::span<float* const> latent_pages(size_t layer) const { return layers_[layer].pages; }
+  // Null unless the state lies in the backend's memory.
+  RecentEntries* recent_entries() const { return recent_.get(); }
 
  private:
   struct LayerState {
@@ -94,6 +104,8 @@ class Sequence {
   StateRelay* relay_;
   StatePlace state_place_ = StatePlace::kNowhere;
   HostMemory host_states_;
+  RecentShape recent_shape_;
+  std::unique_ptr<RecentEntries> recent_;
   std::vector<LayerState> layers_;
   std::vector<std::unique_ptr<Buffer>> page_sets_;  // Each holds one page of every MLA layer.
   size_t length_ = 0;

@@ -102,7 +102,29 @@ class TrunkLoader {
             .latent_norm = floats("kv_a_layernorm.weight"),
             .attention = {sizes.heads, sizes.key_width, sizes.shared_key_width, sizes.value_width, matrix("kv_b_proj")},
             .output_gate = wide("g_proj"),
-            .output = wide("o_proj")};
+            .output = wide("o_proj"),
+            .indexer = indexer()};
+  }
+
+  std::optional<Indexer> indexer() {
+    if (!config_.indexer) return std::nullopt;
+    return Indexer{.query_up = matrix("indexer.wq_b"),
+                   .head_weights = matrix("indexer.weights_proj"),
+                   .key = matrix("indexer.wk"),
+                   .centring = centring(config_.indexer->head_width),
+                   .key_norm = floats("indexer.k_norm.weight"),
+                   .key_bias = floats("indexer.k_norm.bias"),
+                   .key_cache = config_.layers() + indexers_++};
+  }
+
+  Matrix centring(size_t width) {
+    if (!trunk_.centring) {
+      std::vector<float> values(width * width, -1 / static_cast<float>(width));
+      for (size_t row = 0; row < width; ++row) values[row * width + row] += 1;
+      trunk_.centring = executor_.backend().allocate(values.size() * sizeof(float));
+      executor_.backend().upload(std::as_bytes(std::span(values)), trunk_.centring->address());
+    }
+    return {WeightFormat::kF32, width, width, trunk_.centring->address()};
   }
 
   WideMatrix wide(const std::string& name) { return executor_.wide_matrix(prefix_ + name + ".weight"); }
@@ -114,6 +136,7 @@ class TrunkLoader {
   const ModelConfig& config_;
   Executor& executor_;
   std::string prefix_;  // Of the names being loaded.
+  size_t indexers_ = 0;
   Trunk trunk_;
 };
 

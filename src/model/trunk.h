@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -32,6 +33,16 @@ struct KdaBranch {
   WideMatrix output;
 };
 
+struct Indexer {
+  Matrix query_up;  // From the MLA's own latent.
+  Matrix head_weights;
+  Matrix key;
+  Matrix centring;  // It subtracts a vector's mean, which makes the RMS norm that follows a layer norm.
+  const float* key_norm = nullptr;
+  const float* key_bias = nullptr;
+  size_t key_cache = 0;  // The layer of a Sequence that has the keys.
+};
+
 struct MlaBranch {
   WideMatrix query_down;
   const float* query_norm = nullptr;
@@ -41,6 +52,7 @@ struct MlaBranch {
   AttentionWeights attention;
   WideMatrix output_gate;
   WideMatrix output;
+  std::optional<Indexer> indexer;
 };
 
 struct MoeBranch {
@@ -69,6 +81,7 @@ struct Trunk {
   std::vector<Layer> layers;
   BranchInput head_input;
   WideMatrix head;
+  std::unique_ptr<Buffer> centring;
 };
 
 Trunk load_trunk(const ModelConfig& config, Executor& executor, const ByteProgress& progress);

@@ -34,7 +34,7 @@ class BenchmarkCommand final : public Command {
  public:
   void declare(Options& options) override {
     declare_engine_options(options, engine_);
-    default_model_root_ = engine_.model_root;
+
     options.text("--prompt", "TEXT", prompt_.text, "Time this prompt in place of a random one");
     options.flag("--chat", is_chat_, "Send the prompt as a user's message");
     options.text("--expect-text", "TEXT", benchmark_.expected.text, "Time nothing unless the output is this text");
@@ -80,7 +80,7 @@ class BenchmarkCommand final : public Command {
                                       {"--emulate-scale", benchmark_.scale != 1.0},
                                       {"--spine int8", engine_.trunk_matrices == MatrixForm::kInt8},
                                       {"--mirror", !engine_.mirrors.empty()},
-                                      {"--model-root", engine_.model_root != default_model_root_}}) {
+                                      {"--model-root", engine_.model_root != usual_model_root(engine_.named_family)}}) {
       if (given && is_full_depth_) fail("{} does not go with --full-depth", name);
     }
     if (benchmark_.generated_routes && benchmark_.expected.is_given())
@@ -135,7 +135,8 @@ class BenchmarkCommand final : public Command {
 
   // Prints each case's result as soon as it has one.
   void run_full_depth() {
-    StandInOptions stand_in{.config = config_root_ ? read_config(*config_root_) : released_config(),
+    StandInOptions stand_in{.config = config_root_ ? read_config(*config_root_)
+                                                   : released_config(engine_.named_family.value_or(ModelFamily::kK3)),
                             .form = engine_.trunk_matrices,
                             .packs_scales = packs_scales_,
                             .seed = benchmark_.seed};
@@ -219,7 +220,7 @@ class BenchmarkCommand final : public Command {
   }
 
   EngineOptions engine_;
-  std::filesystem::path default_model_root_;
+
   BenchmarkOptions benchmark_;
   PromptInput prompt_;
   bool is_chat_ = false;

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "app/cli/stats_report.h"
+#include "storage/checkpoint/releases.h"
 #include "storage/reading/packed_model.h"
 
 namespace millrace {
@@ -65,7 +66,8 @@ using Report = nlohmann::ordered_json;
 constexpr std::string_view kLabel = "SYNTHETIC STAND-IN, not the released model";
 
 bool is_full_size(const StandIn& stand_in) {
-  return stand_in.model.config == released_config() && stand_in.pool_bytes() >= kDefaultPoolBytes;
+  return stand_in.model.config == released_config(stand_in.model.config.family()) &&
+         stand_in.pool_bytes() >= kDefaultPoolBytes;
 }
 
 bool is_standard(const FullDepthCase& settings) {
@@ -91,6 +93,7 @@ Report by_layer(const FullDepthResult& result, double LayerSeconds::*part) {
 Report stand_in_json(const StandIn& stand_in) {
   const ModelConfig& config = stand_in.model.config;
   return {{"full_size", is_full_size(stand_in)},
+          {"model", release_of(config.family()).short_name},
           {"layers", config.layers()},
           {"spine", name_of(trunk_form(stand_in.model.catalogue))},
           {"trunk_bytes", multiplied_trunk_bytes(stand_in.model.catalogue)},

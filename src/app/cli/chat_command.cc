@@ -3,11 +3,13 @@
 #include <array>
 #include <cerrno>
 #include <cstdio>
+#include <cstring>
 #include <utility>
 
 #include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/generation_options.h"
+#include "app/cli/image_input.h"
 #include "app/cli/line_editor.h"
 #include "app/cli/prompt_input.h"
 #include "app/cli/reply_printer.h"
@@ -21,9 +23,10 @@ namespace millrace {
 namespace {
 
 constexpr std::string_view kHelp =
-    "End a line with \\ to go on. Ctrl-C stops a reply, /clear starts over, /exit or Ctrl-D leaves.";
+    "End a line with \\ to go on. Ctrl-C stops a reply, /image FILE adds a picture to the next message, /clear starts "
+    "over, /exit or Ctrl-D leaves.";
 
-constexpr std::array<std::string_view, 3> kChatCommands = {"/clear", "/exit", "/help"};
+constexpr std::array<std::string_view, 4> kChatCommands = {"/clear", "/exit", "/help", "/image"};
 
 std::optional<std::string> read_piped_line() {
   std::string line;
@@ -79,6 +82,7 @@ StoredConversation reopen(WorkStore& store, const std::string& name) {
 
 void show_history(const StoredConversation& conversation) {
   for (const StoredMessage& message : conversation.messages) {
+    for (const StoredImage& image : message.images) console().print_aside(fmt::format("[{}]\n", quote(image.name)));
     console().print_aside((message.role == Role::kUser ? "> " : "") + message.content);
     console().end_line();
   }
@@ -100,6 +104,7 @@ class ChatCommand final : public Command {
     options_.keep_prefixes_between_commands(read_installed_config(options_.engine.model_root));
     const Tokenizer tokenizer = Tokenizer::load(metadata_folder(options_.engine.model_root));
     grammars_ = std::make_shared<GrammarLibrary>(tokenizer);
+    images_.emplace(options_.engine.model_root, options_.engine.memory_bytes);
     options_.engine.drafts.has_raw_text = false;
     WorkStore& store = store_.emplace(options_.state.store());
     begin(resumed_ ? reopen(store, *resumed_) : StoredConversation());
@@ -120,8 +125,11 @@ class ChatCommand final : public Command {
         begin({.system = conversation_.system, .effort = conversation_.effort});
       } else if (*message == "/help") {
         console().note(kHelp);
+      } else if (*message == "/image" || message->starts_with("/image ")) {
+        attach_image(trimmed(std::string_view(*message).substr(std::strlen("/image"))));
       } else if (!message->empty()) {
-        conversation_.messages.push_back({.role = Role::kUser, .content = *message});
+        conversation_.messages.push_back(
+            {.role = Role::kUser, .content = *message, .images = std::exchange(attached_, {})});
         answer(tokenizer, *engine, generator);
       }
     }
@@ -132,6 +140,7 @@ class ChatCommand final : public Command {
   // The options win over what it was stored with.
   void begin(StoredConversation conversation) {
     conversation_ = std::move(conversation);
+    attached_.clear();
     if (options_.system) conversation_.system = *options_.system;
     if (options_.reasoning_effort) conversation_.effort = *options_.reasoning_effort;
     const auto join = [](auto& given, auto& stored) { stored = given = given ? given : stored; };
@@ -143,6 +152,14 @@ class ChatCommand final : public Command {
     join(options_.json_schema, conversation_.json_schema);
     join(options_.max_new_tokens, conversation_.max_tokens);
     join(options_.thinking_budget_tokens, conversation_.thinking_budget_tokens);
+  }
+
+  void attach_image(std::string_view path) try {
+    attached_.push_back(images_->read_typed(path));
+    console().note(fmt::format("[{} goes with your next message]", quote(attached_.back().name)));
+  } catch (const Error& error) {
+    if (!interactive_) throw;
+    console().error(error.what());
   }
 
   void save() {
@@ -160,13 +177,14 @@ class ChatCommand final : public Command {
 
   // Adds the reply to the conversation, or takes back a message that got none.
   void answer(const Tokenizer& tokenizer, const Engine& engine, Generator& generator) {
-    const ChatRequest chat = conversation_.chat();
+    ChatRequest chat = conversation_.chat();
     GenerationRequest request;
     ReplyPrinter printer(&tokenizer, &chat, false);
     PassRecords records;
     Generation generation;
     try {
       const InterruptScope interrupts;
+      images_->read_into(chat, engine.config().max_positions);
       request = options_.request_for(chat, grammars_, engine.config());
       save();
       request.expect_follow_up = true;
@@ -206,6 +224,8 @@ class ChatCommand final : public Command {
   std::optional<std::string> resumed_;
   std::shared_ptr<GrammarLibrary> grammars_;
   std::optional<WorkStore> store_;
+  std::optional<ImageInput> images_;
+  std::vector<StoredImage> attached_;
   StoredConversation conversation_;
   bool interactive_ = ::isatty(STDIN_FILENO) == 1;
 };

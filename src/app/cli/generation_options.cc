@@ -41,13 +41,6 @@ ByteProgress progress_from_first_call(const char* activity) {
 
 }  // namespace
 
-void declare_model_root(Options& options, std::filesystem::path& model_root) {
-  model_root = environment_variable("MILLRACE_ROOT")
-                   .value_or(environment_variable("DELTAFIN_ROOT").value_or(user_data_folder()));
-  options.text("--model-root", "DIR", model_root,
-               "The model's folder (default: MILLRACE_ROOT, DELTAFIN_ROOT, then your data folder)");
-}
-
 void declare_trunk_form(Options& options, MatrixForm& trunk_matrices) {
   options.option("--spine", "FORM",
                  "The trunk: auto (the default; packs where there are any), bf16, or the inexact int8",
@@ -115,7 +108,7 @@ void declare_memory_budgets(Options& options, EngineOptions& engine) {
 }
 
 void declare_engine_options(Options& options, EngineOptions& engine) {
-  declare_model_root(options, engine.model_root);
+  declare_model_root(options, engine.model_root, &engine.named_family);
   options.text("--device", "NAMES", engine.device,
                "What computes: auto (the default), or a list of cpu, cuda, cuda:N, vulkan and vulkan:N");
   options.whole("--threads", engine.threads, 0, kMaxThreads, "Threads that compute (default: one for each core)");
@@ -159,6 +152,7 @@ void GeneratingEngineOptions::declare(Options& options) {
   declare_engine_options(options, engine);
   engine.keeps_usage = true;
   options.action("--demo", "Use the toy model that comes with Millrace", [this, usual_root = engine.model_root] {
+    if (engine.named_family) fail("--demo and --model both name a model; drop one of them");
     if (engine.model_root != usual_root) fail("--demo and --model-root both name a model; drop one of them");
     engine.model_root = find_demo();
     is_demo = true;
@@ -255,7 +249,8 @@ GenerationRequest GenerationOptions::request_for(ChatRequest chat, const std::sh
                             .draft_width = draft_width,
                             .prefix_marks = std::move(prompt.marks),
                             .guide = std::move(guide),
-                            .shape = prompt.shape};
+                            .shape = prompt.shape,
+                            .images = std::move(prompt.images)};
   if (max_new_tokens) request.max_new_tokens = *max_new_tokens;
   if (thinking_budget_tokens && chat.thinking)
     request.forced_token = ThinkingBudget(tokenizer, *thinking_budget_tokens);
@@ -273,6 +268,9 @@ std::unique_ptr<Engine> open_engine(const EngineOptions& options) {
   console().announce("opening the model");
   EngineOptions with_progress = options;
   with_progress.pinning_progress = progress_from_first_call("pinning memory for the GPU");
+  with_progress.image_status = [](const std::string& line) {
+    line.empty() ? console().clear_status() : console().show_status(line);
+  };
   with_progress.drafts.progress = progress_from_first_call("loading the drafters");
   std::unique_ptr<Engine> engine = Engine::open(with_progress, interruption(), byte_progress("loading the trunk"));
   if (options.trunk_matrices == MatrixForm::kInt8)

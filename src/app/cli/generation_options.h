@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "app/cli/command_line.h"
+#include "app/cli/model_options.h"
 #include "engine/grammar/value_grammar.h"
 #include "engine/replies/work_store.h"
 #include "engine/scheduler.h"
@@ -13,7 +14,7 @@
 namespace millrace {
 
 // Sets the default too: MILLRACE_ROOT, DELTAFIN_ROOT, then the user's data folder.
-void declare_model_root(Options& options, std::filesystem::path& model_root);
+
 void declare_trunk_form(Options& options, MatrixForm& trunk_matrices);
 
 // "auto", "off" or a number, as StreamingOptions holds it.

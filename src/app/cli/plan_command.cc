@@ -18,7 +18,6 @@
 namespace millrace {
 namespace {
 
-constexpr const char* kReleasedModelName = "the released Kimi K3";
 constexpr size_t kMostBatchRequests = 100'000'000;
 
 struct Part {
@@ -61,6 +60,8 @@ const char* limit_of(const Floor& floor) {
   if (floor.seconds() == floor.link_seconds) return "link";
   return floor.seconds() == floor.memory_seconds ? "memory" : "arithmetic";
 }
+
+std::string released_name(ModelFamily family) { return fmt::format("the released {}", release_of(family).title); }
 
 // For each further GPU.
 nlohmann::ordered_json further_gpus_json(const MemoryPlan& plan, const MemoryDivision& division) {
@@ -130,12 +131,13 @@ nlohmann::ordered_json batch_json(const BatchPrediction& batch) {
 }
 
 std::string forecast_text(const Forecast& forecast) {
-  const auto& [model_root, has_weights, form, positions, plan, ceilings, prediction, batch] = forecast;
+  const auto& [model_root, has_weights, form, positions, plan, ceilings, prediction, batch, family, image_bytes] =
+      forecast;
   const bool has_gpu = plan.budgets.gpu_bytes.has_value();
   const MemoryDivision division = plan.division_for(positions, 1);
   std::string text =
       fmt::format("Model: {}\nTrunk: {}, {}{}; {} of it streams from the drives\n\n",
-                  model_root ? quote_path(*model_root) : kReleasedModelName, format_bytes(plan.trunk_bytes),
+                  model_root ? quote_path(*model_root) : released_name(family), format_bytes(plan.trunk_bytes),
                   name_of(form), form == MatrixForm::kInt8 ? " (inexact)" : "",
                   division.trunk.disk_bytes > 0 ? format_bytes(division.trunk.disk_bytes) : "none");
   const auto add_row = [&](const std::string& label, const std::string& host, const std::string& gpu) {
@@ -150,6 +152,10 @@ std::string forecast_text(const Forecast& forecast) {
     text += fmt::format("A further GPU holds {} of the trunk and {} of experts\n",
                         format_bytes(division.trunk.side_gpu_bytes(gpu)),
                         format_bytes(division.side_gpu_cache_slots[gpu] * plan.bytes_per_slot));
+  }
+  if (image_bytes) {
+    text += fmt::format("An image takes more for a while, at the cache's cost: {} for 1920 x 1080 pixels\n",
+                        format_bytes(*image_bytes));
   }
   text += "\n";
   for (const SourcedCeiling& ceiling : ceilings) text += ceiling_text(ceiling);
@@ -169,7 +175,8 @@ std::string forecast_text(const Forecast& forecast) {
 }
 
 std::string forecast_json(const Forecast& forecast) {
-  const auto& [model_root, has_weights, form, positions, plan, ceilings, prediction, batch] = forecast;
+  const auto& [model_root, has_weights, form, positions, plan, ceilings, prediction, batch, family, image_bytes] =
+      forecast;
   const MemoryDivision division = plan.division_for(positions, 1);
   nlohmann::ordered_json host;
   nlohmann::ordered_json gpu;
@@ -183,7 +190,7 @@ std::string forecast_json(const Forecast& forecast) {
   for (const SourcedCeiling& ceiling : ceilings)
     rates[ceiling.name] = {{"per_second", ceiling.per_second}, {"source", ceiling.source}};
   return json_line(
-      {{"model", model_root ? model_root->native() : kReleasedModelName},
+      {{"model", model_root ? model_root->native() : released_name(family)},
        {"exact", form != MatrixForm::kInt8},
        {"context", positions},
        {"trunk",
@@ -194,6 +201,7 @@ std::string forecast_json(const Forecast& forecast) {
        {"shared_memory", plan.budgets.gpu_reads_in_place},
        {"host", host},
        {"gpu", gpu},
+       {"screenshot_bytes", image_bytes ? nlohmann::ordered_json(*image_bytes) : nlohmann::ordered_json()},
        {"further_gpus", further_gpus_json(plan, division)},
        {"rates", rates},
        {"hit_rate", prediction.hit_rate},
@@ -207,8 +215,7 @@ std::string forecast_json(const Forecast& forecast) {
 class PlanCommand final : public Command {
  public:
   void declare(Options& options) override {
-    declare_model_root(options, engine_.model_root);
-    default_model_root_ = engine_.model_root;
+    declare_model_root(options, engine_.model_root, &engine_.named_family);
     declare_memory_budgets(options, engine_);
     declare_cache(options, engine_);
     declare_trunk_form(options, engine_.trunk_matrices);
@@ -250,7 +257,7 @@ class PlanCommand final : public Command {
 
   int run() override {
     const InterruptScope interrupts;
-    request_.has_default_root = engine_.model_root == default_model_root_;
+    request_.has_default_root = engine_.model_root == usual_model_root(engine_.named_family);
     if (batch_requests_) request_.batch = BatchShape{.requests = *batch_requests_};
     if (request_.batch && reply_tokens_) request_.batch->reply_tokens = *reply_tokens_;
     if (batch_path_) request_.batch = read_batch();
@@ -289,7 +296,7 @@ class PlanCommand final : public Command {
 
   ForecastRequest request_;
   EngineOptions& engine_ = request_.engine;
-  std::filesystem::path default_model_root_;
+
   std::optional<std::filesystem::path> batch_path_;
   std::optional<size_t> batch_requests_;
   std::optional<size_t> reply_tokens_;

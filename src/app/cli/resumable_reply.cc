@@ -8,7 +8,7 @@ namespace {
 std::string key_of(const Engine& engine, const GenerationRequest& request, const GenerationOptions& options) {
   return RequestKey(identify_weights(engine.stored()))
       .add_sampling(request.sampling, request.adjustments)
-      .add_ids(request.prompt)
+      .add_prompt(request.view())
       .add_ids(request.stop_tokens)
       .add_number(request.max_new_tokens)
       .add_number(options.thinking_budget_tokens.value_or(SIZE_MAX))

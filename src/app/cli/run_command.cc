@@ -4,6 +4,7 @@
 #include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/generation_options.h"
+#include "app/cli/image_input.h"
 #include "app/cli/output_files.h"
 #include "app/cli/prompt_input.h"
 #include "app/cli/reply_printer.h"
@@ -27,6 +28,9 @@ class RunCommand final : public Command {
  public:
   void declare(Options& options) override {
     prompt_.declare(options);
+    options.option(
+        "--image", "FILE", "A picture for the prompt: PNG, JPEG, WebP or GIF (repeatable)",
+        [this](const std::string& path) { image_paths_.emplace_back(path); }, Options::Count::kRepeated);
     options.flag("--chat", chat_, "Send the prompt as a user's message");
     options.flag("--special", special_, "Read spellings such as <|open|> in a raw prompt as special tokens");
     options_.declare(options);
@@ -52,9 +56,10 @@ class RunCommand final : public Command {
     const ModelConfig config = read_installed_config(options_.engine.model_root);
     const std::optional<Tokenizer> loaded = load_tokenizer();
     const Tokenizer* tokenizer = loaded ? &*loaded : nullptr;
+    const Images images = ImageInput(options_.engine.model_root, options_.engine.memory_bytes).read_files(image_paths_);
     ChatRequest chat = options_.new_chat();
     GenerationRequest request =
-        chat_ ? chat_request(*tokenizer, config, chat) : raw_request(tokenizer, config.max_positions);
+        chat_ ? chat_request(*tokenizer, config, images, chat) : raw_request(tokenizer, images, config.max_positions);
     request.logits_for_prompt = logits_path_.has_value();
     request.computes_whole_prompt = routes_path_.has_value();
     check_prompt(config, request.prompt);
@@ -95,6 +100,7 @@ class RunCommand final : public Command {
   Outputs claim_outputs() const {
     OutputFiles outputs(options_.engine.model_root);
     if (prompt_.file) outputs.protect(*prompt_.file, "the prompt file");
+    for (const std::filesystem::path& path : image_paths_) outputs.protect(path, "an image");
     return {outputs.claim("--logits-out", logits_path_), outputs.claim("--router-trace", routes_path_),
             outputs.claim("--events-jsonl", events_path_), outputs.claim("--trace", timeline_path_)};
   }
@@ -106,22 +112,27 @@ class RunCommand final : public Command {
             options_.engine.timeline};
   }
 
-  GenerationRequest chat_request(const Tokenizer& tokenizer, const ModelConfig& config, ChatRequest& chat) {
-    chat.messages.push_back({.role = Role::kUser, .content = prompt_.read_with_piped_text()});
-    if (chat.messages.back().content.empty()) fail("the prompt is empty; give the message to send");
+  GenerationRequest chat_request(const Tokenizer& tokenizer, const ModelConfig& config, const Images& images,
+                                 ChatRequest& chat) {
+    std::vector<ContentPart>& parts = chat.messages.emplace_back(ChatMessage{Role::kUser}).parts;
+    for (const auto& image : images) parts.push_back({.image = image});
+    parts.push_back({prompt_.read_with_piped_text()});
+    if (images.empty() && parts.back().text.empty()) fail("the prompt is empty; give the message to send");
     return options_.request_for(chat, std::make_shared<GrammarLibrary>(tokenizer), config);
   }
 
   // `tokenizer` may be null for a prompt of ids.
-  GenerationRequest raw_request(const Tokenizer* tokenizer, size_t context_tokens) {
+  GenerationRequest raw_request(const Tokenizer* tokenizer, const Images& images, size_t context_tokens) {
     GenerationRequest request{.max_new_tokens = options_.max_new_tokens.value_or(kDefaultRawTokens),
                               .sampling = options_.sampling.for_raw_text(),
                               .is_raw_text = true,
                               .draft_width = options_.draft_width};
-    if (prompt_.ids) request.prompt = *prompt_.ids;
-    if (tokenizer == nullptr) return request;
-    request.stop_tokens = stop_tokens_of(*tokenizer, false);
-    if (!prompt_.ids) request.prompt = tokenizer->encode(prompt_.read_with_piped_text(), special_, context_tokens);
+    ChatPrompt prompt =
+        prompt_.ids ? place_images(*prompt_.ids, images)
+                    : encode_with_images(*tokenizer, prompt_.read_with_piped_text(), special_, images, context_tokens);
+    request.prompt = std::move(prompt.ids);
+    request.images = std::move(prompt.images);
+    if (tokenizer != nullptr) request.stop_tokens = stop_tokens_of(*tokenizer, false);
     return request;
   }
 
@@ -170,7 +181,8 @@ class RunCommand final : public Command {
 
   void print_json(const Engine& engine, const GenerationRequest& request, const Generation& generation,
                   const ChatMessage& reply, const std::string& failure, const nlohmann::ordered_json& stats) const {
-    nlohmann::ordered_json result = {{"prompt_ids", request.prompt}, {"ids", generation.ids}, {"text", reply.content}};
+    nlohmann::ordered_json result = {
+        {"prompt_ids", unexpanded_ids(request.view())}, {"ids", generation.ids}, {"text", reply.content}};
     if (chat_) result["reasoning"] = reply.reasoning;
     result["finish_reason"] = name_of(generation.finish_reason);
     if (!failure.empty()) result["error"] = failure;
@@ -182,6 +194,7 @@ class RunCommand final : public Command {
   }
 
   PromptInput prompt_;
+  std::vector<std::filesystem::path> image_paths_;
   GenerationOptions options_;
   bool chat_ = false;
   bool special_ = false;

@@ -30,7 +30,7 @@ void declare_parallel(Options& options, EngineOptions& engine) {
 
 ServedModel describe_model(const GeneratingEngineOptions& options, const ModelConfig& config,
                            const Tokenizer& tokenizer, WorkStore* store) {
-  return {options.is_demo ? "millrace-demo" : "kimi-k3",
+  return {options.is_demo ? "millrace-demo" : fmt::format("kimi-{}", release_of(config.family()).short_name),
           tokenizer,
           config.vocab_size,
           config.max_positions,
@@ -38,7 +38,9 @@ ServedModel describe_model(const GeneratingEngineOptions& options, const ModelCo
           config.sampling,
           std::make_shared<GrammarLibrary>(tokenizer),
           store,
-          identify_model(config, options.engine.trunk_matrices)};
+          identify_model(config, options.engine.trunk_matrices),
+          config.family(),
+          std::make_shared<ImageReader>(options.engine.model_root)};
 }
 
 ServedEngine::ServedEngine(GeneratingEngineOptions options, ServedModel described, QueueLimits limits,
@@ -49,6 +51,7 @@ ServedEngine::ServedEngine(GeneratingEngineOptions options, ServedModel describe
       memory(request_memory_bytes(engine->plan()) - kTranslationScratchBytes),
       queue(*engine, model.grammars, with_options(limits, options), *model.store, memory, metrics, log, status),
       serving{model, queue, *model.store, memory, note_on_console} {
+  model.memory = &memory;
   model.context_tokens = std::min(model.max_positions, engine->plan().most_positions());
 }
 

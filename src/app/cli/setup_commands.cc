@@ -92,7 +92,7 @@ class SetupCommand final : public Command {
   }
 
   void declare(Options& options) override {
-    declare_model_root(options, request_.model_root);
+    declare_model_root(options, request_.model_root, &request_.family);
     if (request_.installs_model) {
       options.flag("--full", full_, "Download all weights (the default, if there is room)");
       options.flag("--stream", stream_, "Download the trunk, and fetch experts as they are needed");

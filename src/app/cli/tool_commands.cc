@@ -7,6 +7,7 @@
 #include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/generation_options.h"
+#include "app/cli/image_input.h"
 #include "app/cli/line_editor.h"
 #include "app/cli/prompt_input.h"
 #include "base/file.h"
@@ -31,10 +32,18 @@ class SynthCommand final : public Command {
     options.flag("--sparse", synth_.sparse, "Leave the tensors as holes, which cost no disk and read as zeros");
     options.text("--widths-from", "DIR", widths_root_,
                  "Take the widths from this folder's config.json, not the release's");
+    options.option("--model", "NAME", "The release: k3 (the default) or k3.1-pro",
+                   [this](const std::string& name) { family_ = parse_model_family(name); });
+    options.flag("--vision", synth_.adds_tower, "Add a vision tower of the released size, which is 0.9 GB");
+  }
+
+  void check() const override {
+    if (family_ && widths_root_) fail("--model does not go with --widths-from");
   }
 
   int run() override {
-    const ModelConfig base = widths_root_ ? read_config(*widths_root_) : released_config();
+    const ModelConfig base =
+        widths_root_ ? read_config(*widths_root_) : released_config(family_.value_or(ModelFamily::kK3));
     synth_.config = resized_config(base, layers_, experts_, vocab_size_.value_or(base.vocab_size));
     const InterruptScope interrupts;
     synthesize_checkpoint(folder_, synth_, byte_progress("writing"));
@@ -49,6 +58,7 @@ class SynthCommand final : public Command {
   size_t experts_ = 0;
   std::optional<size_t> vocab_size_;
   std::optional<std::filesystem::path> widths_root_;
+  std::optional<ModelFamily> family_;
   SynthOptions synth_;
 };
 
@@ -75,12 +85,19 @@ class TokenizeCommand final : public Command {
     const std::string input = read_input();
     const LongWork encoding;
     const std::vector<TokenId> ids =
-        chat_ ? encode_chat(tokenizer, parse_chat_request(input)) : tokenizer.encode(input, special_);
+        chat_ ? chat_ids(tokenizer, parse_chat_request(input)) : tokenizer.encode(input, special_);
     console().print(fmt::format("[{}]\n", fmt::join(ids, ",")));
     return 0;
   }
 
  private:
+  std::vector<TokenId> chat_ids(const Tokenizer& tokenizer, ChatRequest chat) const {
+    ImageInput(model_root_, std::nullopt).read_into(chat, kMaxPositions);
+    if (family_in(model_root_) == ModelFamily::kK31Pro) join_text_parts(chat);
+    const ChatPrompt prompt = encode_marked_chat(tokenizer, chat);
+    return unexpanded_ids({prompt.ids, prompt.images});
+  }
+
   std::string read_input() const {
     if (::isatty(STDIN_FILENO) == 1) return read_typed_text("type the input, then Ctrl-D");
     return chat_ ? read_standard_input(kMaxChatRequestBytes) : read_raw_standard_input(kMaxPromptInputBytes);

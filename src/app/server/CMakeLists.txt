@@ -1,5 +1,4 @@
 find_package(Boost 1.74 REQUIRED CONFIG)
-pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET libcrypto)
 find_path(MD4C_INCLUDE_DIR md4c-html.h REQUIRED)
 find_library(MD4C_LIBRARY md4c REQUIRED)
 find_library(MD4C_HTML_LIBRARY md4c-html REQUIRED)
@@ -13,7 +12,7 @@ millrace_layer(server
     routes.cc serving.cc stored_response.cc
   USES replies
   LIBRARIES nlohmann_json::nlohmann_json)
-target_link_libraries(millrace_server PRIVATE Boost::headers PkgConfig::CRYPTO ${MD4C_HTML_LIBRARY} ${MD4C_LIBRARY})
+target_link_libraries(millrace_server PRIVATE Boost::headers ${MD4C_HTML_LIBRARY} ${MD4C_LIBRARY})
 target_include_directories(millrace_server SYSTEM PRIVATE "${MD4C_INCLUDE_DIR}")
 # Boost 1.74 would otherwise use std::result_of, which libc++ has removed.
 target_compile_definitions(millrace_server PRIVATE BOOST_ASIO_HAS_STD_INVOKE_RESULT)

@@ -27,13 +27,14 @@ struct Stretch {
 
 // Without the last token, whose logits no shared state holds.
 std::vector<Stretch> stretches_of(const ChatPrompt& prompt) {
+  const std::vector<TokenId> tokens = PromptView{prompt.ids, prompt.images}.marked_tokens();
   std::vector<Stretch> stretches;
   for (size_t start = 0, end = 0;; start = end) {
     end = round_down(start, kStretchTokens) + kStretchTokens;
     const auto mark = std::ranges::upper_bound(prompt.marks, start);
     if (mark != prompt.marks.end()) end = std::min(end, *mark);
     if (end >= prompt.ids.size()) return stretches;
-    const uint64_t checksum = checksum_of(std::as_bytes(std::span(prompt.ids).subspan(start, end - start)));
+    const uint64_t checksum = checksum_of(std::as_bytes(std::span(tokens).subspan(start, end - start)));
     stretches.push_back({static_cast<uint32_t>(end), static_cast<uint32_t>(checksum)});
   }
 }

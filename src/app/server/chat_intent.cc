@@ -96,7 +96,7 @@ void ChatIntent::tidy_system_messages() {
       continue;
     }
     if (tidy.empty()) drop_billing_line(message.parts.empty() ? message.content : message.parts.front().text);
-    std::erase_if(message.parts, [](const ContentPart& part) { return part.text.empty(); });
+    std::erase_if(message.parts, [](const ContentPart& part) { return part.is_text() && part.text.empty(); });
     std::string tools = std::exchange(message.tools, {});
     if (tools.empty() || !message.content.empty() || !message.parts.empty()) tidy.push_back(std::move(message));
     if (!tools.empty()) tidy.push_back({.role = Role::kSystem, .tools = std::move(tools)});
@@ -131,6 +131,12 @@ void ChatIntent::finish(const Field& body, const ServedModel& model, ApiRequest&
   if (chat.continues_last_message &&
       (chat.messages.back().role != Role::kAssistant || !chat.messages.back().tool_calls.empty()))
     fail("only the assistant's text can be continued; end the messages with that, or with the user's");
+  std::optional<RequestMemory::Lease> decoding;
+  if (model.memory != nullptr) decoding.emplace(*model.memory, RequestMemory::Use::kRequest);
+  read_images(chat, *model.images, model.context_tokens, [&decoding](uint64_t size_bytes) {
+    if (decoding) decoding->hold(size_bytes);
+  });
+  if (model.family == ModelFamily::kK31Pro) join_text_parts(chat);
   api_request.prompts.push_back(encode_marked_chat(model.tokenizer, chat, model.context_tokens));
   api_request.is_chat = true;
   api_request.thinks = chat.begins_thinking();

@@ -1,7 +1,6 @@
 #include "app/server/client_content.h"
 
-#include <openssl/evp.h>
-
+#include "base/base64.h"
 #include "engine/text/chat_request.h"
 #include "engine/text/utf8.h"
 
@@ -35,15 +34,8 @@ Json readable_part_of(const Json& value) {
 
 // Nothing unless it is UTF-8 text. A PDF may be that too.
 std::optional<std::string> text_in_base64(std::string_view encoded) {
-  if (encoded.starts_with("data:")) encoded.remove_prefix(encoded.find(',') + 1);
-  encoded = trimmed(encoded);
-  std::string bytes(encoded.size() / 4 * 3 + 3, '\0');
-  const int count = EVP_DecodeBlock(reinterpret_cast<uint8_t*>(bytes.data()),
-                                    reinterpret_cast<const uint8_t*>(encoded.data()), static_cast<int>(encoded.size()));
-  const int padding = encoded.ends_with("==") ? 2 : encoded.ends_with('=') ? 1 : 0;
-  if (count <= padding) return std::nullopt;
-  bytes.resize(count - padding);
-  if (bytes.starts_with("%PDF") || bytes.find('\0') != std::string::npos || find_invalid_utf8(bytes))
+  const std::string bytes = from_inline_data(encoded).value_or("");
+  if (bytes.empty() || bytes.starts_with("%PDF") || bytes.find('\0') != std::string::npos || find_invalid_utf8(bytes))
     return std::nullopt;
   return bytes.substr(byte_order_mark_bytes(bytes));
 }
@@ -60,6 +52,8 @@ void add_document(const Field& part, ChatMessage& message) {
   const Field source = part["source"];
   add_heading(file, {"title", "context", "filename"}, message);
   if (source["type"].text() == "content") return read_client_content(source["content"], message);
+  if (file["file_data"].text().starts_with("data:image/"))
+    return message.parts.push_back(image_part(file["file_data"]));
   const std::optional<std::string> text =
       source["type"].text() == "text" ? source["data"].text()
                                       : text_in_base64((source.is_null() ? file["file_data"] : source["data"]).text());
@@ -94,8 +88,8 @@ void add_client_part(const Field& part, ChatMessage& message) {
     message.parts.push_back({part["refusal"].text()});
   } else if (type == "tool_reference") {
     message.parts.push_back({fmt::format("The tool {} is now available.\n", part["tool_name"].text())});
-  } else if (is_made && is_any_of(type, {"image", "image_url", "input_image"})) {
-    message.parts.push_back({"[An image is left out here, since only text can be read.]"});
+  } else if (is_image_type(type)) {
+    message.parts.push_back(image_part(part));
   } else if ((is_made && part["text"].is_null()) || type.ends_with("_result") || type == "container_upload") {
     message.parts.push_back(note_of(part));
   } else {

@@ -13,7 +13,11 @@ std::string request_for_reply(const StoredConversation& conversation) {
   for (const ChatMessage& message : conversation.chat().messages) {
     if (!message.reasoning.empty())
       input.push_back({{"type", "reasoning"}, {"content", Object::array({{{"text", message.reasoning}}})}});
-    input.push_back({{"role", name_of(message.role)}, {"content", message.content}});
+    Object parts = Object::array();
+    for (const ContentPart& part : message.parts)
+      parts.push_back({{"type", part.is_text() ? "input_text" : "input_image"},
+                       {part.is_text() ? "text" : "image_url", part.text}});
+    input.push_back({{"role", name_of(message.role)}, {"content", parts.empty() ? Object(message.content) : parts}});
   }
   Object body = {{"input", std::move(input)}, {"background", true}};
   if (!conversation.effort.empty()) body["reasoning"]["effort"] = conversation.effort;

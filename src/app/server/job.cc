@@ -34,6 +34,7 @@ uint64_t bytes_before_reply(const ApiRequest& api_request, size_t running_positi
   for (const std::string& stop : api_request.stop_texts) bytes += stop.size();
   for (const ChatPrompt& prompt : api_request.prompts) {
     bytes += prompt.ids.capacity() * sizeof(TokenId);
+    for (const auto& [position, image] : prompt.images) bytes += sizeof(Image) + image->file.capacity();
     if (api_request.scores_prompt)
       bytes += api_request.choices_per_prompt * prompt.ids.size() * score_bytes(api_request);
   }

@@ -25,18 +25,19 @@ std::string time_stamp() {
 
 int64_t nanoseconds_of(double seconds) { return std::max<int64_t>(std::llround(seconds * 1e9), 1); }
 
-void refuse_images(const Field& holder) {
-  if (!holder["images"].items().empty()) fail("{} is not supported; send text only", holder["images"].path());
+// They come before the text.
+void add_ollama_images(const Field& holder, ChatMessage& message) {
+  std::vector<ContentPart> parts;
+  for (const Field& image : holder["images"].items()) parts.push_back(image_part(image));
+  if (parts.empty()) return;
+  parts.push_back({std::exchange(message.content, {})});
+  message.parts.insert(message.parts.begin(), parts.begin(), parts.end());
 }
 
 ChatMessage read_ollama_message(const Field& field) {
   ChatMessage message{.role = read_role(field["role"], Spellings::kOfAnyClient)};
   read_client_content(field["content"], message);
-  if ((message.role == Role::kTool || message.role == Role::kAssistant) && !field["images"].items().empty()) {
-    add_client_part(Field(Json::object({{"type", Json::string("image")}}), ""), message);
-  } else {
-    refuse_images(field);
-  }
+  add_ollama_images(field, message);
   message.reasoning += field["thinking"].text();
   message.name = field[field["tool_name"].is_null() && message.role == Role::kTool ? "name" : "tool_name"].text();
   message.tool_call_id = field["tool_call_id"].text();
@@ -65,8 +66,10 @@ class OllamaProtocol final : public Protocol {
     if (body["logprobs"].flag_or(false))
       api_request.top_logprobs = body["top_logprobs"].count(0, kMaxTopLogprobs).value_or(0);
     if (!body["context"].items().empty()) millrace::fail("context is not supported; use /api/chat");
-    refuse_images(body);
-    only_loads_ = is_chat_ ? body["messages"].items().empty() : body["prompt"].text().empty();
+    const bool has_images = !body["images"].items().empty();
+    if (has_images && is_chat_) millrace::fail("images would be ignored; give them in a message");
+    if (has_images && body["raw"].flag_or(false)) millrace::fail("images are not supported with raw; drop one of them");
+    only_loads_ = is_chat_ ? body["messages"].items().empty() : body["prompt"].text().empty() && !has_images;
     if (only_loads_) return api_request;
     if (!is_chat_ && body["raw"].flag_or(false)) {
       if (!body["format"].value().text.empty() || body["format"].is(Json::Type::kObject))
@@ -121,6 +124,7 @@ class OllamaProtocol final : public Protocol {
       if (!body["system"].text().empty())
         chat.messages.push_back({.role = Role::kSystem, .content = body["system"].text()});
       chat.messages.push_back({.role = Role::kUser, .content = body["prompt"].text()});
+      add_ollama_images(body, chat.messages.back());
     }
     const Field think = body["think"];
     if (think.is(Json::Type::kString)) set_reasoning_effort(chat, nearest_effort(think.text()));
@@ -204,12 +208,14 @@ void describe_as_ollama(HttpExchange& exchange, const ServedModel& model, Reques
                           {"general.basename", model.name},
                           {"kimi-k3.context_length", model.context_tokens},
                           {"kimi-k3.vocab_size", model.vocab_size}};
+    Object capabilities = {"completion", "tools", "thinking"};
+    if (model.images->can_see()) capabilities.push_back("vision");
     return respond_json(exchange, {{"modelfile", ""},
                                    {"parameters", ""},
                                    {"template", ""},
                                    {"details", details},
                                    {"model_info", facts},
-                                   {"capabilities", {"completion", "tools", "thinking"}},
+                                   {"capabilities", capabilities},
                                    {"modified_at", started}});
   }
   const std::string name = model.name + ":latest";

@@ -1,12 +1,13 @@
 #include "app/server/page.h"
 
 #include <md4c-html.h>
-#include <openssl/evp.h>
 #include <openssl/sha.h>
 
 #include <array>
 
 #include "app/server/request_reader.h"
+
+#include "base/base64.h"
 
 namespace millrace {
 namespace {
@@ -27,9 +28,7 @@ std::string hash_of_element(std::string_view tag) {
   const std::string_view text = kWebPage.substr(start, kWebPage.find(fmt::format("</{}>", tag), start) - start);
   std::array<uint8_t, SHA256_DIGEST_LENGTH> digest{};
   SHA256(reinterpret_cast<const uint8_t*>(text.data()), text.size(), digest.data());
-  std::array<uint8_t, 2 * SHA256_DIGEST_LENGTH> base64{};
-  EVP_EncodeBlock(base64.data(), digest.data(), SHA256_DIGEST_LENGTH);
-  return fmt::format("'sha256-{}'", reinterpret_cast<const char*>(base64.data()));
+  return fmt::format("'sha256-{}'", to_base64({reinterpret_cast<const char*>(digest.data()), digest.size()}));
 }
 
 bool may_have_tables(std::string_view text) {

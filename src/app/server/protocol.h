@@ -8,6 +8,7 @@
 
 #include "app/server/http_server.h"
 #include "app/server/job.h"
+#include "engine/images/image_reader.h"
 #include "engine/text/json.h"
 #include "engine/text/tokenizer.h"
 
@@ -79,6 +80,9 @@ struct ServedModel {
   std::shared_ptr<GrammarLibrary> grammars = std::make_shared<GrammarLibrary>(tokenizer);
   WorkStore* store = nullptr;  // Where earlier responses are found.
   std::string identity;        // From identify_model().
+  ModelFamily family = ModelFamily::kK3;
+  std::shared_ptr<ImageReader> images;
+  RequestMemory* memory = nullptr;  // What pictures are decoded within.
 };
 
 // One request in one API's spelling. A stream is begin(), any of add() and keep_alive(), then end() or fail().

@@ -64,6 +64,7 @@ class RequestQueue::ChoiceReply final : public Reply {
       request.forced_token = ThinkingBudget(queue_.tokenizer_, *api_request.thinking_budget_tokens);
     if (api_request.format) request.guide = std::make_shared<ReplyGuide>(api_request.format, queue_.grammars_);
     request.shape = api_request.prompt_of(choice_).shape;
+    request.images = api_request.prompt_of(choice_).images;
     return std::make_shared<GenerationRequest>(std::move(request));
   }
 
@@ -144,6 +145,7 @@ std::shared_ptr<Job> RequestQueue::prepare(ApiRequest api_request) {
       throw prompt_too_long(error.what());
     }
     check_prompt(engine_.config(), prompt.ids);
+    engine_.plan().check_room_for(engine_.memory_for(prompt.images), prompt.ids.size());
     longest = std::max(longest, prompt.ids.size());
   }
   const size_t running_positions =
@@ -161,7 +163,7 @@ std::shared_ptr<ReplyRecord> RequestQueue::record_for(const Job& job) {
         asked.thinking_budget_tokens.value_or(kNoTokenLimit), asked.top_logprobs.value_or(kNoTokenLimit),
         size_t{asked.is_chat}, size_t{asked.ends_after_one_call}, size_t{asked.scores_prompt}})
     key.add_number(number);
-  for (const ChatPrompt& prompt : asked.prompts) key.add_ids(prompt.ids);
+  for (const ChatPrompt& prompt : asked.prompts) key.add_prompt({prompt.ids, prompt.images});
   for (const std::string& stop : asked.stop_texts) key.add_text(stop);
   return std::make_shared<ReplyRecord>(store_, key.text(), asked.sampling);
 }

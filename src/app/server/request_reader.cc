@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <mutex>
 
-#include "engine/text/tokenizer.h"
+#include "engine/text/chat_request.h"
 
 namespace millrace {
 namespace {
@@ -17,6 +17,9 @@ struct BodyCost {
 constexpr BodyCost kParsedCost{4, 192};
 // Beside the tree are then its copies as messages and tools, their escaped text, and their ids.
 constexpr BodyCost kTranslationCost{12, 384};
+
+// An image's data are copied and decoded, but never tokenized.
+constexpr uint64_t kTranslationBytesPerImageByte = 5;
 
 // As in \u0001.
 constexpr uint64_t kMostWrittenBytesPerByte = 6;
@@ -38,6 +41,14 @@ struct BodySize {
 
 bool is_one_of(std::string_view member, std::initializer_list<std::string_view> names) {
   return std::find(names.begin(), names.end(), member) != names.end();
+}
+
+uint64_t image_bytes_in(const Json& value, bool is_image = false) {
+  is_image = is_image || is_image_type(value["type"].text);
+  uint64_t bytes = is_image ? value.text.size() : 0;
+  for (size_t index = 0; index < value.items.size(); ++index)
+    bytes += image_bytes_in(value.items[index], is_image || (!value.keys.empty() && value.keys[index] == "images"));
+  return bytes;
 }
 
 bool cannot_fit(const BodySize& size, uint64_t items_per_token, const PromptLimit& limit) {
@@ -65,7 +76,10 @@ void read_parts(const std::function<std::string()>& next_part, const PromptLimit
     const Json body = parse_json_parts(next_part, measure, "the request");
     static std::mutex scratch_mutex;
     const std::lock_guard lock(scratch_mutex);
-    memory.hold(all.memory_bytes(kTranslationCost));
+    const uint64_t image_bytes =
+        image_bytes_in(body["messages"]) + image_bytes_in(body["input"]) + image_bytes_in(body["images"], true);
+    all.bytes -= std::min(all.bytes, image_bytes);
+    memory.hold(all.memory_bytes(kTranslationCost) + image_bytes * kTranslationBytesPerImageByte);
     translate(Field(body, "").required());
   }
   memory.hold(repeated.memory_bytes(kParsedCost));

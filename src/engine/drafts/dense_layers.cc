@@ -70,6 +70,20 @@ Matrix DraftWeights::matrix(const std::string& name, size_t rows, size_t columns
   return {WeightFormat::kBf16, rows, columns, values};
 }
 
+Matrix DraftWeights::matrix_by_columns(const std::string& name, size_t rows, std::span<const size_t> order) {
+  const size_t columns = order.size();
+  std::byte* values = allocate(rows * columns * kBf16Bytes);
+  read_bands(name, rows, columns, 1, [&](size_t first, auto band) {
+    std::vector<std::byte> arranged(band.size());
+    for (size_t start = 0; start < band.size(); start += columns * kBf16Bytes) {
+      for (size_t column = 0; column < columns; ++column)
+        std::copy_n(&band[start + order[column] * kBf16Bytes], kBf16Bytes, &arranged[start + column * kBf16Bytes]);
+    }
+    backend_.upload(arranged, values + first * columns * kBf16Bytes);
+  });
+  return {WeightFormat::kBf16, rows, columns, values};
+}
+
 std::vector<Matrix> DraftWeights::column_parts(const std::string& name, size_t rows, size_t columns, size_t parts) {
   const size_t row_bytes = columns * kBf16Bytes;
   const size_t part_bytes = round_up(rows * row_bytes, kPageBytes);
@@ -126,18 +140,47 @@ void SiluBranch::add_to(Backend& backend, Rows residual, float epsilon, Workspac
   backend.add(project(backend, down, gated, workspace), residual);
 }
 
+std::vector<size_t> paired_order(size_t head_width) {
+  std::vector<size_t> order(head_width);
+  for (size_t index = 0; index < head_width; ++index) order[index] = index / 2 + index % 2 * (head_width / 2);
+  return order;
+}
+
+RotatedHeads RotatedHeads::load(DraftWeights& weights, const std::string& name, size_t heads, size_t head_width,
+                                size_t hidden_width, std::span<const size_t> order) {
+  const std::vector<float> stored = read_floats(weights.reader(), name + "_norm.weight", {head_width}, 0, head_width);
+  std::vector<float> paired;
+  for (const size_t index : paired_order(head_width)) paired.push_back(stored[index]);
+  return {weights.matrix(name + "_proj.weight", heads * head_width, hidden_width, order), weights.keep(paired)};
+}
+
+Rows RotatedHeads::apply(Backend& backend, Rows input, Rows turns, float epsilon, Workspace& workspace) const {
+  const Rows heads = project(backend, projection, input, workspace);
+  const Rows each_head = Rows::dense(heads.data, heads.count * heads.width / turns.width, turns.width);
+  backend.rms_norm(each_head, norm, epsilon, each_head);
+  backend.rotate(turns, heads, turns.width);
+  return heads;
+}
+
+std::vector<double> plain_frequencies(double theta, size_t head_width) {
+  std::vector<double> frequencies;
+  for (size_t pair = 0; pair < head_width / 2; ++pair)
+    frequencies.push_back(std::pow(theta, -ratio(2 * pair, head_width)));
+  return frequencies;
+}
+
 Rows upload_turns(Backend& backend, std::span<const double> frequencies, size_t first_position, size_t positions,
                   Workspace& workspace) {
-  std::vector<float> members;
-  members.reserve(2 * positions * frequencies.size());
+  std::vector<float> turns;
+  turns.reserve(2 * positions * frequencies.size());
   for (size_t position = first_position; position < first_position + positions; ++position) {
     for (const double frequency : frequencies) {
-      members.push_back(static_cast<float>(std::cos(static_cast<double>(position) * frequency)));
-      members.push_back(static_cast<float>(std::sin(static_cast<double>(position) * frequency)));
+      turns.push_back(static_cast<float>(std::cos(static_cast<double>(position) * frequency)));
+      turns.push_back(static_cast<float>(std::sin(static_cast<double>(position) * frequency)));
     }
   }
   const Rows rows = workspace.take(positions, 2 * frequencies.size());
-  backend.upload(std::as_bytes(std::span(members)), rows.data);
+  backend.upload(std::as_bytes(std::span(turns)), rows.data);
   return rows;
 }
 

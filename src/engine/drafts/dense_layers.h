@@ -32,6 +32,8 @@ class DraftWeights {
   const TensorReader& reader() const { return read_; }
   // With `order`, each run of that many rows is rearranged: its row i is the stored run's row order[i].
   Matrix matrix(const std::string& name, size_t rows, size_t columns, std::span<const size_t> order = {});
+  // Its column i is the stored column order[i].
+  Matrix matrix_by_columns(const std::string& name, size_t rows, std::span<const size_t> order);
   // One stored matrix as `parts` of `columns` each, from left to right.
   std::vector<Matrix> column_parts(const std::string& name, size_t rows, size_t columns, size_t parts);
   const float* vector(const std::string& name, size_t width);
@@ -61,6 +63,23 @@ struct SiluBranch {
   static SiluBranch load(DraftWeights& weights, const std::string& layer, size_t hidden_width, size_t inner_width);
   void add_to(Backend& backend, Rows residual, float epsilon, Workspace workspace) const;
 };
+
+// Qwen pairs a head's two halves, and the backend pairs neighbours. Scores do not care, if queries and keys agree.
+std::vector<size_t> paired_order(size_t head_width);
+
+// Qwen3's queries or keys. Each head is normalized, and then rotated.
+struct RotatedHeads {
+  Matrix projection;
+  const float* norm = nullptr;
+
+  // `name` is such as "layers.0.self_attn.q". `order` is as for DraftWeights::matrix(), and pairs each head's values.
+  static RotatedHeads load(DraftWeights& weights, const std::string& name, size_t heads, size_t head_width,
+                           size_t hidden_width, std::span<const size_t> order);
+  Rows apply(Backend& backend, Rows input, Rows turns, float epsilon, Workspace& workspace) const;
+};
+
+// Radians a position, for each pair of a head.
+std::vector<double> plain_frequencies(double theta, size_t head_width);
 
 // What Backend::rotate() takes for consecutive positions. Pair i turns by frequencies[i] a position.
 Rows upload_turns(Backend& backend, std::span<const double> frequencies, size_t first_position, size_t positions,

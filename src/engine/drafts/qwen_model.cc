@@ -67,13 +67,6 @@ uint64_t workspace_bytes(const QwenConfig& config) {
 size_t page_floats(const QwenConfig& config) { return kPagePositions * 2 * config.head_width; }
 size_t page_count(const QwenConfig& config) { return config.layers * config.key_heads * kPagesPerHead; }
 
-// Qwen pairs a head's two halves, and the backend pairs neighbours. Scores do not care, if queries and keys agree.
-std::vector<size_t> paired_order(size_t head_width) {
-  std::vector<size_t> order(head_width);
-  for (size_t index = 0; index < head_width; ++index) order[index] = index / 2 + index % 2 * (head_width / 2);
-  return order;
-}
-
 }  // namespace
 
 uint64_t QwenModel::memory_bytes(const QwenConfig& config) {
@@ -89,8 +82,7 @@ QwenModel::QwenModel(const QwenConfig& config, Backend& backend, const TensorRea
       group_attention_(make_group_attention()),
       workspace_(backend.allocate(workspace_bytes(config))),
       cache_(backend.allocate(page_count(config) * page_floats(config) * sizeof(float))) {
-  for (size_t pair = 0; pair < config.head_width / 2; ++pair)
-    frequencies_.push_back(std::pow(config.rope_theta, -ratio(2 * pair, config.head_width)));
+  frequencies_ = plain_frequencies(config.rope_theta, config.head_width);
   for (size_t layer = 0; layer < config.layers; ++layer)
     layers_.push_back(load_layer(fmt::format("model.layers.{}.", layer)));
   for (size_t page = 0; page < page_count(config); ++page)
@@ -102,17 +94,9 @@ QwenModel::QwenLayer QwenModel::load_layer(const std::string& prefix) {
   const size_t width = config_.head_width;
   const std::string attention = prefix + "self_attn.";
   const std::vector<size_t> order = paired_order(width);
-  const auto head_norm = [&](const char* name) {
-    const std::vector<float> stored = read_floats(weights_.reader(), attention + name, {width}, 0, width);
-    std::vector<float> paired(width);
-    for (size_t index = 0; index < width; ++index) paired[index] = stored[order[index]];
-    return weights_.keep(paired);
-  };
   return {weights_.vector(prefix + "input_layernorm.weight", hidden),
-          weights_.matrix(attention + "q_proj.weight", config_.heads * width, hidden, order),
-          head_norm("q_norm.weight"),
-          weights_.matrix(attention + "k_proj.weight", config_.key_heads * width, hidden, order),
-          head_norm("k_norm.weight"),
+          RotatedHeads::load(weights_, attention + "q", config_.heads, width, hidden, order),
+          RotatedHeads::load(weights_, attention + "k", config_.key_heads, width, hidden, order),
           weights_.matrix(attention + "v_proj.weight", config_.key_heads * width, hidden),
           weights_.matrix(attention + "o_proj.weight", hidden, config_.heads * width),
           SiluBranch::load(weights_, prefix, hidden, config_.inner_width)};
@@ -134,23 +118,14 @@ std::span<float* const> QwenModel::pages_of(size_t layer, size_t key_head) const
   return std::span(pages_).subspan((layer * config_.key_heads + key_head) * kPagesPerHead, kPagesPerHead);
 }
 
-Rows QwenModel::rotated_heads(const Matrix& weights, const float* norm, Rows input, Rows members,
-                              Workspace& workspace) {
-  const Rows heads = project(backend_, weights, input, workspace);
-  const Rows each_head = Rows::dense(heads.data, heads.count * heads.width / config_.head_width, config_.head_width);
-  backend_.rms_norm(each_head, norm, config_.norm_epsilon, each_head);
-  backend_.rotate(members, heads, config_.head_width);
-  return heads;
-}
-
-void QwenModel::attend(size_t layer, Rows hidden, Rows members, Workspace workspace) {
+void QwenModel::attend(size_t layer, Rows hidden, Rows turns, Workspace workspace) {
   const QwenLayer& weights = layers_[layer];
   const size_t width = config_.head_width;
   const size_t group_width = group_attention_.heads * width;
   const Rows input = workspace.take(hidden.count, hidden.width);
   backend_.rms_norm(hidden, weights.input_norm, config_.norm_epsilon, input);
-  const Rows queries = rotated_heads(weights.query, weights.query_norm, input, members, workspace);
-  const Rows keys = rotated_heads(weights.key, weights.key_norm, input, members, workspace);
+  const Rows queries = weights.query.apply(backend_, input, turns, config_.norm_epsilon, workspace);
+  const Rows keys = weights.key.apply(backend_, input, turns, config_.norm_epsilon, workspace);
   const Rows values = project(backend_, weights.value, input, workspace);
   const Rows entries = workspace.take(hidden.count, 2 * width);
   const Rows heads = workspace.take(hidden.count, queries.width);
@@ -174,9 +149,9 @@ void QwenModel::take_in(std::span<const TokenId> tokens, Rows hidden, Workspace 
                                                     tokens[row] * hidden.width, hidden.width);
     backend_.upload(std::as_bytes(std::span(embedded)), hidden.row(row));
   }
-  const Rows members = upload_turns(backend_, frequencies_, cached_tokens_.size(), tokens.size(), workspace);
+  const Rows turns = upload_turns(backend_, frequencies_, cached_tokens_.size(), tokens.size(), workspace);
   for (size_t layer = 0; layer < layers_.size(); ++layer) {
-    attend(layer, hidden, members, workspace);
+    attend(layer, hidden, turns, workspace);
     layers_[layer].feed_forward.add_to(backend_, hidden, config_.norm_epsilon, workspace);
   }
   cached_tokens_.insert(cached_tokens_.end(), tokens.begin(), tokens.end());

@@ -41,10 +41,8 @@ class QwenModel {
  private:
   struct QwenLayer {
     const float* input_norm = nullptr;
-    Matrix query;
-    const float* query_norm = nullptr;
-    Matrix key;
-    const float* key_norm = nullptr;
+    RotatedHeads query;
+    RotatedHeads key;
     Matrix value;
     Matrix output;
     SiluBranch feed_forward;
@@ -55,8 +53,7 @@ class QwenModel {
   std::span<float* const> pages_of(size_t layer, size_t key_head) const;
   // Leaves the last layer's output in `hidden`.
   void take_in(std::span<const TokenId> tokens, Rows hidden, Workspace workspace);
-  Rows rotated_heads(const Matrix& weights, const float* norm, Rows input, Rows members, Workspace& workspace);
-  void attend(size_t layer, Rows hidden, Rows members, Workspace workspace);
+  void attend(size_t layer, Rows hidden, Rows turns, Workspace workspace);
 
   QwenConfig config_;
   Backend& backend_;

@@ -1,14 +1,11 @@
-pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET libcrypto)
-
 millrace_layer(prefixes
   SOURCES blob_store.cc identity.cc saved_prefixes.cc sealed_blobs.cc turn_history.cc
   USES model)
-target_link_libraries(millrace_prefixes PRIVATE PkgConfig::CRYPTO)
 
 # A saved state is tied to the sources that computed it, so nobody has to remember a version number.
 add_custom_command(OUTPUT arithmetic_digest.inc
   COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}/src" "-DOUTPUT=${CMAKE_CURRENT_BINARY_DIR}/arithmetic_digest.inc"
-          "-DPATTERNS=compute/*;model/*;engine/drafts/dense_layers.*;engine/drafts/dspark*"
+          "-DPATTERNS=compute/*;model/*;engine/images/*;engine/drafts/dense_layers.*;engine/drafts/dspark*"
           -P "${PROJECT_SOURCE_DIR}/cmake/digest_sources.cmake"
   DEPFILE "${CMAKE_CURRENT_BINARY_DIR}/arithmetic_digest.inc.d"
   VERBATIM)

@@ -24,7 +24,8 @@ std::string describe_file(const std::filesystem::path& path) {
 std::string describe_config(const ModelConfig& config) {
   return fmt::format("{} {} {} {} {} {} {} {} {} {};", config.layers_per_block, config.norm_epsilon, config.gate_cap,
                      config.up_cap, config.kda.gate_lower_bound, config.mla.heads, config.mla.key_width,
-                     config.moe.experts_per_token, config.moe.scaling_factor, config.layers());
+                     config.moe.experts_per_token, config.moe.scaling_factor, config.layers()) +
+         (config.indexer ? fmt::format("{};", config.indexer->chosen_positions) : "");
 }
 
 }  // namespace
@@ -39,8 +40,9 @@ BlobKey extend_key(const BlobKey& key, std::span<const std::byte> bytes) {
 }
 
 std::string identify_model(const ModelConfig& config, MatrixForm trunk_matrices) {
-  return fmt::format("{} layers, width {}, {} experts, {} tokens{}", config.layers(), config.hidden_width,
-                     config.moe.experts, config.vocab_size, trunk_matrices == MatrixForm::kInt8 ? ", int8" : "");
+  return fmt::format("{} layers, width {}, {} experts, {} tokens{}{}", config.layers(), config.hidden_width,
+                     config.moe.experts, config.vocab_size, config.indexer ? ", K3.1" : "",
+                     trunk_matrices == MatrixForm::kInt8 ? ", int8" : "");
 }
 
 BlobKey identify_weights(const StoredModel& model) {

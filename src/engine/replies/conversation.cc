@@ -29,6 +29,8 @@ StoredMessage read_stored_message(const Field& field) {
   if (message.role != Role::kUser && message.role != Role::kAssistant) field["role"].fail_type("user or assistant");
   for (const Field& file : field["attachments"].items())
     message.attachments.push_back({file["name"].text(), file["text"].text()});
+  for (const Field& image : field["images"].items())
+    message.images.push_back({image["name"].text(), image["url"].text()});
   return message;
 }
 
@@ -75,6 +77,7 @@ std::string StoredConversation::title() const {
   const StoredMessage& first = messages.front();
   std::string_view rest = trimmed(first.content);
   if (rest.empty() && !first.attachments.empty()) rest = first.attachments.front().name;
+  if (rest.empty() && !first.images.empty()) rest = first.images.front().name;
   std::string title;
   for (size_t count = 0; count < kTitleCharacters && !rest.empty(); ++count) {
     const Utf8Character next = first_character(rest);
@@ -90,8 +93,9 @@ ChatRequest StoredConversation::chat() const {
   if (!system.empty()) chat.messages.push_back({.role = Role::kSystem, .content = system});
   for (const StoredMessage& message : messages) {
     if (message.role == Role::kAssistant && message.content.empty() && message.reasoning.empty()) continue;
-    chat.messages.push_back(
-        {.role = message.role, .content = message.text_for_model(), .reasoning = message.reasoning});
+    ChatMessage& added = chat.messages.emplace_back(ChatMessage{.role = message.role, .reasoning = message.reasoning});
+    for (const StoredImage& image : message.images) added.parts.push_back({image.url, quote(image.name)});
+    (added.parts.empty() ? added.content : added.parts.emplace_back().text) = message.text_for_model();
   }
   return chat;
 }
@@ -101,10 +105,13 @@ std::string StoredConversation::json() const {
   for (const StoredMessage& message : messages) {
     Tree files = Tree::array();
     for (const Attachment& file : message.attachments) files.push_back({{"name", file.name}, {"text", file.text}});
+    Tree images = Tree::array();
+    for (const StoredImage& image : message.images) images.push_back({{"name", image.name}, {"url", image.url}});
     list.push_back({{"role", name_of(message.role)},
                     {"content", message.content},
                     {"reasoning", message.reasoning},
                     {"attachments", std::move(files)},
+                    {"images", std::move(images)},
                     {"note", message.note},
                     {"error", message.error}});
   }

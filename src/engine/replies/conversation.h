@@ -13,6 +13,11 @@ struct Attachment {
   std::string text;
 };
 
+struct StoredImage {
+  std::string name;
+  std::string url;  // A data URL.
+};
+
 struct StoredMessage {
   Role role = Role::kUser;
   std::string content;
@@ -21,6 +26,7 @@ struct StoredMessage {
   // How a reply went, for the user and not for the model.
   std::string note;
   std::string error;
+  std::vector<StoredImage> images;  // They come before the text.
 
   // With the attachments before it.
   std::string text_for_model() const;
@@ -40,7 +46,7 @@ struct StoredConversation {
 
   // The beginning of the first message, on one line.
   std::string title() const;
-  // Without the replies that have no text.
+  // Without the replies that have no text. Its images are yet to be read.
   ChatRequest chat() const;
   std::string json() const;
 };

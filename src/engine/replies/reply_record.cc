@@ -59,6 +59,12 @@ RequestKey& RequestKey::add_ids(std::span<const TokenId> ids) {
   return *this;
 }
 
+RequestKey& RequestKey::add_prompt(PromptView prompt) {
+  for (const auto& [position, image] : prompt.images)
+    digest_ = extend_key(add_number(position).digest_, std::as_bytes(std::span(image->key)));
+  return add_ids(prompt.tokens);
+}
+
 RequestKey& RequestKey::add_sampling(const SamplingOptions& sampling, const LogitAdjustments& adjustments) {
   for (const double value : {sampling.temperature, sampling.top_p, sampling.min_p, double{adjustments.presence_penalty},
                              double{adjustments.frequency_penalty}, double{adjustments.repetition_penalty}})

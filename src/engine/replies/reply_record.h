@@ -17,6 +17,7 @@ class RequestKey {
   RequestKey& add_number(uint64_t number);
   RequestKey& add_text(std::string_view text);
   RequestKey& add_ids(std::span<const TokenId> ids);
+  RequestKey& add_prompt(PromptView prompt);
   // A seed that was drawn does not count.
   RequestKey& add_sampling(const SamplingOptions& sampling, const LogitAdjustments& adjustments);
 

@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 #include <span>
+#include <utility>
 
 #include "base/error.h"
 #include "engine/text/json.h"
@@ -16,7 +17,6 @@ constexpr std::string_view kOpen = "<|open|>";
 constexpr std::string_view kClose = "<|close|>";
 constexpr std::string_view kSeparator = "<|sep|>";
 constexpr std::string_view kEndOfMessage = "<|end_of_msg|>";
-constexpr std::string_view kImagePlaceholder = "<|kimi_image_placeholder|>";
 
 // The model was trained on these exact words.
 constexpr std::string_view kToolsNote = "# Tools\nHere are the available tools, described in JSONSchema.\n\n";
@@ -52,6 +52,11 @@ std::string escape_attribute(std::string_view value) {
   return escaped;
 }
 
+std::string announcement_of(const Image& image) {
+  return fmt::format("<|media_begin|>image {}x{}<|media_content|><|media_pad|><|media_end|>", image.width,
+                     image.height);
+}
+
 // `add` takes a segment's text, and whether it is a marker.
 template <typename Add>
 void spell_tag(std::string_view marker, std::string_view tag, std::initializer_list<TagAttribute> attributes, Add add) {
@@ -70,7 +75,8 @@ class Renderer {
  public:
   // Takes each segment as it is made, so that a prompt that is too long never exists whole. Returns the prompt's length
   // so far, in the unit that shape() is to have.
-  using Sink = std::function<size_t(std::string_view text, bool allow_special)>;
+  using Sink =
+      std::function<size_t(std::string_view text, bool allow_special, const std::shared_ptr<const Image>& image)>;
 
   Renderer(const ChatRequest& request, size_t context_tokens, Sink sink)
       : request_(request), context_tokens_(context_tokens), sink_(std::move(sink)) {}
@@ -87,10 +93,6 @@ class Renderer {
       open("message", {{"role", "assistant"}});
       open(request_.thinking ? "think" : "response");
     }
-    if (request_.image_prompts && images_ != request_.image_prompts->size()) {
-      fail("the messages hold {} images but there are {} image prompts; give one for each", images_,
-           request_.image_prompts->size());
-    }
   }
 
   const PromptShape& shape() const { return shape_; }
@@ -102,56 +104,36 @@ class Renderer {
     size_t call = 0;
   };
 
-  void add_segment(std::string_view text, bool allow_special) {
+  void add_segment(std::string_view text, bool allow_special, const std::shared_ptr<const Image>& image = nullptr) {
     if (text.empty()) return;
     if (segments_++ == kMaxSegments) fail("the chat needs more than {} tokens; shorten it", kMaxSegments);
     // Every result repeats its tool's name, so a prompt can be far larger than its request.
     prompt_bytes_ += text.size();
     if (prompt_bytes_ > kMaxPromptBytes) fail("the chat is larger than {}; shorten it", format_bytes(kMaxPromptBytes));
-    length_ = sink_(text, allow_special);
+    length_ = sink_(text, allow_special, image);
+  }
+  auto segment_adder() {
+    return [this](std::string_view text, bool is_marker) { add_segment(text, is_marker); };
   }
   void add_plain(std::string_view text) { add_segment(text, false); }
   void add_marker(std::string_view text) { add_segment(text, true); }
 
   void open(std::string_view tag, std::initializer_list<TagAttribute> attributes = {}) {
-    spell_tag(kOpen, tag, attributes, std::bind_front(&Renderer::add_segment, this));
+    spell_tag(kOpen, tag, attributes, segment_adder());
   }
 
-  void close(std::string_view tag) { spell_tag(kClose, tag, {}, std::bind_front(&Renderer::add_segment, this)); }
+  void close(std::string_view tag) { spell_tag(kClose, tag, {}, segment_adder()); }
 
   void close_message() {
     close("message");
     add_marker(kEndOfMessage);
   }
 
-  void add_image() {
-    if (!request_.image_prompts) {
-      add_marker(kImagePlaceholder);
-    } else if (images_ < request_.image_prompts->size()) {
-      add_marker((*request_.image_prompts)[images_]);
-    }
-    ++images_;
-  }
-
-  void add_body(std::string_view text) {
-    while (request_.image_prompts) {
-      const size_t placeholder = text.find(kImagePlaceholder);
-      if (placeholder == std::string_view::npos) break;
-      add_plain(text.substr(0, placeholder));
-      add_image();
-      text.remove_prefix(placeholder + kImagePlaceholder.size());
-    }
-    add_plain(text);
-  }
-
   void add_content(const ChatMessage& message) {
-    add_body(message.content);
+    add_plain(message.content);
     for (const ContentPart& part : message.parts) {
-      if (part.is_image) {
-        add_image();
-      } else {
-        add_body(part.text);
-      }
+      require(part.image || part.is_text(), "a chat's images are read before it is rendered");
+      part.image ? add_segment(announcement_of(*part.image), true, part.image) : add_plain(part.text);
     }
   }
 
@@ -223,13 +205,13 @@ class Renderer {
     open("message", {{"role", "assistant"}});
     if (!request_.begins_thinking()) return add_up_to_content(message);
     open("think");
-    add_body(message.reasoning);
+    add_plain(message.reasoning);
   }
 
   void add_up_to_content(const ChatMessage& message) {
     if (request_.thinking) {
       open("think");
-      add_body(message.reasoning);
+      add_plain(message.reasoning);
       close("think");
     }
     open("response");
@@ -262,13 +244,13 @@ class Renderer {
     const auto members = split_json_object(call.arguments, fmt::format("a call of {}", quote(call.name)), most_members);
     if (!members) {
       open("json", {{"type", "object"}});
-      add_body(call.arguments);
+      add_plain(call.arguments);
       close("json");
       return;
     }
     for (const JsonMember& member : *members) {
       open("argument", {{"key", member.key}, {"type", name_of(member.type)}});
-      add_body(member.text);
+      add_plain(member.text);
       close("argument");
     }
   }
@@ -309,7 +291,6 @@ class Renderer {
   size_t length_ = 0;
   PromptShape shape_;
   uint64_t prompt_bytes_ = 0;
-  size_t images_ = 0;
 
   // The latest assistant message's calls, and how many results have followed it.
   std::span<const ToolCall> calls_;
@@ -331,8 +312,22 @@ std::string_view name_of(ThinkingEffort effort) {
 
 bool ChatRequest::begins_thinking() const {
   if (!thinking || !continues_last_message) return thinking;
-  const auto is_empty = [](const ContentPart& part) { return part.text.empty(); };
+  const auto is_empty = [](const ContentPart& part) { return part.is_text() && part.text.empty(); };
   return messages.back().content.empty() && std::ranges::all_of(messages.back().parts, is_empty);
+}
+
+void join_text_parts(ChatRequest& request) {
+  for (ChatMessage& message : request.messages) {
+    std::vector<ContentPart> joined;
+    for (ContentPart& part : std::exchange(message.parts, {})) {
+      if (!part.is_text() || (!joined.empty() && !joined.back().is_text())) {
+        joined.push_back(std::move(part));
+      } else {
+        (joined.empty() ? message.content : joined.back().text) += part.text;
+      }
+    }
+    message.parts = std::move(joined);
+  }
 }
 
 void set_reasoning_effort(ChatRequest& request, std::string_view effort) {
@@ -351,19 +346,42 @@ void set_reasoning_effort(ChatRequest& request, std::string_view effort) {
 
 std::vector<Segment> render_chat(const ChatRequest& request) {
   std::vector<Segment> segments;
-  Renderer(request, kAnyContext, [&](std::string_view text, bool allow_special) {
+  Renderer(request, kAnyContext, [&](std::string_view text, bool allow_special, const auto& /*image*/) {
     segments.push_back({std::string(text), allow_special});
     return segments.size();
   }).render();
   return segments;
 }
 
+void append_image(const Tokenizer& tokenizer, const std::shared_ptr<const Image>& image, ChatPrompt& prompt) {
+  const size_t earlier_images = prompt.images.size();
+  for (const TokenId id : tokenizer.encode(announcement_of(*image), true)) {
+    if (id == image->token) prompt.images.push_back({prompt.ids.size(), image});
+    prompt.ids.insert(prompt.ids.end(), id == image->token ? image->positions : 1, id);
+  }
+  if (prompt.images.size() != earlier_images + 1)
+    fail(
+        "<|media_pad|> is not config.json's media_placeholder_token_id; use the checkpoint's own "
+        "tokenizer_config.json");
+}
+
+std::vector<TokenId> unexpanded_ids(PromptView prompt) {
+  std::vector<TokenId> ids;
+  auto image = prompt.images.begin();
+  for (size_t position = 0; position < prompt.tokens.size();) {
+    ids.push_back(prompt.tokens[position]);
+    position = image != prompt.images.end() && image->position == position ? (image++)->end() : position + 1;
+  }
+  return ids;
+}
+
 ChatPrompt encode_marked_chat(const Tokenizer& tokenizer, const ChatRequest& request, size_t context_tokens) {
   // A missing marker would otherwise be encoded as text.
   ChatMarkers::of(tokenizer);
   ChatPrompt prompt;
-  Renderer renderer(request, context_tokens, [&](std::string_view text, bool allow_special) {
-    tokenizer.append_ids(text, allow_special, context_tokens, prompt.ids);
+  Renderer renderer(request, context_tokens, [&](std::string_view text, bool allow_special, const auto& image) {
+    image ? append_image(tokenizer, image, prompt)
+          : tokenizer.append_ids(text, allow_special, context_tokens, prompt.ids);
     return prompt.ids.size();
   });
   renderer.render();

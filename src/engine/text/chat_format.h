@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "base/token.h"
+#include "base/prompt.h"
 #include "base/units.h"
 #include "engine/text/tokenizer.h"
 
@@ -21,8 +21,11 @@ std::string_view name_of(ThinkingEffort effort);
 
 struct ContentPart {
   std::string text;
-  // Stands for the next of ChatRequest::image_prompts.
-  bool is_image = false;
+  // Where the request has this image. Until read_images() has made `image` of it, the text is its data.
+  std::string image_source;
+  std::shared_ptr<const Image> image;
+
+  bool is_text() const { return image_source.empty() && !image; }
 };
 
 struct ToolCall {
@@ -64,12 +67,13 @@ struct ChatRequest {
   bool add_generation_prompt = true;
   // The last message is the assistant's and stays open, in place of a generation prompt.
   bool continues_last_message = false;
-  // Trusted text, one for each image part and each <|kimi_image_placeholder|>. Without them that literal is text.
-  std::optional<std::vector<std::string>> image_prompts;
 
   // Whether the prompt ends within the reasoning.
   bool begins_thinking() const;
 };
+
+// As K3.1's format has it.
+void join_text_parts(ChatRequest& request);
 
 // Takes "low", "high" or "max", or "none" to turn thinking off. Anything else is an Error.
 void set_reasoning_effort(ChatRequest& request, std::string_view effort);
@@ -96,7 +100,13 @@ struct ChatPrompt {
   // last, and all of them.
   std::vector<size_t> marks;
   PromptShape shape;
+  std::vector<PromptImage> images;
 };
+
+// Appends the text that announces an image, and its positions.
+void append_image(const Tokenizer& tokenizer, const std::shared_ptr<const Image>& image, ChatPrompt& prompt);
+// With one token for each image, as users give and see a prompt.
+std::vector<TokenId> unexpanded_ids(PromptView prompt);
 
 // `context_tokens` is as in Tokenizer::encode().
 ChatPrompt encode_marked_chat(const Tokenizer& tokenizer, const ChatRequest& request,

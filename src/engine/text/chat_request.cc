@@ -91,13 +91,25 @@ Role read_role(const Field& field, Spellings spellings) {
   fail("{} is {}; use system, user, assistant or tool", field.path(), quote(name));
 }
 
+bool is_image_type(std::string_view type) {
+  return type == "image" || type == "image_url" || type == "input_image" || type == "computer_screenshot";
+}
+
+// OpenAI's two APIs, Anthropic's, Moonshot's encoder and MCP each have a place of their own for the data.
+ContentPart image_part(const Field& part) {
+  const Json& value = part.value();
+  for (const Json* data : {&value, &value["image_url"]["url"], &value["image_url"], &value["source"]["data"],
+                           &value["source"]["url"], &value["image"], &value["data"]}) {
+    if (data->type == Type::kString) return {data->text, std::string(part.path())};
+  }
+  return {"", std::string(part.path())};
+}
+
 ContentPart read_part(const Field& part) {
   const std::string type = part["type"].required().text();
-  if (type == "image" || type == "image_url" || type == "input_image") {
-    fail("{} is an image, and images are not supported; send text only", part.path());
-  }
+  if (is_image_type(type)) return image_part(part);
   if (type != "text" && part["text"].is_null()) {
-    fail("{} has the type {}, which is not supported; send text only", part.path(), quote(type));
+    fail("{} has the type {}, which is not supported; send text or an image", part.path(), quote(type));
   }
   return {part["text"].required().text()};
 }

@@ -27,6 +27,9 @@ ChatRequest chat_request_from(const Json& body, Spellings spellings = Spellings:
 // Its parts, which other APIs share.
 std::string_view nearest_effort(std::string_view effort);
 Role read_role(const Field& field, Spellings spellings);
+bool is_image_type(std::string_view type);
+// `part` may also be the data alone.
+ContentPart image_part(const Field& part);
 ContentPart read_part(const Field& part);
 std::string read_arguments(const Field& arguments);
 // The arguments of a tool that takes free text.

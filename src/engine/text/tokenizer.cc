@@ -5,6 +5,7 @@
 #include <queue>
 #include <tuple>
 
+#include "base/base64.h"
 #include "base/file.h"
 #include "base/units.h"
 #include "engine/text/json.h"
@@ -16,31 +17,6 @@ namespace {
 
 constexpr uint64_t kMaxFileBytes = 32 * kMiB;
 constexpr TokenId kNoToken = std::numeric_limits<TokenId>::max();
-
-int base64_value(char digit) {
-  if (digit >= 'A' && digit <= 'Z') return digit - 'A';
-  if (digit >= 'a' && digit <= 'z') return digit - 'a' + 26;
-  if (digit >= '0' && digit <= '9') return digit - '0' + 52;
-  return digit == '+' ? 62 : digit == '/' ? 63 : -1;
-}
-
-bool append_base64(std::string_view digits, std::string& bytes) {
-  if (digits.empty() || digits.size() % 4 != 0) return false;
-  digits.remove_suffix(digits.ends_with("==") ? 2 : digits.ends_with('=') ? 1 : 0);
-  uint32_t bits = 0;
-  int bit_count = 0;
-  for (const char digit : digits) {
-    const int value = base64_value(digit);
-    if (value < 0) return false;
-    bits = bits << 6 | static_cast<uint32_t>(value);
-    bit_count += 6;
-    if (bit_count >= 8) {
-      bit_count -= 8;
-      bytes += static_cast<char>(bits >> bit_count);
-    }
-  }
-  return true;
-}
 
 // A run of a piece's bytes that is one token so far, stored at the offset of its first byte.
 struct Part {
@@ -90,9 +66,9 @@ RankTable RankTable::load(const std::filesystem::path& path) {
 
 std::optional<std::string> RankTable::add_line(std::string_view line) {
   const size_t space = line.find(' ');
-  if (space == std::string_view::npos || !append_base64(line.substr(0, space), bytes_)) {
-    return "is not a token in base64, a space and a rank";
-  }
+  const std::string token = from_base64(line.substr(0, space)).value_or("");
+  if (space == std::string_view::npos || token.empty()) return "is not a token in base64, a space and a rank";
+  bytes_ += token;
   const auto id = static_cast<TokenId>(size());
   const std::string_view rank = line.substr(space + 1);
   if (rank != std::to_string(id)) return fmt::format("has the rank {} where {} is due", quote(rank), id);

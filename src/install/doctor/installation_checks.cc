@@ -13,6 +13,7 @@
 #include "storage/inventory/recovery.h"
 #include "storage/reading/downloading_map.h"
 #include "storage/reading/packed_model.h"
+#include "storage/reading/tower_files.h"
 
 namespace millrace {
 namespace {
@@ -40,6 +41,7 @@ class Examination {
       if (findings_.attempt("weights", [&] { check_weights(*model); }) && request_.is_deep) {
         findings_.attempt("weights", [&] { compare_published_digests(); });
       }
+      findings_.attempt("images", [&] { check_tower(); });
       if (model->downloads) findings_.attempt("fetched experts", [&] { check_kept_experts(*model); });
       for (const MatrixForm form : {MatrixForm::kPacked, MatrixForm::kInt8}) {
         findings_.attempt("packs", [&] { check_packs(*model, form); });
@@ -163,6 +165,21 @@ class Examination {
     }
     Tokenizer::load(metadata_folder(root_));
     findings_.ok("tokenizer", "it loads");
+  }
+
+  // Text runs without it, so a tower that was never installed is only a warning.
+  void check_tower() {
+    if (!has_vision_config(root_)) return;
+    try {
+      TowerFiles tower(root_);
+      if (request_.is_deep) tower.verify(request_.progress("reading the vision tower"));
+      findings_.ok("images", fmt::format("the vision tower has its {} blocks", tower.config().tower.blocks));
+    } catch (const MissingTower& missing) {
+      if (!request_.repairs || !read_origin(root_)) return findings_.warn("images", missing.what());
+      set_up_again();
+      const TowerFiles fetched(root_);
+      findings_.repaired("images", cause_of(missing.what()));
+    }
   }
 
   void check_drives(const StoredModel& model) {

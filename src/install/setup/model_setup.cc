@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "install/placement/drive_choice.h"
 #include "install/setup/file_targets.h"
+#include "storage/checkpoint/releases.h"
 #include "storage/checkpoint/shard_folder.h"
 #include "storage/formats/locks.h"
 #include "storage/formats/manifest.h"
@@ -181,13 +182,14 @@ std::optional<uint32_t> ModelSetup::shard_named(const std::string& name) const {
   return found == shards.end() ? std::nullopt : std::optional<uint32_t>(found - shards.begin());
 }
 
-// A shard holds its trunk tensors before its experts, so a streamed installation is the shards' beginnings.
+// A shard holds its trunk tensors before its experts, so a streamed installation is the shards' beginnings, and the
+// vision shards.
 uint64_t ModelSetup::wanted_end(uint32_t shard) const {
   const Shard& listed = catalogue().shards[shard];
-  if (mode_ == SetupMode::kFull) return listed.size_bytes;
+  const IndexRange extents = grid_.extents_of_shard(shard);
+  if (mode_ == SetupMode::kFull || extents.size() == 0) return listed.size_bytes;
   const auto header = layout_.fetched.find(listed.file_name);
   uint64_t end = header == layout_.fetched.end() ? 0 : header->second.size();
-  const IndexRange extents = grid_.extents_of_shard(shard);
   for (size_t extent = extents.first; extent < extents.end;) {
     const ShardSegment& segment = grid_.segment_of(extent);
     if (segment.kind == ShardSegment::Kind::kTrunk || extent == extents.first)
@@ -212,7 +214,7 @@ Transfer ModelSetup::make_transfer(const OriginFile& file) {
   } else if (listed != inventory_.end() && is_absent(folder_ / file.name)) {
     transfer.target = std::make_unique<DeltafinTarget>(listed->second, context_.disk);
     // Deltafin installs the release, so only that one's digests show that its files are damaged.
-    transfer.may_overwrite = origin_.repository == kReleaseRepository;
+    transfer.may_overwrite = origin_.repository == release_of(ModelFamily::kK3).weights.name;
   } else {
     transfer = file_transfer(file, is_shard_name(file.name) ? folder_ : metadata_folder(folder_));
   }

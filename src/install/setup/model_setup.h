@@ -33,6 +33,7 @@ class ModelSetup final : public FolderSetup {
 
   void set_mode(SetupMode mode) { mode_ = mode; }
   void set_disk_cache(uint64_t size_bytes) { origin_.disk_cache_bytes = size_bytes; }
+  const ModelConfig& config() const { return layout_.config; }
   const Catalogue& catalogue() const { return layout_.catalogue; }
   // Empty unless the weights go to a placement.
   const std::vector<DriveRequest>& drives() const { return placing_.drives; }

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "install/packing/pack_trunk.h"
+#include "storage/checkpoint/releases.h"
 #include "storage/formats/locks.h"
 #include "storage/inventory/recovery.h"
 
@@ -17,17 +18,11 @@ namespace {
 namespace fs = std::filesystem;
 using Action = SetupRequest::Action;
 
-struct PinnedDrafter {
-  std::string_view repository;
-  std::string_view commit;
-};
-
-// In the order of DraftModel.
-constexpr std::array<PinnedDrafter, 3> kDrafters = {{
-    {"Inferact/Kimi-K3-DSpark", "cf6b8244620e7ea4b0651d214f28e89eac75bed6"},
-    {"Qwen/Qwen3-0.6B-Base", "da87bfb608c14b7cf20ba1ce41287e8de496c0cd"},
-    {"Qwen/Qwen3-1.7B-Base", "ea980cb0a6c2ae4b936e82123acc929f1cec04c1"},
-}};
+PinnedRepository pinned_drafter(DraftModel drafter, ModelFamily family) {
+  if (drafter == DraftModel::kDspark) return release_of(family).dspark;
+  if (drafter == DraftModel::kSmallQwen) return {"Qwen/Qwen3-0.6B-Base", "da87bfb608c14b7cf20ba1ce41287e8de496c0cd"};
+  return {"Qwen/Qwen3-1.7B-Base", "ea980cb0a6c2ae4b936e82123acc929f1cec04c1"};
+}
 
 // For the records, the tables and the file system's own needs.
 constexpr uint64_t kMarginDivisor = 500;
@@ -52,6 +47,7 @@ void recover_folder(const SetupRequest& request, DiskAccess& disk) {
   for (const LostFile& file : find_lost_files(request.model_root, drives)) {
     const auto origin = file.path.filename() == kOriginName ? read_origin(file.spare.parent_path()) : std::nullopt;
     if (origin && request.repository.value_or(origin->repository) != origin->repository) return;
+    if (origin && request.family && family_in(file.spare.parent_path()) != request.family) return;
   }
   mend_or_name_lost_files(
       {.model_root = request.model_root, .dry_run = request.action != Action::kInstall, .notice = request.notice},
@@ -64,15 +60,22 @@ class Setup {
       : request_(request),
         cancellation_(cancellation),
         background_(request.workers, request.notice, cancellation),
-        context_{background_, disk, request.progress, request.notice} {
+        context_{background_, disk, request.progress, request.notice},
+        family_(request.family.value_or(family_in(request.model_root).value_or(ModelFamily::kK3))) {
     if (request.installs_model) {
+      const PinnedRepository pinned = release_of(family_).weights;
       auto model = std::make_unique<ModelSetup>(
           PlaceRequest{.model_root = request.model_root,
                        .drives = request.drives,
                        .replaced_drives = request.replaced_drives,
                        .measure_rate = request.measure_rate},
-          RepositoryChoice{kReleaseRepository, kReleaseCommit, request.repository, request.revision}, context_);
+          RepositoryChoice{pinned.name, pinned.commit, request.repository, request.revision}, context_);
       model_ = model.get();
+      family_ = model->config().family();
+      if (request.family.value_or(family_) != family_) {
+        fail("{} is {}, not {}; check --repo, or choose another --model-root", quote(model->origin().repository),
+             release_of(family_).title, release_of(*request.family).title);
+      }
       if (request.disk_cache_bytes) model->set_disk_cache(*request.disk_cache_bytes);
       parts_.push_back(std::move(model));
     }
@@ -119,13 +122,13 @@ class Setup {
 
  private:
   void add_drafter(DraftModel drafter) {
-    const PinnedDrafter& pinned = kDrafters.at(static_cast<size_t>(drafter));
+    const PinnedRepository pinned = pinned_drafter(drafter, family_);
     const fs::path folder = drafter_folder(request_.model_root, drafter);
     // Nobody asked for this one by name, and the model runs without it.
     const bool is_optional = model_ != nullptr && drafter == DraftModel::kDspark;
     if (is_optional && request_.action == Action::kCheck && is_absent(folder)) return;
-    RepositoryChoice choice{pinned.repository, pinned.commit};
-    if (model_ == nullptr) choice = {pinned.repository, pinned.commit, request_.repository, request_.revision};
+    RepositoryChoice choice{pinned.name, pinned.commit};
+    if (model_ == nullptr) choice = {pinned.name, pinned.commit, request_.repository, request_.revision};
     try {
       parts_.push_back(std::make_unique<FolderSetup>(folder, choice, context_));
     } catch (const Error& error) {
@@ -177,6 +180,7 @@ class Setup {
   const Cancellation& cancellation_;
   Background background_;
   SetupContext context_;
+  ModelFamily family_;
   std::vector<std::unique_ptr<FolderSetup>> parts_;
   ModelSetup* model_ = nullptr;  // The first part, if the model is one.
 };

@@ -30,6 +30,7 @@ struct SetupRequest {
   enum class Action : uint8_t { kInstall, kDryRun, kCheck };
 
   std::filesystem::path model_root;
+  std::optional<ModelFamily> family;  // By default the folder's, or else K3.
   Action action = Action::kInstall;
   bool installs_model = true;
   std::vector<DraftModel> drafters;

@@ -62,45 +62,14 @@ class SynthFolder {
   std::map<std::string, PendingFile> created_;
 };
 
-// Millrace ignores vision tensors, so they have no config: these are the release's sizes.
-constexpr size_t kVisionBlocks = 27;
-constexpr size_t kVisionWidth = 1024;
-constexpr size_t kVisionAttentionWidth = 1536;
-constexpr size_t kVisionInnerWidth = 4096;
-
-TensorSpec vision_tensor(const std::string& name, std::vector<size_t> shape) {
-  const TensorRole role = shape.size() == 1 ? TensorRole::kNorm : TensorRole::kMatrix;
-  return {name + ".weight", role, TensorType::kBf16, std::move(shape)};
-}
-
-std::vector<TensorSpec> projector_tensors(size_t hidden_width) {
-  return {vision_tensor("mm_projector.proj.0", {kVisionInnerWidth, kVisionInnerWidth}),
-          vision_tensor("mm_projector.proj.2", {hidden_width, kVisionInnerWidth}),
-          vision_tensor("mm_projector.post_norm", {hidden_width})};
-}
-
-std::vector<TensorSpec> tower_tensors() {
-  std::vector<TensorSpec> tensors = {vision_tensor("vision_tower.patch_embed.proj", {kVisionWidth, 3, 14, 14}),
-                                     vision_tensor("vision_tower.patch_embed.pos_emb", {64, 64, kVisionWidth}),
-                                     vision_tensor("vision_tower.encoder.final_layernorm", {kVisionWidth})};
-  for (size_t block = 0; block < kVisionBlocks; ++block) {
-    const auto add = [&](const char* name, std::vector<size_t> shape) {
-      tensors.push_back(vision_tensor(fmt::format("vision_tower.encoder.blocks.{}.{}", block, name), std::move(shape)));
-    };
-    add("norm0", {kVisionWidth});
-    add("norm1", {kVisionWidth});
-    add("wqkv", {3 * kVisionAttentionWidth, kVisionWidth});
-    add("wo", {kVisionWidth, kVisionAttentionWidth});
-    add("mlp.fc0", {kVisionInnerWidth, kVisionWidth});
-    add("mlp.fc1", {kVisionWidth, kVisionInnerWidth});
-  }
-  return tensors;
-}
-
 std::vector<TensorSpec> shard_tensors(const ModelConfig& config, size_t shard) {
   if (shard == config.layers()) return outer_tensors(config);
-  if (shard == config.layers() + 1) return projector_tensors(config.hidden_width);
-  if (shard == config.layers() + 2) return tower_tensors();
+  if (shard > config.layers()) {
+    std::vector<TensorSpec> tower = all_tower_tensors(released_vision_config(config).tower);
+    const char* other_shards = shard == config.layers() + 1 ? "vision_tower." : "mm_projector.";
+    std::erase_if(tower, [&](const TensorSpec& tensor) { return tensor.name.starts_with(other_shards); });
+    return tower;
+  }
   std::vector<TensorSpec> tensors = layer_tensors(config, shard);
   if (shard < config.dense_layers) return tensors;
   const auto parts = expert_tensors(config.moe);
@@ -114,12 +83,12 @@ std::vector<TensorSpec> shard_tensors(const ModelConfig& config, size_t shard) {
 
 }  // namespace
 
-size_t planned_shard_count(const ModelConfig& config) {
-  return config.layers() + (config == released_config() ? 3 : 1);
+size_t planned_shard_count(const ModelConfig& config, bool adds_tower) {
+  return config.layers() + (adds_tower || config == released_config(config.family()) ? 3 : 1);
 }
 
-ShardPlan plan_shard(const ModelConfig& config, size_t shard) {
-  ShardPlan plan{.file_name = shard_file_name(shard + 1, planned_shard_count(config)),
+ShardPlan plan_shard(const ModelConfig& config, size_t shard, bool adds_tower) {
+  ShardPlan plan{.file_name = shard_file_name(shard + 1, planned_shard_count(config, adds_tower)),
                  .tensors = shard_tensors(config, shard)};
   // F32, then BF16, then U8, each by name.
   std::sort(plan.tensors.begin(), plan.tensors.end(), [](const TensorSpec& left, const TensorSpec& right) {
@@ -347,9 +316,9 @@ struct Totals {
   uint64_t data_bytes = 0;
 };
 
-Totals measure_shards(const ModelConfig& config) {
+Totals measure_shards(const ModelConfig& config, size_t shards) {
   Totals totals;
-  for (size_t shard = 0; shard < planned_shard_count(config); ++shard) {
+  for (size_t shard = 0; shard < shards; ++shard) {
     const ShardPlan plan = plan_shard(config, shard);
     totals.header_bytes += plan.header.size();
     totals.data_bytes += plan.data_bytes;
@@ -357,8 +326,9 @@ Totals measure_shards(const ModelConfig& config) {
   return totals;
 }
 
-std::vector<std::pair<std::string, std::string>> text_files(const ModelConfig& config) {
-  std::vector<std::pair<std::string, std::string>> files = {{"config.json", format_config(config)}};
+std::vector<std::pair<std::string, std::string>> text_files(const ModelConfig& config, bool has_tower) {
+  std::vector<std::pair<std::string, std::string>> files = {{"config.json", format_config(config, has_tower)}};
+  if (has_tower) files.emplace_back(kPreprocessorConfigName, format_preprocessor_config(config));
   parse_config(files.front().second, "the config to synthesize");
   files.emplace_back("generation_config.json", format_generation_config(config));
   if (config.vocab_size >= kMinTokenizerVocabSize) {
@@ -387,11 +357,11 @@ void check_count(const char* what, size_t count, size_t lowest, size_t highest) 
 void synthesize_checkpoint(const std::filesystem::path& folder, const SynthOptions& options,
                            const ByteProgress& progress) {
   const ModelConfig& config = options.config;
-  const auto texts = text_files(config);
+  const size_t shards = planned_shard_count(config, options.adds_tower);
+  const auto texts = text_files(config, shards > config.layers() + 1);
   SynthFolder output(folder);
 
-  const Totals totals = measure_shards(config);
-  const size_t shards = planned_shard_count(config);
+  const Totals totals = measure_shards(config, shards);
   const uint64_t shard_bytes = totals.header_bytes + (options.sparse ? 0 : totals.data_bytes);
   // The index is smaller than the headers, and each file may end in a partly used block.
   uint64_t needed_bytes = shard_bytes + totals.header_bytes + (shards + texts.size()) * 64 * kKiB;
@@ -404,7 +374,7 @@ void synthesize_checkpoint(const std::filesystem::path& folder, const SynthOptio
       fmt::format("{{\n  \"metadata\": {{\n    \"total_size\": {}\n  }},\n  \"weight_map\": {{\n", totals.data_bytes)));
   ShardWriter writer(options, progress, shard_bytes);
   for (size_t shard = 0; shard < shards; ++shard) {
-    const ShardPlan plan = plan_shard(config, shard);
+    const ShardPlan plan = plan_shard(config, shard, options.adds_tower);
     writer.write(output.create(plan.file_name), plan);
     index.append(bytes_of(index_entries(plan, shard + 1 == shards)));
   }

@@ -24,9 +24,9 @@ struct ShardPlan {
   uint64_t data_bytes = 0;
 };
 
-// One for each layer and one for the outer tensors. The released config adds the two vision shards.
-size_t planned_shard_count(const ModelConfig& config);
-ShardPlan plan_shard(const ModelConfig& config, size_t shard);
+// One for each layer and one for the outer tensors. A released config adds the two vision shards by itself.
+size_t planned_shard_count(const ModelConfig& config, bool adds_tower = false);
+ShardPlan plan_shard(const ModelConfig& config, size_t shard, bool adds_tower = false);
 
 // 256 single bytes and 256 special tokens.
 inline constexpr size_t kMinTokenizerVocabSize = 512;
@@ -34,7 +34,8 @@ inline constexpr size_t kMinTokenizerVocabSize = 512;
 struct SynthOptions {
   ModelConfig config;
   uint64_t seed = 0;
-  bool sparse = false;  // Leaves the tensors' bytes as holes, which read as zeros.
+  bool sparse = false;      // Leaves the tensors' bytes as holes, which read as zeros.
+  bool adds_tower = false;  // The released one.
 };
 
 // Writes a random checkpoint in the released layout, with a tokenizer if the vocabulary has room for one. The same
@@ -49,7 +50,8 @@ bool is_synthetic(const std::filesystem::path& folder);
 // `base` with other counts, the released pattern of attention kinds, and the generated tokenizer's stop token.
 ModelConfig resized_config(ModelConfig base, size_t layers, size_t experts, size_t vocab_size);
 
-std::string format_config(const ModelConfig& config);
+std::string format_config(const ModelConfig& config, bool has_tower = false);
+std::string format_preprocessor_config(const ModelConfig& config);
 std::string format_generation_config(const ModelConfig& config);
 
 // These need a vocabulary of at least kMinTokenizerVocabSize.

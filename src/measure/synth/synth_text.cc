@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <array>
 
+#include "base/base64.h"
+
 namespace millrace {
 namespace {
 
@@ -39,11 +41,11 @@ constexpr std::array<NamedToken, 16> kNamedTokens = {{
 }};
 
 constexpr const char* kConfigFormat = R"({{
-  "architectures": ["KimiK3ForConditionalGeneration"],
-  "model_type": "kimi_k3",
+  "architectures": ["KimiK{version}ForConditionalGeneration"],
+  "model_type": "kimi_k{version}",{vision}
   "eos_token_id": {stop_tokens},
   "text_config": {{
-    "model_type": "kimi_linear",
+    "model_type": "kimi_linear",{indexer}
     "eos_token_id": {stop_tokens},
     "hidden_size": {hidden_width},
     "vocab_size": {vocab_size},
@@ -116,16 +118,50 @@ std::string stop_tokens_json(const ModelConfig& config) {
   return config.stop_tokens.size() == 1 ? ids : "[" + ids + "]";
 }
 
-std::string base64(std::string_view bytes) {
-  constexpr std::string_view kDigits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  std::string text;
-  for (size_t at = 0; at < bytes.size(); at += 3) {
-    const size_t count = std::min<size_t>(3, bytes.size() - at);
-    uint32_t group = 0;
-    for (size_t byte = 0; byte < count; ++byte) group |= static_cast<uint8_t>(bytes[at + byte]) << (16 - 8 * byte);
-    for (size_t digit = 0; digit < 4; ++digit) text += digit <= count ? kDigits[group >> (18 - 6 * digit) & 63] : '=';
-  }
-  return text;
+std::string indexer_section(const ModelConfig& config) {
+  if (!config.indexer) return "";
+  return fmt::format(R"(
+    "dsa_config": {{
+      "dsa_layers": [{}],
+      "index_num_heads": {},
+      "index_head_dim": {},
+      "index_topk": {},
+      "index_k_norm_type": "layernorm",
+      "index_rope_dim": 0,
+      "index_topk_freq": 1,
+      "index_skip_topk_offset": 1
+    }},)",
+                     layer_numbers(config, AttentionKind::kMla), config.indexer->heads, config.indexer->head_width,
+                     config.indexer->chosen_positions);
+}
+
+std::string vision_section(const VisionConfig& vision) {
+  const TowerConfig& tower = vision.tower;
+  return fmt::format(R"(
+  "media_placeholder_token_id": {},
+  "vision_config": {{
+    "patch_size": {},
+    "vt_hidden_size": {},
+    "vt_intermediate_size": {},
+    "vt_num_hidden_layers": {},
+    "vt_num_attention_heads": {},
+    "qkv_hidden_size": {},
+    "init_pos_emb_height": {},
+    "init_pos_emb_width": {},
+    "text_hidden_size": {},
+    "projector_ln_eps": {},
+    "pos_emb_interpolation_mode": "bilinear",
+    "norm_type": "rmsnorm",
+    "merge_type": "sd2_tpool",
+    "merge_kernel_size": [2, 2],
+    "mm_projector_type": "patchmergerv2",
+    "attn_bias": false,
+    "linear_bias": false,
+    "patch_embed_proj_bias": false
+  }},)",
+                     vision.pad_token, tower.patch_pixels, tower.width, tower.inner_width, tower.blocks, tower.heads,
+                     tower.attention_width, tower.table_rows, tower.table_columns, tower.output_width,
+                     tower.projector_epsilon);
 }
 
 // " a", " b", ..., "zz", " aa", ...: a space or a letter, then letters. Each is an earlier token plus one letter, so
@@ -140,27 +176,54 @@ std::string generated_word(size_t index) {
 
 }  // namespace
 
-std::string format_config(const ModelConfig& config) {
+std::string format_config(const ModelConfig& config, bool has_tower) {
   using fmt::arg;
   const auto& kda = config.kda;
   const auto& mla = config.mla;
   const auto& moe = config.moe;
-  return fmt::format(fmt::runtime(kConfigFormat), arg("stop_tokens", stop_tokens_json(config)),
-                     arg("hidden_width", config.hidden_width), arg("vocab_size", config.vocab_size),
-                     arg("max_positions", config.max_positions), arg("layers", config.layers()),
-                     arg("dense_layers", config.dense_layers), arg("dense_inner_width", config.dense_inner_width),
-                     arg("layers_per_block", config.layers_per_block), arg("norm_epsilon", config.norm_epsilon),
-                     arg("gate_cap", config.gate_cap), arg("up_cap", config.up_cap),
-                     arg("kda_layers", layer_numbers(config, AttentionKind::kKda)),
-                     arg("mla_layers", layer_numbers(config, AttentionKind::kMla)), arg("kda_heads", kda.heads),
-                     arg("kda_head_width", kda.head_width), arg("conv_taps", kda.conv_taps),
-                     arg("gate_lower_bound", kda.gate_lower_bound), arg("mla_heads", mla.heads),
-                     arg("query_rank", mla.query_rank), arg("mla_latent_width", mla.latent_width),
-                     arg("key_width", mla.key_width), arg("shared_key_width", mla.shared_key_width),
-                     arg("value_width", mla.value_width), arg("experts", moe.experts),
-                     arg("experts_per_token", moe.experts_per_token), arg("shared_experts", moe.shared_experts),
-                     arg("moe_latent_width", moe.latent_width), arg("moe_inner_width", moe.inner_width),
-                     arg("scaling_factor", moe.scaling_factor));
+  return fmt::format(
+      fmt::runtime(kConfigFormat), arg("version", config.indexer ? 31 : 3), arg("indexer", indexer_section(config)),
+      arg("vision", has_tower ? vision_section(released_vision_config(config)) : ""),
+      arg("stop_tokens", stop_tokens_json(config)), arg("hidden_width", config.hidden_width),
+      arg("vocab_size", config.vocab_size), arg("max_positions", config.max_positions), arg("layers", config.layers()),
+      arg("dense_layers", config.dense_layers), arg("dense_inner_width", config.dense_inner_width),
+      arg("layers_per_block", config.layers_per_block), arg("norm_epsilon", config.norm_epsilon),
+      arg("gate_cap", config.gate_cap), arg("up_cap", config.up_cap),
+      arg("kda_layers", layer_numbers(config, AttentionKind::kKda)),
+      arg("mla_layers", layer_numbers(config, AttentionKind::kMla)), arg("kda_heads", kda.heads),
+      arg("kda_head_width", kda.head_width), arg("conv_taps", kda.conv_taps),
+      arg("gate_lower_bound", kda.gate_lower_bound), arg("mla_heads", mla.heads), arg("query_rank", mla.query_rank),
+      arg("mla_latent_width", mla.latent_width), arg("key_width", mla.key_width),
+      arg("shared_key_width", mla.shared_key_width), arg("value_width", mla.value_width), arg("experts", moe.experts),
+      arg("experts_per_token", moe.experts_per_token), arg("shared_experts", moe.shared_experts),
+      arg("moe_latent_width", moe.latent_width), arg("moe_inner_width", moe.inner_width),
+      arg("scaling_factor", moe.scaling_factor));
+}
+
+std::string format_preprocessor_config(const ModelConfig& config) {
+  const VisionConfig vision = released_vision_config(config);
+  return fmt::format(R"({{
+  "media_proc_cfg": {{
+    "patch_size": {},
+    "merge_kernel_size": 2,
+    "in_patch_limit": {},
+    "patch_limit_on_one_side": {},
+    "image_mean": {},
+    "image_std": {},
+    "transparent_bg_fill_stage": "after_resize",
+    "transparent_bg_config": {{
+      "pattern": "chessboard",
+      "chessboard_square_size": {},
+      "chessboard_square_on_top_left": true,
+      "chessboard_white_value": {},
+      "chessboard_gray_value": {}
+    }}
+  }}
+}}
+)",
+                     vision.tower.patch_pixels, vision.most_patches, vision.most_side_patches, vision.tower.means,
+                     vision.tower.deviations, vision.chessboard.square_pixels, vision.chessboard.levels[0],
+                     vision.chessboard.levels[1]);
 }
 
 std::string format_generation_config(const ModelConfig& config) {
@@ -173,7 +236,7 @@ std::string format_tiktoken_model(size_t vocab_size) {
   for (size_t rank = 0; rank + kSpecialTokens < vocab_size; ++rank) {
     const std::string bytes =
         rank < kByteTokens ? std::string(1, static_cast<char>(rank)) : generated_word(rank - kByteTokens);
-    text += fmt::format("{} {}\n", base64(bytes), rank);
+    text += fmt::format("{} {}\n", to_base64(bytes), rank);
   }
   return text;
 }

@@ -91,9 +91,8 @@ class CatalogueBuilder {
     } else if (const auto spec = trunk_specs_.find(tensor.name); spec != trunk_specs_.end()) {
       return add_trunk_tensor(tensor, *spec->second);
     }
-    if (tensor.name.find("self_attn.indexer.") != std::string::npos) {
-      refuse(tensor, "belongs to sparse attention, which Millrace does not implement", "use a Kimi K3 checkpoint");
-    }
+    if (!config_.indexer && tensor.name.find("self_attn.indexer.") != std::string::npos)
+      refuse(tensor, "belongs to sparse attention, and config.json has no dsa_config", kSameRelease);
     if (tensor.name.starts_with("language_model.")) {
       refuse(tensor, "has no place in the model that config.json describes", kSameRelease);
     }

@@ -120,6 +120,26 @@ MlaConfig read_mla(ConfigSection& text) {
   return mla;
 }
 
+IndexerConfig read_indexer(ConfigSection dsa, const ModelConfig& config) {
+  std::vector<size_t> mla_numbers;
+  for (size_t layer = 0; layer < config.layers(); ++layer) {
+    if (config.attention[layer] == AttentionKind::kMla) mla_numbers.push_back(layer + 1);
+  }
+  std::vector<size_t> numbers = dsa.whole_numbers("dsa_layers", 1, config.layers());
+  std::ranges::sort(numbers);
+  if (!dsa.has("dsa_layers") || numbers != mla_numbers) dsa.refuse("dsa_layers", "it must equal full_attn_layers");
+  dsa.expect("index_k_norm_type", "layernorm");
+  dsa.expect("index_rope_dim", 0);
+  dsa.expect("index_topk_freq", 1);
+  dsa.expect("index_skip_topk_offset", 1);
+  IndexerConfig indexer;
+  indexer.head_width = dsa.whole_number("index_head_dim", 1, kMaxHeadWidth);
+  indexer.heads = read_count(dsa, "index_num_heads", kMaxHeads, indexer.head_width);
+  indexer.chosen_positions = dsa.whole_number("index_topk", 1, kMaxPositions);
+  dsa.refuse_unknown_keys();
+  return indexer;
+}
+
 MoeConfig read_moe(ConfigSection& text) {
   MoeConfig moe;
   moe.experts = text.whole_number("num_experts", 1, kMaxExperts);
@@ -161,7 +181,8 @@ std::string read_config_text(const std::filesystem::path& path) {
 ModelConfig parse_config(std::string_view json_text, const std::string& source) {
   const Json json = parse_config_object(json_text, source);
   ConfigSection top(json, source);
-  top.expect_if_present("model_type", "kimi_k3");
+  const bool is_k31 = json.contains("model_type") && json["model_type"] == "kimi_k31";
+  if (!is_k31) top.expect_if_present("model_type", "kimi_k3");
   top.expect_if_present("tie_word_embeddings", false);
   if (top.has("quantization_config")) check_quantization(top.section("quantization_config"));
   ConfigSection text = top.section("text_config");
@@ -182,6 +203,8 @@ ModelConfig parse_config(std::string_view json_text, const std::string& source) 
   config.kda = read_kda(linear);
   config.mla = read_mla(text);
   config.moe = read_moe(text);
+  if (is_k31 != text.has("dsa_config")) text.refuse("dsa_config", "it must be there exactly if model_type is kimi_k31");
+  if (is_k31) config.indexer = read_indexer(text.section("dsa_config"), config);
   add_stop_tokens(top, config);
   add_stop_tokens(text, config);
   text.refuse_unknown_features();
@@ -202,6 +225,12 @@ ModelConfig read_config(const std::filesystem::path& model_root) {
   return config;
 }
 
+std::optional<ModelFamily> family_in(const std::filesystem::path& model_root) try {
+  return read_config(model_root).family();
+} catch (const Error&) {
+  return std::nullopt;
+}
+
 std::vector<AttentionKind> released_attention(size_t layers) {
   std::vector<AttentionKind> kinds;
   for (size_t number = 1; number <= layers; ++number) {
@@ -210,7 +239,7 @@ std::vector<AttentionKind> released_attention(size_t layers) {
   return kinds;
 }
 
-ModelConfig released_config() {
+ModelConfig released_config(ModelFamily family) {
   return {
       .hidden_width = 7168,
       .vocab_size = 163840,
@@ -231,6 +260,7 @@ ModelConfig released_config() {
               .value_width = 128},
       .moe = {.experts = 896, .experts_per_token = 16, .shared_experts = 2, .latent_width = 3584, .inner_width = 3072},
       .stop_tokens = {163586},
+      .indexer = family == ModelFamily::kK31Pro ? std::optional(IndexerConfig{32, 128, 2048}) : std::nullopt,
   };
 }
 
@@ -327,6 +357,14 @@ std::optional<double> ConfigSection::real_number_if_present(const std::string& k
   return find(key)->get<double>();
 }
 
+std::vector<double> ConfigSection::real_numbers(const std::string& key, size_t count, double lowest, double highest) {
+  const Json* list = find(key);
+  const auto fits = [&](const Json& value) { return value.is_number() && value >= lowest && value <= highest; };
+  if (list == nullptr || !list->is_array() || list->size() != count || !std::all_of(list->begin(), list->end(), fits))
+    reject(key, fmt::format("it must list {} numbers from {} to {}", count, lowest, highest));
+  return list->get<std::vector<double>>();
+}
+
 bool ConfigSection::flag_or(const std::string& key, bool fallback) {
   const Json* value = find(key);
   if (value != nullptr && !value->is_boolean()) reject(key, "it must be true or false");
@@ -339,11 +377,23 @@ void ConfigSection::expect(const std::string& key, const Json& supported) {
   refuse(key, fmt::format("Millrace supports only {}", describe(supported)));
 }
 
+void ConfigSection::expect_list(const std::string& key, size_t count, const Json& each) {
+  const Json* list = find(key);
+  if (list == nullptr || *list != Json(count, each))
+    refuse(key, fmt::format("Millrace supports only a list of {} times {}", count, describe(each)));
+}
+
 void ConfigSection::expect_if_present(const std::string& key, const Json& supported) {
   if (has(key)) expect(key, supported);
 }
 
 void ConfigSection::ignore(std::initializer_list<const char*> keys) { known_keys_.insert(keys.begin(), keys.end()); }
+
+void ConfigSection::refuse_unknown_keys() const {
+  for (const auto& item : object_.items()) {
+    if (!known_keys_.contains(item.key())) refuse(item.key(), "Millrace does not implement that key");
+  }
+}
 
 void ConfigSection::refuse_unknown_features() const {
   for (const auto& item : object_.items()) {

@@ -1,6 +1,7 @@
 // A checkpoint's config.json, read and checked.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -54,6 +55,15 @@ struct MlaConfig {
   bool operator==(const MlaConfig&) const = default;
 };
 
+// What chooses the positions that K3.1's MLA layers attend to.
+struct IndexerConfig {
+  size_t heads = 0;
+  size_t head_width = 0;
+  size_t chosen_positions = 0;  // index_topk
+
+  bool operator==(const IndexerConfig&) const = default;
+};
+
 struct MoeConfig {
   size_t experts = 0;
   size_t experts_per_token = 0;
@@ -77,7 +87,9 @@ struct SamplingAdvice {
   bool operator==(const SamplingAdvice&) const = default;
 };
 
-// The sizes of a K3 checkpoint. Layers count from 0.
+enum class ModelFamily : uint8_t { kK3, kK31Pro };
+
+// The sizes of a K3 or K3.1 checkpoint. Layers count from 0.
 struct ModelConfig {
   size_t hidden_width = 0;
   size_t vocab_size = 0;
@@ -94,7 +106,10 @@ struct ModelConfig {
   MoeConfig moe;
   std::vector<TokenId> stop_tokens;  // Every eos_token_id of config.json and generation_config.json, sorted.
   SamplingAdvice sampling;
+  std::optional<IndexerConfig> indexer;
 
+  ModelFamily family() const { return indexer ? ModelFamily::kK31Pro : ModelFamily::kK3; }
+  size_t count_layers(AttentionKind kind) const { return static_cast<size_t>(std::ranges::count(attention, kind)); }
   size_t layers() const { return attention.size(); }
   size_t routed_layers() const { return layers() - dense_layers; }
   bool operator==(const ModelConfig&) const = default;
@@ -104,11 +119,13 @@ struct ModelConfig {
 // by the name of its key.
 ModelConfig read_config(const std::filesystem::path& model_root);
 
-// The same for the text of a config.json, which messages call `source`.
+// Nothing if the folder has no sound config.
+std::optional<ModelFamily> family_in(const std::filesystem::path& model_root);
+
+// As read_config(), for the text of a config.json, which messages call `source`.
 ModelConfig parse_config(std::string_view json_text, const std::string& source);
 
-// The released Kimi K3.
-ModelConfig released_config();
+ModelConfig released_config(ModelFamily family = ModelFamily::kK3);
 
 // The released pattern: every fourth layer and the last are MLA.
 std::vector<AttentionKind> released_attention(size_t layers);
@@ -128,11 +145,14 @@ class ConfigSection {
   std::vector<size_t> whole_numbers(const std::string& key, size_t lowest, size_t highest);
   float real_number(const std::string& key, double lowest, double highest);
   std::optional<double> real_number_if_present(const std::string& key, double lowest, double highest);
+  std::vector<double> real_numbers(const std::string& key, size_t count, double lowest, double highest);
   bool flag_or(const std::string& key, bool fallback);
 
   void expect(const std::string& key, const nlohmann::json& supported);
+  void expect_list(const std::string& key, size_t count, const nlohmann::json& each);
   void expect_if_present(const std::string& key, const nlohmann::json& supported);
   void ignore(std::initializer_list<const char*> keys);
+  void refuse_unknown_keys() const;
   // Refuses a key that nothing has asked for, if it is switched on and its name speaks of the model's arithmetic.
   void refuse_unknown_features() const;
 

@@ -73,6 +73,14 @@ void add_mla(const TensorList& list, size_t hidden_width, const MlaConfig& mla) 
   list.matrix("o_proj", hidden_width, mla.heads * mla.value_width);
 }
 
+void add_indexer(const TensorList& list, const ModelConfig& config, const IndexerConfig& indexer) {
+  list.matrix("wq_b", indexer.heads * indexer.head_width, config.mla.query_rank);
+  list.matrix("wk", indexer.head_width, config.hidden_width);
+  list.matrix("weights_proj", indexer.heads, config.hidden_width);
+  list.norm("k_norm", indexer.head_width);
+  list.add("k_norm.bias", TensorRole::kNormBias, TensorType::kBf16, {indexer.head_width});
+}
+
 void add_moe(const TensorList& list, size_t hidden_width, const MoeConfig& moe) {
   list.matrix("gate", moe.experts, hidden_width);
   list.add("gate.e_score_correction_bias", TensorRole::kRouterBias, TensorType::kF32, {moe.experts});
@@ -160,6 +168,7 @@ std::vector<TensorSpec> layer_tensors(const ModelConfig& config, size_t layer) {
     add_kda(list.under("self_attn"), config.hidden_width, config.kda);
   } else {
     add_mla(list.under("self_attn"), config.hidden_width, config.mla);
+    if (config.indexer) add_indexer(list.under("self_attn.indexer"), config, *config.indexer);
   }
   list.mix("mlp_res", config.hidden_width);
   list.norm("post_attention_layernorm", config.hidden_width);
@@ -178,6 +187,47 @@ std::vector<TensorSpec> outer_tensors(const ModelConfig& config) {
   const TensorList list(tensors, model_tensor_name(""));
   list.mix("output_attn_res", config.hidden_width);
   list.norm("norm", config.hidden_width);
+  return tensors;
+}
+
+std::vector<TensorSpec> patch_embedding_tensors(const TowerConfig& tower) {
+  std::vector<TensorSpec> tensors;
+  const TensorList list(tensors, "vision_tower.patch_embed.");
+  list.add("proj.weight", TensorRole::kMatrix, TensorType::kBf16,
+           {tower.width, kColours, tower.patch_pixels, tower.patch_pixels});
+  list.add("pos_emb.weight", TensorRole::kEmbedding, TensorType::kBf16,
+           {tower.table_rows, tower.table_columns, tower.width});
+  return tensors;
+}
+
+std::vector<TensorSpec> tower_block_tensors(const TowerConfig& tower, size_t block) {
+  std::vector<TensorSpec> tensors;
+  const TensorList list(tensors, fmt::format("vision_tower.encoder.blocks.{}.", block));
+  list.norm("norm0", tower.width);
+  list.matrix("wqkv", 3 * tower.attention_width, tower.width);
+  list.matrix("wo", tower.width, tower.attention_width);
+  list.norm("norm1", tower.width);
+  list.matrix("mlp.fc0", tower.inner_width, tower.width);
+  list.matrix("mlp.fc1", tower.width, tower.inner_width);
+  return tensors;
+}
+
+std::vector<TensorSpec> projector_tensors(const TowerConfig& tower) {
+  std::vector<TensorSpec> tensors;
+  TensorList(tensors, "vision_tower.encoder.").norm("final_layernorm", tower.width);
+  const TensorList list(tensors, "mm_projector.");
+  list.matrix("proj.0", tower.merged_width(), tower.merged_width());
+  list.matrix("proj.2", tower.output_width, tower.merged_width());
+  list.norm("post_norm", tower.output_width);
+  return tensors;
+}
+
+std::vector<TensorSpec> all_tower_tensors(const TowerConfig& tower) {
+  std::vector<TensorSpec> tensors = patch_embedding_tensors(tower);
+  for (size_t block = 0; block <= tower.blocks; ++block) {
+    const auto more = block < tower.blocks ? tower_block_tensors(tower, block) : projector_tensors(tower);
+    tensors.insert(tensors.end(), more.begin(), more.end());
+  }
   return tensors;
 }
 

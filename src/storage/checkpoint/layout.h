@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "storage/checkpoint/config.h"
+#include "storage/checkpoint/vision_config.h"
 
 // The names, types and shapes of the tensors that a config implies.
 namespace millrace {
@@ -22,6 +23,7 @@ enum class TensorRole : uint8_t {
   kMatrix,
   kEmbedding,
   kNorm,
+  kNormBias,
   kMixQuery,  // *_res_proj
   kRouterBias,
   kConv,
@@ -71,6 +73,13 @@ ExpertLayout expert_layout(const MoeConfig& moe);
 std::vector<TensorSpec> layer_tensors(const ModelConfig& config, size_t layer);
 // The head, the embedding and the final norms.
 std::vector<TensorSpec> outer_tensors(const ModelConfig& config);
+
+// The vision tower's, in the groups in which it uses them.
+std::vector<TensorSpec> patch_embedding_tensors(const TowerConfig& tower);
+std::vector<TensorSpec> tower_block_tensors(const TowerConfig& tower, size_t block);
+// The tower's last norm comes first.
+std::vector<TensorSpec> projector_tensors(const TowerConfig& tower);
+std::vector<TensorSpec> all_tower_tensors(const TowerConfig& tower);
 
 inline constexpr size_t kTensorsPerExpert = 6;
 // In file order, and named by suffix alone: "w1.weight_packed".

@@ -10,9 +10,6 @@ namespace millrace {
 
 inline constexpr std::string_view kOriginName = "millrace.origin";
 
-inline constexpr std::string_view kReleaseRepository = "moonshotai/Kimi-K3";
-inline constexpr std::string_view kReleaseCommit = "c5d1dd4c428bd1ce8b88c5044f3b6ccde9e3b721";
-
 struct OriginFile {
   enum class State : uint8_t {
     kFound,    // It was there before set-up, so it is never overwritten.

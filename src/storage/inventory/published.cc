@@ -131,20 +131,20 @@ std::vector<uint64_t> PublishedDigest::prove(const File& copy, const ExtentGrid&
   return checksums;
 }
 
-std::optional<PublishedDigest> published_digest(const Inventory& inventory, size_t shard) {
-  const Shard& listed = inventory.manifest.catalogue.shards[shard];
+std::optional<PublishedDigest> published_digest(const std::filesystem::path& root, const std::optional<Origin>& origin,
+                                                const Shard& listed) {
   // Its headers are made anew, so its shards have no digest.
-  if (is_deltafin_root(inventory.root)) return std::nullopt;
+  if (is_deltafin_root(root)) return std::nullopt;
   const auto remedy = [](std::string_view action, const std::filesystem::path& note) {
     return fmt::format("if you put other weights there on purpose, delete {}, and otherwise {}", quote_path(note),
                        action);
   };
-  if (const OriginFile* file = inventory.origin ? inventory.origin->find(listed.file_name) : nullptr) {
-    return PublishedDigest{{file->name, file->size_bytes, file->digest},
-                           remedy("move the shard out of the folder and run " + command_for("setup", inventory.root),
-                                  inventory.root / kOriginName)};
+  if (const OriginFile* file = origin ? origin->find(listed.file_name) : nullptr) {
+    return PublishedDigest{
+        {file->name, file->size_bytes, file->digest},
+        remedy("move the shard out of the folder and run " + command_for("setup", root), root / kOriginName)};
   }
-  const std::filesystem::path target = real_path(inventory.shard_path(shard));
+  const std::filesystem::path target = real_path(root / listed.file_name);
   if (target.parent_path().filename() == "blobs" && is_sha256(target.filename().native())) {
     return PublishedDigest{{listed.file_name, listed.size_bytes, target.filename()},
                            fmt::format("delete {} and download it again", quote_path(target))};

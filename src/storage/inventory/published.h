@@ -35,7 +35,11 @@ struct PublishedDigest {
 };
 
 // From set-up's record, from the notes of the Hub's own client, or from the name that a link into its cache leads to.
-std::optional<PublishedDigest> published_digest(const Inventory& inventory, size_t shard);
+std::optional<PublishedDigest> published_digest(const std::filesystem::path& root, const std::optional<Origin>& origin,
+                                                const Shard& listed);
+inline std::optional<PublishedDigest> published_digest(const Inventory& inventory, size_t shard) {
+  return published_digest(inventory.root, inventory.origin, inventory.manifest.catalogue.shards[shard]);
+}
 
 // A digest is taken in order, so several shards are read at once. A task tells `step` of each few bytes.
 using ShardTask = std::function<void(size_t index, const std::function<void(uint64_t bytes)>& step)>;

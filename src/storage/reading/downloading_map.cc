@@ -6,6 +6,7 @@
 #include "base/checksum.h"
 #include "base/error.h"
 #include "base/stopwatch.h"
+#include "storage/checkpoint/releases.h"
 
 namespace millrace {
 namespace {
@@ -45,7 +46,8 @@ ByteSink sink_into(std::span<std::byte> destination) {
 }
 
 Origin origin_or_release(const std::filesystem::path& model_root) {
-  return read_origin(model_root).value_or(Origin{std::string(kReleaseRepository), std::string(kReleaseCommit)});
+  const PinnedRepository pinned = release_of(family_in(model_root).value_or(ModelFamily::kK3)).weights;
+  return read_origin(model_root).value_or(Origin{std::string(pinned.name), std::string(pinned.commit)});
 }
 
 ExpertFetcher::ExpertFetcher(const std::filesystem::path& model_root, const Catalogue& catalogue, const Origin& origin,

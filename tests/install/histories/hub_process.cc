@@ -8,7 +8,7 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "storage/checkpoint/origin.h"
+#include "storage/checkpoint/releases.h"
 #include "support/files.h"
 
 extern char** environ;  // NOLINT(readability-redundant-declaration): macOS does not declare it.
@@ -20,10 +20,10 @@ HubProcess::HubProcess(const std::filesystem::path& model) {
   require(::pipe(ends.data()) == 0, "a pipe can be made");
   std::vector<std::string> words = {"python3",
                                     (demo_path() / "../tests/app/loopback_hub.py").lexically_normal(),
-                                    std::string(kReleaseRepository),
+                                    std::string(kReleases[0].weights.name),
                                     model,
                                     "--commit",
-                                    std::string(kReleaseCommit)};
+                                    std::string(kReleases[0].weights.commit)};
   std::vector<char*> arguments(words.size() + 1);
   std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
   posix_spawn_file_actions_t actions;

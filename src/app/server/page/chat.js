@@ -123,7 +123,8 @@ document.forms[0].onsubmit = reporting(async (event) => {
   if (conversation.pending) return call(`v1/responses/${conversation.pending}/cancel`, { method: "POST" });
   const content = byId("message").value;
   if (!content.trim() && attachments.length === 0) return;
-  await ask([...conversation.messages, { role: "user", content, attachments }]);
+  const [images, texts] = [attachments.filter((file) => file.url), attachments.filter((file) => !file.url)];
+  await ask([...conversation.messages, { role: "user", content, attachments: texts, images }]);
   if (byId("message").value === content) byId("message").value = "";
   setAttachments([]);
 });

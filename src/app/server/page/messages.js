@@ -8,8 +8,11 @@ function keepingAtEnd(change) {
   if (isAtEnd) turns.scrollTop = turns.scrollHeight;
 }
 
+const addPicture = (parent, { name, url }) => Object.assign(add(parent, "img"), { alt: name, title: name, src: url });
+
 function showQuestion(message, resend) {
   const turn = add(byId("turns"), "div", "turn user");
+  for (const picture of message.images) addPicture(turn, picture);
   for (const { name, text } of message.attachments) {
     const fold = add(turn, "details");
     add(fold, "summary", "", name);
