@@ -1,7 +1,6 @@
-// The CPU's kinds of attention, split into tasks by head.
+// The CPU's two kinds of attention, split into tasks by head.
 #include <algorithm>
 #include <array>
-#include <utility>
 
 #include "compute/cpu/cpu_backend.h"
 
@@ -15,36 +14,12 @@ constexpr size_t kMaxTaskHeads = 24;
 constexpr size_t kMinTaskHeads = 6;
 static_assert(kPagePositions <= kMaxPanelOutputs);
 
-// In plain attention, this many blocks of queries share each copy of a page.
-constexpr size_t kMaxTaskBlocks = 3;
-
-// For some queries, the latents or values of a stretch of a context, weighted by exp(score - maximum).
+// For some heads, the latents of a stretch of a context, weighted by exp(score - maximum).
 struct WeightedLatents {
   Rows sums;
-  std::array<float, kMaxBlockRows> maxima{};
-  std::array<float, kMaxBlockRows> totals{};
+  std::array<float, kMaxTaskHeads> maxima{};
+  std::array<float, kMaxTaskHeads> totals{};
   bool is_empty = true;
-
-  // Becomes one page's. The values are the first columns of theirs, and `score_memory` holds a page for each query.
-  void weigh(const Kernels& kernels, const float* packed_queries, float score_scale, const Matrix& keys,
-             const Matrix& values, float* score_memory) {
-    const Rows scores = Rows::dense(score_memory, sums.count, keys.rows);
-    kernels.multiply(keys, packed_queries, scores);
-    kernels.scale(score_scale, scores.data, scores.count * scores.width);
-    for (size_t query = 0; query < sums.count; ++query)
-      maxima[query] = kernels.maximum(scores.row(query), scores.width);
-    for (size_t query = 0; query < sums.count; ++query)
-      totals[query] = kernels.exponentiate(scores.row(query), maxima[query], scores.width);
-    kernels.multiply_transposed(values, scores, sums);
-    is_empty = false;
-  }
-
-  void write_means(const Kernels& kernels, Rows means) const {
-    for (size_t query = 0; query < sums.count; ++query) {
-      std::copy_n(sums.row(query), means.width, means.row(query));
-      kernels.scale(arithmetic::reciprocal(totals[query]), means.row(query), means.width);
-    }
-  }
 
   // `later` is left empty, and may be left with this one's memory.
   void append(const Kernels& kernels, WeightedLatents& later) {
@@ -77,71 +52,27 @@ void average_latents(const Kernels& kernels, Rows queries, float score_scale, co
   const size_t part_pages = divide_up(pages, arithmetic::kMaxContextParts);
   for (size_t index = 0; index < pages; ++index) {
     const size_t count = std::min(kPagePositions, context.positions - index * kPagePositions);
-    const Matrix entries = Matrix::of_floats(context.pages[index], count, queries.width);
-    page.weigh(kernels, packed, score_scale, entries, entries, packed + packed_count);
+    const Matrix entries{WeightFormat::kF32, count, queries.width,
+                         reinterpret_cast<const std::byte*>(context.pages[index])};
+    const Rows scores = Rows::dense(packed + packed_count, heads, count);
+    kernels.multiply(entries, packed, scores);
+    for (size_t head = 0; head < heads; ++head) {
+      kernels.scale(score_scale, scores.row(head), count);
+      page.maxima[head] = kernels.maximum(scores.row(head), count);
+      page.totals[head] = kernels.exponentiate(scores.row(head), page.maxima[head], count);
+    }
+    kernels.multiply_transposed(entries, scores, page.sums);
+    page.is_empty = false;
     part.append(kernels, page);
     if ((index + 1) % part_pages == 0 || index + 1 == pages) whole.append(kernels, part);
   }
-  whole.write_means(kernels, means);
-}
-
-// Products want their matrix in one piece.
-Matrix copy_page(Rows rows, size_t first, float* memory) {
-  const size_t count = std::min(kPagePositions, rows.count - first);
-  for (size_t row = 0; row < count; ++row) std::copy_n(rows.row(first + row), rows.width, memory + row * rows.width);
-  return Matrix::of_floats(memory, count, rows.width);
-}
-
-// The softmax-weighted means of one head's values, for up to kMaxTaskBlocks blocks of queries.
-void average_values(const Kernels& kernels, Rows queries, Rows keys, Rows values, Rows means, HostMemory& scratch) {
-  const size_t width = queries.width;
-  const size_t block_floats = packed_floats(kMaxBlockRows, width);
-  const size_t page_floats = packed_floats(kPagePositions, width);
-  scratch.reserve((3 * kMaxTaskBlocks * block_floats + 2 * page_floats + kMaxBlockRows * kPagePositions) *
-                  sizeof(float));
-  auto* next = scratch.as<float>();
-  const auto take = [&next](size_t floats) { return std::exchange(next, next + floats); };
-  struct Block {
-    float* packed = nullptr;
-    WeightedLatents page;
-    WeightedLatents whole;
-  };
-  std::vector<Block> blocks;
-  for (size_t first = 0; first < queries.count; first += kMaxBlockRows) {
-    const size_t count = std::min(kMaxBlockRows, queries.count - first);
-    blocks.push_back({take(block_floats),
-                      {Rows::dense(take(block_floats), count, width)},
-                      {Rows::dense(take(block_floats), count, width)}});
-    kernels.pack(queries.rows(first, count), blocks.back().packed);
+  for (size_t head = 0; head < heads; ++head) {
+    std::copy_n(whole.sums.row(head), means.width, means.row(head));
+    kernels.scale(arithmetic::reciprocal(whole.totals[head]), means.row(head), means.width);
   }
-  const float score_scale = arithmetic::reciprocal_root(static_cast<float>(width));
-  for (size_t first = 0; first < keys.count; first += kPagePositions) {
-    const Matrix page_keys = copy_page(keys, first, next);
-    const Matrix page_values = copy_page(values, first, next + page_floats);
-    for (Block& block : blocks) {
-      block.page.weigh(kernels, block.packed, score_scale, page_keys, page_values, next + 2 * page_floats);
-      block.whole.append(kernels, block.page);
-    }
-  }
-  for (size_t index = 0; index < blocks.size(); ++index)
-    blocks[index].whole.write_means(kernels, means.rows(index * kMaxBlockRows, blocks[index].whole.sums.count));
 }
 
 }  // namespace
-
-void CpuBackend::attend_plainly(const PlainAttention& attention, Rows output) {
-  const size_t heads = attention.heads();
-  const size_t even_blocks = heads * output.count / kMaxBlockRows / (4 * pool_.size());
-  const size_t task_rows = kMaxBlockRows * std::clamp<size_t>(even_blocks, 1, kMaxTaskBlocks);
-  const size_t head_tasks = divide_up(output.count, task_rows);
-  pool_.for_each(heads * head_tasks, [&](size_t task, size_t worker) {
-    const size_t first = task % head_tasks * task_rows;
-    const size_t count = std::min(task_rows, output.count - first);
-    const auto head = [&](Rows rows) { return attention.head_of(rows, task / head_tasks); };
-    average_values(kernels_, head(attention.queries).rows(first, count), head(attention.keys), head(attention.values),
-                   head(output).rows(first, count), worker_scratch_[worker]);
-  });
-}
 
 void CpuBackend::run_kda(const KdaWeights& weights, Rows input, std::span<const KdaSequence> sequences, Rows output) {
   pool_.for_each(sequences.size() * weights.heads, [&](size_t task, size_t worker) {

@@ -13,6 +13,7 @@
 #include "compute/cpu/ceiling-inl.h"
 #include "compute/cpu/elementwise-inl.h"
 #include "compute/cpu/kda-inl.h"
+#include "compute/cpu/plain_attention-inl.h"
 #include "compute/cpu/product-inl.h"
 #include "compute/cpu/transposed_product-inl.h"
 
@@ -35,6 +36,7 @@ Kernels kernels() {
           .activate_gelu = activate_gelu,
           .rectify = rectify,
           .apply_sigmoid_gate = apply_sigmoid_gate,
+          .attend_to_page = attend_to_page,
           .run_kda_head = run_kda_head,
           .saturate_arithmetic = saturate_arithmetic,
           .saturate_memory = saturate_memory};

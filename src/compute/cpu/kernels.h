@@ -28,6 +28,15 @@ constexpr size_t packed_offset(size_t rows, size_t group) {
 // Floats of scratch that Kernels::run_kda_head needs.
 constexpr size_t kda_scratch_floats(size_t head_width) { return head_width * (head_width + 4); }
 
+// Kernels::strip_outputs queries of one head, and what they have attended to so far. Each row has a value of each
+// query.
+struct QueryStrip {
+  float score_scale = 0;
+  float* queries = nullptr;  // A row for each of the head's columns.
+  float* sums = nullptr;     // The same, weighted by exp(score - maximum), and then the totals of the weights.
+  float* maxima = nullptr;
+};
+
 // The single-threaded inner loops, compiled once for each instruction set.
 struct Kernels {
   const char* instruction_set;
@@ -57,6 +66,8 @@ struct Kernels {
   void (*rectify)(float* values, size_t count);
   void (*apply_sigmoid_gate)(const float* logits, float* values, size_t count);
 
+  // `scratch` holds the strip's sums and a row for each position of a page.
+  void (*attend_to_page)(const QueryStrip& strip, Rows keys, Rows values, bool is_first, float* scratch);
   void (*run_kda_head)(const KdaWeights& weights, size_t head, Rows input, const KdaSequence& sequence, Rows output,
                        float* scratch);
 
