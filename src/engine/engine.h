@@ -33,7 +33,6 @@ bool is_worth_saving_prefixes(const ModelConfig& config);
 
 struct EngineOptions {
   std::filesystem::path model_root;
-  std::optional<ModelFamily> named_family;  // For commands that need no files.
   std::string device = "auto";
   size_t threads = 0;    // 0 is one for each usable core.
   size_t pass_rows = 0;  // 0 is as many as memory allows.
@@ -50,8 +49,9 @@ struct EngineOptions {
   bool serves_requests = false;
   bool keeps_usage = false;  // Reads and adds to this user's usage counts.
   Notice notice;
-  ByteProgress pinning_progress;  // Of the memory that experts reach a GPU from, once the trunk is loaded.
-  Notice image_status;            // As in ImageComputer.
+  ByteProgress pinning_progress;            // Of the memory that experts reach a GPU from, once the trunk is loaded.
+  Notice image_status;                      // As in ImageComputer.
+  std::optional<ModelFamily> named_family;  // For commands that need no files.
   std::shared_ptr<Timeline> timeline;
   BackendMaker make_backend;  // As in DeviceOptions.
   // For tests and benchmarks: rates in place of those measured at start-up, and Link::slow_down().

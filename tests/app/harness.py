@@ -16,6 +16,7 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("MILLRACE_BINARY") or REPOSITORY / "build" / "millrace").absolute()
 GOLDEN = REPOSITORY / "tests" / "data" / "golden"
 TINY = GOLDEN / "tiny"
+VISION, PICTURES, PRO = GOLDEN / "vision", GOLDEN / "pictures", GOLDEN / "k3.1"
 TOKENIZER_FILES = ["tiktoken.model", "tokenizer_config.json"]
 # The golden tokenizer: an id below 256 is that byte.
 VOCAB = 512
@@ -94,6 +95,11 @@ def chat_ids(model, messages, **fields):
 def prompt_counts(stderr):
     """(tokens, reused tokens) for each turn that --stats reported."""
     return [(int(total), int(old)) for total, old in re.findall(rb"prompt: (\d+) tokens \((\d+) reused\)", stderr)]
+
+
+def golden_cases(name):
+    with (GOLDEN / name).open("rb") as lines:
+        return {case["name"]: case for case in map(json.loads, lines)}
 
 
 def id_list(ids):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from harness import GOLDEN, millrace
+from harness import GOLDEN, id_list, millrace
 from loopback_hub import LoopbackHub
 
 RELEASE, RELEASE_COMMIT = "moonshotai/Kimi-K3", "c5d1dd4c428bd1ce8b88c5044f3b6ccde9e3b721"
@@ -32,10 +32,11 @@ def set_up(hub, root, *options, **keywords):
     return millrace(*setup_words(root, *options), env=hub.environment(), **keywords)
 
 
-def run_for_logits(root, *options, hub=None):
+def run_for_logits(root, *options, hub=None, ids=None):
     """The logits, and standard error. Without a Hub the run is offline."""
     with tempfile.NamedTemporaryFile() as out:
-        arguments = ["run", "--model-root", root, *PROMPT, "--logits-out", out.name, *options]
+        prompt = ["--prompt-ids", id_list(ids), "--max-new", 1] if ids else PROMPT
+        arguments = ["run", "--model-root", root, *prompt, "--logits-out", out.name, *options]
         process = millrace(*arguments, env=hub.environment() if hub else OFFLINE)
         return Path(out.name).read_bytes(), process.stderr.decode()
 

@@ -74,9 +74,7 @@ def test_generate_with_its_options_and_formats(server, client):
         assert response.headers["Content-Type"] == "application/x-ndjson" and len(response.readlines()) > 5
 
 
-@pytest.mark.parametrize(
-    "fields", [{"images": [b"a"]}, {"suffix": "a"}, {"template": "a"}, {"context": [1]}, {"options": {"mirostat": 1}}]
-)
+@pytest.mark.parametrize("fields", [{"suffix": "a"}, {"template": "a"}, {"context": [1]}, {"options": {"mirostat": 1}}])
 def test_what_cannot_be_honoured_is_refused_by_name(client, fields):
     with pytest.raises(ollama.ResponseError, match=f"{next(iter(fields))}.* is not supported"):
         client.generate("k3", QUESTION, **fields)

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from harness import END_OF_MESSAGE, PATIENCE_SECONDS, SEPARATOR, TINY, scripted_model
+from harness import END_OF_MESSAGE, PATIENCE_SECONDS, PICTURES, SEPARATOR, TINY, VISION, scripted_model
 from playwright.sync_api import expect, sync_playwright
 from servers import ANSWER, COMPLETIONS, LETTERS, QUESTION, served, user
 
@@ -155,8 +155,8 @@ def test_text_files_reach_the_model_and_others_are_refused(page, brief):
 
     with served(model=brief) as server:
         page.goto(server.url)
-        attach("photo.png", b"\x89PNG\0")
-        expect(page.locator("#problem")).to_contain_text("photo.png is not text")
+        attach("work.zip", b"PK\x89\0")
+        expect(page.locator("#problem")).to_contain_text("work.zip is not text")
         attach("<b>.txt", "één\r\ntwee".encode("utf-16"))
         expect(page.locator("#attached")).to_contain_text("<b>.txt")
         page.get_by_label("Reasoning").select_option("none")
@@ -165,6 +165,31 @@ def test_text_files_reach_the_model_and_others_are_refused(page, brief):
         assert only_conversation(server)["messages"][0]["attachments"] == [{"name": "<b>.txt", "text": "één\ntwee"}]
         same = server.chat('<file name="<b>.txt">\néén\ntwee\n</file>\n\nRead it', reasoning_effort="none")["usage"]
         assert same["prompt_tokens_details"]["cached_tokens"] == same["prompt_tokens"]
+
+
+GIVE_FILE = """([kind, name, bytes]) => {
+  const data = new DataTransfer();
+  data.items.add(new File([new Uint8Array(bytes)], name, { type: "image/png" }));
+  const Kind = kind === "paste" ? ClipboardEvent : DragEvent;
+  dispatchEvent(new Kind(kind, { clipboardData: data, dataTransfer: data }));
+}"""
+
+
+def test_pasted_and_dropped_pictures_reach_the_model_and_are_kept(page):
+    with served("--max-tokens", 2, model=VISION) as server:
+        page.goto(server.url)
+        for count, (kind, name) in enumerate([("paste", "rgb.png"), ("drop", "photo.jpg")], 1):
+            page.evaluate(GIVE_FILE, [kind, name, list((PICTURES / name).read_bytes())])
+            expect(page.locator("#attached img")).to_have_count(count)
+        page.get_by_label("Reasoning").select_option("none")
+        send(page, "What?")
+        expect(page.locator(".assistant")).to_contain_text("prompt tokens reused")
+        page.reload()
+        expect(page.locator("#turns img").first).to_have_js_property("naturalWidth", 45)
+        images = only_conversation(server)["messages"][0]["images"]
+        parts = [{"type": "image_url", "image_url": image} for image in images] + [{"type": "text", "text": "What?"}]
+        same = server.chat(user(parts), reasoning_effort="none")["usage"]
+        assert len(images) == 2 and same["prompt_tokens_details"]["cached_tokens"] == same["prompt_tokens"]
 
 
 MARKDOWN = (

@@ -155,10 +155,10 @@ def test_a_tool_round_trip_in_messages(claude, streams):
 
 def test_errors_have_each_sdks_shape(gpt, claude):
     picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
-    with pytest.raises(openai.BadRequestError, match="images are not supported") as raised:
+    with pytest.raises(openai.BadRequestError, match="no vision tower") as raised:
         gpt.chat.completions.create(model="any", messages=[user([picture])], stream=True)
     assert raised.value.type == "invalid_request_error"
-    with pytest.raises(anthropic.BadRequestError, match="images are not supported") as raised:
+    with pytest.raises(anthropic.BadRequestError, match="no vision tower") as raised:
         message(claude, True, messages=[user([{"type": "image", "source": {}}])])
     assert raised.value.body["type"] == "error"
     with pytest.raises(openai.AuthenticationError):

@@ -7,7 +7,7 @@ import struct
 from pathlib import Path
 
 import pytest
-from harness import GOLDEN, OPEN, TINY, TOKENIZER_FILES, chat_ids, millrace, refusal, tokenize
+from harness import OPEN, TINY, TOKENIZER_FILES, chat_ids, golden_cases, millrace, refusal, tokenize
 
 
 @pytest.fixture
@@ -17,15 +17,9 @@ def released():
     return Path(os.environ["MILLRACE_K3_FILES"])
 
 
-def golden_cases(name):
-    with (GOLDEN / name).open("rb") as lines:
-        return {case["name"]: case for case in map(json.loads, lines)}
-
-
 CHATS = golden_cases("chat.jsonl")
-# A request body may hold no image, and the revised encoder refuses the role "developer".
+# The tiny checkpoint sees no image, and the revised encoder refuses the role "developer".
 REFUSED_CHATS = {
-    "images": "image",
     "image_without_prompts": "image",
     "error_image_count": "image",
     "error_effort_medium": "'medium'",
@@ -61,7 +55,9 @@ def test_token_goldens(released):
             assert (len(ids), fnv1a64(ids)) == (case["n_ids"], case["ids_fnv1a64"]), name
 
 
-@pytest.mark.parametrize("name", [name for name in CHATS if "ids" in CHATS[name] and name not in REFUSED_CHATS])
+@pytest.mark.parametrize(
+    "name", [name for name in CHATS if "ids" in CHATS[name] and name not in [*REFUSED_CHATS, "images"]]
+)
 def test_chat_goldens(name, released):
     assert tokenize(released, body_of(CHATS[name]), "--chat") == CHATS[name]["ids"]
 

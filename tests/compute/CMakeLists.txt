@@ -3,7 +3,7 @@ add_library(backend_rig STATIC float64.cc operands.cc rig.cc)
 target_link_libraries(backend_rig PUBLIC backend_support)
 
 # These also run on the emulated GPU.
-add_library(operation_tests OBJECT attention_test.cc experts_test.cc product_test.cc rows_test.cc)
+add_library(operation_tests OBJECT attention_test.cc experts_test.cc product_test.cc rows_test.cc selection_test.cc)
 target_compile_options(operation_tests PRIVATE -O0)
 target_link_libraries(operation_tests PUBLIC backend_rig)
 

@@ -171,20 +171,6 @@ class Attend : public OperationTest {
             positions};
   }
 
-  // What lies past the last entry is NaN, as a failed pass may leave it.
-  static std::vector<float*> place_pages(Stage& stage, const Table& entries) {
-    std::vector<float*> pages;
-    for (size_t first = 0; first < entries.size(); first += kPagePositions) {
-      Floats page;
-      for (size_t row = first; row < std::min(entries.size(), first + kPagePositions); ++row) {
-        append(page, entries[row]);
-      }
-      page.resize(kPagePositions * entries[0].size(), kNan);
-      pages.push_back(stage.floats(page));
-    }
-    return pages;
-  }
-
   void check_attention(const float64::Attention& attention, const std::vector<Context>& contexts) {
     const AttentionWeights& sizes = attention.sizes;
     SCOPED_TRACE(fmt::format("{} heads, keys {} + {}, values {}, latents {}", sizes.heads, sizes.key_width,
@@ -199,7 +185,7 @@ class Attend : public OperationTest {
       std::vector<std::vector<float*>> pages(contexts.size());
       std::vector<AttentionContext> visible;
       for (size_t index = 0; index < contexts.size(); ++index) {
-        pages[index] = place_pages(stage, contexts[index].entries);
+        pages[index] = stage.pages(contexts[index].entries);
         for (const size_t positions : contexts[index].positions) visible.push_back({pages[index], positions});
       }
       AttentionWeights weights = sizes;
@@ -275,6 +261,53 @@ TEST_P(Attend, NanReachesJustTheRowsThatSeeIt) {
   Context context = random_context(attention, {1, 200, 5});
   context.queries[0].front() = context.queries[1].back() = kNan;
   check_attention(attention, {context});
+}
+
+class AttendPlainly : public OperationTest {
+ protected:
+  void check_attention(const Table& queries, const Table& keys, const Table& values, size_t head_width) {
+    SCOPED_TRACE(fmt::format("{} keys, with heads of {} in {}", keys.size(), head_width, keys[0].size()));
+    check(float64::attend_plainly(queries, keys, values, head_width), [&](Stage& stage, size_t first, size_t count) {
+      const Rows output = stage.poisoned(count, queries[0].size());
+      stage.backend().attend_plainly(
+          {stage.rows(slice(queries, first, count)), stage.rows(keys), stage.rows(values), head_width}, output);
+      return stage.read(output);
+    });
+  }
+
+  void check_random(size_t rows, size_t positions, size_t heads, size_t head_width) {
+    const Table queries = random_table(random_, rows, heads * head_width, 3);
+    const Table keys = random_table(random_, positions, heads * head_width, 2);
+    check_attention(queries, keys, random_table(random_, positions, heads * head_width), head_width);
+  }
+};
+MILLRACE_TEST_ON_EVERY_BACKEND(AttendPlainly);
+
+TEST_P(AttendPlainly, AnyShape) {
+  for (size_t trial = 0; trial < 10; ++trial) {
+    const std::array sizes = {random_size(random_, 60), random_size(random_, 300), random_size(random_, 4)};
+    check_random(sizes[0], sizes[1], sizes[2], random_size(random_, 40));
+  }
+}
+
+TEST_P(AttendPlainly, OnEitherSideOfAPageAndForManyRows) {
+  for (const size_t positions : {127, 128, 129, 700}) check_random(5, positions, 1, 12);
+  check_random(270, 20, 2, 4);
+}
+
+TEST_P(AttendPlainly, TheReleasedWidths) {
+  check_random(27, 140, 2, 128);
+  check_random(6, 140, 3, 64);
+}
+
+TEST_P(AttendPlainly, ScoresBeyondTheRangeOfExpAndNan) {
+  Table keys(300, {2, 2});
+  keys[5] = {1, 1};
+  keys[150] = {3, 3};
+  Table values = random_table(random_, 300, 2);
+  check_attention({{1000, -1000}, {kNan, 1}}, keys, values, 1);
+  keys[200][0] = values[299][1] = kNan;
+  check_attention({{1, 1}}, keys, values, 1);
 }
 
 }  // namespace

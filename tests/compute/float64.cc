@@ -8,6 +8,7 @@
 #include <cmath>
 #include <complex>
 #include <cstring>
+#include <numbers>
 #include <numeric>
 
 namespace millrace::float64 {
@@ -217,6 +218,20 @@ Expected rotate(const Table& turns, const Table& values, size_t head_width) {
   });
 }
 
+Expected activate_gelu(const Table& values, Gelu kind) {
+  Expected expected;
+  for (const Floats& row : values) {
+    std::vector<Value>& results = expected.emplace_back();
+    for (const double x : row) {
+      const double step = kind == Gelu::kByErf
+                              ? std::erf(x / std::numbers::sqrt2)
+                              : std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x));
+      results.push_back(after_step(x * (1 + step) / 2, x));
+    }
+  }
+  return expected;
+}
+
 Expected apply_sigmoid_gate(const Table& logits, const Table& values) {
   return each_cell(values.size(), values[0].size(), [&](size_t row, size_t column) {
     const double exact = values[row][column] * sigmoid(logits[row][column]);
@@ -336,6 +351,42 @@ Expected attend(const Attention& attention, const Table& queries, const Table& e
       }
     }
     expected.push_back(after_chain(output));
+  }
+  return expected;
+}
+
+Expected attend_plainly(const Table& queries, const Table& keys, const Table& values, size_t head_width) {
+  Expected expected;
+  for (const Floats& query : queries) {
+    Vector output(query.size());
+    for (size_t first = 0; first < query.size(); first += head_width) {
+      Vector scores;
+      for (const Floats& key : keys) {
+        scores.push_back(dot(widen(slice(query, first, head_width)), widen(slice(key, first, head_width))) /
+                         std::sqrt(static_cast<double>(head_width)));
+      }
+      const Vector shares = softmax(scores);
+      for (size_t seen = 0; seen < shares.size(); ++seen) {
+        for (size_t i = first; i < first + head_width; ++i) output[i] += shares[seen] * values[seen][i];
+      }
+    }
+    expected.push_back(after_chain(output));
+  }
+  return expected;
+}
+
+Expected score_positions(const Table& queries, const Table& head_weights, const Table& keys) {
+  Expected expected;
+  for (size_t row = 0; row < queries.size(); ++row) {
+    Vector scores;
+    for (const Floats& key : keys) {
+      double& score = scores.emplace_back();
+      for (size_t head = 0; head < head_weights[row].size(); ++head) {
+        const double match = dot(widen(slice(queries[row], head * key.size(), key.size())), widen(key));
+        score += head_weights[row][head] * (match < 0 ? 0 : match);
+      }
+    }
+    expected.push_back(after_chain(scores));
   }
   return expected;
 }

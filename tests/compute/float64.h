@@ -19,6 +19,8 @@ Expected multiply(const HostMatrix& weights, const Table& input);
 Expected rms_norm(const Table& input, const Floats& weight, double epsilon);
 Expected mix_residuals(const std::vector<Table>& sources, const Floats& query, double epsilon);
 Expected activate_glu(const Table& gate, const Table& up, GluCaps caps);
+enum class Gelu : uint8_t { kByTanh, kByErf };
+Expected activate_gelu(const Table& values, Gelu kind);
 Expected apply_sigmoid_gate(const Table& logits, const Table& values);
 Expected rotate(const Table& turns, const Table& values, size_t head_width);
 Expected sum_rows(const Table& input, const std::vector<WeightedRow>& terms, size_t terms_per_row);
@@ -49,5 +51,9 @@ struct Attention {
 // Row r sees the first positions[r] entries. Keys and values are expanded in full.
 Expected attend(const Attention& attention, const Table& queries, const Table& entries,
                 const std::vector<size_t>& positions);
+
+Expected attend_plainly(const Table& queries, const Table& keys, const Table& values, size_t head_width);
+// Every row scores all the keys.
+Expected score_positions(const Table& queries, const Table& head_weights, const Table& keys);
 
 }  // namespace millrace::float64

@@ -57,6 +57,17 @@ Table Stage::read(Rows rows) {
 
 float* Stage::floats(const Floats& values) { return reinterpret_cast<float*>(place(std::as_bytes(std::span(values)))); }
 
+std::vector<float*> Stage::pages(const Table& entries) {
+  std::vector<float*> pages;
+  for (size_t first = 0; first < entries.size(); first += kPagePositions) {
+    Floats page;
+    for (size_t row = first; row < std::min(entries.size(), first + kPagePositions); ++row) append(page, entries[row]);
+    page.resize(kPagePositions * entries[0].size(), kNan);
+    pages.push_back(floats(page));
+  }
+  return pages;
+}
+
 Matrix Stage::matrix(const HostMatrix& weights) {
   return {weights.format,
           weights.rows,

@@ -27,6 +27,8 @@ class Stage {
 
   // Where the backend addresses host memory, these end at a page that faults.
   float* floats(const Floats& values);
+  // What lies past the last entry is NaN, as a failed pass may leave it.
+  std::vector<float*> pages(const Table& entries);
   Matrix matrix(const HostMatrix& weights);
   // Starts `offset_bytes` past an aligned address; tables of words start that many words past one.
   Matrix unaligned_matrix(const HostMatrix& weights, size_t offset_bytes);

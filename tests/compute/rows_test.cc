@@ -51,6 +51,22 @@ class RowOperation : public OperationTest {
 };
 MILLRACE_TEST_ON_EVERY_BACKEND(RowOperation);
 
+TEST_P(RowOperation, BothKindsOfGelu) {
+  Table values = random_table(random_, 9, 333, 8);
+  values[0] = random_floats(random_, 333, 1e-3F);
+  values[1] = random_floats(random_, 333, 1e25F);
+  values[2][0] = 0;
+  values[2].back() = kNan;
+  for (const auto& kind : {std::pair(float64::Gelu::kByTanh, arithmetic::tanh_gelu_series()),
+                           std::pair(float64::Gelu::kByErf, arithmetic::erf_gelu_series())}) {
+    check(float64::activate_gelu(values, kind.first), [&](Stage& stage, size_t first, size_t count) {
+      const Rows result = stage.rows(slice(values, first, count));
+      stage.backend().activate_gelu(result, kind.second);
+      return stage.read(result);
+    });
+  }
+}
+
 TEST_P(RowOperation, MemoryIsZeroedAlignedAndKeepsWhatIsUploaded) {
   for (const size_t count : {1, 1001, 1'200'003}) {
     Stage stage = new_stage();

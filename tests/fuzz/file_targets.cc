@@ -5,6 +5,7 @@
 #include "engine/drafts/dspark.h"
 #include "engine/drafts/qwen_drafter.h"
 #include "engine/drafts/qwen_model.h"
+#include "engine/images/prepare.h"
 #include "engine/prefixes/blob_store.h"
 #include "storage/checkpoint/origin.h"
 #include "storage/checkpoint/safetensors.h"
@@ -92,6 +93,20 @@ void parse_scales(std::string_view input) {
   [[maybe_unused]] const bool is_sound = expand_scales(extent, packed.size());
 }
 
+void parse_picture(std::string_view input) {
+  static const VisionConfig config = read_vision_config(golden_path("vision"));
+  prepare_pixels(config, decode_picture(input, [](uint64_t size_bytes) {
+                   if (size_bytes > 16 * kMiB) fail("too large to be quick");
+                 }));
+}
+
+std::vector<std::string> picture_samples() {
+  std::vector<std::string> files;
+  for (const auto& entry : fs::directory_iterator(golden_path("pictures"))) files.push_back(read_bytes(entry.path()));
+  std::ranges::sort(files);
+  return files;
+}
+
 std::string packed_scales() {
   std::string extent(2 * kPageBytes, 'x');
   extent[50] = 3;
@@ -123,6 +138,7 @@ std::vector<FuzzTarget> file_targets() {
        {record("placement-1/moved/millrace.placement"), record("scales-1/model/millrace.placement")},
        parse_manifest},
       {"pack", {unsealed(pack.substr(0, word_at<uint32_t>(pack, 12)))}, parse_pack},
+      {"picture", picture_samples(), parse_picture},
       {"scales", {packed_scales()}, parse_scales},
       {"state", {read_bytes(formats("prefixes-1/sample.state"))}, parse_state},
       {"origin",

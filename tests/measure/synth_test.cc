@@ -77,6 +77,20 @@ TEST(Synth, SparseFullSizeHasTheReleasedLayout) {
   EXPECT_LT(status.st_blocks * 512, 100'000'000);
 }
 
+TEST(Synth, SparseFullSizeHasTheReleasedLayoutOfK31) {
+  const TemporaryFolder folder;
+  const ModelConfig pro = released_config(ModelFamily::kK31Pro);
+  synthesize_checkpoint(folder.path(), {.config = pro, .sparse = true});
+  const Catalogue catalogue = read_catalogue(folder.path(), pro);
+  EXPECT_EQ(catalogue.tensor_count, 497340U);
+  uint64_t total_bytes = 0;
+  for (const auto& shard : catalogue.shards) total_bytes += shard.size_bytes;
+  EXPECT_EQ(total_bytes, 1'561'293'160'568U);
+  EXPECT_EQ(catalogue.shards[3].size_bytes, 16'582'379'656U);
+  EXPECT_EQ(catalogue.shards[11].size_bytes, 16'582'385'056U);
+  EXPECT_EQ(fs::file_size(folder / "model.safetensors.index.json"), 59'776'878U);
+}
+
 TEST(Synth, PlacesTensorsAsTheReleasedIndexDoes) {
   if (!released_files()) GTEST_SKIP() << "set MILLRACE_K3_FILES";
   // The index has its own order, so compare sums of hashes.

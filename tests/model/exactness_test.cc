@@ -145,6 +145,8 @@ MILLRACE_TEST_ON_EVERY_PROCESSOR(Exactness);
 
 TEST_P(Exactness, TinyGolden) { Comparison(golden_path("tiny"), GetParam(), 20).run_all(); }
 TEST_P(Exactness, OddGolden) { Comparison(golden_path("odd"), GetParam(), 5).run_all(); }
+// The drafts begin where all positions are attended to, and end where they are chosen.
+TEST_P(Exactness, K31Golden) { Comparison(golden_path("k3.1"), GetParam(), 6).run_all(); }
 
 TEST_P(Exactness, RandomConfigs) {
   for (uint64_t seed = 0; seed < 6; ++seed) {
@@ -158,6 +160,16 @@ TEST_P(Exactness, RandomConfigs) {
 
 TEST(ExactnessAtTheLimits, AGoldenAcrossPages) {
   Comparison(golden_path("tiny"), backend_kinds().front(), kBeforePageEnd).run_all();
+}
+
+TEST(ExactnessAtTheLimits, ChosenPositionsAcrossPages) {
+  for (const size_t chosen : {size_t{1}, kPagePositions + 5}) {
+    ModelConfig config = narrow_config(4, 4);
+    config.indexer = {3, 7, chosen};
+    const TemporaryFolder folder;
+    synthesize_checkpoint(folder.path(), {config});
+    Comparison(folder.path(), backend_kinds().front(), 2 * kPagePositions - 3).run_all();
+  }
 }
 
 TEST(ExactnessAtTheLimits, OneKindOfAttentionAndNoExperts) {

@@ -3,6 +3,8 @@
 
 #include "base/checksum.h"
 #include "compute/reference.h"
+#include "model/vision_tower.h"
+#include "storage/reading/tower_files.h"
 #include "support/files.h"
 #include "support/loaded_model.h"
 
@@ -46,6 +48,36 @@ MILLRACE_TEST_ON_EVERY_BACKEND(Golden);
 
 TEST_P(Golden, Tiny) { expect_golden("tiny", GetParam(), "66a18b9239da6378"); }
 TEST_P(Golden, Odd) { expect_golden("odd", GetParam(), "0484d7d01f220ccc"); }
+TEST_P(Golden, K31) { expect_golden("k3.1", GetParam(), "d3005f120a9cca83"); }
+
+// What the tower makes of a golden picture's prepared pixels.
+Table golden_picture_rows(const std::string& name, Backend& backend, size_t strip_patches) {
+  TowerFiles files(golden_path("vision"));
+  files.verify({});
+  const TowerConfig& tower = files.config().tower;
+  const SafetensorsFile expected(golden_path("vision.expected.safetensors"));
+  const std::vector<size_t>& shape = expected.tensor(name + ".pixels").shape;
+  const PatchGrid grid{shape[1] / tower.patch_pixels, shape[0] / tower.patch_pixels};
+  const auto buffer = backend.allocate(grid.tokens() * tower.output_width * sizeof(float));
+  const Rows rows = Rows::dense(buffer->address(), grid.tokens(), tower.output_width);
+  run_tower(
+      tower, backend,
+      {grid, expected.read<uint8_t>(name + ".pixels"), std::bind_front(&TowerFiles::read, &files), {}, strip_patches},
+      rows);
+  return download_rows(backend, rows);
+}
+
+TEST_P(Golden, TowerInOneStripOrSeveral) {
+  const std::unique_ptr<Backend> backend = GetParam().make(2, Cancellation::never());
+  Table all;
+  for (const std::string name : {"dot", "rgb", "grey", "wide", "progressive"}) {
+    const Table rows = golden_picture_rows(name, *backend, TowerWork::kUsualStripPatches);
+    EXPECT_TRUE(all_within(1e-4, rows, golden_table("vision", name + ".rows"))) << name;
+    append(all, rows);
+  }
+  EXPECT_EQ(digest_of(all), "c9c2996e33d49969");
+  EXPECT_TRUE(same_bits(golden_picture_rows("progressive", *backend, 28), slice(all, all.size() - 15, 15)));
+}
 
 INSTANTIATE_TEST_SUITE_P(Definition, Golden,
                          testing::Values(BackendKind{

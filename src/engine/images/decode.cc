@@ -65,7 +65,7 @@ Bitmap decode_picture(std::string_view file, const MemoryClaim& claim) {
 
 Bitmap new_bitmap(Bitmap::Kind kind, size_t width, size_t height, uint64_t decoder_bytes_per_pixel,
                   const MemoryClaim& claim) {
-  if (width == 0 || height == 0) throw BadImage("has no pixels; give another picture");
+  if (width == 0 || height == 0) throw BadImage("is damaged, and has no pixels; save it again");
   if (std::max(width, height) > kMaxPictureSide || uint64_t{width} * height > kMaxPicturePixels) {
     throw BadImage(fmt::format("has {} x {} pixels, and the limit is {} in all and {} on a side; scale it down", width,
                                height, kMaxPicturePixels, kMaxPictureSide));

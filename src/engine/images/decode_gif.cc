@@ -37,6 +37,15 @@ int skip_to_frame(GifFileType* gif) {
   }
 }
 
+// Pillow takes such a picture as grey, and so resizes it smoothly.
+bool has_levels_of_grey(const ColorMapObject* map) {
+  for (int index = 0; map != nullptr && index < map->ColorCount; ++index) {
+    const GifColorType colour = map->Colors[index];
+    if (colour.Red != index || colour.Green != index || colour.Blue != index) return false;
+  }
+  return true;
+}
+
 void read_frame(GifFileType* gif, Bitmap& bitmap) {
   using Passes = std::vector<std::pair<int, int>>;  // Their first rows and steps.
   const GifImageDesc& frame = gif->Image;
@@ -57,9 +66,12 @@ Bitmap decode_gif(std::string_view file, const MemoryClaim& claim) {
   check_gif_step(gif.get(), DGifGetImageDesc(gif.get()));
   const GifImageDesc& frame = gif->Image;
   check_gif(frame.Width > 0 && frame.Height > 0, 0);
-  Bitmap bitmap = new_bitmap(Bitmap::Kind::kPalette, std::max(gif->SWidth, frame.Left + frame.Width),
+  const ColorMapObject* map = frame.ColorMap != nullptr ? frame.ColorMap : gif->SColorMap;
+  const bool is_grey = has_levels_of_grey(map);
+  Bitmap bitmap = new_bitmap(is_grey ? Bitmap::Kind::kGrey : Bitmap::Kind::kPalette,
+                             std::max(gif->SWidth, frame.Left + frame.Width),
                              std::max(gif->SHeight, frame.Top + frame.Height), 0, claim);
-  if (const ColorMapObject* map = frame.ColorMap != nullptr ? frame.ColorMap : gif->SColorMap) {
+  if (!is_grey) {
     bitmap.colours.fill({0, 0, 0, 255});
     for (int index = 0; index < map->ColorCount; ++index)
       bitmap.colours[index] = {map->Colors[index].Red, map->Colors[index].Green, map->Colors[index].Blue, 255};

@@ -48,7 +48,7 @@ def test_every_float_operation_is_pinned_down(folder, kernel):
         arithmetic = set(re.findall(r"(%\d+) = (?:OpFAdd|OpFSub|OpFmaKHR|OpConvert.ToF|OpExtInst \S+ \S+ Fma) ", code))
         pinned = set(re.findall(r"OpDecorate (%\d+) NoContraction", code))
         assert bool(arithmetic) == (kernel in FLOAT_KERNELS)
-        assert (not pinned if rules == "metal" else arithmetic <= pinned)
+        assert not pinned if rules == "metal" else arithmetic <= pinned
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

@@ -28,29 +28,33 @@ std::string body_of(const Json& golden) {
   return spaced_json(body);
 }
 
-// A request body may hold no image, so those parts pass through the parser as marked text.
+// Moonshot's encoder is given each image's prompt, and takes a typed placeholder for an image. Here that stays text.
 ChatRequest request_of(const Json& golden) {
-  std::string body = body_of(golden);
-  for (const std::string_view image : {R"("type": "image_url")", R"("type": "image")"}) {
-    for (size_t at = body.find(image); at != std::string::npos; at = body.find(image)) {
-      body.replace(at, image.size(), R"("type": "text", "text": "IMAGE")");
-    }
-  }
-  ChatRequest request = parse_chat_request(body);
+  constexpr std::string_view kPlaceholder = "<|kimi_image_placeholder|>";
+  ChatRequest request = parse_chat_request(body_of(golden));
+  auto prompt = golden["options"]["image_prompts"].items.begin();
   for (ChatMessage& message : request.messages) {
-    for (ContentPart& part : message.parts) part.is_image = part.text == "IMAGE";
-  }
-  if (const Json* prompts = golden["options"].find("image_prompts")) {
-    std::vector<std::string>& texts = request.image_prompts.emplace();
-    for (const Json& prompt : prompts->items) texts.push_back(prompt.text);
+    if (const size_t at = message.content.find(kPlaceholder);
+        at != std::string::npos && golden["name"].text == "images") {
+      message.parts = {{.image_source = "typed"}, {message.content.substr(at + kPlaceholder.size())}};
+      message.content.resize(at);
+    }
+    for (ContentPart& part : message.parts) {
+      if (part.is_text()) continue;
+      const std::string& text = (prompt++)->text;
+      part = {.image = std::make_shared<Image>(Image{std::stoul(text.substr(text.find(' '))),
+                                                     std::stoul(text.substr(text.find('x') + 1)), 163605, 1})};
+    }
   }
   return request;
 }
 
 std::vector<Json> goldens_with_results() {
   std::vector<Json> cases = golden_cases("chat.jsonl");
-  std::erase_if(cases,
-                [](const Json& golden) { return is_true(golden["error"]) || is_true(golden["launch_revision_only"]); });
+  std::erase_if(cases, [](const Json& golden) {
+    return is_true(golden["error"]) || is_true(golden["launch_revision_only"]) ||
+           golden["name"].text == "image_without_prompts";
+  });
   return cases;
 }
 
@@ -85,7 +89,7 @@ std::string error_in_message(const std::string& message) {
 
 TEST(ChatGoldens, GiveTheSegments) {
   const std::vector<Json> cases = goldens_with_results();
-  ASSERT_EQ(cases.size(), 25);
+  ASSERT_EQ(cases.size(), 24);
   for (const Json& golden : cases) {
     std::vector<Segment> expected;
     for (const Json& pair : golden["segments"].items) expected.push_back({pair.items[0].text, is_true(pair.items[1])});
@@ -104,7 +108,6 @@ TEST(ChatGoldens, GiveTheErrors) {
   const auto error_in = [](const char* name) { return error_of([&] { render_chat(request_of(golden_named(name))); }); };
   EXPECT_THAT(error_in("error_effort_medium"), HasSubstr("no reasoning effort 'medium'"));
   EXPECT_THAT(error_in("error_tool_name_unresolved"), HasSubstr("is of an unknown tool"));
-  EXPECT_THAT(error_in("error_image_count"), HasSubstr("1 images but there are 2 image prompts"));
 }
 
 // The next two goldens come from Moonshot's first encoder, and these results from the rules of its revision.
@@ -155,11 +158,17 @@ TEST(ChatFormat, KeepsWhatUsersTypeAsText) {
   EXPECT_EQ(byte_tokenizer().decode(ids), text_of(request));
 }
 
-TEST(ChatFormat, RefusesTooFewImagePromptsAndTooManySegments) {
-  ChatRequest request = {.messages = {{.content = "<|kimi_image_placeholder|>"}}};
-  request.image_prompts.emplace();
-  EXPECT_THAT(error_of([&] { render_chat(request); }), HasSubstr("1 images but there are 0"));
-  request = {.messages = std::vector<ChatMessage>(kMaxSegments / 10)};
+TEST(ChatFormat, K31JoinsTheTextBetweenImages) {
+  const ContentPart image{.image = std::make_shared<Image>(Image{3, 4})};
+  ChatRequest request = {.messages = {{.content = "a", .parts = {{"b"}, {"c"}, image, image, {"d"}, {"e"}}}}};
+  const std::string text = text_of(request);
+  join_text_parts(request);
+  EXPECT_EQ(text_of(request), text);
+  EXPECT_THAT(render_chat(request), AllOf(Contains(Segment{"abc"}), Contains(Segment{"de"})));
+}
+
+TEST(ChatFormat, RefusesTooManySegments) {
+  const ChatRequest request = {.messages = std::vector<ChatMessage>(kMaxSegments / 10)};
   EXPECT_THAT(error_of([&] { render_chat(request); }), HasSubstr("more than 2000000 tokens"));
 }
 
@@ -220,8 +229,6 @@ TEST(ChatRequest, NamesTheFieldThatIsWrong) {
               HasSubstr("'file', which is not"));
   EXPECT_THAT(error_in_message(R"({"role": "assistant", "tool_calls": [{"name": "f", "arguments": []}]})"),
               HasSubstr("tool_calls[0].arguments is a JSON array"));
-  EXPECT_THAT(error_of([] { parse_chat_request(body_of(golden_named("images"))); }),
-              HasSubstr("messages[0].content[1] is an image, and images are not supported"));
   EXPECT_THAT(error_with(R"("tools": {})"), HasSubstr("tools is a JSON object; make it an array"));
   EXPECT_THAT(error_with(R"("tool_choice": "always")"), HasSubstr("tool_choice is 'always'"));
   EXPECT_THAT(error_with(R"("response_format": {"type": "xml"})"), HasSubstr("response_format.type is 'xml'"));

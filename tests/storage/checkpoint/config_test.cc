@@ -1,6 +1,7 @@
 #include "storage/checkpoint/config.h"
 
 #include "measure/synth/synth.h"
+#include "storage/checkpoint/vision_config.h"
 #include "support/files.h"
 
 namespace millrace {
@@ -9,8 +10,8 @@ namespace {
 namespace fs = std::filesystem;
 
 // The released config in which `key`, new or not, has this JSON value. An empty value takes the key out.
-std::string config_with(const std::string& key, const std::string& value) {
-  std::string text = format_config(released_config());
+std::string config_with(const std::string& key, const std::string& value,
+                        std::string text = format_config(released_config())) {
   const std::string label = "\"" + key + "\": ";
   const size_t at = text.rfind(label);
   if (at == std::string::npos) return text.insert(text.find("\"hidden_size\""), label + value + ",");
@@ -83,6 +84,74 @@ TEST(Config, RefusesAnotherForwardPassByItsKey) {
                                                                   {"text_config", ""}};
   for (const auto& [key, value] : cases) {
     EXPECT_THAT(error_with(key, value), AllOf(HasSubstr(key), HasSubstr("use a Kimi K3 checkpoint"))) << value;
+  }
+}
+
+TEST(Config, ReadsAnIndexerAndRefusesAnyOtherKindByItsKey) {
+  EXPECT_EQ(read_config(golden_path("k3.1")).indexer, (IndexerConfig{4, 32, 8}));
+  const ModelConfig pro = released_config(ModelFamily::kK31Pro);
+  const std::string text = format_config(pro);
+  EXPECT_EQ(parse_config(text, ""), pro);
+  const auto error_in = [](const std::string& json) { return error_of([&] { parse_config(json, "config.json"); }); };
+  const auto replaced = [&](const std::string& from, const std::string& to) {
+    return std::string(text).replace(text.find(from), from.size(), to);
+  };
+  for (const auto& [key, value] : std::vector<std::pair<std::string, std::string>>{{"dsa_layers", "[4, 8]"},
+                                                                                   {"dsa_layers", ""},
+                                                                                   {"index_num_heads", "0"},
+                                                                                   {"index_head_dim", "0"},
+                                                                                   {"index_topk", "0"},
+                                                                                   {"index_topk", ""},
+                                                                                   {"index_k_norm_type", R"("rms")"},
+                                                                                   {"index_rope_dim", "64"},
+                                                                                   {"index_rope_dim", ""},
+                                                                                   {"index_topk_freq", "4"},
+                                                                                   {"index_skip_topk_offset", "0"},
+                                                                                   {"dsa_config", ""}}) {
+    EXPECT_THAT(error_in(config_with(key, value, text)), HasSubstr("." + key)) << value;
+  }
+  EXPECT_THAT(error_in(replaced(R"("index_topk")", R"("local_window": 0, "index_topk")")), HasSubstr("local_window"));
+  EXPECT_THAT(error_in(replaced(R"("kimi_k31")", R"("kimi_k3")")), HasSubstr("dsa_config"));
+}
+
+TEST(VisionConfig, ReadsTheReleasedTower) {
+  if (!released_files()) GTEST_SKIP() << "set MILLRACE_K3_FILES";
+  const TemporaryFolder folder;
+  fs::copy(*released_files() / "config.json", folder.path());
+  write_bytes(folder / kPreprocessorConfigName, format_preprocessor_config(released_config()));
+  EXPECT_EQ(read_vision_config(folder.path()), released_vision_config(released_config()));
+}
+
+TEST(VisionConfig, RefusesAnotherTowerOrPreprocessingByItsKey) {
+  const TemporaryFolder folder;
+  const auto error_in = [&](const char* file, const std::string& key, const std::string& value) {
+    for (const std::string_view name : {std::string_view("config.json"), kPreprocessorConfigName}) {
+      const std::string text = read_bytes(golden_path("vision") / name);
+      write_bytes(folder / name, name == file ? config_with(key, value, text) : text);
+    }
+    return error_of([&] { read_vision_config(folder.path()); });
+  };
+  EXPECT_EQ(error_in("config.json", "activation_func", R"("relu")"), "no error");
+  using Cases = std::vector<std::pair<std::string, std::string>>;
+  for (const auto& [key, value] : Cases{{"norm_type", R"("layernorm")"},
+                                        {"merge_type", R"("mean")"},
+                                        {"mm_projector_type", R"("mlp")"},
+                                        {"pos_emb_interpolation_mode", R"("bicubic")"},
+                                        {"attn_bias", "true"},
+                                        {"linear_bias", ""},
+                                        {"merge_kernel_size", "[3, 3]"},
+                                        {"qkv_hidden_size", "90"},
+                                        {"text_hidden_size", "7168"},
+                                        {"media_placeholder_token_id", "512"}}) {
+    EXPECT_THAT(error_in("config.json", key, value), HasSubstr(key)) << value;
+  }
+  for (const auto& [key, value] : Cases{{"patch_size", "16"},
+                                        {"fixed_output_tokens", "256"},
+                                        {"transparent_bg_fill_stage", R"("before_resize")"},
+                                        {"pattern", R"("white")"},
+                                        {"image_std", "[0, 0, 0]"},
+                                        {"in_patch_limit", "0"}}) {
+    EXPECT_THAT(error_in("preprocessor_config.json", key, value), HasSubstr(key)) << value;
   }
 }
 
