@@ -4,8 +4,8 @@ target_include_directories(cache_study PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(cache_study PUBLIC millrace_measure)
 
 add_executable(millrace-bench
-  cache.cc cpu_kernels.cc demo_drafts.cc gpu_bench.cc grammar.cc main.cc packed_scales.cc packed_sizes.cc slice.cc
-  vulkan_kernels.cc)
+  cache.cc cpu_kernels.cc demo_drafts.cc gpu_bench.cc grammar.cc main.cc packed_scales.cc packed_sizes.cc
+  selection.cc slice.cc tower.cc vulkan_kernels.cc)
 set_source_files_properties(gpu_bench.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(millrace-bench PRIVATE cache_study millrace_measure millrace_packing)
 set_target_properties(millrace-bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")

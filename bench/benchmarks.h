@@ -21,7 +21,9 @@ void report_one_row_kernels();
 void report_packed_products();
 void report_packed_scales();
 void report_packed_sizes(const std::filesystem::path& safetensors);
+void report_selection(std::string_view device);
 void report_slice(const std::filesystem::path& slice);
+void report_tower(std::string_view device);
 void report_vulkan_kernels();
 
 // The products are timed on the shapes of KDA's query matrix, and of a routed expert's first matrix.

@@ -128,9 +128,14 @@ def drafts_table(results: Results) -> str:
 SUITES: dict[str, tuple[list[str], Callable[[Results], str]]] = {
     "full-depth": (list(WORK), main_table),
     "gpu-context": (["context-1k", "context-10k", "context-100k"], decode_table),
+    "gpu-sparse": (["context-100k", "context-1m"], decode_table),
     "gpu-batching": (["uncached", "clients-8", "clients-32", "batch"], decode_table),
     "gpu-drafts": (["drafts", "drafts-small-gpu", "small-gpu", "uncached"], drafts_table),
 }
+
+
+def model_of(options: Namespace) -> str:
+    return "k3.1-pro" if options.name == "gpu-sparse" else "k3"
 
 
 def run_cases(cases: list[str], options: Namespace) -> Iterator[str]:
@@ -139,6 +144,7 @@ def run_cases(cases: list[str], options: Namespace) -> Iterator[str]:
     waiting = list(cases)
     while waiting and time.monotonic() < deadline:
         words = ["benchmark", "--full-depth", "--json", *options.for_millrace, "--case", ",".join(waiting)]
+        words += [] if "--model" in words else ["--model", model_of(options)]
         with subprocess.Popen([MILLRACE, *words], stdout=subprocess.PIPE, text=True) as process:
             assert process.stdout
             try:
@@ -167,7 +173,8 @@ def gather(cases: list[str], options: Namespace) -> Results:
         for line in options.results.read_text().splitlines() if options.results else run_cases(cases, options):
             try:
                 result = json.loads(line)
-                results[result["case"]] = result
+                if not options.results or result["stand_in"].get("model", "k3") == model_of(options):
+                    results[result["case"]] = result
             except (ValueError, KeyError, TypeError):
                 raise BenchmarkError(f"{line[:40]!r} is not the result of a case; give a file from --out") from None
             if not options.results:

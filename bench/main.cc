@@ -32,8 +32,10 @@ void run_named(std::string_view name, std::span<char*> paths) {
   if (is("many-cores")) return report_one_row_kernels();
   if (is("packed")) return report_packed_products();
   if (is("scales")) return report_packed_scales();
+  if (is("selection", 1)) return report_selection(paths[0]);
   if (is("sizes", 1)) return report_packed_sizes(paths[0]);
   if (is("slice", 1)) return report_slice(paths[0]);
+  if (is("tower", 1)) return report_tower(paths[0]);
   if (is("vulkan-kernels")) return report_vulkan_kernels();
   fail("there is no benchmark {} that takes {} paths; use scripts/benchmark", quote(name), paths.size());
 }

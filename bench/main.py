@@ -31,6 +31,7 @@ RESULTS: Option = "--results", dict(type=Path, metavar="FILE", help="measure not
 BLOCKS: Option = "blocks", dict(nargs="*", metavar="NAME", help="by default, all that this machine can measure")
 CASES: Option = "--case", dict(metavar="NAMES", help="run only these cases, separated by commas")
 GPU: Option = "--device", dict(default="cuda", metavar="NAME", help="a GPU, as for millrace")
+DEVICE: Option = "--device", dict(default="cpu", metavar="NAME", help="one processor, as for millrace")
 STAND_IN: list[Option] = [
     ("--limit", dict(type=float, metavar="SECONDS", help="for each case, in place of its own")),
     ("--total-limit", dict(type=float, default=3600, metavar="SECONDS", help="for all cases together")),
@@ -45,6 +46,10 @@ def only(parts: Sequence[str]) -> Option:
 
 def run_compiled(options: Namespace) -> None:
     run(MILLRACE_BENCH, options.name)
+
+
+def run_on_device(options: Namespace) -> None:
+    run(MILLRACE_BENCH, options.name, options.device)
 
 
 def run_kernels(_: Namespace) -> None:
@@ -90,6 +95,8 @@ BENCHMARKS = {
     "packed": Benchmark("The CPU's products on BF16, packed and int8 weights"),
     "sizes": Benchmark("How small packing makes the BF16 matrices of a FILE", run_sizes, [FILE]),
     "scales": Benchmark("How small packed scales make experts, and what expanding them costs"),
+    "tower": Benchmark("A screenshot through the vision tower, beside the FMA peak", run_on_device, [DEVICE]),
+    "selection": Benchmark("What K3.1's choice of positions costs as the context grows", run_on_device, [DEVICE]),
     "cache": Benchmark("The expert cache's hit rates on generated routes", run_cache, [CHART]),
     "demo-drafts": Benchmark("The toy model with and without drafts, behind emulated drives", run_demo_drafts),
     "grammar": Benchmark("What enforcing a format costs, and the passes that it saves", run_grammar),
@@ -103,6 +110,7 @@ BENCHMARKS = {
     "gpu-logits": Benchmark("The GPU's logits on the slice beside the CPU's", gpu_logits.measure, [GPU]),
     "full-depth": Benchmark("The main cases of the synthetic stand-in", full_depth.measure, [CASES, *STAND_IN]),
     "gpu-context": Benchmark("The stand-in after long contexts", full_depth.measure, STAND_IN),
+    "gpu-sparse": Benchmark("K3.1's stand-in after long contexts", full_depth.measure, STAND_IN),
     "gpu-batching": Benchmark("The stand-in with 1, 8 and 32 clients, and a batch", full_depth.measure, STAND_IN),
     "gpu-drafts": Benchmark("The stand-in with drafts", full_depth.measure, STAND_IN),
     "record": Benchmark("Write new figures to docs/reference/performance.md", record.rewrite, [BLOCKS, SLICE, RESULTS]),

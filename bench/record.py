@@ -46,7 +46,7 @@ def rewrite(options: Namespace) -> None:
     known = BLOCK.findall(PAGE.read_text())
     if unknown := [name for name in options.blocks if name not in known]:
         raise BenchmarkError(f"{PAGE.name} has no block {unknown[0]!r}; choose from {', '.join(known)}")
-    for name in options.blocks or (list(SUITES) if options.results else filter(suits_this_machine, known)):
+    for name in options.blocks or filter(SUITES.__contains__ if options.results else suits_this_machine, known):
         print(f"Recording {name}", file=sys.stderr)
         text = measure_block(name, options)
         # Each block is written at once, so that a later failure loses nothing.
