@@ -25,6 +25,7 @@ build   library:md4c           libmd4c-dev         md4c          -
 build   library:md4c-html      libmd4c-html0-dev   md4c          -
 build   library:libturbojpeg   libturbojpeg0-dev   jpeg-turbo    libjpeg-turbo
 build   library:libpng         libpng-dev          libpng        libpng
+build   linux-library:zlib     zlib1g-dev          zlib          zlib
 build   library:libwebpdemux   libwebp-dev         webp          libwebp-base
 build   header-library:gif_lib.h libgif-dev        giflib        giflib
 build   library:libexif        libexif-dev         libexif       libexif
