@@ -48,7 +48,7 @@ find_package(nlohmann_json REQUIRED)
 foreach(layer
     base
     storage/checkpoint storage/hub storage/formats storage/drives storage/inventory storage/reading
-    compute compute/vulkan compute/executor
+    compute compute/vulkan compute/hosts compute/executor
     model
     engine/text engine/images engine/grammar engine/drafts engine/prefixes engine engine/replies
     install/placement install/packing install/setup install/doctor install/upgrade

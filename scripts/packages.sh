@@ -36,6 +36,8 @@ gpu     brew-package:vulkan-loader -               vulkan-loader
 test    library:gtest          libgtest-dev        googletest    gtest
 test    library:gmock          libgmock-dev        googletest    gmock
 test    command:openssl        openssl             openssl       openssl
+test    command:mpirun         openmpi-bin         open-mpi      -
+test    apt-package:libopenmpi-dev libopenmpi-dev  -             -
 build   python:ensurepip       python3-venv        python        -
 python  python:ensurepip       python3-venv        python
 vulkan  command:spirv-cross    spirv-cross         spirv-cross

@@ -69,7 +69,8 @@ class DraftPlanner {
       : memory_(memory), model_(model), options_(options), notice_(notice), drafts_(drafts) {}
 
   void plan() {
-    if (is_auto() && model_.downloads && !model_.downloads->missing_experts().empty())
+    if (is_auto() && !options_.others_have_missing_experts && model_.downloads &&
+        !model_.downloads->missing_experts().empty())
       return;  // A wrong draft would download its experts.
     reserve_rows();
     if (drafts_.most_tokens == 0) {

@@ -26,6 +26,7 @@ struct DraftOptions {
   ByteProgress progress;
   // For a benchmark: the weights of a dspark_config_for() the model, in place of the installed drafter.
   TensorReader synthetic_dspark;
+  bool others_have_missing_experts = false;  // Other hosts, so that no draft causes a download.
 };
 
 struct DraftPlan {

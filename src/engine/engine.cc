@@ -36,11 +36,7 @@ class DraftingObserver final : public PassObserver {
 
 MemoryPlan plan_for(const EngineOptions& options, const StoredModel& model, Processors& processors,
                     const Cancellation& cancellation) {
-  if (!options.gpu_memory_bytes) processors.leave_gpus_that_are_too_small(model, options.memory_bytes, cancellation);
-  const auto [budgets, helpers] =
-      processors.share_memory(options.memory_bytes, options.gpu_memory_bytes, options.notice);
-  MemoryPlan plan = plan_memory(model.config, model.catalogue, budgets, options.streaming.cache_bytes);
-  add_helpers_to(plan, model.config, model.catalogue, helpers);
+  MemoryPlan plan = plan_with_helpers(options, model, processors, cancellation);
   add_sequences_to(plan, model.config, model.catalogue, options.sequences, options.prefixes.has_value());
   if (options.serves_requests) add_requests_to(plan, model.config, model.catalogue);
   return plan;
@@ -82,18 +78,44 @@ Processors open_processors(const EngineOptions& options, const Cancellation& can
   return processors;
 }
 
+MemoryPlan plan_with_helpers(const EngineOptions& options, const StoredModel& model, Processors& processors,
+                             const Cancellation& cancellation) {
+  if (!options.gpu_memory_bytes) processors.leave_gpus_that_are_too_small(model, options.memory_bytes, cancellation);
+  const auto [budgets, helpers] =
+      processors.share_memory(options.memory_bytes, options.gpu_memory_bytes, options.notice);
+  MemoryPlan plan = plan_memory(model.config, model.catalogue, budgets, options.streaming.cache_bytes,
+                                {.has_network = options.network != nullptr});
+  add_helpers_to(plan, model.config, model.catalogue, helpers);
+  return plan;
+}
+
+StreamOptions stream_options_for(const MemoryPlan& plan, const StreamingOptions& streaming,
+                                 const std::optional<BufferPool>& pool) {
+  return {plan.expert_buffers,      plan.cache_slots,
+          streaming.read_ahead,     plan.gpu_expert_buffers,
+          plan.gpu_cache_slots,     pool.value_or(BufferPool(plan.bytes_per_slot, plan.slab_buffers)),
+          plan.side_gpu_cache_slots};
+}
+
+void resize_caches(const MemoryDivision& division, ExpertStream& stream, ExpertSupply& supply) {
+  stream.resize_buffers(division.expert_buffers);
+  stream.resize_cache(division.cache_slots);
+  supply.limit_gpu_cache(division.gpu_cache_slots);
+  supply.limit_side_gpu_caches(division.side_gpu_cache_slots);
+}
+
 Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
                std::vector<std::unique_ptr<Drive>> drives, const Cancellation& cancellation,
                const ByteProgress& progress)
     : options_(options),
       cancellation_(cancellation),
       processors_(open_processors(options, cancellation)),
-      stored_(stored
-                  ? std::move(*stored)
-                  : open_stored_model(options.model_root, {options.mirrors, options.notice, options.trunk_matrices,
-                                                           OpenFor::kRun, &cancellation, progress, options.downloads})),
+      stored_(stored ? std::move(*stored)
+                     : open_stored_model(options.model_root,
+                                         {options.mirrors, options.notice, options.trunk_matrices, OpenFor::kRun,
+                                          &cancellation, progress, options.downloads, options.network != nullptr})),
       plan_(plan_for(options, stored_, processors_, cancellation)),
-      draft_plan_(add_drafts_to(plan_, stored_, options.model_root, options.drafts, options.notice)),
+      draft_plan_(add_drafts_to(plan_, stored_, options.model_root, options_.drafts, options.notice)),
       store_(open_store(stored_.map, drives.empty() ? options.make_drives(*stored_.map) : std::move(drives))),
       executor_(stored_.config, stored_.catalogue, *store_, backend(), plan_.trunk,
                 processors_.keep_only(plan_.extras.helpers)),
@@ -104,6 +126,7 @@ Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
     speculator_.add(std::move(drafter));
   executor_.experts().pin_buffers(options.pinning_progress);
   executor_.set_host_rates(options.host_rates);
+  if (hosts_) remote_trunk_bytes_ = executor_.share_with(*hosts_, options.sharing_progress);
   if (options.prefixes) open_saved_prefixes(*options.prefixes);
   if (options.notice && options.streaming.cache_bytes > 0U && plan_.cache_slots == 0) {
     options.notice(
@@ -121,6 +144,20 @@ std::unique_ptr<Engine> Engine::open(EngineOptions options, const Cancellation& 
   }
   options.trunk_matrices = MatrixForm::kShipped;
   return std::make_unique<Engine>(options, cancellation, progress);
+}
+
+std::unique_ptr<HostGroup> Engine::join_hosts() {
+  if (options_.network == nullptr) return nullptr;
+  auto hosts = std::make_unique<HostGroup>(*options_.network, stored_, cancellation_);
+  hosts->check_all_have_the_model();
+  const size_t homeless = hosts->count_homeless_experts();
+  options_.drafts.others_have_missing_experts = homeless == 0;
+  if (homeless > 0 && options_.notice) {
+    options_.notice(fmt::format(
+        "{} experts are on no host, and each is fetched when it is first needed; run millrace setup under mpirun",
+        homeless));
+  }
+  return hosts;
 }
 
 void Engine::open_saved_prefixes(const PrefixOptions& options) {
@@ -151,12 +188,9 @@ std::unique_ptr<WeightStore> Engine::open_store(std::shared_ptr<const WeightMap>
   } catch (const Error&) {
     // There is no state folder. save_usage() will say so.
   }
-  return std::make_unique<WeightStore>(
-      stored_, std::move(map), std::move(drives), cancellation_, SchedulerOptions{options_.notice, options_.timeline},
-      StreamOptions{plan_.expert_buffers, plan_.cache_slots, options_.streaming.read_ahead, plan_.gpu_expert_buffers,
-                    plan_.gpu_cache_slots, pool.value_or(BufferPool(plan_.bytes_per_slot, plan_.slab_buffers)),
-                    plan_.side_gpu_cache_slots},
-      earlier_runs);
+  return std::make_unique<WeightStore>(stored_, std::move(map), std::move(drives), cancellation_,
+                                       SchedulerOptions{options_.notice, options_.timeline},
+                                       stream_options_for(plan_, options_.streaming, pool), earlier_runs);
 }
 
 void Engine::reopen(std::shared_ptr<const WeightMap> map, std::vector<std::unique_ptr<Drive>> drives,
@@ -168,6 +202,7 @@ void Engine::reopen(std::shared_ptr<const WeightMap> map, std::vector<std::uniqu
   options_.sequences = sequences;
   batch_sequences_ = count_batch_sequences();
   const BufferPool pool = store_->experts.pool();
+  if (hosts_) hosts_->forget_caches();
   store_.reset();  // Never hold two caches.
   store_ = open_store(std::move(map), std::move(drives), pool);
   model_.free_workspace();  // The new store's cache on a GPU may need that memory.
@@ -185,10 +220,7 @@ size_t Engine::count_batch_sequences() const {
 void Engine::make_room(const MemoryDivision& division, size_t rows, std::span<Sequence* const> movable) {
   model_.trim_workspace(rows);
   if (division.host_states == 0) model_.free_state_relay();
-  store_->experts.resize_buffers(division.expert_buffers);
-  store_->experts.resize_cache(division.cache_slots);
-  executor_.experts().limit_gpu_cache(division.gpu_cache_slots);
-  executor_.experts().limit_side_gpu_caches(division.side_gpu_cache_slots);
+  resize_caches(division, store_->experts, executor_.experts());
   if (!executor_.has_layout(division.trunk)) {
     const uint64_t streamed_bytes = division.trunk.streamed_bytes();
     if (options_.notice) {
@@ -204,7 +236,8 @@ void Engine::make_room(const MemoryDivision& division, size_t rows, std::span<Se
 
 ReadCounters Engine::read_counters() const {
   const ReadCounters of_gpu{.gpu_waits = backend().gpu() != nullptr ? backend().gpu()->count_waits() : 0};
-  return store_->experts.counters() + executor_.trunk_counters() + of_gpu;
+  const ReadCounters own = store_->experts.counters() + executor_.trunk_counters() + of_gpu;
+  return hosts_ ? hosts_->counters(own) : own;
 }
 
 void Engine::save_usage() {
@@ -243,8 +276,11 @@ std::string Engine::compute_description() const {
     places += fmt::format(", {} {} host memory", format_bytes(trunk.host_bytes),
                           plan_.extras.helpers.has_cpu ? "in" : "uploaded from");
   }
-  if (trunk.disk_bytes > 0) places += fmt::format(", {} streamed from the drives", format_bytes(trunk.disk_bytes));
-  return fmt::format("{} layers on {}; {} {}", config().layers(), processors_.description(),
+  if (remote_trunk_bytes_ > 0) places += fmt::format(", {} on other hosts", format_bytes(remote_trunk_bytes_));
+  if (trunk.disk_bytes > remote_trunk_bytes_)
+    places += fmt::format(", {} streamed from the drives", format_bytes(trunk.disk_bytes - remote_trunk_bytes_));
+  return fmt::format("{} layers on {}{}; {} {}", config().layers(), processors_.description(),
+                     hosts_ ? fmt::format(", as the first of {} hosts", hosts_->size()) : "",
                      describe_trunk(stored_.catalogue), places);
 }
 
@@ -264,7 +300,7 @@ std::string Engine::description() const {
 }
 
 size_t Engine::rows_per_pass(size_t positions, size_t sequences) const {
-  const size_t rows = plan_.rows_per_pass(positions, sequences);
+  const size_t rows = std::min(plan_.rows_per_pass(positions, sequences), hosts_ ? hosts_->most_rows() : SIZE_MAX);
   return options_.pass_rows > 0 ? std::min(rows, options_.pass_rows) : rows;
 }
 

@@ -7,6 +7,7 @@
 
 #include "base/cancellation.h"
 #include "base/system.h"
+#include "compute/hosts/host_group.h"
 #include "engine/batch_plan.h"
 #include "engine/draft_plan.h"
 #include "engine/drafts/speculator.h"
@@ -52,6 +53,8 @@ struct EngineOptions {
   ByteProgress pinning_progress;            // Of the memory that experts reach a GPU from, once the trunk is loaded.
   Notice image_status;                      // As in ImageComputer.
   std::optional<ModelFamily> named_family;  // For commands that need no files.
+  Network* network = nullptr;               // To the hosts that help.
+  ByteProgress sharing_progress;            // Of the part of the trunk that goes to them.
   std::shared_ptr<Timeline> timeline;
   BackendMaker make_backend;  // As in DeviceOptions.
   // For tests and benchmarks: rates in place of those measured at start-up, and Link::slow_down().
@@ -65,6 +68,14 @@ struct EngineOptions {
 
 // Those that an engine with these options computes on.
 Processors open_processors(const EngineOptions& options, const Cancellation& cancellation);
+
+// These three serve a helping host too.
+MemoryPlan plan_with_helpers(const EngineOptions& options, const StoredModel& model, Processors& processors,
+                             const Cancellation& cancellation);
+StreamOptions stream_options_for(const MemoryPlan& plan, const StreamingOptions& streaming,
+                                 const std::optional<BufferPool>& pool = std::nullopt);
+// Between passes.
+void resize_caches(const MemoryDivision& division, ExpertStream& stream, ExpertSupply& supply);
 
 // What one pass or several took.
 struct PhaseStats {
@@ -112,6 +123,8 @@ class Engine {
   Backend& backend() const { return *processors_.main; }
   const Processors& processors() const { return processors_; }
   Speculator& speculator() { return speculator_; }
+  // Null without a network.
+  HostGroup* hosts() const { return hosts_.get(); }
   ImageComputer& images() { return images_; }
   ImageMemory memory_for(std::span<const PromptImage> images) const {
     return ImageMemory::of(images, config().hidden_width);
@@ -155,6 +168,7 @@ class Engine {
   std::unique_ptr<WeightStore> open_store(std::shared_ptr<const WeightMap> map,
                                           std::vector<std::unique_ptr<Drive>> drives,
                                           const std::optional<BufferPool>& pool = std::nullopt) const;
+  std::unique_ptr<HostGroup> join_hosts();
   void open_saved_prefixes(const PrefixOptions& options);
   size_t count_batch_sequences() const;
   void make_room(const MemoryDivision& division, size_t rows, std::span<Sequence* const> movable = {});
@@ -163,6 +177,8 @@ class Engine {
   const Cancellation& cancellation_;
   Processors processors_;
   StoredModel stored_;
+  std::unique_ptr<HostGroup> hosts_ = join_hosts();
+  uint64_t remote_trunk_bytes_ = 0;
   MemoryPlan plan_;
   DraftPlan draft_plan_;
   size_t batch_sequences_ = count_batch_sequences();

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/system.h"
 #include "compute/executor/side_work.h"
+#include "compute/hosts/host_group.h"
 #include "compute/packed_bf16.h"
 #include "model/model.h"
 #include "storage/formats/pack_file.h"
@@ -128,7 +129,9 @@ MemoryBudgets overhead_of(const ModelConfig& config, const MemoryPlan& plan, con
 
 MemoryBudgets overhead_of(const ModelConfig& config, const MemoryPlan& plan) {
   const uint64_t model_bytes = plan.trunk_bytes + plan.terms.most_slots * plan.bytes_per_slot;
-  const uint64_t host_bytes = kOverheadBytes + model_bytes / kModelBytesPerTableByte;
+  const uint64_t network_bytes = 2 * kMostQueuedBytes + kMostGroupRows * config.moe.latent_width * sizeof(float);
+  const uint64_t host_bytes =
+      kOverheadBytes + model_bytes / kModelBytesPerTableByte + (plan.extras.has_network ? network_bytes : 0);
   const uint64_t workspace_bytes = Model::workspace_bytes_beside_rows(config);
   if (!plan.budgets.has_gpu()) return {host_bytes + workspace_bytes};
   if (plan.budgets.gpu_reads_in_place) {
@@ -347,7 +350,8 @@ MemoryPlan plan_memory(const ModelConfig& config, const Catalogue& catalogue, co
   terms.wide_bytes = wide_trunk_bytes(terms.wide);
   terms.most_slots = config.routed_layers() * config.moe.experts;
   plan.trunk_bytes = fixed_trunk_bytes(catalogue, terms.wide) + terms.wide_bytes;
-  const uint64_t sequence_bytes = kda_state_bytes(config) + extras.bytes_per_sequence;
+  // A host that only helps has neither trunk nor sequences.
+  const uint64_t sequence_bytes = catalogue.trunk.empty() ? 0 : kda_state_bytes(config) + extras.bytes_per_sequence;
   plan.state_bytes = (2 + extras.further_sequences) * sequence_bytes;
   plan.bytes_per_state = std::max<uint64_t>(sequence_bytes, 1);
   terms.state_relay_bytes = state_relay_bytes(config);

@@ -54,6 +54,7 @@ struct MemoryExtras {
   uint64_t bytes_per_row = 0;
 
   Helpers helpers;
+  bool has_network = false;
 };
 
 // The part of a plan that changes with the context and the width of a pass.

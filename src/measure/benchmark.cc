@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "engine/text/reply_parser.h"
+#include "measure/drive_rate.h"
 #include "measure/emulation/emulated_drive.h"
 #include "measure/floor.h"
 #include "measure/prediction.h"
@@ -78,11 +79,17 @@ class Benchmark {
     const std::string description = engine_.compute_description();
     ceilings_ = measure_ceilings(engine_.processors(), engine_.cancellation(), progress_of("measuring the ceilings"));
     if (!emulates()) ceilings_.read_bytes_per_second = measure_model_drives(engine_.stored(), engine_.cancellation());
+    if (!emulates() && ceilings_.read_bytes_per_second == 0 && engine_.hosts() != nullptr)
+      ceilings_.read_bytes_per_second = measure_drive_rate(engine_.model_root(), engine_.cancellation());
     if (!emulates() && ceilings_.read_bytes_per_second == 0)
       fail("this model's experts are not on disk; run millrace setup --full, or use --full-depth");
+    HostGroup* hosts = engine_.hosts();
+    if (hosts != nullptr) helpers_bytes_per_second_ = sum_of(hosts->measure_drives());
+    if (hosts != nullptr) hosts->works_alone = !engine_.stored().downloads;
     engine_.reopen(engine_.stored().map, make_drives(*engine_.stored().map), {.cache_bytes = 0, .read_ahead = 0});
     const Passes brief = workload_.run_briefly({});
     const Passes expected = workload_.run({.progress = progress_of("reference run")});
+    if (hosts != nullptr) hosts->works_alone = false;
     std::vector<TokenId> ids;
     for (const Workload::Pass& pass : std::span(expected).first(options_.decode_tokens)) ids.push_back(pass.likeliest);
     check_output(options_.expected, engine_.config().stop_tokens, ids);
@@ -190,7 +197,8 @@ class Benchmark {
     const auto phase = [&](size_t first, size_t count, double scale, bool slowed) {
       PhaseResult result{.scale = scale,
                          .drive_bytes_per_second =
-                             emulates() ? sum_of(rates_of(arm, scale, slowed)) : ceilings_.read_bytes_per_second};
+                             helpers_bytes_per_second_ +
+                             (emulates() ? sum_of(rates_of(arm, scale, slowed)) : ceilings_.read_bytes_per_second)};
       std::vector<PhaseStats> totals;
       for (const Passes& passes : runs)
         result.seconds.push_back(totals.emplace_back(total_of(std::span(passes).subspan(first, count))).seconds);
@@ -211,6 +219,7 @@ class Benchmark {
   const BenchmarkProgress& progress_;
   Workload workload_;
   Ceilings ceilings_;
+  double helpers_bytes_per_second_ = 0;
   double prompt_scale_ = 1;
   double decode_scale_ = 1;
   std::vector<std::shared_ptr<const WeightMap>> maps_;  // One for each arm.

@@ -46,6 +46,7 @@ struct BenchmarkOptions {
   std::vector<BenchmarkArm> arms;
   std::vector<TokenId> prompt;  // Empty for a random one. Otherwise `prompt_tokens` is its length.
   ExpectedOutput expected;
+  std::optional<double> emulated_network_bytes_per_second;
 };
 
 // Encodes the prompt, if there is one, and loads the tokenizer for the expected text. It needs no engine, so a mistake

@@ -1,5 +1,6 @@
 #include "measure/forecast.h"
 
+#include "engine/helper.h"
 #include "engine/images/image_reader.h"
 #include "measure/draft_trial.h"
 #include "storage/checkpoint/model_folder.h"
@@ -27,9 +28,14 @@ StoredModel find_model(const ForecastRequest& request, bool is_released, const C
                                           : read_config(engine.model_root)};
   try {
     if (!is_released) {
-      model = open_stored_model(
-          engine.model_root,
-          {{}, engine.notice, engine.trunk_matrices, OpenFor::kLook, &cancellation, request.checking_progress});
+      model = open_stored_model(engine.model_root, {{},
+                                                    engine.notice,
+                                                    engine.trunk_matrices,
+                                                    OpenFor::kLook,
+                                                    &cancellation,
+                                                    request.checking_progress,
+                                                    {},
+                                                    engine.network != nullptr});
     }
   } catch (const Error& error) {
     engine.notice(fmt::format("planning from config.json alone: {}", error.what()));
@@ -125,6 +131,44 @@ std::optional<uint64_t> screenshot_bytes(const ModelConfig& config,
   return std::nullopt;
 }
 
+GroupForecast survey_hosts(Network& network, const StoredModel& model, GroupShape::Host first,
+                           const Cancellation& cancellation) {
+  GroupForecast group{{{first}}, {network.name_of(0)}};
+  std::vector<Received> rates = network.ask_all(Message(Topic::kMeasure), cancellation);
+  for (Received& answer : network.ask_all(Message(Topic::kDescribe), cancellation)) {
+    group.names.push_back(network.name_of(answer.from));
+    group.shape.hosts.push_back(
+        {std::max(rates[answer.from - 1].take<double>(), 1.0), HostFacts::take_from(answer).spare_memory_bytes});
+  }
+  if (!model.map) return group;
+  const HostGroup hosts(network, model, cancellation);
+  for (size_t rank = 0; rank < hosts.size() && hosts.count_homeless_experts() == 0; ++rank) {
+    if (!hosts.facts(rank).fault.empty()) continue;
+    group.shape.hosts[rank].share = ratio(std::ranges::count(hosts.facts(rank).holdings.experts, Possession::kOnDisk),
+                                          model.config.routed_layers() * model.config.moe.experts);
+  }
+  return group;
+}
+
+void add_groups(const ForecastRequest& request, const StoredModel& model, const Ceilings& ceilings, Forecast& forecast,
+                const Cancellation& cancellation) {
+  const GroupShape::Host own{ceilings.read_bytes_per_second,
+                             spare_memory_of_helper(model.config, forecast.plan.budgets.host_bytes)};
+  GroupForecast group = request.engine.network != nullptr
+                            ? survey_hosts(*request.engine.network, model, own, cancellation)
+                            : GroupForecast{{std::vector(request.hosts, own)}};
+  group.shape.network_bytes_per_second = request.network_bytes_per_second;
+  const auto predict = [&] {
+    return predict_speed(model.config, model.catalogue, forecast.plan, ceilings, forecast.positions, {}, group.shape);
+  };
+  if (group.shape.hosts.size() > 1) {
+    group.prediction = predict();
+    forecast.group = group;
+  }
+  group.shape.hosts.push_back(own);
+  forecast.with_another_host = predict();
+}
+
 }  // namespace
 
 Forecast make_forecast(const ForecastRequest& request, const Cancellation& cancellation) {
@@ -145,7 +189,8 @@ Forecast make_forecast(const ForecastRequest& request, const Cancellation& cance
 
   const Processors processors = choose_processors(request, model, cancellation);
   const auto [budgets, helpers] = choose_budgets(request, processors);
-  MemoryPlan plan = plan_memory(config, model.catalogue, budgets, engine.streaming.cache_bytes);
+  MemoryPlan plan = plan_memory(config, model.catalogue, budgets, engine.streaming.cache_bytes,
+                                {.has_network = engine.network != nullptr || request.hosts > 1});
   add_helpers_to(plan, config, model.catalogue, helpers);
   add_sequences_to(plan, config, model.catalogue, 1, is_worth_saving_prefixes(config));
   DraftOptions draft_options = engine.drafts;
@@ -164,6 +209,7 @@ Forecast make_forecast(const ForecastRequest& request, const Cancellation& cance
   forecast.family = config.family();
   forecast.screenshot_bytes = screenshot_bytes(config, forecast.model_root);
   forecast.prediction = predict_speed(config, model.catalogue, plan, ceilings, positions, drafts);
+  add_groups(request, model, ceilings, forecast, cancellation);
   if (batch) forecast.batch = predict_batch(config, model.catalogue, plan, ceilings, *batch);
   return forecast;
 }

@@ -15,6 +15,8 @@ struct ForecastRequest {
   std::optional<size_t> positions;  // Of the context.
   // A batch to predict as well. If it has no tokens of prompts, each is as long as the context.
   std::optional<BatchShape> batch;
+  size_t hosts = 1;  // All like this one. With the engine's network, they are those that answer.
+  double network_bytes_per_second = kUsualNetworkBytesPerSecond;
   Ceilings given;  // 0 where the rate is to be measured.
 
   Notice announce;  // Told of each step that takes a while.
@@ -28,6 +30,12 @@ struct SourcedCeiling {
   std::string source;
 };
 
+struct GroupForecast {
+  GroupShape shape;
+  std::vector<std::string> names;  // Empty for hosts that are only described.
+  Prediction prediction;
+};
+
 struct Forecast {
   std::optional<std::filesystem::path> model_root;  // None for the released model, planned without its files.
   bool has_weights = false;                         // Otherwise the sizes come from the config alone.
@@ -39,6 +47,8 @@ struct Forecast {
   std::optional<BatchPrediction> batch;
   ModelFamily family = ModelFamily::kK3;
   std::optional<uint64_t> screenshot_bytes;  // While one of 1920 x 1080 is taken in. None without a tower.
+  std::optional<GroupForecast> group;
+  Prediction with_another_host;  // Like this one.
 };
 
 Forecast make_forecast(const ForecastRequest& request, const Cancellation& cancellation);

@@ -160,12 +160,15 @@ struct PassTexts {
 
 class Predictor {
  public:
-  Predictor(const ModelConfig& config, const Catalogue& catalogue, const MemoryPlan& plan, const Ceilings& ceilings)
+  Predictor(const ModelConfig& config, const Catalogue& catalogue, const MemoryPlan& plan, const Ceilings& ceilings,
+            const std::optional<GroupShape>& group = std::nullopt)
       : config_(config),
         trunk_bytes_(multiplied_trunk_bytes(catalogue)),
         plan_(plan),
         ceilings_(ceilings),
-        generator_(config, 0) {}
+        generator_(config, 0) {
+    if (group && config.routed_layers() > 0) group_.emplace(config, plan, *group);
+  }
 
   Prediction predict(size_t positions, const DraftPlan& drafts) {
     Prediction result;
@@ -175,7 +178,9 @@ class Predictor {
     result.prompt = phase(passes, (positions - rows) / 2, rows, plan_.division_for(positions, rows).trunk, 0, 0);
 
     const MemoryDivision division = plan_.division_for(positions, 1);
-    result.hit_rate = replayed_hit_rate(config_, generator_, division.cache_slots + division.all_gpu_cache_slots());
+    result.hit_rate = replayed_hit_rate(
+        config_, generator_,
+        division.cache_slots + division.all_gpu_cache_slots() + (group_ ? group_->further_cache_slots() : 0));
     result.gpu_hit_rate = replayed_hit_rate(config_, generator_, division.all_gpu_cache_slots(),
                                             gpu_eviction_cost_hits(division.gpu_cache_slots, division.cache_slots));
     result.decode = phase(1, positions - 1, 1, division.trunk, result.hit_rate, result.gpu_hit_rate);
@@ -285,6 +290,12 @@ class Predictor {
                        double gpu_hit_rate, PassTexts texts = {}) {
     const bool has_link = plan_.budgets.gpu_bytes.has_value();
     const double expert_bytes = needed_expert_bytes(rows, texts.count);
+    const GroupPass group =
+        group_ ? group_->pass(generator_, rows, hit_rate) : GroupPass{ceilings_.read_bytes_per_second};
+    const auto trunk_read_bytes =
+        static_cast<double>(trunk.disk_bytes - std::min(trunk.disk_bytes, group.remote_trunk_bytes));
+    Ceilings ceilings = ceilings_;
+    ceilings.read_bytes_per_second = group.read_bytes_per_second;
     // Each text has its own context and logits, and all share the weights.
     const PassWork of_text = pass_work(config_, 1, context, rows / texts.count, 0, 0);
     PassWork work{.multiplied_bytes = expert_bytes + static_cast<double>(trunk_bytes_) +
@@ -292,27 +303,27 @@ class Predictor {
                   .operations = ratio(rows, rows / texts.count) * of_text.operations};
     const auto state_bytes = static_cast<double>(texts.on_host * plan_.bytes_per_state);
     const double state_seconds = ratio(state_bytes, kTransferShare * ceilings_.link_bytes_per_second);
-    work.read_bytes = expert_bytes * (1 - hit_rate) + static_cast<double>(trunk.disk_bytes);
+    work.read_bytes = expert_bytes * (1 - hit_rate) + trunk_read_bytes;
     if (has_link)
       work.uploaded_bytes =
           expert_bytes * (1 - gpu_hit_rate) + static_cast<double>(trunk.streamed_bytes()) + state_bytes;
-    const Floor floor = floor_of(work, ceilings_);
+    const Floor floor = floor_of(work, ceilings);
     const HostWork experts{
         .rows = rows,
-        .expert_bytes = expert_bytes * (1 - gpu_hit_rate),
+        .expert_bytes = group.first_share * expert_bytes * (1 - gpu_hit_rate),
         .expert_rows = std::max(ratio(static_cast<double>(rows) * needed_expert_bytes(1), expert_bytes), 1.0),
         .read_seconds = floor.read_seconds};
     const HostSeconds host = has_link ? host_seconds(trunk, experts) : HostSeconds();
-    const double fetch_seconds =
-        std::max(expert_bytes * (1 - hit_rate) / ceilings_.read_bytes_per_second, host.experts);
+    const double fetch_seconds = std::max(expert_bytes * (1 - hit_rate) / ceilings.read_bytes_per_second, host.experts);
 
     const bool is_gpu = plan_.budgets.has_gpu();
     const double operation_rate =
         (is_gpu ? kGpuArithmeticShare : kCpuArithmeticShare) * ceilings_.operations_per_second;
     const double expert_operations = kOperationsPerExpertByte * static_cast<double>(rows) * needed_expert_bytes(1);
-    const double expert_seconds = std::max(
-        expert_bytes / ((is_gpu ? kGpuExpertMemoryShare : kCpuExpertMemoryShare) * ceilings_.memory_bytes_per_second),
-        expert_operations / operation_rate);
+    const double expert_seconds =
+        group.first_share * std::max(expert_bytes / ((is_gpu ? kGpuExpertMemoryShare : kCpuExpertMemoryShare) *
+                                                     ceilings_.memory_bytes_per_second),
+                                     expert_operations / operation_rate);
     const double layer_seconds = !is_gpu ? 0 : kGpuLayerSeconds + (fetch_seconds > 0 ? kGpuTurnSeconds : 0);
     const double trunk_seconds =
         std::max((work.multiplied_bytes - expert_bytes) / (kTrunkMemoryShare * ceilings_.memory_bytes_per_second),
@@ -320,13 +331,22 @@ class Predictor {
         host.cpu_trunk + state_seconds + layer_seconds * static_cast<double>(config_.layers());
     // The trunk's tiles are known in advance, so they overlap everything. Experts are multiplied as they are fetched.
     const double fetch_seconds_left = fetch_seconds - kReadAheadPrecision * std::min(fetch_seconds, trunk_seconds);
-    const double seconds = std::max({floor.read_seconds / kTransferShare, host.all + state_seconds,
-                                     trunk_seconds + std::max(expert_seconds, fetch_seconds_left)});
+    // Only the first host reads the trunk.
+    const double read_seconds = std::max(floor.read_seconds, trunk_read_bytes / ceilings_.read_bytes_per_second);
+    const double seconds =
+        group.network_seconds + std::max({read_seconds / kTransferShare, host.all + state_seconds,
+                                          trunk_seconds + std::max(expert_seconds, fetch_seconds_left)});
 
     const auto count = static_cast<double>(passes);
     const PassWork total{count * work.read_bytes, count * work.multiplied_bytes, count * work.operations,
                          count * work.uploaded_bytes};
-    return {passes, total, floor_of(total, ceilings_), count * seconds};
+    return {passes,
+            total,
+            floor_of(total, ceilings),
+            count * seconds,
+            count * group.network_bytes,
+            count * group.network_seconds,
+            count * trunk_seconds};
   }
 
   const ModelConfig& config_;
@@ -334,13 +354,15 @@ class Predictor {
   const MemoryPlan& plan_;
   const Ceilings& ceilings_;
   RouteGenerator generator_;
+  std::optional<GroupModel> group_;
 };
 
 }  // namespace
 
 Prediction predict_speed(const ModelConfig& config, const Catalogue& catalogue, const MemoryPlan& plan,
-                         const Ceilings& ceilings, size_t positions, const DraftPlan& drafts) {
-  return Predictor(config, catalogue, plan, ceilings).predict(positions, drafts);
+                         const Ceilings& ceilings, size_t positions, const DraftPlan& drafts,
+                         const std::optional<GroupShape>& group) {
+  return Predictor(config, catalogue, plan, ceilings, group).predict(positions, drafts);
 }
 
 BatchPrediction predict_batch(const ModelConfig& config, const Catalogue& catalogue, const MemoryPlan& plan,

@@ -5,6 +5,7 @@
 #include "engine/draft_plan.h"
 #include "engine/memory_plan.h"
 #include "measure/floor.h"
+#include "measure/group_model.h"
 #include "storage/drives/drive.h"
 #include "storage/reading/stored_model.h"
 
@@ -26,6 +27,11 @@ struct PredictedPhase {
   PassWork work;
   Floor floor;
   double seconds = 0;
+
+  // For a group of hosts. These are parts of `seconds`.
+  double network_bytes = 0;
+  double network_seconds = 0;
+  double trunk_seconds = 0;
 };
 
 struct Prediction {
@@ -41,7 +47,8 @@ struct Prediction {
 
 // Throws an Error if the plan has no room for `positions`.
 Prediction predict_speed(const ModelConfig& config, const Catalogue& catalogue, const MemoryPlan& plan,
-                         const Ceilings& ceilings, size_t positions, const DraftPlan& drafts = {});
+                         const Ceilings& ceilings, size_t positions, const DraftPlan& drafts = {},
+                         const std::optional<GroupShape>& group = std::nullopt);
 
 struct BatchShape {
   size_t requests = 0;

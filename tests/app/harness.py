@@ -77,9 +77,9 @@ def run_json(model, *arguments, **options):
     return json.loads(millrace("run", "--model-root", model, "--json", *arguments, **options).stdout)
 
 
-def least_memory(model):
+def least_memory(model, *options):
     rates = ["--drive-rates", 1, "--memory-rate", 9, "--arithmetic-rate", 1]
-    plan = millrace("plan", "--model-root", model, "--device", "cpu", "--context", 1, "--json", *rates)
+    plan = millrace("plan", "--model-root", model, "--device", "cpu", "--context", 1, "--json", *rates, *options)
     return json.loads(plan.stdout)["host"]["minimum_bytes"]
 
 

@@ -5,7 +5,7 @@ millrace_layer(cli
   SOURCES
     batch_command.cc batch_input.cc batch_output.cc benchmark_command.cc benchmark_report.cc chat_command.cc
     command_line.cc completions.cc console.cc generation_options.cc keyboard.cc line_editor.cc machine_commands.cc
-    image_input.cc model_options.cc
+    group_session.cc group_report.cc image_input.cc model_options.cc
     output_files.cc pack_commands.cc plan_command.cc prompt_input.cc reply_printer.cc resumable_reply.cc run_command.cc
     serve_command.cc served_engine.cc setup_commands.cc stats_report.cc stored_command.cc tool_commands.cc
   USES doctor measure server upgrade

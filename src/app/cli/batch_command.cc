@@ -3,6 +3,7 @@
 #include "app/cli/batch_input.h"
 #include "app/cli/batch_output.h"
 #include "app/cli/console.h"
+#include "app/cli/group_session.h"
 #include "app/cli/output_files.h"
 #include "app/cli/served_engine.h"
 #include "app/server/batch_run.h"
@@ -15,7 +16,7 @@ namespace {
 constexpr auto kCollectingPause = std::chrono::milliseconds(5);
 constexpr double kBatchStatusSeconds = 0.5;
 
-class BatchCommand final : public Command {
+class BatchCommand final : public GroupCommand {
  public:
   void declare(Options& options) override {
     options.text("input", "FILE", input_path_, "Requests as OpenAI's JSON lines, or a prompt on each line",
@@ -24,9 +25,12 @@ class BatchCommand final : public Command {
                  Options::Count::kRequired);
     declare_parallel(options, options_.engine);
     options_.declare(options);
+    declare_host_seconds(options);
   }
 
-  int run() override {
+  EngineOptions& engine_options() override { return options_.engine; }
+
+  int lead() override {
     // All that can be refused comes before the trunk, which takes a while to load.
     const ModelConfig config = read_installed_config(options_.engine.model_root);
     const Tokenizer tokenizer = Tokenizer::load(metadata_folder(options_.engine.model_root));

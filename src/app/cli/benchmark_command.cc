@@ -8,7 +8,9 @@
 #include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/generation_options.h"
+#include "app/cli/group_session.h"
 #include "app/cli/prompt_input.h"
+#include "measure/group_model.h"
 
 namespace millrace {
 namespace {
@@ -30,10 +32,11 @@ FullDepthCase case_named(std::string_view name) {
   fail("{} is not one of {}", quote(name), case_names());
 }
 
-class BenchmarkCommand final : public Command {
+class BenchmarkCommand final : public GroupCommand {
  public:
   void declare(Options& options) override {
     declare_engine_options(options, engine_);
+    declare_host_seconds(options);
 
     options.text("--prompt", "TEXT", prompt_.text, "Time this prompt in place of a random one");
     options.flag("--chat", is_chat_, "Send the prompt as a user's message");
@@ -55,6 +58,9 @@ class BenchmarkCommand final : public Command {
                      benchmark_.scale =
                          scale == "auto" ? std::nullopt : std::optional(parse_positive(scale, "auto or a factor"));
                    });
+    options.option(
+        "--emulate-network", "GBITS", "Under mpirun, slow each host's link to this many Gbit/s and 0.2 ms",
+        [this](const std::string& rate) { benchmark_.emulated_network_bytes_per_second = parse_network_rate(rate); });
     options.flag("--generated-routes", benchmark_.generated_routes,
                  "Inject routes and predictions with the released model's locality");
     options.flag("--json", json_, "Print one JSON object in place of the text; with --full-depth, one for each case");
@@ -90,10 +96,38 @@ class BenchmarkCommand final : public Command {
     parse_arms();
   }
 
-  int run() override {
+  EngineOptions& engine_options() override { return engine_; }
+
+  int lead() override {
     const InterruptScope interrupts;
+    if (engine_.network != nullptr && (is_full_depth_ || !benchmark_.scale)) {
+      fail("{} is for one host; run it without mpirun", is_full_depth_ ? "--full-depth" : "--emulate-scale auto");
+    }
+    if (engine_.network == nullptr && benchmark_.emulated_network_bytes_per_second)
+      fail("--emulate-network needs other hosts; start it with mpirun");
     is_full_depth_ ? run_full_depth() : run_on_checkpoint();
     return 0;
+  }
+
+  // A helper has no arms. Its own options say what it emulates, and its drives count as one.
+  void on_joining() override {
+    const double scale = benchmark_.scale.value_or(1);
+    if (const std::optional<double> rate = benchmark_.emulated_network_bytes_per_second)
+      engine_.network->emulate_link(*rate * scale, kUsualNetworkLatencySeconds / scale);
+    if (engine_.network->rank() == 0) return;
+    engine_.streaming.cache_bytes = engine_.streaming.cache_bytes.value_or(0);
+    if (benchmark_.emulated_bytes_per_second.empty()) return;
+    engine_.make_drives = [this, scale](const WeightMap& map) {
+      std::vector<std::unique_ptr<Drive>> drives = make_drives(map);
+      for (EmulatedDrive* drive : emulate_in_place(drives))
+        drive->set_speed(ratio(measure_drives(), drives.size()), kEmulatedLatencySeconds / scale);
+      return drives;
+    };
+  }
+
+  double measure_drives() override {
+    const double emulated = sum_of(benchmark_.emulated_bytes_per_second) * benchmark_.scale.value_or(1);
+    return emulated > 0 ? emulated : GroupCommand::measure_drives();
   }
 
  private:

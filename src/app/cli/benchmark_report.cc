@@ -5,6 +5,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "app/cli/group_report.h"
 #include "app/cli/stats_report.h"
 #include "storage/checkpoint/releases.h"
 #include "storage/reading/packed_model.h"
@@ -189,6 +190,8 @@ std::string benchmark_text(const BenchmarkOptions& options, const BenchmarkResul
       fmt::format("routes: {}\n", options.generated_routes
                                       ? "INJECTED, with their predictions, from a generator fitted to published figures"
                                       : "the model's own");
+  if (const std::optional<double> rate = options.emulated_network_bytes_per_second)
+    text += fmt::format("network: EMULATED at {:.3g} Gbit/s, and scaled as the drives are\n", *rate * 8e-9);
   text += ceilings_text(result.ceilings);
   text += fmt::format("Every run gave the logits of plain reads{}. Times are the median of {}.\n",
                       options.expected.is_given() ? ", and the expected output" : "", options.repetitions);
@@ -220,6 +223,11 @@ std::string benchmark_json(const BenchmarkOptions& options, const BenchmarkResul
                                    {"link_bytes_per_second", result.ceilings.link_bytes_per_second},
                                    {"ids", result.ids},
                                    {"arms", arms}};
+  if (const ReadCounters first = result.arms[0].prompt.stats.reads + result.arms[0].decode.stats.reads;
+      !first.hosts.empty())
+    report["hosts"] = hosts_json(first.hosts);
+  if (options.emulated_network_bytes_per_second)
+    report["emulated_network"] = *options.emulated_network_bytes_per_second;
   if (result.trunk_form != MatrixForm::kShipped) report.update(trunk_form_json(result.trunk_form));
   return json_line(report);
 }

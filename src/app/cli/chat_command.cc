@@ -9,6 +9,7 @@
 #include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/generation_options.h"
+#include "app/cli/group_session.h"
 #include "app/cli/image_input.h"
 #include "app/cli/line_editor.h"
 #include "app/cli/prompt_input.h"
@@ -88,10 +89,11 @@ void show_history(const StoredConversation& conversation) {
   }
 }
 
-class ChatCommand final : public Command {
+class ChatCommand final : public GroupCommand {
  public:
   void declare(Options& options) override {
     options_.declare(options);
+    declare_host_seconds(options);
     options.text("--resume", "ID", resumed_, "Reopen a conversation: last, or an id that millrace stored lists");
   }
 
@@ -100,7 +102,9 @@ class ChatCommand final : public Command {
       fail("with --state-limit 0 nothing is stored; drop it or --resume");
   }
 
-  int run() override {
+  EngineOptions& engine_options() override { return options_.engine; }
+
+  int lead() override {
     options_.keep_prefixes_between_commands(read_installed_config(options_.engine.model_root));
     const Tokenizer tokenizer = Tokenizer::load(metadata_folder(options_.engine.model_root));
     grammars_ = std::make_shared<GrammarLibrary>(tokenizer);

@@ -69,6 +69,8 @@ std::vector<std::string> words_for_parser(int argc, char** argv, const std::set<
 
 }  // namespace
 
+std::string_view program_version() { return MILLRACE_VERSION; }
+
 std::optional<double> parse_real_number(const std::string& text) {
   char* end = nullptr;
   const double value = std::strtod(text.c_str(), &end);

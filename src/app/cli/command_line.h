@@ -60,6 +60,8 @@ class Options {
   static uint64_t whole_within(const std::string& given, uint64_t least, uint64_t most);
 };
 
+std::string_view program_version();
+
 class Command {
  public:
   virtual ~Command() = default;

@@ -75,6 +75,8 @@ std::vector<double> parse_drive_rates(std::string_view list) {
   return rates;
 }
 
+double parse_network_rate(std::string_view text) { return parse_positive(text, "a rate in Gbit/s") * 1e9 / 8; }
+
 void declare_drafts(Options& options, DraftOptions& drafts) {
   drafts.mode = DraftMode::kAuto;
   options.option("--draft", "DRAFTER",
@@ -271,6 +273,7 @@ std::unique_ptr<Engine> open_engine(const EngineOptions& options) {
   with_progress.image_status = [](const std::string& line) {
     line.empty() ? console().clear_status() : console().show_status(line);
   };
+  with_progress.sharing_progress = progress_from_first_call("sending the trunk to other hosts");
   with_progress.drafts.progress = progress_from_first_call("loading the drafters");
   std::unique_ptr<Engine> engine = Engine::open(with_progress, interruption(), byte_progress("loading the trunk"));
   if (options.trunk_matrices == MatrixForm::kInt8)

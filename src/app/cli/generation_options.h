@@ -25,6 +25,9 @@ double parse_positive(std::string_view text, const char* what);
 // A list in GB/s, to bytes a second.
 std::vector<double> parse_drive_rates(std::string_view list);
 
+// From Gbit/s, to bytes a second.
+double parse_network_rate(std::string_view text);
+
 void declare_drafts(Options& options, DraftOptions& drafts);
 void declare_cache(Options& options, EngineOptions& engine);
 void declare_mirrors(Options& options, std::vector<std::filesystem::path>& mirrors);

@@ -6,10 +6,12 @@
 #include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/generation_options.h"
+#include "app/cli/group_session.h"
 #include "app/cli/stats_report.h"
 #include "base/platform.h"
 #include "base/system.h"
 #include "install/doctor/doctor.h"
+#include "install/doctor/group_checks.h"
 #include "install/upgrade/upgrade.h"
 #include "measure/drive_survey.h"
 
@@ -26,11 +28,12 @@ void print_finding(const Finding& finding) {
   if (!finding.remedy.empty()) console().print(fmt::format("{:<9} to mend it, {}\n", "", finding.remedy));
 }
 
-class DoctorCommand final : public Command {
+class DoctorCommand final : public GroupCommand {
  public:
   void declare(Options& options) override {
-    declare_model_root(options, request_.model_root);
-    declare_mirrors(options, request_.mirrors);
+    declare_model_root(options, engine_.model_root);
+    declare_mirrors(options, engine_.mirrors);
+    declare_host_seconds(options);
     options.flag("--runtime-only", runtime_only_, "Check the machine, and no model");
     options.flag("--deep", request_.is_deep, "Read every copy of every weight against its checksums");
     options.flag("--repair", request_.repairs, "As --deep, and refill what is damaged from another home or the Hub");
@@ -42,14 +45,19 @@ class DoctorCommand final : public Command {
       fail("--runtime-only goes with neither --deep nor --repair");
   }
 
-  int run() override {
+  EngineOptions& engine_options() override { return engine_; }
+
+  int lead() override {
     const InterruptScope interrupts;
+    request_.model_root = engine_.model_root;
+    request_.mirrors = engine_.mirrors;
     request_.is_deep |= request_.repairs;
     request_.progress = byte_progress;
     request_.notice = note_on_console;
     Findings findings(json_ ? nullptr : print_finding);
     check_runtime(note_on_console, interruption(), findings);
     if (!runtime_only_) check_installation(request_, findings, system_disk(), interruption());
+    if (engine_.network != nullptr) check_group(*engine_.network, request_, !runtime_only_, findings, interruption());
     console().clear_status();
     if (json_) {
       nlohmann::ordered_json result = {{"ok", !findings.has_problem()}};
@@ -65,6 +73,7 @@ class DoctorCommand final : public Command {
   }
 
  private:
+  EngineOptions engine_;
   DoctorRequest request_;
   bool runtime_only_ = false;
   bool json_ = false;

@@ -8,6 +8,8 @@
 #include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/generation_options.h"
+#include "app/cli/group_report.h"
+#include "app/cli/group_session.h"
 #include "app/cli/served_engine.h"
 #include "app/cli/stats_report.h"
 #include "base/error.h"
@@ -131,8 +133,8 @@ nlohmann::ordered_json batch_json(const BatchPrediction& batch) {
 }
 
 std::string forecast_text(const Forecast& forecast) {
-  const auto& [model_root, has_weights, form, positions, plan, ceilings, prediction, batch, family, image_bytes] =
-      forecast;
+  const auto& [model_root, has_weights, form, positions, plan, ceilings, prediction, batch, family, image_bytes, group,
+               with_another_host] = forecast;
   const bool has_gpu = plan.budgets.gpu_bytes.has_value();
   const MemoryDivision division = plan.division_for(positions, 1);
   std::string text =
@@ -171,12 +173,12 @@ std::string forecast_text(const Forecast& forecast) {
          fmt::format("Predicted prompt of {} tokens: {}, in {} pass{}\n{}", positions,
                      format_duration(prediction.prompt.seconds), prediction.prompt.passes,
                      prediction.prompt.passes == 1 ? "" : "es", floor_text(prediction.prompt)) +
-         (batch ? batch_text(*batch) : "");
+         group_forecast_text(forecast) + (batch ? batch_text(*batch) : "");
 }
 
 std::string forecast_json(const Forecast& forecast) {
-  const auto& [model_root, has_weights, form, positions, plan, ceilings, prediction, batch, family, image_bytes] =
-      forecast;
+  const auto& [model_root, has_weights, form, positions, plan, ceilings, prediction, batch, family, image_bytes, group,
+               with_another_host] = forecast;
   const MemoryDivision division = plan.division_for(positions, 1);
   nlohmann::ordered_json host;
   nlohmann::ordered_json gpu;
@@ -189,30 +191,32 @@ std::string forecast_json(const Forecast& forecast) {
   nlohmann::ordered_json rates;
   for (const SourcedCeiling& ceiling : ceilings)
     rates[ceiling.name] = {{"per_second", ceiling.per_second}, {"source", ceiling.source}};
-  return json_line(
-      {{"model", model_root ? model_root->native() : released_name(family)},
-       {"exact", form != MatrixForm::kInt8},
-       {"context", positions},
-       {"trunk",
-        {{"form", name_of(form)},
-         {"bytes", plan.trunk_bytes},
-         {"host_bytes", division.trunk.host_bytes},
-         {"disk_bytes", division.trunk.disk_bytes}}},
-       {"shared_memory", plan.budgets.gpu_reads_in_place},
-       {"host", host},
-       {"gpu", gpu},
-       {"screenshot_bytes", image_bytes ? nlohmann::ordered_json(*image_bytes) : nlohmann::ordered_json()},
-       {"further_gpus", further_gpus_json(plan, division)},
-       {"rates", rates},
-       {"hit_rate", prediction.hit_rate},
-       {"gpu_hit_rate", prediction.gpu_hit_rate},
-       {"decode", phase_json(prediction.decode, 1)},
-       {"drafted_decode", {{"drafts", prediction.drafts}, {"tokens_per_second", prediction.drafted_tokens_per_second}}},
-       {"prompt", phase_json(prediction.prompt, positions)},
-       {"batch", batch ? batch_json(*batch) : nlohmann::ordered_json()}});
+  nlohmann::ordered_json fields = {
+      {"model", model_root ? model_root->native() : released_name(family)},
+      {"exact", form != MatrixForm::kInt8},
+      {"context", positions},
+      {"trunk",
+       {{"form", name_of(form)},
+        {"bytes", plan.trunk_bytes},
+        {"host_bytes", division.trunk.host_bytes},
+        {"disk_bytes", division.trunk.disk_bytes}}},
+      {"shared_memory", plan.budgets.gpu_reads_in_place},
+      {"host", host},
+      {"gpu", gpu},
+      {"screenshot_bytes", image_bytes ? nlohmann::ordered_json(*image_bytes) : nlohmann::ordered_json()},
+      {"further_gpus", further_gpus_json(plan, division)},
+      {"rates", rates},
+      {"hit_rate", prediction.hit_rate},
+      {"gpu_hit_rate", prediction.gpu_hit_rate},
+      {"decode", phase_json(prediction.decode, 1)},
+      {"drafted_decode", {{"drafts", prediction.drafts}, {"tokens_per_second", prediction.drafted_tokens_per_second}}},
+      {"prompt", phase_json(prediction.prompt, positions)},
+      {"batch", batch ? batch_json(*batch) : nlohmann::ordered_json()}};
+  fields.update(group_forecast_json(forecast));
+  return json_line(fields);
 }
 
-class PlanCommand final : public Command {
+class PlanCommand final : public GroupCommand {
  public:
   void declare(Options& options) override {
     declare_model_root(options, engine_.model_root, &engine_.named_family);
@@ -220,6 +224,7 @@ class PlanCommand final : public Command {
     declare_cache(options, engine_);
     declare_trunk_form(options, engine_.trunk_matrices);
     declare_drafts(options, engine_.drafts);
+    declare_host_seconds(options);
     options.flag("--packed", request_.assumes_packs, "Plan for the trunk as millrace pack would leave it");
     options.flag("--shared-memory", request_.has_shared_memory,
                  "Plan for a GPU that works within --memory, as a Mac's does");
@@ -244,6 +249,9 @@ class PlanCommand final : public Command {
     rate("--cpu-memory-rate", request_.given.cpu_memory_bytes_per_second, 1e9,
          "GB/s of the memory of a CPU that helps the GPU");
     rate("--cpu-arithmetic-rate", request_.given.cpu_operations_per_second, 1e12, "Its float32 TFLOP/s");
+    options.whole("--hosts", request_.hosts, 1, kMaxHosts, "Plan for this many machines like this one");
+    options.option("--network-rate", "GBITS", "Gbit/s of the network between hosts (default: 2.5)",
+                   [this](const std::string& text) { request_.network_bytes_per_second = parse_network_rate(text); });
     options.flag("--json", json_, "Print one JSON object in place of the text");
   }
 
@@ -255,8 +263,11 @@ class PlanCommand final : public Command {
     if (reply_tokens_ && !batch_requests_ && !batch_path_) fail("--reply-tokens needs --batch or --batch-requests");
   }
 
-  int run() override {
+  EngineOptions& engine_options() override { return engine_; }
+
+  int lead() override {
     const InterruptScope interrupts;
+    if (engine_.network != nullptr && request_.hosts > 1) fail("mpirun has named the hosts; drop --hosts");
     request_.has_default_root = engine_.model_root == usual_model_root(engine_.named_family);
     if (batch_requests_) request_.batch = BatchShape{.requests = *batch_requests_};
     if (request_.batch && reply_tokens_) request_.batch->reply_tokens = *reply_tokens_;
@@ -272,6 +283,11 @@ class PlanCommand final : public Command {
       console().note("this is the trunk as shipped; --packed plans for it a quarter smaller");
     console().print(json_ ? forecast_json(forecast) : forecast_text(forecast));
     return 0;
+  }
+
+  double measure_drives() override {
+    const double given = request_.given.read_bytes_per_second;
+    return given > 0 ? given : GroupCommand::measure_drives();
   }
 
  private:

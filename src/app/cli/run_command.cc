@@ -4,6 +4,8 @@
 #include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/generation_options.h"
+#include "app/cli/group_report.h"
+#include "app/cli/group_session.h"
 #include "app/cli/image_input.h"
 #include "app/cli/output_files.h"
 #include "app/cli/prompt_input.h"
@@ -24,7 +26,7 @@ const char* name_of(FinishReason reason) {
   return kNames.at(static_cast<size_t>(reason));
 }
 
-class RunCommand final : public Command {
+class RunCommand final : public GroupCommand {
  public:
   void declare(Options& options) override {
     prompt_.declare(options);
@@ -34,6 +36,7 @@ class RunCommand final : public Command {
     options.flag("--chat", chat_, "Send the prompt as a user's message");
     options.flag("--special", special_, "Read spellings such as <|open|> in a raw prompt as special tokens");
     options_.declare(options);
+    declare_host_seconds(options);
     options.flag("--json", json_, "Print one JSON object in place of the text");
     options.flag("--layer-profile", layer_profile_, "Report each layer's time on standard error");
     options.text("--logits-out", "FILE", logits_path_, "Write every position's logits as little-endian float32");
@@ -51,7 +54,9 @@ class RunCommand final : public Command {
     if (chat_ && special_) fail("a chat message always stays text; drop --special");
   }
 
-  int run() override {
+  EngineOptions& engine_options() override { return options_.engine; }
+
+  int lead() override {
     // All that can be refused comes before the trunk, which takes a while to load.
     const ModelConfig config = read_installed_config(options_.engine.model_root);
     const std::optional<Tokenizer> loaded = load_tokenizer();
@@ -190,6 +195,7 @@ class RunCommand final : public Command {
     if (const MatrixForm form = trunk_form(engine.stored().catalogue); form != MatrixForm::kShipped)
       result.update(trunk_form_json(form));
     result["stats"] = stats;
+    if (engine.hosts() != nullptr) result["hosts"] = hosts_json(engine.read_counters().hosts);
     console().print(json_line(result));
   }
 

@@ -4,6 +4,7 @@
 
 #include "app/cli/command_line.h"
 #include "app/cli/console.h"
+#include "app/cli/group_session.h"
 #include "app/cli/served_engine.h"
 #include "app/server/routes.h"
 #include "base/units.h"
@@ -34,7 +35,7 @@ void stop_on_signals() {
   for (const int signal : {SIGINT, SIGTERM}) ::sigaction(signal, &action, nullptr);
 }
 
-class ServeCommand final : public Command {
+class ServeCommand final : public GroupCommand {
  public:
   void declare(Options& options) override {
     options.text("--host", "ADDRESS", http_.host, "The address to listen on (default: 127.0.0.1)");
@@ -75,9 +76,12 @@ class ServeCommand final : public Command {
         "--emulate-drives", "RATE", "Read each drive at no more than this many GB/s, to try a client at K3's pace",
         [this](const std::string& rate) { emulated_bytes_per_second_ = 1e9 * parse_positive(rate, "a rate in GB/s"); });
     options_.declare(options);
+    declare_host_seconds(options);
   }
 
-  int run() override {
+  EngineOptions& engine_options() override { return options_.engine; }
+
+  int lead() override {
     // All that can be refused comes before the trunk, which takes a while to load.
     HttpServer http(http_);
     if (!http.is_on_loopback() && access_.api_key.empty() && !allows_no_key_)

@@ -8,6 +8,8 @@
 #include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/generation_options.h"
+#include "app/cli/group_report.h"
+#include "app/cli/group_session.h"
 #include "base/units.h"
 #include "install/placement/place.h"
 #include "install/placement/planner.h"
@@ -59,6 +61,13 @@ void declare_drives(Options& options, std::vector<DriveRequest>& drives, std::ve
       [&replaced](const std::string& text) { replaced.push_back(parse_drive(text).path); }, Options::Count::kRepeated);
 }
 
+double parse_copies(const std::string& text) {
+  if (text == "max") return kCopiesThatFit;
+  const double copies = parse_real_number(text).value_or(0);
+  if (copies < 1 || copies > kMaxDrives) fail("{} is neither max nor a number from 1 to {}", quote(text), kMaxDrives);
+  return copies;
+}
+
 // For a drive that was given no rate.
 double measure_new_drive(const std::filesystem::path& folder) {
   console().note(fmt::format("measuring {}", quote_path(folder)));
@@ -83,7 +92,7 @@ void print_setup_plan(const SetupPlan& plan) {
   console().print(text);
 }
 
-class SetupCommand final : public Command {
+class SetupCommand final : public GroupCommand {
  public:
   // With no drafters named, it sets up the model.
   explicit SetupCommand(std::vector<DraftModel> drafters) {
@@ -92,12 +101,15 @@ class SetupCommand final : public Command {
   }
 
   void declare(Options& options) override {
-    declare_model_root(options, request_.model_root, &request_.family);
+    declare_model_root(options, engine_.model_root, &request_.family);
     if (request_.installs_model) {
       options.flag("--full", full_, "Download all weights (the default, if there is room)");
       options.flag("--stream", stream_, "Download the trunk, and fetch experts as they are needed");
       declare_drives(options, request_.drives, request_.replaced_drives);
       declare_disk_cache(options, request_.disk_cache_bytes);
+      declare_host_seconds(options);
+      options.option("--copies", "N", "Under mpirun, the homes of each expert, such as 1.5, or max (default: up to 2)",
+                     [this](const std::string& text) { copies_ = parse_copies(text); });
       options.flag("--include-qwen", includes_qwen_, "Install the Qwen3 drafters too");
       options.flag("--no-dspark", omits_dspark_, "Leave out the DSpark drafter");
       options.flag("--no-pack", omits_packs_, "Leave the trunk unpacked, which saves disk space and costs speed");
@@ -116,25 +128,54 @@ class SetupCommand final : public Command {
     if (dry_run_ && check_) fail("--dry-run and --check exclude each other");
   }
 
-  int run() override {
+  EngineOptions& engine_options() override { return engine_; }
+
+  int lead() override {
     const InterruptScope interrupts;
     complete_request();
+    const bool makes_shares = engine_.network != nullptr && request_.installs_model && !check_;
+    if (copies_ && !makes_shares)
+      fail("--copies divides the experts among hosts; start setup with mpirun, or use place");
+    const bool is_whole = makes_shares && has_every_expert();
+    if (makes_shares && !full_ && !is_whole && !request_.drives.empty())
+      fail("a share lies in the model's folder, and not on --drive; add --full to keep a whole copy there, or drop it");
+    if (makes_shares && !full_) request_.mode = SetupMode::kStream;
     console().announce("asking the Hub");
     DiskAccess disk;
-    const std::vector<std::string> faults = set_up(request_, disk, interruption());
+    const std::vector<std::string> faults =
+        is_whole && !full_ ? std::vector<std::string>() : set_up(request_, disk, interruption());
+    if (makes_shares) hand_out(is_whole);
     console().clear_status();
     for (const std::string& fault : faults) console().print(fault + "\n");
     if (!faults.empty()) fail("{} files are not in order; mend each as its line says", faults.size());
     const std::string root = shell_word(std::filesystem::absolute(request_.model_root).native());
     console().print(check_                    ? "all that is installed is in order\n"
                     : dry_run_                ? "a dry run: nothing was changed\n"
-                    : request_.installs_model ? fmt::format("ready; run: millrace chat --model-root {}\n", root)
+                    : request_.installs_model ? fmt::format("ready; {}run: millrace chat --model-root {}\n",
+                                                            makes_shares ? "under mpirun, " : "", root)
                                               : "ready\n");
     return 0;
   }
 
  private:
+  bool has_every_expert() const try {
+    return !open_stored_model(request_.model_root, {.trunk_matrices = MatrixForm::kShipped, .purpose = OpenFor::kLook})
+                .downloads;
+  } catch (const Error&) {
+    return false;
+  }
+
+  void hand_out(bool is_whole) {
+    if (dry_run_ && !is_whole) return console().note("the hosts' shares are planned once this one has the trunk");
+    hand_out_shares(*engine_.network,
+                    {request_.model_root, copies_, dry_run_, [this] { return measure_drives(); },
+                     [](std::span<const HostShare> shares) { console().print(shares_text(shares)); }, byte_progress,
+                     request_.notice},
+                    interruption());
+  }
+
   void complete_request() {
+    request_.model_root = engine_.model_root;
     if (full_ || stream_) request_.mode = full_ ? SetupMode::kFull : SetupMode::kStream;
     if (dry_run_ || check_) request_.action = check_ ? SetupRequest::Action::kCheck : SetupRequest::Action::kDryRun;
     if (request_.installs_model && !omits_dspark_) request_.drafters.push_back(DraftModel::kDspark);
@@ -152,7 +193,9 @@ class SetupCommand final : public Command {
     };
   }
 
+  EngineOptions engine_;
   SetupRequest request_;
+  std::optional<double> copies_;
   bool full_ = false;
   bool stream_ = false;
   bool includes_qwen_ = false;
@@ -173,13 +216,6 @@ std::unique_ptr<Command> make_qwen_setup_command() {
 }
 
 namespace {
-
-double parse_copies(const std::string& text) {
-  if (text == "max") return kCopiesThatFit;
-  const double copies = parse_real_number(text).value_or(0);
-  if (copies < 1 || copies > kMaxDrives) fail("{} is neither max nor a number from 1 to {}", quote(text), kMaxDrives);
-  return copies;
-}
 
 void print_plan(const PlanSummary& plan) {
   constexpr const char* kRow = "{:>11}  {:>9}  {:>9}  {:>6}  {}\n";

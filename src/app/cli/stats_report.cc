@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "app/cli/console.h"
+#include "app/cli/group_report.h"
 #include "base/error.h"
 #include "storage/reading/packed_model.h"
 
@@ -64,6 +65,7 @@ std::vector<std::string> phase_lines(const PhaseStats& phase, std::span<const Dr
     if (drive.faults + drive.stragglers > 0)
       lines.back() += fmt::format(", {} faults, {} stragglers", drive.faults, drive.stragglers);
   }
+  for (size_t rank = 0; rank < reads.hosts.size(); ++rank) lines.push_back(host_line(rank, reads.hosts[rank]));
   return lines;
 }
 
@@ -102,33 +104,35 @@ nlohmann::ordered_json phase_json(const PhaseStats& phase, std::span<const Drive
                           {"faults", drive.faults},
                           {"stragglers", drive.stragglers}});
   }
-  return {{"passes", phase.passes},
-          {"tokens", phase.tokens()},
-          {"drafted", phase.drafted},
-          {"accepted", phase.accepted},
-          {"seconds", phase.seconds},
-          {"read_wait_seconds", reads.wait_seconds},
-          {"compute_seconds", phase.compute_seconds()},
-          {"expert_bytes_read", reads.expert_bytes_read},
-          {"bytes_per_token", bytes_per_token(phase)},
-          {"experts_needed", reads.experts_needed},
-          {"cache_hits", reads.cache_hits},
-          {"hit_rate", reads.hit_rate()},
-          {"experts_read_ahead", reads.experts_read_ahead},
-          {"read_ahead_precision", reads.read_ahead_precision()},
-          {"bytes_read_in_vain", reads.bytes_read_in_vain},
-          {"gpu_cache_hits", reads.gpu_cache_hits},
-          {"trunk_bytes_read", reads.trunk_bytes_read},
-          {"trunk_bytes_uploaded", reads.trunk_bytes_uploaded},
-          {"expert_bytes_uploaded", reads.expert_bytes_uploaded},
-          {"bytes_uploaded_early", reads.bytes_uploaded_early},
-          {"bytes_uploaded_in_vain", reads.bytes_uploaded_in_vain},
-          {"expert_bytes_downloaded", reads.expert_bytes_downloaded},
-          {"trunk_bytes_on_cpu", reads.trunk_bytes_on_cpu},
-          {"expert_bytes_on_cpu", reads.expert_bytes_on_cpu},
-          {"gpu_waits", reads.gpu_waits},
-          {"layers_read", reads.layers_read},
-          {"drives", drive_list}};
+  nlohmann::ordered_json fields = {{"passes", phase.passes},
+                                   {"tokens", phase.tokens()},
+                                   {"drafted", phase.drafted},
+                                   {"accepted", phase.accepted},
+                                   {"seconds", phase.seconds},
+                                   {"read_wait_seconds", reads.wait_seconds},
+                                   {"compute_seconds", phase.compute_seconds()},
+                                   {"expert_bytes_read", reads.expert_bytes_read},
+                                   {"bytes_per_token", bytes_per_token(phase)},
+                                   {"experts_needed", reads.experts_needed},
+                                   {"cache_hits", reads.cache_hits},
+                                   {"hit_rate", reads.hit_rate()},
+                                   {"experts_read_ahead", reads.experts_read_ahead},
+                                   {"read_ahead_precision", reads.read_ahead_precision()},
+                                   {"bytes_read_in_vain", reads.bytes_read_in_vain},
+                                   {"gpu_cache_hits", reads.gpu_cache_hits},
+                                   {"trunk_bytes_read", reads.trunk_bytes_read},
+                                   {"trunk_bytes_uploaded", reads.trunk_bytes_uploaded},
+                                   {"expert_bytes_uploaded", reads.expert_bytes_uploaded},
+                                   {"bytes_uploaded_early", reads.bytes_uploaded_early},
+                                   {"bytes_uploaded_in_vain", reads.bytes_uploaded_in_vain},
+                                   {"expert_bytes_downloaded", reads.expert_bytes_downloaded},
+                                   {"trunk_bytes_on_cpu", reads.trunk_bytes_on_cpu},
+                                   {"expert_bytes_on_cpu", reads.expert_bytes_on_cpu},
+                                   {"gpu_waits", reads.gpu_waits},
+                                   {"layers_read", reads.layers_read},
+                                   {"drives", drive_list}};
+  if (!reads.hosts.empty()) fields["hosts"] = hosts_json(reads.hosts);
+  return fields;
 }
 
 nlohmann::ordered_json stats_json(const GenerationStats& stats, std::span<const DriveInfo> drives) {

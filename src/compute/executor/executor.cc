@@ -6,34 +6,18 @@
 
 #include "base/error.h"
 #include "base/floats.h"
+#include "base/stopwatch.h"
 #include "compute/executor/expert_supply.h"
 #include "compute/executor/wide_matrices.h"
 
 namespace millrace {
 namespace {
 
-// A pass's routes regrouped by expert. Each route has a slot, and an expert's slots are consecutive.
-struct Dispatch {
-  std::vector<uint32_t> first_slots;  // By expert number, and one more for the end.
-  std::vector<uint32_t> slot_rows;    // The row that each slot computes.
-  std::vector<WeightedRow> terms;     // Each route's slot and weight, in the routes' order.
-
-  Dispatch(std::span<const Route> routes, const MoeConfig& moe)
-      : first_slots(moe.experts + 1), slot_rows(routes.size()) {
-    for (const Route& route : routes) ++first_slots[route.expert + 1];
-    std::partial_sum(first_slots.begin(), first_slots.end(), first_slots.begin());
-    std::vector<uint32_t> next_slots = first_slots;
-    for (const Route& route : routes) {
-      const uint32_t slot = next_slots[route.expert]++;
-      slot_rows[slot] = static_cast<uint32_t>(terms.size() / moe.experts_per_token);
-      terms.push_back({slot, route.weight});
-    }
-  }
-
-  std::span<const uint32_t> rows_of(uint32_t expert) const {
-    return std::span(slot_rows).subspan(first_slots[expert], first_slots[expert + 1] - first_slots[expert]);
-  }
-};
+std::vector<uint32_t> experts_of(std::span<const Route> routes) {
+  std::vector<uint32_t> chosen(routes.size());
+  std::ranges::transform(routes, chosen.begin(), &Route::expert);
+  return chosen;
+}
 
 Matrix expert_matrix(const ExpertMatrixLayout& layout, const std::byte* expert) {
   return {WeightFormat::kMxfp4, layout.rows, layout.columns, expert + layout.codes_offset,
@@ -41,6 +25,32 @@ Matrix expert_matrix(const ExpertMatrixLayout& layout, const std::byte* expert) 
 }
 
 }  // namespace
+
+// A pass's routes regrouped by expert. Each route has a slot, and an expert's slots are consecutive.
+struct Dispatch {
+  std::vector<uint32_t> first_slots;  // By expert number, and one more for the end.
+  std::vector<uint32_t> slot_rows;    // The row that each slot computes.
+  std::vector<uint32_t> route_slots;
+
+  // The routes of an expert that is not included get no slot.
+  template <typename Includes>
+  Dispatch(std::span<const uint32_t> chosen, const MoeConfig& moe, Includes includes)
+      : first_slots(moe.experts + 1), route_slots(chosen.size()) {
+    for (const uint32_t expert : chosen) first_slots[expert + 1] += includes(expert) ? 1 : 0;
+    std::partial_sum(first_slots.begin(), first_slots.end(), first_slots.begin());
+    slot_rows.resize(first_slots.back());
+    std::vector<uint32_t> next_slots = first_slots;
+    for (size_t route = 0; route < chosen.size(); ++route) {
+      if (!includes(chosen[route])) continue;
+      route_slots[route] = next_slots[chosen[route]]++;
+      slot_rows[route_slots[route]] = static_cast<uint32_t>(route / moe.experts_per_token);
+    }
+  }
+
+  std::span<const uint32_t> rows_of(uint32_t expert) const {
+    return std::span(slot_rows).subspan(first_slots[expert], first_slots[expert + 1] - first_slots[expert]);
+  }
+};
 
 void WideMatrix::multiply(Rows input, Rows output) const { owner->multiply(index, input, output); }
 
@@ -119,12 +129,19 @@ void Executor::set_host_rates(const std::optional<HostRates>& given) {
                                       std::clamp<size_t>(stream.spare_buffers(), 1, kMostTrialBuffers), expert));
 }
 
-void Executor::divide_host_work(size_t rows) {
+uint64_t Executor::share_with(HostGroup& hosts, const ByteProgress& progress) {
+  const uint64_t held_bytes = wide_->share_with(hosts, store_->ranges, progress);
+  hosts.start();
+  hosts_ = &hosts;
+  return held_bytes;
+}
+
+void Executor::divide_host_work(size_t rows, uint64_t trunk_read_bytes) {
   const MoeConfig& moe = config_.moe;
   const ReadCounters seen = store_->experts.counters();
   const double experts = static_cast<double>(moe.experts_per_token) * distinct_experts(moe, rows, kReleasedRouteSpread);
   const double needed_bytes = experts * static_cast<double>(config_.routed_layers() * expert_layout(moe).size_bytes);
-  const double read_bytes = needed_bytes * (1 - seen.hit_rate()) + static_cast<double>(wide_->disk_bytes());
+  const double read_bytes = needed_bytes * (1 - seen.hit_rate()) + static_cast<double>(trunk_read_bytes);
   side_->forget_a_little();
   wide_->divide({.rows = rows,
                  .expert_bytes = needed_bytes * (1 - ratio(seen.gpu_cache_hits, seen.experts_needed)),
@@ -133,8 +150,13 @@ void Executor::divide_host_work(size_t rows) {
 }
 
 void Executor::run_pass(size_t rows, const std::function<void()>& pass) {
+  pass_hosts_ = hosts_ != nullptr && !hosts_->works_alone ? hosts_ : nullptr;
+  const uint64_t trunk_read_bytes = wide_->use_remote_tiles(pass_hosts_ != nullptr && rows <= kMostRemoteRows);
+  if (pass_hosts_ != nullptr) pass_hosts_->begin_pass(rows, trunk_read_bytes);
+  const std::unique_ptr<HostGroup, void (*)(HostGroup*)> ending(pass_hosts_,
+                                                                [](HostGroup* hosts) { hosts->end_pass(); });
   try {
-    if (side_ && side_->has_cpu()) divide_host_work(rows);
+    if (side_ && side_->has_cpu()) divide_host_work(rows, trunk_read_bytes);
     experts_->begin_pass();
     pass();
     experts_->end_pass();
@@ -187,10 +209,8 @@ std::vector<Route> Executor::start_experts(size_t layer, const WorkBeforeExperts
     }
     if (starts_early) work.run_shared_part();
   });
-  std::vector<uint32_t> chosen(routes.size());
-  std::ranges::transform(routes, chosen.begin(), &Route::expert);
-  experts_->request(layer, chosen);
-  if (predicted && experts_->wants_predictions()) experts_->read_ahead(layer + 1, *predicted);
+  ask_for_experts(layer, experts_of(routes), false);
+  if (predicted && experts_->wants_predictions()) ask_for_experts(layer + 1, *predicted, true);
   if (!is_gpu) read_ahead(layer + 1, work.predict_next_layer);
   if (!starts_early) work.run_shared_part();
   return routes;
@@ -198,12 +218,54 @@ std::vector<Route> Executor::start_experts(size_t layer, const WorkBeforeExperts
 
 void Executor::read_ahead(size_t layer, const ExpertPredictor& predict) {
   if (layer == config_.layers() || !experts_->wants_predictions()) return;
-  if (const std::optional<std::vector<uint32_t>> predicted = predict([] {})) experts_->read_ahead(layer, *predicted);
+  if (const std::optional<std::vector<uint32_t>> predicted = predict([] {})) ask_for_experts(layer, *predicted, true);
 }
 
-// Experts are computed in the order in which they land, each into rows of its own, so that order changes no sum.
+void Executor::keep_to(size_t layer, std::span<const uint8_t> deal, size_t rank) {
+  std::vector<bool> own;
+  for (const uint8_t host : deal) own.push_back(host == rank);
+  store_->experts.limit_to(layer, std::move(own));
+}
+
+void Executor::ask_for_experts(size_t layer, std::span<const uint32_t> experts, bool is_guess) {
+  if (pass_hosts_ != nullptr) {
+    pass_hosts_->observe(
+        layer,
+        [&](uint32_t expert) {
+          return experts_->is_cached({static_cast<uint32_t>(layer), expert});
+        },
+        store_->scheduler.bytes_per_second());
+    keep_to(layer, is_guess ? pass_hosts_->read_ahead(layer, experts) : pass_hosts_->request(layer, experts), 0);
+  } else if (hosts_ != nullptr) {
+    keep_to(layer, {}, 0);
+  }
+  is_guess ? experts_->read_ahead(layer, experts) : experts_->request(layer, experts);
+}
+
+// Each result has a slot of its own, so neither who computes it nor when changes any sum.
 void Executor::run_experts(std::span<const Route> routes, Rows input, Rows output, Rows scratch) {
-  const Dispatch dispatch(routes, config_.moe);
+  const Dispatch dispatch(experts_of(routes), config_.moe, [](uint32_t) { return true; });
+  if (pass_hosts_ != nullptr) pass_hosts_->send_input(backend_, input);
+  const double start_seconds = now_seconds() - read_wait_seconds();
+  compute_experts(dispatch, input, scratch);
+  if (pass_hosts_ != nullptr) {
+    pass_hosts_->count_own_compute(now_seconds() - read_wait_seconds() - start_seconds);
+    pass_hosts_->collect_results(backend_, dispatch.first_slots, scratch);
+  }
+  std::vector<WeightedRow> terms(routes.size());
+  for (size_t route = 0; route < routes.size(); ++route)
+    terms[route] = {dispatch.route_slots[route], routes[route].weight};
+  backend_.sum_rows(scratch, terms, output);
+}
+
+Rows Executor::run_own_experts(size_t layer, std::span<const uint32_t> chosen, Rows input, Rows scratch) {
+  const Dispatch dispatch(chosen, config_.moe, [&](uint32_t expert) { return store_->experts.is_own(layer, expert); });
+  compute_experts(dispatch, input, scratch);
+  return scratch.rows(0, dispatch.slot_rows.size());
+}
+
+// In the order in which they land.
+void Executor::compute_experts(const Dispatch& dispatch, Rows input, Rows scratch) {
   const ExpertLayout layout = expert_layout(config_.moe);
   const auto work_of = [&](uint32_t expert, const std::byte* bytes) {
     const std::span<const uint32_t> rows = dispatch.rows_of(expert);
@@ -222,7 +284,6 @@ void Executor::run_experts(std::span<const Route> routes, Rows input, Rows outpu
     if (side_) side_->abandon();  // Its jobs read `dispatch`.
     throw;
   }
-  backend_.sum_rows(scratch, dispatch.terms, output);
 }
 
 double Executor::read_wait_seconds() const { return store_->scheduler.wait_seconds(); }

@@ -17,8 +17,10 @@
 namespace millrace {
 
 class ExpertSupply;
+class HostGroup;
 class WeightArena;
 class WideMatrices;
+struct Dispatch;
 struct ReadCounters;
 struct WeightStore;
 
@@ -97,9 +99,20 @@ class Executor {
   ExpertSupply& experts() { return *experts_; }
   // Once before the first pass, if the CPU helps a GPU. Without `given`, it measures the rates that divide their work.
   void set_host_rates(const std::optional<HostRates>& given);
+  // Once, after load(). Later passes are shared with these hosts. Returns the bytes of the trunk that they now hold.
+  uint64_t share_with(HostGroup& hosts, const ByteProgress& progress);
+
+  // For a host that helps the first one, in a pass. `deal` has a rank for each of the layer's experts.
+
+  void keep_to(size_t layer, std::span<const uint8_t> deal, size_t rank);
+  // After experts().request(). Returns the first rows of `scratch`, which have a result for each route that is its
+  // own: by expert, and then by row.
+  Rows run_own_experts(size_t layer, std::span<const uint32_t> chosen, Rows input, Rows scratch);
 
  private:
-  void divide_host_work(size_t rows);
+  void divide_host_work(size_t rows, uint64_t trunk_read_bytes);
+  void ask_for_experts(size_t layer, std::span<const uint32_t> experts, bool is_guess);
+  void compute_experts(const Dispatch& dispatch, Rows input, Rows scratch);
   void share_cores();
 
   const ModelConfig& config_;
@@ -113,6 +126,8 @@ class Executor {
   std::vector<std::unique_ptr<Buffer>> fixed_part_;
   std::unique_ptr<WideMatrices> wide_;
   std::unique_ptr<ExpertSupply> experts_;
+  HostGroup* hosts_ = nullptr;
+  HostGroup* pass_hosts_ = nullptr;  // Null unless they take part in this pass.
 };
 
 inline GluCaps glu_caps(const ModelConfig& config) { return {config.gate_cap, config.up_cap}; }

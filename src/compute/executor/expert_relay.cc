@@ -152,7 +152,7 @@ void ExpertRelay::request(size_t layer, std::span<const uint32_t> chosen) {
     for (const uint32_t expert : chosen) ++rows_of_[expert];
   }
   const bool all_resident = std::all_of(chosen.begin(), chosen.end(), [&](uint32_t expert) {
-    return cache_.policy().contains({layer_, expert});
+    return cache_.policy().contains({layer_, expert}) && stream_.is_own(layer, expert);
   });
   layers_without_upload_ = all_resident ? layers_without_upload_ + 1 : 0;
   if (all_resident && !wants_predictions()) {
@@ -184,7 +184,7 @@ void ExpertRelay::send_one_ahead(std::span<const uint32_t> chosen) {
   if (!rows_of_.empty() && side_->seconds_until_link_is_free() > 0) return;
   for (const uint32_t expert : chosen) {
     const Landed* held = stream_.find_cached({layer_, expert});
-    if (held == nullptr || find_begun(expert) != begun_.end()) continue;
+    if (held == nullptr || !stream_.is_own(layer_, expert) || find_begun(expert) != begun_.end()) continue;
     begun_.push_back(begin_transfer({expert, *held}));
     return upload(begun_.back(), expert_bytes_);
   }
@@ -196,7 +196,8 @@ std::vector<ExpertRelay::Upload>::iterator ExpertRelay::find_begun(uint32_t expe
 
 void ExpertRelay::settle_early_transfers(std::span<const uint32_t> chosen) {
   for (Upload& transfer : early_) {
-    if (early_layer_ == layer_ && std::find(chosen.begin(), chosen.end(), transfer.expert) != chosen.end()) {
+    if (early_layer_ == layer_ && stream_.is_own(layer_, transfer.expert) &&
+        std::find(chosen.begin(), chosen.end(), transfer.expert) != chosen.end()) {
       counters_.bytes_uploaded_early += transfer.bytes_sent;
       begun_.push_back(std::move(transfer));
     } else {

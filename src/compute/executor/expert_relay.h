@@ -31,6 +31,9 @@ class ExpertRelay final : public ExpertSupply {
   void tend() override;
   void request(size_t layer, std::span<const uint32_t> chosen) override;
   bool wants_predictions() const override;
+  bool is_cached(ExpertKey key) override {
+    return cache_of(key.layer).contains(key) || stream_.find_cached(key) != nullptr;
+  }
   void read_ahead(size_t layer, std::span<const uint32_t> predicted) override;
   std::vector<ReadyExpert> take_ready(const ExpertOperands& operands) override;
 

@@ -20,6 +20,7 @@ class DirectSupply final : public ExpertSupply {
     held_.retire(0);  // The routes came after them.
     stream_.request(layer, chosen);
   }
+  bool is_cached(ExpertKey key) override { return stream_.find_cached(key) != nullptr; }
   bool wants_predictions() const override { return stream_.wants_predictions(); }
   void read_ahead(size_t layer, std::span<const uint32_t> predicted) override { stream_.read_ahead(layer, predicted); }
 

@@ -47,6 +47,7 @@ class ExpertSupply {
   // While the host waits for something else: moves on whatever has landed.
   virtual void tend() {}
   virtual void request(size_t layer, std::span<const uint32_t> chosen) = 0;
+  virtual bool is_cached(ExpertKey key) = 0;
   virtual bool wants_predictions() const = 0;
   // Within a row, the surest comes first.
   virtual void read_ahead(size_t layer, std::span<const uint32_t> predicted) = 0;

@@ -27,13 +27,19 @@ TileStream::TileStream(std::span<const StoredMatrix> wide, const TrunkLayout& la
     : link_(backend.link()),
       side_(side),
       reader_(scheduler, ranges_on_disk(wide, layout), layout.read_buffers, layout.read_buffer_bytes),
+      wanted_tiles_(layout.tiles.size()),
       from_host_(backend.gpu()),
       from_drives_(backend.gpu()) {
   require((link_ != nullptr) == (layout.upload_slots > 0), "a layout suits its backend");
   size_t read_index = 0;
   for (const TrunkTile& tile : layout.tiles) {
     const StoredMatrix& matrix = wide[tile.matrix];
-    sources_.push_back({{}, read_index, tile.rows * matrix.shape.row_bytes(), matrix.is_hidden, link_ != nullptr});
+    sources_.push_back({{},
+                        read_index,
+                        tile.rows * matrix.shape.row_bytes(),
+                        matrix.is_hidden,
+                        link_ != nullptr,
+                        matrix.values(tile.first_row, tile.rows)});
     read_index += tile.is_on_host ? 0 : 1;
   }
   if (link_ == nullptr) return;
@@ -83,6 +89,30 @@ void TileStream::upload_shares(const UploadShares& shares) {
   drop_ready_from(std::ranges::find_if(ready_, is_misplaced) - ready_.begin());
 }
 
+void TileStream::leave_out(const std::vector<bool>& tiles) {
+  if (std::equal(tiles.begin(), tiles.end(), sources_.begin(),
+                 [](bool is_left_out, const Source& source) { return is_left_out == source.is_left_out; })) {
+    return;
+  }
+  drop_ready_from(0);
+  std::vector<NamedRange> ranges;
+  wanted_tiles_ = 0;
+  for (size_t tile = 0; tile < sources_.size(); ++tile) {
+    Source& source = sources_[tile];
+    source.is_left_out = tiles[tile];
+    source.read_index = ranges.size();
+    wanted_tiles_ += source.is_left_out ? 0 : 1;
+    if (!source.is_left_out && !source.on_host.buffer) ranges.push_back(source.range);
+  }
+  reader_.use_tiles(std::move(ranges));
+  if (wanted_tiles_ > 0) next_to_prepare_ = next_wanted(0);
+}
+
+size_t TileStream::next_wanted(size_t tile) const {
+  while (sources_[tile % sources_.size()].is_left_out) ++tile;
+  return tile % sources_.size();
+}
+
 void TileStream::drop_ready_from(size_t place) {
   for (; ready_.size() > place; ready_.pop_back()) {
     if (ready_.back().slot) free_slots_.push_front(*ready_.back().slot);
@@ -113,7 +143,7 @@ void TileStream::prepare_next() {
     free_slots_.pop_front();
   }
   ready_.push_back(std::move(ready));
-  next_to_prepare_ = (next_to_prepare_ + 1) % sources_.size();
+  next_to_prepare_ = next_wanted(next_to_prepare_ + 1);
   if (side_ != nullptr && source.is_uploaded) side_->count_upload(ready_.back().slot->last_use, source.size_bytes);
 }
 
@@ -149,7 +179,7 @@ void TileStream::release() {
 }
 
 void TileStream::work_ahead() {
-  while (link_ != nullptr && ready_.size() < std::min(kMostReadyTiles, sources_.size())) {
+  while (link_ != nullptr && ready_.size() < std::min(kMostReadyTiles, wanted_tiles_)) {
     const Source& source = sources_[next_to_prepare_];
     if (source.is_uploaded && free_slots_.empty()) break;
     if (!source.on_host.buffer && !reader_.has_landed(source.read_index)) break;

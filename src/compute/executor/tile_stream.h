@@ -24,6 +24,9 @@ class TileStream {
   void use_scheduler(ReadScheduler& scheduler) { reader_.use_scheduler(scheduler); }
   // Between passes. At first all tiles are uploaded.
   void upload_shares(const UploadShares& shares);
+  // Between passes: these tiles are not wanted until the next call. They are among those on the drives.
+  void leave_out(const std::vector<bool>& tiles);
+  bool is_left_out(size_t tile) const { return sources_[tile].is_left_out; }
   bool is_uploaded(size_t tile) const { return sources_[tile].is_uploaded; }
 
   // How many tiles may be taken before release().
@@ -44,6 +47,8 @@ class TileStream {
     uint64_t size_bytes = 0;
     bool is_hidden = false;
     bool is_uploaded = false;
+    NamedRange range;
+    bool is_left_out = false;
   };
 
   struct Slot {
@@ -60,6 +65,7 @@ class TileStream {
 
   void read_host_tiles(std::span<const StoredMatrix> wide, std::span<const TrunkTile> tiles, ReadScheduler& scheduler,
                        const LoadedBytes& on_loaded);
+  size_t next_wanted(size_t tile) const;
   void prepare_next();
   void drop_ready_from(size_t place);
   size_t count_held_buffers() const;
@@ -73,6 +79,7 @@ class TileStream {
   std::vector<ReadyTile> taken_;
   std::deque<ReadyTile> ready_;
   size_t next_to_prepare_ = 0;
+  size_t wanted_tiles_;
 
   // These two are for a Link.
   std::unique_ptr<Buffer> ring_;

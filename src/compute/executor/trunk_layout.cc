@@ -92,6 +92,15 @@ SideGpuTiles fill_side_gpu(std::span<const StoredMatrix> wide, uint64_t room_byt
 
 }  // namespace
 
+Matrix tile_matrix(const Matrix& shape, const TrunkTile& tile, const std::byte* values, const std::byte* tail) {
+  return {shape.format,
+          tile.rows,
+          shape.columns,
+          values,
+          tail + tile.first_row * shape.row_scale_bytes(),
+          tail + (shape.patches_offset() - shape.scales_offset())};
+}
+
 uint64_t TrunkLayout::side_gpu_bytes() const {
   uint64_t total = 0;
   for (const SideGpuTiles& gpu : side_gpus) total += gpu.size_bytes;
@@ -126,6 +135,7 @@ StoredMatrix stored_matrix(const Catalogue& catalogue, const std::string& name) 
 
 std::vector<StoredMatrix> wide_matrices(const ModelConfig& config, const Catalogue& catalogue) {
   std::vector<StoredMatrix> wide;
+  if (catalogue.trunk.empty()) return wide;
   for (size_t layer = 0; layer < config.layers(); ++layer) {
     const auto add = [&](const std::string& branch, std::initializer_list<const char*> names) {
       for (const char* name : names)

@@ -31,7 +31,7 @@ struct StoredMatrix {
 };
 
 StoredMatrix stored_matrix(const Catalogue& catalogue, const std::string& name);
-// In the order in which a pass multiplies them.
+// In the order in which a pass multiplies them. A helping host's catalogue has no trunk, and so none.
 std::vector<StoredMatrix> wide_matrices(const ModelConfig& config, const Catalogue& catalogue);
 
 // The memory that the fixed part takes, and that the values of `wide` take if they all stay.
@@ -49,6 +49,9 @@ struct TrunkTile {
 
   bool operator==(const TrunkTile&) const = default;
 };
+
+// `tail` has the scales and patches of the whole matrix.
+Matrix tile_matrix(const Matrix& shape, const TrunkTile& tile, const std::byte* values, const std::byte* tail);
 
 // What one further GPU holds. Its tiles never move.
 struct SideGpuTiles {

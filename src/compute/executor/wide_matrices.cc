@@ -146,12 +146,24 @@ void WideMatrices::load_side_processors(const TrunkLayout& layout, RangeReader& 
   }
 }
 
-// `tail` has the scales and patches of the whole matrix.
 WideMatrices::Part WideMatrices::part_of(const TrunkTile& tile, const std::byte* values, const std::byte* tail) const {
-  const Matrix& shape = stored_[tile.matrix].shape;
-  return {{shape.format, tile.rows, shape.columns, values, tail + tile.first_row * shape.row_scale_bytes(),
-           tail + (shape.patches_offset() - shape.scales_offset())},
-          tile.first_row};
+  return {tile_matrix(stored_[tile.matrix].shape, tile, values, tail), tile.first_row};
+}
+
+uint64_t WideMatrices::share_with(HostGroup& hosts, RangeReader& reader, const ByteProgress& progress) {
+  return remote_.emplace(hosts, stored_, layout_.value(), reader, progress).held_bytes();
+}
+
+uint64_t WideMatrices::use_remote_tiles(bool is_used) {
+  if (!stream_ || !layout_ || !remote_) return disk_bytes();
+  uint64_t read_bytes = disk_bytes();
+  std::vector<bool> remote;
+  for (const TrunkTile& tile : layout_->tiles) {
+    remote.push_back(is_used && remote_->holds(tile));
+    read_bytes -= remote.back() ? tile.rows * stored_[tile.matrix].shape.row_bytes() : 0;
+  }
+  stream_->leave_out(remote);
+  return read_bytes;
 }
 
 void WideMatrices::use_store(WeightStore& store) {
@@ -160,7 +172,9 @@ void WideMatrices::use_store(WeightStore& store) {
 
 void WideMatrices::divide(HostWork work) {
   if (!stream_ || !layout_) return;
-  for (const TrunkTile& tile : layout_->tiles) work.add(stored_[tile.matrix], tile.rows);
+  for (size_t tile = 0; tile < layout_->tiles.size(); ++tile) {
+    if (!stream_->is_left_out(tile)) work.add(stored_[layout_->tiles[tile].matrix], layout_->tiles[tile].rows);
+  }
   stream_->upload_shares(choose_upload_shares(work, side_->recent_rates()));
 }
 
@@ -169,8 +183,12 @@ void WideMatrices::multiply(size_t index, Rows input, Rows output) {
   const Entry& entry = entries_[index];
   const size_t end_tile = entry.first_tile + entry.tile_count;
   bool needs_side = !entry.side_parts.empty();
-  for (size_t tile = entry.first_tile; side_ != nullptr && tile < end_tile; ++tile)
-    needs_side |= !stream_->is_uploaded(tile);
+  std::vector<TrunkTile> remote_tiles;
+  for (size_t tile = entry.first_tile; tile < end_tile; ++tile) {
+    if (stream_->is_left_out(tile)) remote_tiles.push_back(layout_->tiles[tile]);
+    needs_side |= side_ != nullptr && !stream_->is_left_out(tile) && !stream_->is_uploaded(tile);
+  }
+  if (!remote_tiles.empty()) remote_->start(backend_, remote_tiles, input);
 
   // The CPU has tiles only in a pass whose rows all cross at once.
   const size_t most_rows = needs_side ? side_->capacity_floats() / std::max(input.width, output.width) : input.count;
@@ -186,6 +204,7 @@ void WideMatrices::multiply(size_t index, Rows input, Rows output) {
     for (size_t tile = entry.first_tile; tile < end_tile; tile += stream_->most_taken())
       multiply_tiles(entry, tile, std::min(tile + stream_->most_taken(), end_tile), input, output);
     if (needs_side) side_->finish(meanwhile_);
+    if (!remote_tiles.empty()) remote_->finish(backend_, output);
   } catch (...) {
     if (side_ != nullptr) side_->abandon();
     if (stream_) stream_->release();
@@ -211,6 +230,7 @@ void WideMatrices::multiply_tiles(const Entry& entry, size_t first_tile, size_t 
   std::vector<Part> for_main;
   std::vector<Part> for_cpu;
   for (size_t tile = first_tile; tile < end_tile; ++tile) {
+    if (stream_->is_left_out(tile)) continue;
     const TrunkTile& place = layout_->tiles[tile];
     const bool is_on_cpu = side_ != nullptr && !stream_->is_uploaded(tile);
     const Part part = part_of(place, stream_->take(tile), is_on_cpu ? entry.side_tails.back() : entry.tail);

@@ -6,6 +6,7 @@
 
 #include "compute/backend.h"
 #include "compute/executor/executor.h"
+#include "compute/executor/remote_tiles.h"
 #include "compute/executor/tile_stream.h"
 #include "storage/reading/expert_stream.h"
 #include "storage/reading/range_reader.h"
@@ -51,6 +52,11 @@ class WideMatrices {
   void arrange(const TrunkLayout& layout, WeightStore& store, const LoadedBytes& on_loaded);
   void use_store(WeightStore& store);
 
+  // Gives other hosts what they can hold of the tiles that are on the drives, and returns those bytes.
+  uint64_t share_with(HostGroup& hosts, RangeReader& reader, const ByteProgress& progress);
+  // Before a pass. Returns the bytes that are left for the drives.
+  uint64_t use_remote_tiles(bool is_used);
+
   uint64_t disk_bytes() const { return layout_ ? layout_->disk_bytes : 0; }
   // Whether the host may have to wait for a product.
   bool uses_side() const { return side_ != nullptr && (stream_ || (layout_ && layout_->side_gpu_bytes() > 0)); }
@@ -95,6 +101,7 @@ class WideMatrices {
   std::optional<TrunkLayout> layout_;
   std::vector<std::unique_ptr<Buffer>> values_;  // On every processor.
   std::unique_ptr<TileStream> stream_;
+  std::optional<RemoteTiles> remote_;
   ReadCounters counters_;
 };
 

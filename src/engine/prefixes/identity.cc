@@ -66,6 +66,8 @@ BlobKey identify_weights(const StoredModel& model) {
   return extend_key(extend_key({}, bytes_of(text)), std::as_bytes(std::span(checksums)));
 }
 
+std::string_view digest_of_sources() { return kSourceDigest; }
+
 BlobKey identify_arithmetic(const StoredModel& model, const std::optional<std::filesystem::path>& drafter_folder) {
   std::string text(kSourceDigest);
   if (drafter_folder)

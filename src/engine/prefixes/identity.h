@@ -22,6 +22,9 @@ std::string identify_model(const ModelConfig& config, MatrixForm trunk_matrices)
 // The weights count too, by their recorded checksums, or else by their files' sizes and times.
 BlobKey identify_weights(const StoredModel& model);
 
+// It changes with the sources of the arithmetic, and with those of the messages between hosts.
+std::string_view digest_of_sources();
+
 // All that a sequence's state depends on besides its tokens. `drafter_folder` is that of a drafter whose cache is part
 // of the state.
 BlobKey identify_arithmetic(const StoredModel& model, const std::optional<std::filesystem::path>& drafter_folder);

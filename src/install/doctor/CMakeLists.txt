@@ -1,3 +1,3 @@
 millrace_layer(doctor
-  SOURCES audit.cc doctor.cc installation_checks.cc refill.cc
+  SOURCES audit.cc doctor.cc group_checks.cc installation_checks.cc refill.cc
   USES engine setup)

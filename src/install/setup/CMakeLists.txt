@@ -1,3 +1,3 @@
 millrace_layer(setup
-  SOURCES file_targets.cc folder_setup.cc model_setup.cc placed_target.cc setup.cc transfer.cc warming.cc
-  USES packing)
+  SOURCES file_targets.cc folder_setup.cc model_setup.cc placed_target.cc setup.cc shares.cc transfer.cc warming.cc
+  USES hosts packing)

@@ -120,7 +120,9 @@ void ExpertStream::request(size_t layer, std::span<const uint32_t> chosen) {
 
 std::vector<uint32_t> ExpertStream::prepare(size_t layer, std::span<const uint32_t> chosen, CachePolicy* above) {
   const size_t pass_rows = chosen.size() / config_.moe.experts_per_token;
-  const std::vector<ExpertDemand> demands = count_demands(chosen);
+  std::vector<ExpertDemand> demands = count_demands(chosen);
+  for (const auto& [expert, rows] : demands) usage_.add(layer, expert, rows);
+  std::erase_if(demands, [&](const ExpertDemand& demand) { return !is_own(layer, demand.expert); });
   measure_idle_time(layer, pass_rows);
   advisor_.learn(layer, chosen);
   if (above != nullptr) above->observe(layer, demands, pass_rows);
@@ -133,7 +135,6 @@ std::vector<uint32_t> ExpertStream::prepare(size_t layer, std::span<const uint32
   std::vector<uint32_t> held_above;
   std::vector<uint32_t> missed;
   for (const auto& [expert, rows] : demands) {
-    usage_.add(layer, expert, rows);
     const ExpertKey key{static_cast<uint32_t>(layer), expert};
     const bool goes_up = above != nullptr && (above->contains(key) || above->has_chosen(key));
     if (goes_up) kept_above_.push_back(expert);
@@ -215,7 +216,7 @@ void ExpertStream::expect(size_t layer, std::span<const uint32_t> predicted, con
       options_.read_ahead.value_or(experts_in_idle_time(layer, predicted.size() / config_.moe.experts_per_token));
   for (const Guess& guess : advisor_.advise(layer, predicted)) {
     const ExpertKey key{static_cast<uint32_t>(layer), guess.expert};
-    if (above != nullptr && above->contains(key)) continue;
+    if (!is_own(layer, guess.expert) || (above != nullptr && above->contains(key))) continue;
     const bool within_depth = unstarted_guesses_.size() < depth;
     const bool justified = guess.chance >= kLikelyChance || (within_depth && guess.chance >= kWorthwhileChance);
     if (cache_.find(key) != nullptr) {

@@ -114,6 +114,10 @@ class ExpertStream {
   // Some of the requested experts, waiting until there is one. Empty once all were taken. See start_reads().
   std::vector<LandedExpert> take_landed(size_t held_buffers = 0);
 
+  // In a group of hosts: the layer's requests and predictions leave out the experts that are not marked.
+  void limit_to(size_t layer, std::vector<bool> own) { own_[layer] = std::move(own); }
+  bool is_own(size_t layer, uint32_t expert) const { return own_[layer].empty() || own_[layer][expert]; }
+
   // Withdraws every read that has not begun.
   void drop_requests();
 
@@ -194,6 +198,7 @@ class ExpertStream {
   ExpertCache cache_;
   ReadAheadAdvisor advisor_;
 
+  std::vector<std::vector<bool>> own_{config_.layers()};
   size_t layer_ = 0;
   std::vector<uint32_t> kept_above_;
   std::deque<LandedExpert> cached_;

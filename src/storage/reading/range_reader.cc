@@ -59,9 +59,14 @@ void TileReader::use_scheduler(ReadScheduler& scheduler) {
   reading_.clear();
 }
 
+void TileReader::use_tiles(std::vector<NamedRange> tiles) {
+  skip_to(0);
+  tiles_ = std::move(tiles);
+}
+
 // As demands, tiles and experts are read in about the order of their use, and guesses only when the ring is full.
 void TileReader::read_ahead(size_t held_buffers) {
-  while (reading_.size() + held_buffers < ring_size_) {
+  while (!tiles_.empty() && reading_.size() + held_buffers < ring_size_) {
     const NamedRange& tile = tiles_[(next_tile_ + reading_.size()) % tiles_.size()];
     reading_.push_back(scheduler_->start(tile.range, tile.name, pool_));
   }

@@ -44,6 +44,9 @@ class TileReader {
   // The earlier scheduler may be gone.
   void use_scheduler(ReadScheduler& scheduler);
 
+  // Goes round these from now on, which fit its buffers.
+  void use_tiles(std::vector<NamedRange> tiles);
+
   size_t buffers() const { return ring_size_; }
   void read_ahead(size_t held_buffers);
   // Whether take() would not wait.

@@ -35,6 +35,19 @@ void combine(ReadCounters& into, const ReadCounters& other, Apply apply) {
     apply(into.drives[drive].faults, other.drives[drive].faults);
     apply(into.drives[drive].stragglers, other.drives[drive].stragglers);
   }
+  into.hosts.resize(std::max(into.hosts.size(), other.hosts.size()));
+  for (size_t rank = 0; rank < other.hosts.size(); ++rank) {
+    HostCounters& host = into.hosts[rank];
+    const HostCounters& more = other.hosts[rank];
+    host.name = more.name;
+    for (const auto count :
+         {&HostCounters::experts_needed, &HostCounters::cache_hits, &HostCounters::bytes_read,
+          &HostCounters::trunk_bytes_multiplied, &HostCounters::network_bytes_in, &HostCounters::network_bytes_out}) {
+      apply(host.*count, more.*count);
+    }
+    apply(host.read_wait_seconds, more.read_wait_seconds);
+    apply(host.awaited_seconds, more.awaited_seconds);
+  }
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 namespace millrace {
@@ -11,6 +12,18 @@ struct DriveCounters {
   uint64_t layers_finished_last = 0;
   uint64_t faults = 0;
   uint64_t stragglers = 0;  // Reads that were asked of another drive as well.
+};
+
+struct HostCounters {
+  std::string name;
+  uint64_t experts_needed = 0;
+  uint64_t cache_hits = 0;
+  uint64_t bytes_read = 0;
+  double read_wait_seconds = 0;
+  double awaited_seconds = 0;  // By the first host.
+  uint64_t trunk_bytes_multiplied = 0;
+  uint64_t network_bytes_in = 0;
+  uint64_t network_bytes_out = 0;
 };
 
 // Totals since the weights were opened. Subtract two to get a stretch of work.
@@ -41,6 +54,8 @@ struct ReadCounters {
   double wait_seconds = 0;
   uint64_t layers_read = 0;  // Layers that needed a drive.
   std::vector<DriveCounters> drives;
+  // Of a group, by rank. Its needs, hits, bytes of experts and waits are in the totals above too.
+  std::vector<HostCounters> hosts;
 
   double hit_rate() const;
   double read_ahead_precision() const;

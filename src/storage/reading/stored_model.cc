@@ -302,7 +302,7 @@ StoredModel open_stored_model(const std::filesystem::path& model_root, const Ope
     model.map = model.downloads = std::make_shared<DownloadingMap>(model_root, model.catalogue, map, options.downloads);
     // An audit expects a partial installation to lack experts, so only a run says so.
     if (const size_t missing = model.downloads->missing_experts().size();
-        missing > 0 && options.purpose != OpenFor::kAudit) {
+        missing > 0 && options.purpose != OpenFor::kAudit && !options.is_in_group) {
       keep(fmt::format("{} experts are not on disk; each is fetched from {} when it is first needed", missing,
                        model.downloads->fetcher().repository_name()));
     }

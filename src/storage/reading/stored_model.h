@@ -52,6 +52,7 @@ struct OpenOptions {
   const Cancellation* cancellation = &Cancellation::never();
   ByteProgress progress;  // Checking packs or shards can take a read of them.
   DownloadOptions downloads;
+  bool is_in_group = false;  // Then other hosts may have the experts that it lacks.
 };
 
 // Opens the placement of `model_root` if it has one, and else its shards. The map lists only the drives and homes that
