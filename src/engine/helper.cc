@@ -41,7 +41,10 @@ class Helper {
         describe(answer);
         break;
       case Topic::kMeasure:
-        answer.put(duties_.measure_drives());
+        answer.put(duties_.measure_drives(message.take<uint64_t>()));
+        break;
+      case Topic::kSendBytes:
+        answer.add_list<std::byte>(message.take<size_t>());
         break;
       case Topic::kDiagnose:
         answer = duties_.diagnose(message);

@@ -7,7 +7,7 @@ namespace millrace {
 
 // What only the layers above can do.
 struct HelperDuties {
-  std::function<double()> measure_drives;  // In bytes a second.
+  std::function<double(uint64_t expert_bytes)> measure_drives;  // In bytes a second.
   std::function<Message(Received& question)> diagnose;
 };
 

@@ -82,19 +82,22 @@ void HelperEngine::compute_layer(Received& input) {
   const size_t width = stored_.config.moe.latent_width;
   const size_t rows = chosen_.size() / stored_.config.moe.experts_per_token;
   const Rows all = Rows::dense(rows_->address(), rows + chosen_.size(), width);
-  const double start_seconds = now_seconds() - executor_.read_wait_seconds();
+  double start_seconds = now_seconds() - executor_.read_wait_seconds();
   upload_rows(backend, input.take_list<float>(), all.rows(0, rows));
-  const Rows results = executor_.run_own_experts(layer_, chosen_, all.rows(0, rows), all.rows(rows, chosen_.size()));
-  backend.finish();
-  const double compute_seconds = now_seconds() - executor_.read_wait_seconds() - start_seconds;
-
-  const size_t message_rows = divide_up(kResultMessageBytes, width * sizeof(float));
-  for (size_t first = 0; first < results.count; first += message_rows) {
-    Message message(Topic::kResults);
-    download_into(message, backend, results.rows(first, std::min(message_rows, results.count - first)));
-    network_.send(0, std::move(message));
-  }
-  send_news(compute_seconds);
+  const auto deliver = [&](uint32_t expert, Rows results) {
+    const size_t message_rows = divide_up(kResultMessageBytes, width * sizeof(float));
+    for (size_t first = 0; first < results.count; first += message_rows) {
+      Message message(Topic::kResults);
+      download_into(message.put(ResultPlace{expert, first}), backend,
+                    results.rows(first, std::min(message_rows, results.count - first)));
+      const Stopwatch time;
+      network_.send(0, std::move(message));
+      start_seconds += time.seconds();
+    }
+  };
+  executor_.run_own_experts(layer_, chosen_, all.rows(0, rows), all.rows(rows, chosen_.size()), deliver,
+                            [this] { return network_.has_room(); });
+  send_news(now_seconds() - executor_.read_wait_seconds() - start_seconds);
 }
 
 void HelperEngine::send_news(double compute_seconds) {

@@ -84,7 +84,9 @@ class Benchmark {
     if (!emulates() && ceilings_.read_bytes_per_second == 0)
       fail("this model's experts are not on disk; run millrace setup --full, or use --full-depth");
     HostGroup* hosts = engine_.hosts();
-    if (hosts != nullptr) helpers_bytes_per_second_ = sum_of(hosts->measure_drives());
+    if (hosts != nullptr)
+      helpers_bytes_per_second_ =
+          sum_of(measure_helpers_drives(hosts->network(), engine_.config(), engine_.cancellation()));
     if (hosts != nullptr) hosts->works_alone = !engine_.stored().downloads;
     engine_.reopen(engine_.stored().map, make_drives(*engine_.stored().map), {.cache_bytes = 0, .read_ahead = 0});
     const Passes brief = workload_.run_briefly({});

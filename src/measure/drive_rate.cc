@@ -96,12 +96,13 @@ double measure_read_bytes_per_second(Drive& drive, std::span<const std::shared_p
   return static_cast<double>(trial->bytes) / (trial->last_seconds - start_seconds);
 }
 
-double measure_drive_rate(const std::filesystem::path& folder, const Cancellation& cancellation) {
-  constexpr double kTrialSeconds = 0.6;
-  DriveProbe probe(take_drive_sample(folder, std::nullopt, {}, cancellation));
+double measure_drive_rate(const std::filesystem::path& folder, const Cancellation& cancellation,
+                          std::optional<uint64_t> sample_bytes) {
+  const double trial_seconds = std::clamp(ratio(sample_bytes.value_or(kDefaultSampleBytes), kGiB), 0.05, 0.6);
+  DriveProbe probe(take_drive_sample(folder, sample_bytes, {}, cancellation));
   // The median overlooks a drive's waking up, or another program's burst.
   std::array<double, 3> rates{};
-  for (double& rate : rates) rate = probe.bytes_per_second(kEnginePattern, kTrialSeconds, cancellation);
+  for (double& rate : rates) rate = probe.bytes_per_second(kEnginePattern, trial_seconds, cancellation);
   std::ranges::sort(rates);
   return rates[1];
 }

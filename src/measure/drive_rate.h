@@ -30,7 +30,8 @@ inline constexpr ReadPattern kEnginePattern = {.read_bytes = 512 * kKiB, .queue_
 
 // Bytes a second from the drive that holds `folder`, at kEnginePattern. It takes a few seconds, and reads what
 // take_drive_sample() finds or writes.
-double measure_drive_rate(const std::filesystem::path& folder, const Cancellation& cancellation);
+double measure_drive_rate(const std::filesystem::path& folder, const Cancellation& cancellation,
+                          std::optional<uint64_t> sample_bytes = std::nullopt);
 
 // Runs read trials on one sample, one at a time.
 class DriveProbe {

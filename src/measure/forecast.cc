@@ -134,11 +134,11 @@ std::optional<uint64_t> screenshot_bytes(const ModelConfig& config,
 GroupForecast survey_hosts(Network& network, const StoredModel& model, GroupShape::Host first,
                            const Cancellation& cancellation) {
   GroupForecast group{{{first}}, {network.name_of(0)}};
-  std::vector<Received> rates = network.ask_all(Message(Topic::kMeasure), cancellation);
+  const std::vector<double> rates = measure_helpers_drives(network, model.config, cancellation);
   for (Received& answer : network.ask_all(Message(Topic::kDescribe), cancellation)) {
     group.names.push_back(network.name_of(answer.from));
     group.shape.hosts.push_back(
-        {std::max(rates[answer.from - 1].take<double>(), 1.0), HostFacts::take_from(answer).spare_memory_bytes});
+        {std::max(rates[answer.from - 1], 1.0), HostFacts::take_from(answer).spare_memory_bytes});
   }
   if (!model.map) return group;
   const HostGroup hosts(network, model, cancellation);

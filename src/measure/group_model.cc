@@ -39,17 +39,23 @@ GroupModel::GroupModel(const ModelConfig& config, const MemoryPlan& plan, GroupS
 }
 
 GroupPass GroupModel::pass(RouteGenerator& generator, size_t rows, double hit_rate) const {
-  constexpr size_t kDealtRows = 256;
+  constexpr size_t kLeastDealtRows = 256;
+  const MoeConfig& moe = config_.moe;
+  const size_t sample_rows = std::min(rows, RouteGenerator::kTextPositions);
+  const auto row_bytes = static_cast<double>(moe.latent_width * sizeof(float));
+  const auto helpers = static_cast<double>(held_.size() - 1);
+  const auto expert_bytes = static_cast<double>(expert_layout(moe).size_bytes);
+  const double send_seconds = ratio(rows, sample_rows) * helpers * row_bytes / shape_.network_bytes_per_second;
   std::vector<DealtHost> hosts;
   for (size_t host = 0; host < held_.size(); ++host)
-    hosts.push_back({held_[host], 1 / shape_.hosts[host].read_bytes_per_second});
-  const size_t sample_rows = std::min(rows, kDealtRows);
+    hosts.push_back(
+        {held_[host], expert_bytes / shape_.hosts[host].read_bytes_per_second, 0, 0, host > 0 ? send_seconds : 0});
   Random random(1);
   double missed_experts = 0;
   double seconds = 0;
   size_t routes = 0;
   size_t first_routes = 0;
-  for (size_t first = 0; first + sample_rows <= kDealtRows; first += sample_rows) {
+  for (size_t first = 0; first < kLeastDealtRows; first += sample_rows) {
     std::vector<uint32_t> chosen;
     for (size_t row = first; row < first + sample_rows; ++row) {
       for (const uint32_t expert : generator.routes(config_.dense_layers, row)) chosen.push_back(expert);
@@ -62,21 +68,26 @@ GroupPass GroupModel::pass(RouteGenerator& generator, size_t rows, double hit_ra
     seconds += deal_experts(hosts, chosen).seconds;
   }
 
-  const MoeConfig& moe = config_.moe;
   const bool is_narrow = rows <= kMostRemoteRows;
   const double first_share = ratio(first_routes, routes);
-  const auto helpers = static_cast<double>(hosts.size() - 1);
-  const double latent_rows = helpers + (1 - first_share) * static_cast<double>(moe.experts_per_token);
+  const auto layers = static_cast<double>(config_.routed_layers());
+  const double result_bytes = (1 - first_share) * static_cast<double>(rows * moe.experts_per_token) * row_bytes;
   // The routes and the deal go to every helper, once as a guess and once for good.
   const auto list_bytes = static_cast<double>(2 * (rows * moe.experts_per_token * sizeof(uint32_t) + moe.experts));
-  const double layer_bytes =
-      latent_rows * static_cast<double>(rows * moe.latent_width * sizeof(float)) + helpers * list_bytes;
-  const double bytes = layer_bytes * static_cast<double>(config_.routed_layers()) +
-                       static_cast<double>(is_narrow ? rows * remote_floats_per_row_ * sizeof(float) : 0);
-  const auto round_trips = static_cast<double>(config_.routed_layers() + (is_narrow ? remote_matrices_ : 0));
-  return {seconds > 0 ? missed_experts / seconds : shape_.hosts[0].read_bytes_per_second, first_share,
-          is_narrow ? remote_trunk_bytes_ : 0, bytes,
-          bytes / shape_.network_bytes_per_second + 2 * round_trips * shape_.latency_seconds};
+  const double other_bytes = layers * helpers * (static_cast<double>(rows) * row_bytes + list_bytes) +
+                             static_cast<double>(is_narrow ? rows * remote_floats_per_row_ * sizeof(float) : 0);
+  const double trip_seconds =
+      2 * shape_.latency_seconds * (layers + static_cast<double>(is_narrow ? remote_matrices_ : 0));
+  const auto seconds_with = [&](double layer_bytes) {
+    return (other_bytes + layers * layer_bytes) / shape_.network_bytes_per_second + trip_seconds;
+  };
+  // Results travel while later experts are read, except for each helper's last.
+  return {seconds > 0 ? expert_bytes * missed_experts / seconds : shape_.hosts[0].read_bytes_per_second,
+          first_share,
+          is_narrow ? remote_trunk_bytes_ : 0,
+          other_bytes + layers * result_bytes,
+          seconds_with(result_bytes),
+          seconds_with(std::min(result_bytes, helpers * row_bytes))};
 }
 
 }  // namespace millrace

@@ -28,6 +28,7 @@ struct GroupPass {
   uint64_t remote_trunk_bytes = 0;
   double network_bytes = 0;
   double network_seconds = 0;
+  double exposed_network_seconds = 0;  // The part that no read hides.
 };
 
 class GroupModel {

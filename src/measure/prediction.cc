@@ -334,8 +334,8 @@ class Predictor {
     // Only the first host reads the trunk.
     const double read_seconds = std::max(floor.read_seconds, trunk_read_bytes / ceilings_.read_bytes_per_second);
     const double seconds =
-        group.network_seconds + std::max({read_seconds / kTransferShare, host.all + state_seconds,
-                                          trunk_seconds + std::max(expert_seconds, fetch_seconds_left)});
+        group.exposed_network_seconds + std::max({read_seconds / kTransferShare, host.all + state_seconds,
+                                                  trunk_seconds + std::max(expert_seconds, fetch_seconds_left)});
 
     const auto count = static_cast<double>(passes);
     const PassWork total{count * work.read_bytes, count * work.multiplied_bytes, count * work.operations,

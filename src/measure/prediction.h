@@ -28,7 +28,7 @@ struct PredictedPhase {
   Floor floor;
   double seconds = 0;
 
-  // For a group of hosts. These are parts of `seconds`.
+  // For a group of hosts. The network works partly while the drives do.
   double network_bytes = 0;
   double network_seconds = 0;
   double trunk_seconds = 0;

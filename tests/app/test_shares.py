@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from groups import group_refusal, mpirun, needs_mpi, on_folders
-from harness import TINY, copy_model, writable_tensor
+from harness import GOLDEN, TINY, copy_model, writable_tensor
 from installs import OFFLINE, PROMPT, RELEASE, RELEASE_COMMIT, flip_byte, folder_bytes, golden_logits, snapshot
 from remedies import fine_tune
 
@@ -68,6 +68,13 @@ def test_a_damaged_expert_is_never_used_and_doctor_and_setup_mend_it(hub, roots)
     hub.requests.clear()
     set_up(roots, "--copies", 1, env=hub.environment())
     assert hub.sent_bytes() > 0 and logits_on(roots) == golden_logits()
+
+
+def test_a_share_of_version_one_opens(roots):
+    copy_model(TINY, roots[0])
+    shutil.copytree(GOLDEN.parent / "formats/share-1", roots[1])
+    assert logits_on(roots[:2]) == golden_logits()
+    assert b"share of host" in mpirun(on_folders(roots[:2], "doctor", "--deep")).stdout
 
 
 def test_a_layer_that_fails_its_digest_is_kept_by_nobody(hub, roots, model):

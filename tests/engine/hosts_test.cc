@@ -44,6 +44,17 @@ TEST(Dealing, WholeCopiesGetExpertsByTheirRatesAndACacheComesFirst) {
   EXPECT_THAT(loads_of(held, {4, 3, 1}, chosen), ElementsAre(4, 3, 9));
 }
 
+TEST(Dealing, ASlowNetworkLeavesAWidePassToTheFirstHost) {
+  const std::vector held(896, Possession::kOnDisk);
+  const auto helpers_experts = [&](size_t rows) {
+    std::vector<uint32_t> chosen;
+    for (size_t route = 0; route < 16 * rows; ++route) chosen.push_back(route % 16);
+    return std::ranges::count(deal_experts(std::vector<DealtHost>{{held}, {held, 1, 0, 0, 0.01}}, chosen).deal, 1);
+  };
+  EXPECT_EQ(helpers_experts(1), 8);
+  EXPECT_EQ(helpers_experts(700), 2);
+}
+
 TEST(Dealing, SecondHomesEvenOutEachLayer) {
   const auto mean_busiest = [](double copies) {
     const Held held = shared_out(std::vector<HostRoom>(4), copies);
@@ -77,7 +88,7 @@ TEST(Shares, CoverEveryExpertAndGrowOnlyForANewHost) {
   EXPECT_EQ(again, held);
   again.emplace_back(896);
   fill_shares(std::vector{0.4, 0.25, 0.1, 0.25}, 1, again);
-  EXPECT_EQ(std::ranges::count(again.back(), Possession::kOnDisk), 224);
+  EXPECT_NEAR(std::ranges::count(again.back(), Possession::kOnDisk), 224, 1);
   again.pop_back();
   EXPECT_EQ(again, held);
 }

@@ -120,14 +120,15 @@ class BenchmarkCommand final : public GroupCommand {
     engine_.make_drives = [this, scale](const WeightMap& map) {
       std::vector<std::unique_ptr<Drive>> drives = make_drives(map);
       for (EmulatedDrive* drive : emulate_in_place(drives))
-        drive->set_speed(ratio(measure_drives(), drives.size()), kEmulatedLatencySeconds / scale);
+        drive->set_speed(ratio(scale * sum_of(benchmark_.emulated_bytes_per_second), drives.size()),
+                         kEmulatedLatencySeconds / scale);
       return drives;
     };
   }
 
-  double measure_drives() override {
+  double measure_drives(uint64_t expert_bytes) override {
     const double emulated = sum_of(benchmark_.emulated_bytes_per_second) * benchmark_.scale.value_or(1);
-    return emulated > 0 ? emulated : GroupCommand::measure_drives();
+    return emulated > 0 ? emulated : GroupCommand::measure_drives(expert_bytes);
   }
 
  private:

@@ -6,10 +6,11 @@ namespace millrace {
 namespace {
 
 const char* group_limit_of(const PredictedPhase& phase) {
-  const double rest_seconds = phase.seconds - phase.network_seconds - phase.trunk_seconds;
-  if (phase.network_seconds > std::max(rest_seconds, phase.trunk_seconds)) return "network";
-  if (phase.trunk_seconds > rest_seconds) return "trunk";
-  return phase.floor.read_seconds > rest_seconds / 2 ? "drives" : "processors";
+  const double expert_seconds = phase.seconds - phase.trunk_seconds;
+  if (phase.trunk_seconds > expert_seconds) return "trunk";
+  if (phase.network_seconds > 0.8 * phase.floor.read_seconds && phase.network_seconds > expert_seconds / 2)
+    return "network";
+  return phase.floor.read_seconds > expert_seconds / 2 ? "drives" : "processors";
 }
 
 nlohmann::ordered_json group_prediction_json(const Prediction& prediction, size_t positions) {

@@ -29,7 +29,7 @@ void GroupCommand::declare_host_seconds(Options& options) {
                "Under mpirun, how long a host may be silent before the job ends (default: 30)");
 }
 
-double GroupCommand::measure_drives() {
+double GroupCommand::measure_drives(uint64_t expert_bytes) {
   const std::filesystem::path& root = engine_options().model_root;
   double rate = 0;
   try {
@@ -38,7 +38,10 @@ double GroupCommand::measure_drives() {
   } catch (const Error&) {
     // It has a share, or nothing yet.
   }
-  return rate > 0 ? rate : measure_drive_rate(nearest_existing(root), interruption());
+  if (rate > 0) return rate;
+  const auto sample_bytes = std::optional(std::max(expert_bytes, kMinSampleFileBytes));
+  return measure_drive_rate(nearest_existing(root), interruption(),
+                            expert_bytes < kDefaultSampleBytes ? sample_bytes : std::nullopt);
 }
 
 int GroupCommand::run() {
@@ -55,17 +58,17 @@ int GroupCommand::run() {
   engine.network = &network;
   const uint64_t local_ranks = parse_whole(environment_variable("OMPI_COMM_WORLD_LOCAL_SIZE").value_or("")).value_or(1);
   if (local_ranks > 1 && !engine.memory_bytes) engine.memory_bytes = find_host_budget({}, {}) / local_ranks;
+  const WakeLock awake = stay_awake();  // Also while idle, since a host that sleeps ends the job.
   on_joining();
   if (network.rank() == 0) return lead();
 
   engine.notice = [&own_name](const std::string& line) { console().note(own_name + ": " + line); };
-  const WakeLock awake = stay_awake();
   const auto diagnose = [&](Received& question) {
     return diagnose_helper(question,
                            {.model_root = engine.model_root, .mirrors = engine.mirrors, .notice = engine.notice},
                            network.ended());
   };
-  help_first_host(engine, {[this] { return measure_drives(); }, diagnose});
+  help_first_host(engine, {[this](uint64_t size_bytes) { return measure_drives(size_bytes); }, diagnose});
   return 0;
 }
 

@@ -18,8 +18,8 @@ class GroupCommand : public Command {
   virtual int lead() = 0;
   // On every rank, once the network is there.
   virtual void on_joining() {}
-  // The bytes a second of this host's drives.
-  virtual double measure_drives();
+  // The bytes a second of this host's drives, for a model with this many bytes of experts.
+  virtual double measure_drives(uint64_t expert_bytes);
 
  private:
   double silence_seconds_ = NetworkOptions().silence_seconds;

@@ -285,9 +285,9 @@ class PlanCommand final : public GroupCommand {
     return 0;
   }
 
-  double measure_drives() override {
+  double measure_drives(uint64_t expert_bytes) override {
     const double given = request_.given.read_bytes_per_second;
-    return given > 0 ? given : GroupCommand::measure_drives();
+    return given > 0 ? given : GroupCommand::measure_drives(expert_bytes);
   }
 
  private:

@@ -133,7 +133,8 @@ class SetupCommand final : public GroupCommand {
   int lead() override {
     const InterruptScope interrupts;
     complete_request();
-    const bool makes_shares = engine_.network != nullptr && request_.installs_model && !check_;
+    const bool makes_shares =
+        engine_.network != nullptr && engine_.network->size() > 1 && request_.installs_model && !check_;
     if (copies_ && !makes_shares)
       fail("--copies divides the experts among hosts; start setup with mpirun, or use place");
     const bool is_whole = makes_shares && has_every_expert();
@@ -167,11 +168,12 @@ class SetupCommand final : public GroupCommand {
 
   void hand_out(bool is_whole) {
     if (dry_run_ && !is_whole) return console().note("the hosts' shares are planned once this one has the trunk");
-    hand_out_shares(*engine_.network,
-                    {request_.model_root, copies_, dry_run_, [this] { return measure_drives(); },
-                     [](std::span<const HostShare> shares) { console().print(shares_text(shares)); }, byte_progress,
-                     request_.notice},
-                    interruption());
+    hand_out_shares(
+        *engine_.network,
+        {request_.model_root, copies_, dry_run_, [this](uint64_t size_bytes) { return measure_drives(size_bytes); },
+         [](std::span<const HostShare> shares) { console().print(shares_text(shares)); }, byte_progress,
+         request_.notice},
+        interruption());
   }
 
   void complete_request() {

@@ -247,7 +247,9 @@ void Executor::run_experts(std::span<const Route> routes, Rows input, Rows outpu
   const Dispatch dispatch(experts_of(routes), config_.moe, [](uint32_t) { return true; });
   if (pass_hosts_ != nullptr) pass_hosts_->send_input(backend_, input);
   const double start_seconds = now_seconds() - read_wait_seconds();
-  compute_experts(dispatch, input, scratch);
+  compute_experts(dispatch, input, scratch, [&](uint32_t, Rows) {
+    if (pass_hosts_ != nullptr) pass_hosts_->make_room_for_results(backend_, dispatch.first_slots, scratch);
+  });
   if (pass_hosts_ != nullptr) {
     pass_hosts_->count_own_compute(now_seconds() - read_wait_seconds() - start_seconds);
     pass_hosts_->collect_results(backend_, dispatch.first_slots, scratch);
@@ -258,14 +260,23 @@ void Executor::run_experts(std::span<const Route> routes, Rows input, Rows outpu
   backend_.sum_rows(scratch, terms, output);
 }
 
-Rows Executor::run_own_experts(size_t layer, std::span<const uint32_t> chosen, Rows input, Rows scratch) {
+void Executor::run_own_experts(size_t layer, std::span<const uint32_t> chosen, Rows input, Rows scratch,
+                               const Delivery& deliver, const std::function<bool()>& takes_early) {
   const Dispatch dispatch(chosen, config_.moe, [&](uint32_t expert) { return store_->experts.is_own(layer, expert); });
-  compute_experts(dispatch, input, scratch);
-  return scratch.rows(0, dispatch.slot_rows.size());
+  std::vector<bool> is_delivered(config_.moe.experts);
+  compute_experts(dispatch, input, scratch, [&](uint32_t expert, Rows results) {
+    // Waiting for a GPU's results would hold up its next uploads.
+    is_delivered[expert] = backend_.gpu() == nullptr && takes_early();
+    if (is_delivered[expert]) deliver(expert, results);
+  });
+  for (uint32_t expert = 0; expert < is_delivered.size(); ++expert) {
+    const size_t rows = dispatch.rows_of(expert).size();
+    if (rows > 0 && !is_delivered[expert]) deliver(expert, scratch.rows(dispatch.first_slots[expert], rows));
+  }
 }
 
 // In the order in which they land.
-void Executor::compute_experts(const Dispatch& dispatch, Rows input, Rows scratch) {
+void Executor::compute_experts(const Dispatch& dispatch, Rows input, Rows scratch, const Delivery& on_queued) {
   const ExpertLayout layout = expert_layout(config_.moe);
   const auto work_of = [&](uint32_t expert, const std::byte* bytes) {
     const std::span<const uint32_t> rows = dispatch.rows_of(expert);
@@ -275,10 +286,12 @@ void Executor::compute_experts(const Dispatch& dispatch, Rows input, Rows scratc
   const ExpertOperands operands{input, glu_caps(config_), work_of};
   try {
     while (true) {
+      const std::vector<ReadyExpert> ready = experts_->take_ready(operands);
+      if (ready.empty()) break;
       std::vector<ExpertWork> work;
-      for (const auto& [expert, bytes] : experts_->take_ready(operands)) work.push_back(work_of(expert, bytes));
-      if (work.empty()) break;
+      for (const auto& [expert, bytes] : ready) work.push_back(work_of(expert, bytes));
       backend_.run_experts(work, input, operands.caps);
+      for (size_t index = 0; index < ready.size(); ++index) on_queued(ready[index].expert, work[index].output);
     }
   } catch (...) {
     if (side_) side_->abandon();  // Its jobs read `dispatch`.

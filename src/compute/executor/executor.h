@@ -105,14 +105,16 @@ class Executor {
   // For a host that helps the first one, in a pass. `deal` has a rank for each of the layer's experts.
 
   void keep_to(size_t layer, std::span<const uint8_t> deal, size_t rank);
-  // After experts().request(). Returns the first rows of `scratch`, which have a result for each route that is its
-  // own: by expert, and then by row.
-  Rows run_own_experts(size_t layer, std::span<const uint32_t> chosen, Rows input, Rows scratch);
+  // After experts().request(). `deliver` gets the results of each of its own experts once, in the order of the rows. It
+  // gets them as they are made for as long as `takes_early` says so.
+  using Delivery = std::function<void(uint32_t expert, Rows results)>;
+  void run_own_experts(size_t layer, std::span<const uint32_t> chosen, Rows input, Rows scratch,
+                       const Delivery& deliver, const std::function<bool()>& takes_early);
 
  private:
   void divide_host_work(size_t rows, uint64_t trunk_read_bytes);
   void ask_for_experts(size_t layer, std::span<const uint32_t> experts, bool is_guess);
-  void compute_experts(const Dispatch& dispatch, Rows input, Rows scratch);
+  void compute_experts(const Dispatch& dispatch, Rows input, Rows scratch, const Delivery& on_queued);
   void share_cores();
 
   const ModelConfig& config_;

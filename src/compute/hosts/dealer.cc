@@ -38,7 +38,7 @@ class Dealer {
     std::vector<size_t> homes;
   };
 
-  // Experts are computed while others are read.
+  // Experts are computed and sent while others are read.
   struct Load {
     double read_seconds = 0;
     double compute_seconds = 0;
@@ -69,7 +69,8 @@ class Dealer {
     const double share_to_read = rates.experts[expert] == Possession::kCached ? 0
                                  : was_guessed                                ? kShareLeftOfAGuess
                                                                               : 1;
-    return {share_to_read * rates.read_seconds, expert_work(rows_[expert]) * rates.compute_seconds};
+    return {share_to_read * rates.read_seconds, expert_work(rows_[expert]) * rates.compute_seconds +
+                                                    static_cast<double>(rows_[expert]) * rates.send_seconds};
   }
 
   void place(uint32_t expert, size_t host) {

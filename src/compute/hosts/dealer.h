@@ -20,6 +20,7 @@ struct DealtHost {
   double read_seconds = 1;              // For one expert.
   double compute_seconds = 0;           // For each unit of expert_work().
   double other_read_seconds = 0;        // What else its drives have to do in a layer.
+  double send_seconds = 0;              // For one result, while the other helpers send theirs.
 };
 
 // With few rows, the time goes to reading the weights from memory.

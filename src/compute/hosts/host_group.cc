@@ -53,14 +53,23 @@ size_t HostGroup::count_homeless_experts() const {
   return count;
 }
 
-std::vector<double> HostGroup::measure_drives() {
+std::vector<double> measure_helpers_drives(Network& network, const ModelConfig& config,
+                                           const Cancellation& cancellation) {
+  const uint64_t expert_bytes = config.routed_layers() * config.moe.experts * expert_layout(config.moe).size_bytes;
   std::vector<double> rates;
-  for (Received& answer : network_.ask_all(Message(Topic::kMeasure), cancellation_))
+  for (Received& answer : network.ask_all(std::move(Message(Topic::kMeasure).put(expert_bytes)), cancellation))
     rates.push_back(answer.take<double>());
   return rates;
 }
 
 void HostGroup::start() {
+  constexpr size_t kTrialBytes = 4 * kMiB;
+  // The first trial wakes the helpers and opens the connections.
+  for (size_t trial = 0; trial < 2 && !helpers_.empty(); ++trial) {
+    const Stopwatch time;
+    network_.ask_all(std::move(Message(Topic::kSendBytes).put(kTrialBytes / helpers_.size())), cancellation_);
+    link_bytes_per_second_ = std::max(link_bytes_per_second_, ratio(kTrialBytes, time.seconds()));
+  }
   for (Received& answer : network_.ask_all(Message(Topic::kStart), cancellation_))
     most_rows_ = std::min(most_rows_, answer.take<size_t>());
 }
@@ -113,12 +122,14 @@ Deal HostGroup::deal(size_t layer, std::span<const uint32_t> experts, const Deal
   // One that has not been read yet is given the benefit of the doubt.
   const double best_rate =
       std::max(std::ranges::max_element(hosts_, {}, &Host::bytes_per_second)->bytes_per_second, 1.0);
+  const double send_seconds = ratio(helpers_.size() * config_.moe.latent_width * sizeof(float), link_bytes_per_second_);
   std::vector<DealtHost> dealt;
   for (const Host& host : hosts_) {
     const double rate = host.bytes_per_second > 0 ? host.bytes_per_second : best_rate;
     dealt.push_back({std::span(host.experts).subspan(layer * config_.moe.experts, config_.moe.experts),
                      ratio(expert_layout(config_.moe).size_bytes, rate), host.compute_seconds,
-                     dealt.empty() ? ratio(trunk_bytes_ / config_.layers(), rate) : 0});
+                     dealt.empty() ? ratio(trunk_bytes_ / config_.layers(), rate) : 0,
+                     dealt.empty() ? 0 : send_seconds});
   }
   return deal_experts(dealt, experts, guessed).deal;
 }
@@ -142,6 +153,7 @@ const Deal& HostGroup::request(size_t layer, std::span<const uint32_t> chosen) {
   for (size_t expert = 0; expert < deal_.size(); ++expert) {
     if (deal_[expert] != kNoHost) hosts_[deal_[expert]].work += expert_work(rows[expert]);
   }
+  missing_results_ = std::ranges::count_if(chosen, [&](uint32_t expert) { return deal_[expert] != 0; });
   busy_helpers_ = helpers_;
   std::erase_if(busy_helpers_, [&](size_t rank) { return hosts_[rank].work == 0; });
   for (Host& host : hosts_) {
@@ -159,31 +171,30 @@ void HostGroup::send_input(Backend& backend, Rows input) {
   send(busy_helpers_, std::move(message));
 }
 
+void HostGroup::take_result(Backend& backend, std::span<const uint32_t> first_slots, Rows slots) {
+  Received message = receive(busy_helpers_.front());
+  if (message.head.topic == Topic::kAnswer) {
+    take_news(message);
+    std::erase(busy_helpers_, message.from);
+    return;
+  }
+  const auto [expert, first] = message.take<ResultPlace>();
+  const std::span<const float> values = message.take_list<float>();
+  const size_t count = values.size() / slots.width;
+  require(deal_.at(expert) == message.from && first_slots[expert] + first + count <= first_slots[expert + 1],
+          "a helper sends only its own results");
+  upload_rows(backend, values, slots.rows(first_slots[expert] + first, count));
+  missing_results_ -= count;
+}
+
+void HostGroup::make_room_for_results(Backend& backend, std::span<const uint32_t> first_slots, Rows slots) {
+  if (!network_.is_filling_up()) return;
+  while (network_.has_message()) take_result(backend, first_slots, slots);
+}
+
 void HostGroup::collect_results(Backend& backend, std::span<const uint32_t> first_slots, Rows slots) {
-  // Each helper sends its experts' slots in order.
-  std::vector<std::deque<Rows>> places(size());
-  for (size_t expert = 0; expert < deal_.size(); ++expert) {
-    if (deal_[expert] == kNoHost) continue;
-    places[deal_[expert]].push_back(slots.rows(first_slots[expert], first_slots[expert + 1] - first_slots[expert]));
-  }
-  while (!busy_helpers_.empty()) {
-    Received message = receive(busy_helpers_.front());
-    std::deque<Rows>& own = places[message.from];
-    if (message.head.topic == Topic::kAnswer) {
-      require(own.empty(), "a helper sends all of its results");
-      take_news(message);
-      std::erase(busy_helpers_, message.from);
-      continue;
-    }
-    for (std::span<const float> values = message.take_list<float>(); !values.empty();) {
-      require(!own.empty(), "a helper sends only its results");
-      const size_t count = std::min(own.front().count, values.size() / slots.width);
-      upload_rows(backend, values.first(count * slots.width), own.front().rows(0, count));
-      values = values.subspan(count * slots.width);
-      own.front() = own.front().rows(count, own.front().count - count);
-      if (own.front().count == 0) own.pop_front();
-    }
-  }
+  while (!busy_helpers_.empty()) take_result(backend, first_slots, slots);
+  require(missing_results_ == 0, "the helpers send all of their results");
 }
 
 void HostGroup::take_news(Received& news) {

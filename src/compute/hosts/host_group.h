@@ -33,10 +33,20 @@ struct LayerNews {
   double compute_seconds = 0;   // In this layer.
 };
 
+// Before the values of some of an expert's results.
+struct ResultPlace {
+  size_t expert = 0;
+  size_t first_row = 0;  // Among the expert's.
+};
+
 // With the news come its caches' contents for these layers: one has just changed, and one is about to be dealt.
 inline std::array<size_t, 2> layers_with_news(size_t layer, const ModelConfig& config) {
   return {layer, (layer + 2) % config.layers()};
 }
+
+// The bytes a second of the drives of ranks 1 and up.
+std::vector<double> measure_helpers_drives(Network& network, const ModelConfig& config,
+                                           const Cancellation& cancellation);
 
 // Rows travel as one list of floats.
 void download_into(Message& message, Backend& backend, Rows rows);
@@ -53,10 +63,8 @@ class HostGroup {
   // Throws the first one's fault.
   void check_all_have_the_model() const;
   size_t count_homeless_experts() const;
-  // The bytes a second of the drives of ranks 1 and up.
-  std::vector<double> measure_drives();
 
-  // Lets the helpers divide the memory that is left beside their part of the trunk.
+  // Measures the link, and lets the helpers divide the memory that is left beside their part of the trunk.
   void start();
   size_t most_rows() const { return most_rows_; }
   // For a benchmark, between passes.
@@ -75,6 +83,8 @@ class HostGroup {
   void send_input(Backend& backend, Rows input);
   // Puts the helpers' results in their slots. An expert's begin at first_slots[expert].
   void collect_results(Backend& backend, std::span<const uint32_t> first_slots, Rows slots);
+  // The same meanwhile, for those that have come. It waits until they are many, since each upload holds up a GPU.
+  void make_room_for_results(Backend& backend, std::span<const uint32_t> first_slots, Rows slots);
 
   // For products with the trunk, within a pass.
   void send(size_t rank, Message message) { send({&rank, 1}, std::move(message)); }
@@ -98,6 +108,7 @@ class HostGroup {
   Deal deal(size_t layer, std::span<const uint32_t> experts, const Deal& guessed) const;
   void note_cache(Host& host, size_t layer, const std::function<bool(uint32_t expert)>& is_cached) const;
   static void learn_compute(Host& host, double seconds);
+  void take_result(Backend& backend, std::span<const uint32_t> first_slots, Rows slots);
   void take_news(Received& news);
 
   Network& network_;
@@ -106,12 +117,14 @@ class HostGroup {
   std::vector<Host> hosts_;
   std::vector<size_t> helpers_;
   size_t most_rows_ = kMostGroupRows;
+  double link_bytes_per_second_ = 0;
   bool drops_caches_ = false;
   uint64_t trunk_bytes_ = 0;
 
   size_t layer_ = 0;
   Deal deal_;
   std::vector<size_t> busy_helpers_;
+  size_t missing_results_ = 0;
   size_t guessed_layer_ = 0;
   Deal guessed_;
 };

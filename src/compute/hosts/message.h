@@ -21,6 +21,7 @@ enum class Topic : uint8_t {
   // Questions of the first host, each of which gets an answer.
   kDescribe,
   kMeasure,
+  kSendBytes,
   kDiagnose,
   kKeepExpert,
   kDropExpert,

@@ -17,7 +17,7 @@ using Seconds = std::chrono::duration<double>;
 // MPI's own waits take a whole core. These sleeps add a small share to the time that has passed without a message.
 constexpr double kLeastSleepSeconds = 50e-6;
 constexpr double kMostSleepSeconds = 5e-3;
-constexpr double kQuietPerSleep = 32;
+constexpr double kQuietPerSleep = 128;
 constexpr double kBeatsPerSilence = 10;
 constexpr double kCancellationSeconds = 0.05;
 // For a host that is alive and stuck. The widest pass's layer takes a slow CPU a few minutes.
@@ -110,6 +110,21 @@ void Network::emulate_link(double bytes_per_second, double latency_seconds) {
   const std::lock_guard lock(mutex_);
   link_bytes_per_second_ = bytes_per_second;
   link_latency_seconds_ = latency_seconds;
+}
+
+bool Network::has_room() const {
+  const std::lock_guard lock(mutex_);
+  return outbox_bytes_ + unsent_bytes_ < kMostQueuedBytes / 2;
+}
+
+bool Network::is_filling_up() const {
+  const std::lock_guard lock(mutex_);
+  return inbox_bytes_ > kMostQueuedBytes / 2;
+}
+
+bool Network::has_message() const {
+  const std::lock_guard lock(mutex_);
+  return !inbox_.empty() && inbox_.front().first <= now_seconds();
 }
 
 void Network::send(std::span<const size_t> ranks, Message message) {

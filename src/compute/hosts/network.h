@@ -46,9 +46,13 @@ class Network {
 
   // For the first host. A helper answers in the turn of the question, and answers of earlier turns are dropped.
   void begin_turn();
-  // A helper waits while too much is unsent.
+  // Whether send() would not wait. A helper's does while too much is unsent.
+  bool has_room() const;
   void send(std::span<const size_t> ranks, Message message);
   void send(size_t rank, Message message) { send({&rank, 1}, std::move(message)); }
+  // Whether so much waits to be received that the senders will soon have to wait too.
+  bool is_filling_up() const;
+  bool has_message() const;
   // The next from anyone. A helper's failure is thrown as an Error with its name. `awaited` is blamed if none comes.
   Received receive(const Cancellation& cancellation, std::optional<size_t> awaited = std::nullopt);
   // For the first host, in a turn of its own. The answers are in the order of the ranks.

@@ -70,7 +70,7 @@ void fill_shares(std::span<const double> shares, uint64_t layer, std::vector<std
     for (size_t index = experts; index > 1; --index) std::swap(order[index - 1], order[random.below(index)]);
     const size_t expert = std::ranges::min(
         order, {}, [&](size_t number) { return held[host][number] == Possession::kNone ? homes[number] : SIZE_MAX; });
-    const bool takes_it = held[host][expert] == Possession::kNone && (lacking[host] >= 1 || homes[expert] == 0);
+    const bool takes_it = held[host][expert] == Possession::kNone && (homes[expert] == 0 || lacking[host] > 1 + 1e-6);
     takes_it ? add(host, expert) : static_cast<void>(std::erase(hosts, host));
   }
 }

@@ -1,5 +1,6 @@
 #include "install/setup/shares.h"
 
+#include <future>
 #include <numeric>
 
 #include "compute/hosts/host_group.h"
@@ -73,9 +74,11 @@ class ShareGiver {
   }
 
   std::vector<double> choose_shares() {
-    std::vector<double> rates = group_.measure_drives();
-    rates.insert(rates.begin(), request_.measure_drives());
     const uint64_t all_bytes = model_.config.routed_layers() * experts_ * expert_bytes_;
+    // All at once, since ranks may share a machine.
+    auto own_rate = std::async(std::launch::async, request_.measure_drives, all_bytes);
+    std::vector<double> rates = measure_helpers_drives(network_, model_.config, cancellation_);
+    rates.insert(rates.begin(), own_rate.get());
     std::vector<HostRoom> rooms;
     for (size_t rank = 0; rank < group_.size(); ++rank) {
       const uint64_t held_bytes = bytes_of_list(group_.facts(rank).holdings.experts);

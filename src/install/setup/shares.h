@@ -18,7 +18,7 @@ struct ShareRequest {
   std::optional<double> copies;      // By default, usual_copies().
   bool dry_run = false;
 
-  std::function<double()> measure_drives;
+  std::function<double(uint64_t expert_bytes)> measure_drives;
   std::function<void(std::span<const HostShare>)> on_plan;
   StageProgress progress = no_progress;
   Notice notice;

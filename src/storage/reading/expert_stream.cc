@@ -195,13 +195,14 @@ void ExpertStream::measure_idle_time(size_t layer, size_t pass_rows) {
 }
 
 // How many experts the drives can read in the idle time before this layer routes.
-size_t ExpertStream::experts_in_idle_time(size_t layer, size_t pass_rows) const {
+size_t ExpertStream::experts_in_idle_time(size_t layer, size_t pass_rows, bool must_end) const {
   const IdleTime& idle = idle_times_[layer];
-  if (idle.pass_rows == 0) return options_.buffers;
+  if (idle.pass_rows == 0) return must_end ? 0 : options_.buffers;
   // With drafts the width changes from pass to pass. A wider one computes longer, at most in proportion.
   const double seconds = idle.seconds * std::max(ratio(pass_rows, idle.pass_rows), 1.0);
   const double experts = seconds * scheduler_.bytes_per_second() / static_cast<double>(buffers_.buffer_bytes());
-  return static_cast<size_t>(std::min(std::ceil(experts) + kSpareGuesses, static_cast<double>(options_.buffers)));
+  return static_cast<size_t>(
+      std::min(must_end ? experts : std::ceil(experts) + kSpareGuesses, static_cast<double>(options_.buffers)));
 }
 
 void ExpertStream::read_ahead(size_t layer, std::span<const uint32_t> predicted) {
@@ -212,8 +213,10 @@ void ExpertStream::read_ahead(size_t layer, std::span<const uint32_t> predicted)
 void ExpertStream::expect(size_t layer, std::span<const uint32_t> predicted, const CachePolicy* above) {
   guessed_layer_ = layer;
   drop_guesses();
-  const size_t depth =
-      options_.read_ahead.value_or(experts_in_idle_time(layer, predicted.size() / config_.moe.experts_per_token));
+  const bool must_end =
+      !predicted.empty() && scheduler_.is_one_long_read(catalogue_.experts.at(layer).at(predicted.front()));
+  const size_t depth = options_.read_ahead.value_or(
+      experts_in_idle_time(layer, predicted.size() / config_.moe.experts_per_token, must_end));
   for (const Guess& guess : advisor_.advise(layer, predicted)) {
     const ExpertKey key{static_cast<uint32_t>(layer), guess.expert};
     if (!is_own(layer, guess.expert) || (above != nullptr && above->contains(key))) continue;

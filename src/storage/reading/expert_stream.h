@@ -186,7 +186,7 @@ class ExpertStream {
   void settle_guesses(size_t layer, std::vector<uint32_t>& missed);
   void drop_guesses();
   void measure_idle_time(size_t layer, size_t pass_rows);
-  size_t experts_in_idle_time(size_t layer, size_t pass_rows) const;
+  size_t experts_in_idle_time(size_t layer, size_t pass_rows, bool must_end) const;
   Reading start(size_t layer, uint32_t expert, Priority priority);
   LandedExpert take(const Reading& reading);
 

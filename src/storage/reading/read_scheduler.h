@@ -116,6 +116,11 @@ class ReadScheduler {
   // Makes demands of these fetches, and plans anew without those that were dropped.
   void promote(std::span<const std::shared_ptr<Fetch>> fetches);
 
+  // Whether it lies in a file of its own, so that a read of it cannot be given up halfway.
+  bool is_one_long_read(const ShardRange& range) const {
+    return range.size_bytes > kMaxExtentBytes && map_.extents_of(range).size() == 1;
+  }
+
   struct Status {
     bool ended = false;
     uint64_t bytes_begun = 0;
