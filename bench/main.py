@@ -17,6 +17,7 @@ import downloads
 import drives
 import full_depth
 import gpu_logits
+import hosts
 import memory
 import record
 from common import BUILD, MILLRACE_BENCH, REPOSITORY, BenchmarkError, output_of, ready_slice, run, scratch_folder
@@ -104,6 +105,7 @@ BENCHMARKS = {
     "slice": Benchmark("Decoding and a prompt on four layers of random weights", run_slice, [SLICE]),
     "batching": Benchmark("Eight clients of `serve` on the slice", batching.measure, [SLICE]),
     "drives": Benchmark("How much of the drives' rate is used", drives.measure, [SLICE, only(drives.PARTS), CHART]),
+    "hosts": Benchmark("Several hosts beside one, under mpirun with emulated drives and links", hosts.measure),
     "memory": Benchmark("Peak memory and speed under small budgets", memory.measure, [SLICE, only(memory.PARTS)]),
     "gpu-kernels": Benchmark("The GPU's kernels beside its ceilings and cuBLAS"),
     "vulkan-kernels": Benchmark("Vulkan's kernels beside CUDA's on one NVIDIA GPU, and beside ggml's"),

@@ -35,6 +35,8 @@ def measure_block(name: str, options: Namespace) -> str:
     if name in SUITES:
         source = ["--results", options.results] if options.results else []
         return figures(*source).removeprefix(LABEL).strip()  # The page has the label above the block.
+    if name == "hosts":
+        return f"On {processor()}. {figures()}"
     if name in ("gpu-kernels", "vulkan-kernels"):
         return f"```text\n{figures()}\n```"
     arguments = ["--slice", options.slice] if name in ("slice", "batching", "drives") else []
