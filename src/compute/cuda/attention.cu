@@ -67,8 +67,9 @@ struct WeightedSums {
                                            bool is_first) {
     auto& shared = *reinterpret_cast<PartShared<kWarpQueries>*>(shared_memory());
     Tile scores;
-    scores.template accumulate<true>(shared.tile, queries, positions, keys.width, query,
-                                     [&](uint32_t k, uint32_t position) { return keys.data[position * keys.stride + k]; });
+    scores.template accumulate<true>(
+        shared.tile, queries, positions, keys.width, query,
+        [&](uint32_t k, uint32_t position) { return keys.data[position * keys.stride + k]; });
 
     SoftmaxJoin joins[kWarpQueries];
 #pragma unroll
@@ -88,7 +89,8 @@ struct WeightedSums {
       }
       const float total = finish_row_sum(scores.sums[own]);
       joins[own] = SoftmaxJoin::of(scales[own].x, maximum);
-      scales[own] = is_first ? float2{maximum, total} : float2{joins[own].maximum, joins[own].join(scales[own].y, total)};
+      scales[own] =
+          is_first ? float2{maximum, total} : float2{joins[own].maximum, joins[own].join(scales[own].y, total)};
     }
 
     // Each thread reads back only the weights that it wrote.

@@ -274,7 +274,9 @@ void add(Queue& queue, Rows from, Rows to) { update(queue, from, to, Add()); }
 void activate_glu(Queue& queue, Rows gate, Rows up, GluCaps caps) {
   update(queue, up, gate, Glu{arithmetic::SoftCap::of(caps.gate), arithmetic::SoftCap::of(caps.up)});
 }
-void activate_gelu(Queue& queue, Rows values, const arithmetic::GeluSeries& series) { update(queue, values, values, Gelu{series}); }
+void activate_gelu(Queue& queue, Rows values, const arithmetic::GeluSeries& series) {
+  update(queue, values, values, Gelu{series});
+}
 void apply_sigmoid_gate(Queue& queue, Rows logits, Rows values) { update(queue, logits, values, SigmoidGate()); }
 
 void rotate(Queue& queue, Rows turns, Rows values, size_t head_width) {

@@ -180,7 +180,8 @@ void gather_best(Queue& queue, Rows scores, const AttentionRound& round, size_t 
   queue.fill(choice.contexts, round.contexts);
   queue.fill(choice.pages, round.pages);
   queue.launch(choose_positions, {scores.count, 1, 1, kChoiceThreads, sizeof(ChoiceShared)}, choice);
-  queue.launch(copy_chosen, {divide_up(most, kCopyingWarps), scores.count, 1, size_t{kCopyingWarps} * kWarpLanes}, choice);
+  queue.launch(copy_chosen, {divide_up(most, kCopyingWarps), scores.count, 1, size_t{kCopyingWarps} * kWarpLanes},
+               choice);
 }
 
 }  // namespace millrace::cuda
