@@ -47,6 +47,7 @@ GroupPass GroupModel::pass(RouteGenerator& generator, size_t rows, double hit_ra
   const auto expert_bytes = static_cast<double>(expert_layout(moe).size_bytes);
   const double send_seconds = ratio(rows, sample_rows) * helpers * row_bytes / shape_.network_bytes_per_second;
   std::vector<DealtHost> hosts;
+  hosts.reserve(held_.size());
   for (size_t host = 0; host < held_.size(); ++host)
     hosts.push_back(
         {held_[host], expert_bytes / shape_.hosts[host].read_bytes_per_second, 0, 0, host > 0 ? send_seconds : 0});

@@ -60,9 +60,12 @@ def test_hosts_may_differ_in_drives_packing_threads_and_caches(tmp_path):
     assert logits == golden_logits() and result["hosts"][1]["cache_hits"] > 0
 
 
-def test_other_hosts_hold_the_trunk_that_the_first_would_stream(tmp_path):
-    ranks = on_folders([TINY] * 3, "run", *PROMPT, "--json")
-    ranks[0] += ["--memory", least_memory(TINY, "--hosts", 3)]
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_other_hosts_hold_the_trunk_that_the_first_would_stream(tmp_path, model, is_packed):
+    if is_packed:
+        millrace("pack", "--model-root", model)
+    ranks = on_folders([model, TINY, TINY], "run", *PROMPT, "--json")
+    ranks[0] += ["--memory", least_memory(model, "--hosts", 3)]
     result, logits = run_on(tmp_path, ranks)
     assert logits == golden_logits() and result["stats"]["decode"]["trunk_bytes_read"] == 0
     assert all(host["trunk_bytes_multiplied"] > 0 for host in result["hosts"][1:])

@@ -13,6 +13,7 @@ using Held = std::vector<std::vector<Possession>>;
 
 std::vector<size_t> loads_of(const Held& held, const std::vector<double>& rates, const std::vector<uint32_t>& chosen) {
   std::vector<DealtHost> hosts;
+  hosts.reserve(held.size());
   for (size_t host = 0; host < held.size(); ++host) hosts.push_back({held[host], 1 / rates[host]});
   const Deal deal = deal_experts(hosts, chosen).deal;
   std::vector<size_t> loads(held.size());
@@ -47,8 +48,8 @@ TEST(Dealing, WholeCopiesGetExpertsByTheirRatesAndACacheComesFirst) {
 TEST(Dealing, ASlowNetworkLeavesAWidePassToTheFirstHost) {
   const std::vector held(896, Possession::kOnDisk);
   const auto helpers_experts = [&](size_t rows) {
-    std::vector<uint32_t> chosen;
-    for (size_t route = 0; route < 16 * rows; ++route) chosen.push_back(route % 16);
+    std::vector<uint32_t> chosen(16 * rows);
+    for (size_t route = 0; route < chosen.size(); ++route) chosen[route] = route % 16;
     return std::ranges::count(deal_experts(std::vector<DealtHost>{{held}, {held, 1, 0, 0, 0.01}}, chosen).deal, 1);
   };
   EXPECT_EQ(helpers_experts(1), 8);

@@ -289,6 +289,7 @@ void Executor::compute_experts(const Dispatch& dispatch, Rows input, Rows scratc
       const std::vector<ReadyExpert> ready = experts_->take_ready(operands);
       if (ready.empty()) break;
       std::vector<ExpertWork> work;
+      work.reserve(ready.size());
       for (const auto& [expert, bytes] : ready) work.push_back(work_of(expert, bytes));
       backend_.run_experts(work, input, operands.caps);
       for (size_t index = 0; index < ready.size(); ++index) on_queued(ready[index].expert, work[index].output);

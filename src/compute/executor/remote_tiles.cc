@@ -50,8 +50,8 @@ std::vector<size_t> choose_holders(std::span<const StoredMatrix> wide, const Tru
 RemoteTiles::RemoteTiles(HostGroup& hosts, std::span<const StoredMatrix> wide, const TrunkLayout& layout,
                          RangeReader& reader, const ByteProgress& progress)
     : hosts_(hosts) {
-  std::vector<uint64_t> spare_bytes;
-  for (size_t rank = 0; rank < hosts.size(); ++rank) spare_bytes.push_back(hosts.facts(rank).spare_memory_bytes);
+  std::vector<uint64_t> spare_bytes(hosts.size());
+  for (size_t rank = 1; rank < hosts.size(); ++rank) spare_bytes[rank] = hosts.facts(rank).spare_memory_bytes;
   const std::vector<size_t> holders = choose_holders(wide, layout, spare_bytes);
   const auto values_of = [&](const TrunkTile& tile) { return wide[tile.matrix].values(tile.first_row, tile.rows); };
   uint64_t total_bytes = 0;
@@ -72,7 +72,7 @@ RemoteTiles::RemoteTiles(HostGroup& hosts, std::span<const StoredMatrix> wide, c
     }
     hosts.network().send(holders[index], std::move(message));
     const Held held{holders[index], hosts.receive(holders[index]).take<size_t>(), values_of(tile).range.size_bytes};
-    held_[{tile.matrix, tile.first_row}] = held;
+    held_[key_of(tile)] = held;
     held_bytes_ += held.size_bytes;
     if (progress) progress(held_bytes_, total_bytes);
   }
@@ -80,13 +80,13 @@ RemoteTiles::RemoteTiles(HostGroup& hosts, std::span<const StoredMatrix> wide, c
 
 void RemoteTiles::start(Backend& backend, std::span<const TrunkTile> tiles, Rows input) {
   awaited_.clear();
-  for (const TrunkTile& tile : tiles) awaited_[held_.at({tile.matrix, tile.first_row}).rank].push_back(tile);
+  for (const TrunkTile& tile : tiles) awaited_[held_.at(key_of(tile)).rank].push_back(tile);
   Message with_input(Topic::kMultiply);
   download_into(with_input, backend, input);
   for (const auto& [rank, own] : awaited_) {
     std::vector<size_t> numbers;
     for (const TrunkTile& tile : own) {
-      const Held& held = held_.at({tile.matrix, tile.first_row});
+      const Held& held = held_.at(key_of(tile));
       numbers.push_back(held.number);
       hosts_.count_trunk(rank, held.size_bytes);
     }

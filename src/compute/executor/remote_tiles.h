@@ -23,8 +23,7 @@ class RemoteTiles {
               const ByteProgress& progress);
 
   uint64_t held_bytes() const { return held_bytes_; }
-  // A later layout cuts its tiles in the same places.
-  bool holds(const TrunkTile& tile) const { return !tile.is_on_host && held_.contains({tile.matrix, tile.first_row}); }
+  bool holds(const TrunkTile& tile) const { return !tile.is_on_host && held_.contains(key_of(tile)); }
 
   // For tiles of one matrix. finish() must follow.
   void start(Backend& backend, std::span<const TrunkTile> tiles, Rows input);
@@ -37,8 +36,10 @@ class RemoteTiles {
     uint64_t size_bytes = 0;
   };
 
+  static std::array<size_t, 3> key_of(const TrunkTile& tile) { return {tile.matrix, tile.first_row, tile.rows}; }
+
   HostGroup& hosts_;
-  std::map<std::pair<size_t, size_t>, Held> held_;  // By matrix and first row.
+  std::map<std::array<size_t, 3>, Held> held_;
   uint64_t held_bytes_ = 0;
   std::map<size_t, std::vector<TrunkTile>> awaited_;  // By rank.
 };

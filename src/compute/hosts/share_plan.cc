@@ -56,7 +56,7 @@ void fill_shares(std::span<const double> shares, uint64_t layer, std::vector<std
     --lacking[host];
   };
   const auto part_lacking = [&](size_t host) {
-    return shares[host] > 0 ? lacking[host] / (shares[host] * static_cast<double>(experts)) : -INFINITY;
+    return shares[host] > 0 ? lacking[host] / (shares[host] * static_cast<double>(experts)) : -HUGE_VAL;
   };
   std::vector<size_t> hosts(held.size());
   std::iota(hosts.begin(), hosts.end(), 0);

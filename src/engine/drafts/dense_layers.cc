@@ -163,9 +163,9 @@ Rows RotatedHeads::apply(Backend& backend, Rows input, Rows turns, float epsilon
 }
 
 std::vector<double> plain_frequencies(double theta, size_t head_width) {
-  std::vector<double> frequencies;
-  for (size_t pair = 0; pair < head_width / 2; ++pair)
-    frequencies.push_back(std::pow(theta, -ratio(2 * pair, head_width)));
+  std::vector<double> frequencies(head_width / 2);
+  for (size_t pair = 0; pair < frequencies.size(); ++pair)
+    frequencies[pair] = std::pow(theta, -ratio(2 * pair, head_width));
   return frequencies;
 }
 

@@ -66,7 +66,7 @@ std::vector<Taps> bicubic_taps(size_t from, size_t to) {
   for (size_t index = 0; index < to; ++index) {
     const double centre = (static_cast<double>(index) + 0.5) * scale;
     all[index].first = static_cast<size_t>(std::max(0.0, centre - 2 * scale + 0.5));
-    const size_t end = std::min(from, static_cast<size_t>(centre + 2 * scale + 0.5));
+    const auto end = static_cast<size_t>(std::min(static_cast<double>(from), centre + 2 * scale + 0.5));
     std::vector<double> weights;
     double total = 0;
     for (size_t sample = all[index].first; sample < end; ++sample)
