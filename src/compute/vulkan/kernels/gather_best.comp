@@ -90,7 +90,9 @@ void main() {
   if (kOperation == kChoose) {
     choose(context.positions, best);
   } else {
-    for (uint place = gl_WorkGroupID.x; place < min(context.positions, choice.most); place += gl_NumWorkGroups.x)
-      copy_entry(context, best.at[place], place);
+    // Lavapipe makes a loop's uniform loads once more after its end, so those must stay in bounds too.
+    uint count = min(context.positions, choice.most);
+    for (uint place = gl_WorkGroupID.x; place < count; place += gl_NumWorkGroups.x)
+      copy_entry(context, min(best.at[min(place, count - 1u)], context.positions - 1u), place);
   }
 }
