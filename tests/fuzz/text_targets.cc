@@ -86,14 +86,20 @@ void answer(Protocol& protocol, ApiRequest api_request, std::string_view reply, 
   protocol.end(job, out);
 }
 
-void serve(const char* path, std::string_view body, std::string_view reply) {
+ServedModel blind_model() {
   constexpr size_t kContextTokens = 4096;
+  ServedModel model{"model", byte_tokenizer(), byte_tokenizer().vocab_size(), kContextTokens, kContextTokens};
+  model.images = std::make_shared<ImageReader>("/dev/null");
+  return model;
+}
+
+void serve(const char* path, std::string_view body, std::string_view reply) {
   static RequestMemory memory(kGiB);
-  const ServedModel model{"model", byte_tokenizer(), byte_tokenizer().vocab_size(), kContextTokens, kContextTokens};
+  const ServedModel model = blind_model();
   const std::unique_ptr<Protocol> protocol = make_protocol(path, model);
   Recording exchange(body);
   RequestMemory::Lease lease(memory, RequestMemory::Use::kRequest);
-  read_request(exchange, {kContextTokens, byte_tokenizer().longest_token_bytes()}, lease,
+  read_request(exchange, {model.context_tokens, byte_tokenizer().longest_token_bytes()}, lease,
                [&](const Field& fields) { answer(*protocol, protocol->read(fields), reply, exchange, memory); });
 }
 
@@ -121,7 +127,7 @@ void parse_batch(std::string_view input) {
   const std::map<size_t, std::string_view> by_number = split_batch_lines(input);
   BatchLines lines{.text_of = [&](size_t number) { return std::string(by_number.at(number)); }};
   for (const auto& [number, line] : by_number) lines.numbers.push_back(number);
-  const ServedModel model{"model", byte_tokenizer(), byte_tokenizer().vocab_size(), 4096, 4096};
+  const ServedModel model = blind_model();
   const BatchSurvey survey = survey_batch(lines, model, memory, [](size_t) {});
   if (!survey.bad_lines.empty()) throw Error(survey.bad_lines.front().message);
   require(survey.requests.size() == by_number.size(), "every line is run once");
