@@ -51,7 +51,7 @@ foreach(layer
     compute compute/vulkan compute/hosts compute/executor
     model
     engine/text engine/images engine/grammar engine/drafts engine/prefixes engine engine/replies
-    install/placement install/packing install/setup install/doctor install/upgrade
+    install/placement install/packing install/setup install/doctor install/removal install/upgrade
     measure/synth measure/emulation measure
     app/server app/cli)
   add_subdirectory(src/${layer})

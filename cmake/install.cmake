@@ -6,6 +6,9 @@ install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
 install(FILES "${xgrammar_folder}/LICENSE" "${xgrammar_folder}/NOTICE" DESTINATION "${CMAKE_INSTALL_DOCDIR}/xgrammar")
 install(DIRECTORY docs TYPE DOC)
 install(DIRECTORY demo DESTINATION "${CMAKE_INSTALL_DATADIR}/millrace")
+# systemd looks for users' units there under /usr, /usr/local and ~/.local alike.
+install(FILES packaging/millrace.service DESTINATION "${CMAKE_INSTALL_DATADIR}/systemd/user")
+install(FILES packaging/millrace.plist DESTINATION "${CMAKE_INSTALL_DATADIR}/millrace")
 
 # The program writes its completions as it is installed, so that they are never those of an earlier build.
 if(NOT CMAKE_CROSSCOMPILING)

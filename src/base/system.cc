@@ -14,6 +14,9 @@
 #include <sched.h>
 #include <sys/syscall.h>
 #endif
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include "base/error.h"
 #include "base/platform.h"
@@ -73,6 +76,12 @@ uint64_t peak_resident_bytes() {
 #endif
 }
 
+void give_back_freed_memory() {
+#ifdef __GLIBC__
+  ::malloc_trim(0);
+#endif
+}
+
 std::optional<std::string> environment_variable(const char* name) {
   const char* value = std::getenv(name);
   if (value == nullptr || *value == '\0') return std::nullopt;
@@ -99,6 +108,18 @@ std::filesystem::path user_state_folder() {
   const std::optional<std::string> home = environment_variable("HOME");
   if (!home) fail("there is no folder for Millrace's state; set HOME or XDG_STATE_HOME");
   return std::filesystem::path(*home) / platform::state_folder() / "millrace";
+}
+
+std::optional<std::filesystem::path> user_config_file() {
+  const std::filesystem::path chosen = environment_variable("XDG_CONFIG_HOME").value_or("");
+  const std::optional<std::string> home = environment_variable("HOME");
+  if (!chosen.is_absolute() && !home) return std::nullopt;
+  return (chosen.is_absolute() ? chosen : std::filesystem::path(*home) / ".config") / "millrace" / "config.toml";
+}
+
+std::string with_home_expanded(const std::string& path) {
+  const std::optional<std::string> home = environment_variable("HOME");
+  return home && path.starts_with("~/") ? *home + path.substr(1) : path;
 }
 
 }  // namespace millrace

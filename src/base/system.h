@@ -15,6 +15,8 @@ size_t usable_cores();
 uint64_t available_memory_bytes();
 
 uint64_t peak_resident_bytes();
+// glibc would keep it for this process.
+void give_back_freed_memory();
 
 // From the system's source, which nobody can predict.
 uint64_t random_bits();
@@ -31,6 +33,10 @@ std::optional<std::string> environment_variable(const char* name);
 std::filesystem::path user_data_folder();
 // The same for what Millrace notes by itself. An Error if the user has no home.
 std::filesystem::path user_state_folder();
+// The file of options that every command reads. It may not exist. Nothing if the user has no home.
+std::optional<std::filesystem::path> user_config_file();
+// As a shell reads a path that begins with "~/".
+std::string with_home_expanded(const std::string& path);
 
 // Linux limits a container or a service through control groups. The limits of this process's group and of every group
 // above it all apply, in both versions of the interface. `root` is the folder that holds proc and sys.

@@ -10,6 +10,9 @@ namespace {
 
 // A prefix mark that is this close after a reused state is not worth a saved state of its own.
 constexpr size_t kLeastMarkRows = 4;
+// A pass that is cut off spoils the state, and a server that is told to stop cuts off a slow one. So a prompt is saved
+// after each pass that takes this long.
+constexpr double kPassWorthSavingSeconds = 2;
 
 // In a pass that has `rows` without them. Each reply's drafts may begin a further page of its context.
 size_t room_for_drafts(const Engine& engine, size_t rows, size_t replies, const Residents& residents) {
@@ -251,7 +254,7 @@ PhaseStats Continuation::end_pass(PhaseStats stats) {
   if (is_alone_ && is_catching_up_) engine_.speculator().cost().observe_prompt(stats.rows, stats.reads);
   if (is_alone_ && !is_catching_up_) to_price_ = stats;
   observer_.on_pass_end(pass_, stats);
-  if (is_catching_up_) save_prompt_states();
+  if (is_catching_up_) save_prompt_states(stats.seconds);
   if (phase_ == &result_.stats.prefill && rows_to_catch_up() == 0) end_phase();
   return stats;
 }
@@ -263,7 +266,7 @@ Keeping Continuation::keeping_at(size_t length) {
   return turn_.worth_of(length) == TurnPlan::Worth::kMemory && !is_cut_off ? Keeping{false} : request_.keeping;
 }
 
-void Continuation::save_prompt_states() {
+void Continuation::save_prompt_states(double pass_seconds) {
   SavedPrefixes* saved = engine_.saved_prefixes();
   if (saved == nullptr) return;
   for (StateCapture& capture : std::exchange(captures_, {})) {
@@ -271,7 +274,8 @@ void Continuation::save_prompt_states() {
     saved->save(context_.view(), context_.sequence, std::move(capture), keeping);
   }
   const bool is_prompt_wanted = length() == request_.prompt.size() && !request_.saves_only_marks;
-  if (!is_prompt_wanted && std::ranges::count(marks(), length()) == 0) return;
+  const bool is_milestone = rows_to_catch_up() > 0 && pass_seconds >= kPassWorthSavingSeconds;
+  if (!is_prompt_wanted && !is_milestone && std::ranges::count(marks(), length()) == 0) return;
   saved->save(context_.view(), context_.sequence, std::exchange(prompt_logits_, {}), keeping_at(length()));
   saved_length_ = length();
 }

@@ -70,7 +70,7 @@ class Continuation {
   TokenId draw(std::span<const float> logits, size_t position) const;
   PhaseStats end_pass(PhaseStats stats);
   Keeping keeping_at(size_t length);
-  void save_prompt_states();
+  void save_prompt_states(double pass_seconds);
   size_t report_drawn();
   void note_ending();
   void end_phase();

@@ -116,7 +116,7 @@ Engine::Engine(const EngineOptions& options, std::optional<StoredModel> stored,
                                           &cancellation, progress, options.downloads, options.network != nullptr})),
       plan_(plan_for(options, stored_, processors_, cancellation)),
       draft_plan_(add_drafts_to(plan_, stored_, options.model_root, options_.drafts, options.notice)),
-      store_(open_store(stored_.map, drives.empty() ? options.make_drives(*stored_.map) : std::move(drives))),
+      store_(open_first_store(std::move(drives))),
       executor_(stored_.config, stored_.catalogue, *store_, backend(), plan_.trunk,
                 processors_.keep_only(plan_.extras.helpers)),
       model_(stored_.config, executor_, progress),
@@ -176,6 +176,23 @@ void Engine::open_saved_prefixes(const PrefixOptions& options) {
     note(fmt::format("prefixes are not saved on disk: {}", error.what()));
   }
   saved_prefixes_.emplace(identity, plan_.extras.prefix_bytes, std::move(folder));
+}
+
+std::optional<SavedPrefixes> Engine::hand_over_prefixes() {
+  std::optional<SavedPrefixes> saved = std::move(saved_prefixes_);
+  saved_prefixes_.reset();
+  if (saved && options_.prefixes.value().folder) saved->resize_memory(0);
+  return saved;
+}
+
+void Engine::take_over_prefixes(SavedPrefixes earlier) {
+  if (!saved_prefixes_ || saved_prefixes_->identity() != earlier.identity()) return;
+  saved_prefixes_.emplace(std::move(earlier)).resize_memory(plan_.extras.prefix_bytes);
+}
+
+std::unique_ptr<WeightStore> Engine::open_first_store(std::vector<std::unique_ptr<Drive>> drives) const {
+  if (options_.before_loading) options_.before_loading(stored_);
+  return open_store(stored_.map, drives.empty() ? options_.make_drives(*stored_.map) : std::move(drives));
 }
 
 std::unique_ptr<WeightStore> Engine::open_store(std::shared_ptr<const WeightMap> map,

@@ -56,6 +56,8 @@ struct EngineOptions {
   Network* network = nullptr;               // To the hosts that help.
   ByteProgress sharing_progress;            // Of the part of the trunk that goes to them.
   std::shared_ptr<Timeline> timeline;
+  // Called once the model is open and its memory is planned. It may refuse the model.
+  std::function<void(const StoredModel& model)> before_loading;
   BackendMaker make_backend;  // As in DeviceOptions.
   // For tests and benchmarks: rates in place of those measured at start-up, and Link::slow_down().
   std::optional<HostRates> host_rates;
@@ -132,6 +134,9 @@ class Engine {
   const DraftPlan& draft_plan() const { return draft_plan_; }
   // Null if none are kept.
   SavedPrefixes* saved_prefixes() { return saved_prefixes_ ? &*saved_prefixes_ : nullptr; }
+  // Some exist only in this process, so a later engine takes them over unless its arithmetic differs.
+  std::optional<SavedPrefixes> hand_over_prefixes();
+  void take_over_prefixes(SavedPrefixes earlier);
   size_t sequences() const { return plan_.sequences(); }
   // The most replies of a batch that could ever run at once, and at least sequences(). Any thread may ask.
   size_t batch_sequences() const { return batch_sequences_; }
@@ -168,6 +173,7 @@ class Engine {
   std::unique_ptr<WeightStore> open_store(std::shared_ptr<const WeightMap> map,
                                           std::vector<std::unique_ptr<Drive>> drives,
                                           const std::optional<BufferPool>& pool = std::nullopt) const;
+  std::unique_ptr<WeightStore> open_first_store(std::vector<std::unique_ptr<Drive>> drives) const;
   std::unique_ptr<HostGroup> join_hosts();
   void open_saved_prefixes(const PrefixOptions& options);
   size_t count_batch_sequences() const;

@@ -22,6 +22,10 @@ class Helper {
         obey(message);
       } catch (const Cancelled&) {
         throw;
+      } catch (const ReadError& error) {
+        unreadable_ = error.range;
+        network_.send(0, std::move(Message(Topic::kReadFailure).put_list(std::string_view(error.what()))));
+        failed_turn = message.head.turn;
       } catch (const std::exception& error) {
         const bool lacks_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
         const std::string_view line = lacks_memory ? "the memory has run out; close other programs" : error.what();
@@ -61,6 +65,9 @@ class Helper {
       case Topic::kStart:
         answer.put(start());
         break;
+      case Topic::kRest:
+        rest();
+        break;
       default:
         require(false, "the first host asks what a helper knows");
     }
@@ -89,14 +96,21 @@ class Helper {
     return spare_memory_of_helper(model_ ? model_->config : released_config(), budget_bytes_ - cache_bytes);
   }
 
-  void describe(Message& answer) {
+  void rest() {
     engine_.reset();
     tiles_ = {};
     model_.reset();
+    give_back_freed_memory();
+  }
+
+  void describe(Message& answer) {
+    rest();
     std::string fault;
     Holdings holdings;
     try {
       holdings = open_model();
+      if (unreadable_) check_is_readable(model_.value(), *unreadable_, network_.ended());
+      unreadable_.reset();
     } catch (const Error& error) {
       fault = error.what();
     }
@@ -124,6 +138,7 @@ class Helper {
   Network& network_;
   std::optional<StoredModel> model_;
   std::shared_ptr<KeptExperts> kept_;  // Where further experts go.
+  std::optional<ShardRange> unreadable_;
   uint64_t budget_bytes_ = 0;
   HeldTiles tiles_;
   std::unique_ptr<HelperEngine> engine_;

@@ -306,22 +306,27 @@ std::vector<Scheduler::Running*> Scheduler::choose_members(size_t most_rows) {
 void Scheduler::pass(const std::vector<Running*>& members) {
   std::vector<PassMember> pass_members;
   size_t prompts = 0;
-  size_t prompt_rows = 0;
+  PassProgress progress;
   for (Running* running : members) {
     pass_members.push_back({&running->continuation, running->pass_rows});
-    if (running->continuation.rows_to_catch_up() == 0) continue;
+    const size_t rows_left = running->continuation.rows_to_catch_up();
+    if (rows_left == 0) continue;
     ++prompts;
-    prompt_rows += std::min(running->pass_rows, running->continuation.rows_to_catch_up());
+    const size_t rows = std::min(running->pass_rows, rows_left);
+    progress.prompt_rows += rows;
+    progress.later_prompt_rows += rows_left - rows;
   }
   const Stopwatch time;
-  size_t layers_done = 0;
   try {
     const PhaseStats stats = run_shared_pass(engine_, pass_members, residents(), [&] {
-      if (settings_.after_layer) settings_.after_layer(prompt_rows, ++layers_done, time.seconds());
+      ++progress.layers_done;
+      progress.seconds = time.seconds();
+      if (settings_.after_layer) settings_.after_layer(progress);
     });
     if (settings_.after_pass) settings_.after_pass(stats);
     for (Running* running : members) deliver(*running);
   } catch (const Error& error) {
+    if (passes_on(error)) throw;
     if (settings_.log) settings_.log(fmt::format("a pass failed: {}", error.what()));
     if (members.size() == 1) return members.front()->fail({ReplyFailure::Cause::kError, error.what()});
     // Each member runs again alone, which shows the one that caused the failure.
@@ -334,11 +339,16 @@ void Scheduler::pass(const std::vector<Running*>& members) {
   if (prompts < members.size()) owed_seconds_ += (prompts > 0 ? kDecodingFraction : -1) * time.seconds();
 }
 
+bool Scheduler::passes_on(const Error& error) const {
+  return settings_.passes_on_read_errors && dynamic_cast<const ReadError*>(&error) != nullptr;
+}
+
 // If the work throws an Error, only this reply fails.
 void Scheduler::guard(Running& running, const std::function<void()>& work) {
   try {
     work();
   } catch (const Error& error) {
+    if (passes_on(error)) throw;
     if (settings_.log) settings_.log(fmt::format("a request failed: {}", error.what()));
     running.fail({ReplyFailure::Cause::kError, error.what()});
   }
@@ -382,6 +392,12 @@ void Scheduler::end_all() {
   waiting_.clear();
   for (Running& running : running_) running.is_stopped = true;
   retire();
+}
+
+std::list<std::shared_ptr<Reply>> Scheduler::take_all() {
+  for (Running& running : running_) running.is_set_aside = true;
+  retire();
+  return std::exchange(waiting_, {});
 }
 
 void Scheduler::fail_all(const std::string& message) {

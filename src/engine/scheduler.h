@@ -58,6 +58,13 @@ class Reply {
   virtual void on_end(Generation generation) = 0;
 };
 
+struct PassProgress {
+  size_t prompt_rows = 0;        // None in a pass that only decodes.
+  size_t later_prompt_rows = 0;  // Of the same prompts, for the passes that follow.
+  size_t layers_done = 0;
+  double seconds = 0;
+};
+
 struct SchedulerSettings {
   static constexpr size_t kNoLimit = std::numeric_limits<size_t>::max();
 
@@ -66,10 +73,11 @@ struct SchedulerSettings {
   size_t most_prompt_rows = kNoLimit;
   size_t most_prompt_rows_beside_decoding = kNoLimit;
 
-  // Both may be empty. `prompt_rows` is 0 in a pass that only decodes.
-  std::function<void(size_t prompt_rows, size_t layers_done, double seconds)> after_layer;
+  // Both may be empty.
+  std::function<void(const PassProgress& progress)> after_layer;
   std::function<void(const PhaseStats& stats)> after_pass;
   Notice log;
+  bool passes_on_read_errors = false;  // step() then throws a ReadError, and no reply fails for it.
 };
 
 // For one thread.
@@ -84,12 +92,14 @@ class Scheduler {
   void submit(std::shared_ptr<Reply> reply) { waiting_.push_back(std::move(reply)); }
 
   // Starts the replies for which there is room, and runs one pass. Returns whether there is more to do. An Error fails
-  // only the replies that caused it. After anything else is thrown, call end_all() or fail_all().
+  // only the replies that caused it. After anything else is thrown, call one of the next three.
   bool step();
 
   // Ends the running replies with the tokens that they have, and drops the waiting ones.
   void end_all();
   void fail_all(const std::string& message);
+  // Sets every reply aside and gives them up, so that another scheduler can go on with them.
+  std::list<std::shared_ptr<Reply>> take_all();
 
   // Of the most urgent reply, running or not.
   std::optional<Urgency> urgency() const;
@@ -114,6 +124,7 @@ class Scheduler {
   size_t rows_that_fit();
   std::vector<Running*> choose_members(size_t most_rows);
   void pass(const std::vector<Running*>& members);
+  bool passes_on(const Error& error) const;
   void guard(Running& running, const std::function<void()>& work);
   void deliver(Running& running);
   void retire();

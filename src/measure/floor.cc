@@ -145,6 +145,12 @@ PassWork pass_work(const ModelConfig& config, size_t passes, size_t context, siz
                                                 passes * head_weights)};
 }
 
+const char* Floor::limit() const {
+  if (seconds() == read_seconds) return "drives";
+  if (seconds() == link_seconds) return "link";
+  return seconds() == memory_seconds ? "memory" : "arithmetic";
+}
+
 Floor floor_of(const PassWork& work, const Ceilings& ceilings) {
   const double cpu_bytes_per_second =
       std::min(ceilings.cpu_memory_bytes_per_second,

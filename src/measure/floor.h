@@ -50,6 +50,8 @@ struct Floor {
   double link_seconds = 0;  // With the best division of those bytes between the link and a CPU that helps.
 
   double compute_seconds() const { return std::max(memory_seconds, arithmetic_seconds); }
+  // What sets it: "drives", "link", "memory" or "arithmetic".
+  const char* limit() const;
   double seconds() const { return std::max({read_seconds, link_seconds, compute_seconds()}); }
 };
 

@@ -40,11 +40,9 @@ StoredModel find_model(const ForecastRequest& request, bool is_released, const C
   } catch (const Error& error) {
     engine.notice(fmt::format("planning from config.json alone: {}", error.what()));
   }
-  if (!model.map || request.assumes_packs) {
-    const bool is_as_shipped = engine.trunk_matrices == MatrixForm::kPacked && !request.assumes_packs;
-    model.catalogue.trunk =
-        implied_catalogue(model.config, is_as_shipped ? MatrixForm::kShipped : engine.trunk_matrices).trunk;
-  }
+  // Set-up packs what it installs.
+  if (!model.map || request.assumes_packs || request.machine != nullptr)
+    model.catalogue.trunk = implied_catalogue(model.config, engine.trunk_matrices).trunk;
   return model;
 }
 
@@ -61,17 +59,41 @@ Processors choose_processors(const ForecastRequest& request, const StoredModel& 
   return processors;
 }
 
-MemoryShares choose_budgets(const ForecastRequest& request, const Processors& processors) {
+MemoryShares choose_budgets(const ForecastRequest& request, const Processors& processors, bool& is_elsewhere) {
   const EngineOptions& engine = request.engine;
-  bool is_elsewhere = false;
   MemoryShares shares = processors.share_memory(engine.memory_bytes, engine.gpu_memory_bytes,
                                                 [&](const std::string&) { is_elsewhere = true; });
   if (is_elsewhere && engine.memory_bytes) shares.budgets.host_bytes = *engine.memory_bytes;
   if (is_elsewhere && engine.gpu_memory_bytes) shares.budgets.gpu_bytes = engine.gpu_memory_bytes;
+  is_elsewhere |= request.has_shared_memory && !shares.budgets.gpu_reads_in_place;
   shares.budgets.gpu_reads_in_place |= request.has_shared_memory;
   // A GPU that is only described gets this CPU's help.
   if (processors.main->link() == nullptr) shares.helpers = {true};
   return shares;
+}
+
+MemoryShares budgets_of(const NamedMachine& machine, const EngineOptions& engine) {
+  MemoryShares shares{machine.budgets, {machine.budgets.gpu_bytes.has_value()}};
+  if (engine.gpu_memory_bytes && !machine.budgets.gpu_bytes)
+    fail("the GPU of {} shares its memory; give --memory in place of --gpu-memory", machine.name);
+  if (engine.gpu_memory_bytes) shares.budgets.gpu_bytes = engine.gpu_memory_bytes;
+  shares.budgets.host_bytes = engine.memory_bytes.value_or(machine.budgets.host_bytes);
+  return shares;
+}
+
+// For one conversation, as `run` and `chat` plan.
+std::pair<MemoryPlan, DraftPlan> plan_within(const MemoryShares& shares, const ForecastRequest& request,
+                                             const StoredModel& model, bool is_released, const Notice& notice) {
+  const EngineOptions& engine = request.engine;
+  const ModelConfig& config = model.config;
+  MemoryPlan plan = plan_memory(config, model.catalogue, shares.budgets, engine.streaming.cache_bytes,
+                                {.has_network = engine.network != nullptr || request.hosts > 1});
+  add_helpers_to(plan, config, model.catalogue, shares.helpers);
+  add_sequences_to(plan, config, model.catalogue, 1, is_worth_saving_prefixes(config));
+  DraftOptions draft_options = engine.drafts;
+  if (is_released) draft_options.synthetic_dspark = synthetic_draft_tensors();  // Setup installs the real one.
+  DraftPlan drafts = add_drafts_to(plan, model, engine.model_root, draft_options, notice);
+  return {std::move(plan), std::move(drafts)};
 }
 
 // Only what was not given, and what this machine has.
@@ -100,13 +122,14 @@ Ceilings measure_missing(const ForecastRequest& request, const StoredModel& mode
   return measured;
 }
 
-Ceilings choose_ceilings(const Ceilings& given, const Ceilings& measured, const MemoryPlan& plan,
+// `found_source` names where `found` is from.
+Ceilings choose_ceilings(const Ceilings& given, const Ceilings& found, const char* found_source, const MemoryPlan& plan,
                          std::vector<SourcedCeiling>& sources) {
   const Ceilings& assumed = plan.budgets.gpu_reads_in_place ? kAssumedShared : kAssumed;
   Ceilings chosen;
   const auto choose = [&](const char* name, double Ceilings::*rate) {
-    const char* source = given.*rate > 0 ? "given" : measured.*rate > 0 ? "measured" : "assumed";
-    chosen.*rate = given.*rate > 0 ? given.*rate : measured.*rate > 0 ? measured.*rate : assumed.*rate;
+    const char* source = given.*rate > 0 ? "given" : found.*rate > 0 ? found_source : "assumed";
+    chosen.*rate = given.*rate > 0 ? given.*rate : found.*rate > 0 ? found.*rate : assumed.*rate;
     sources.push_back({name, chosen.*rate, source});
   };
   choose("drives", &Ceilings::read_bytes_per_second);
@@ -187,29 +210,37 @@ Forecast make_forecast(const ForecastRequest& request, const Cancellation& cance
     batch->reply_tokens = std::min(batch->reply_tokens, config.max_positions + 1 - batch->mean_prompt_tokens());
   }
 
-  const Processors processors = choose_processors(request, model, cancellation);
-  const auto [budgets, helpers] = choose_budgets(request, processors);
-  MemoryPlan plan = plan_memory(config, model.catalogue, budgets, engine.streaming.cache_bytes,
-                                {.has_network = engine.network != nullptr || request.hosts > 1});
-  add_helpers_to(plan, config, model.catalogue, helpers);
-  add_sequences_to(plan, config, model.catalogue, 1, is_worth_saving_prefixes(config));
-  DraftOptions draft_options = engine.drafts;
-  if (is_released) draft_options.synthetic_dspark = synthetic_draft_tensors();  // Setup installs the real one.
-  const DraftPlan drafts = add_drafts_to(plan, model, engine.model_root, draft_options, engine.notice);
+  const NamedMachine* machine = request.machine;
+  bool is_elsewhere = machine != nullptr;
+  const Processors processors = machine != nullptr ? Processors() : choose_processors(request, model, cancellation);
+  const MemoryShares shares =
+      machine != nullptr ? budgets_of(*machine, engine) : choose_budgets(request, processors, is_elsewhere);
+  const auto [plan, drafts] = plan_within(shares, request, model, is_released, engine.notice);
   plan.rows_per_pass(positions);  // Refuses a context that does not fit, before anything is measured.
   const bool has_gpu = plan.budgets.gpu_bytes.has_value();
   if (request.given.link_bytes_per_second > 0 && !has_gpu)
     fail("--link-rate needs a GPU with memory of its own, and none is in use; describe one with --gpu-memory");
 
-  Forecast forecast{is_released ? std::nullopt : std::optional(engine.model_root), model.map != nullptr,
-                    trunk_form(model.catalogue), positions, plan};
-  const Ceilings measured = measure_missing(request, model, processors, plan, cancellation);
-  const Ceilings ceilings = choose_ceilings(request.given, measured, plan, forecast.ceilings);
+  Forecast forecast{is_released ? std::nullopt : std::optional(engine.model_root), trunk_form(model.catalogue),
+                    positions, plan};
+  forecast.machine = machine;
+  forecast.is_elsewhere = is_elsewhere;
+  const Ceilings found =
+      machine != nullptr ? machine->ceilings : measure_missing(request, model, processors, plan, cancellation);
+  const Ceilings ceilings =
+      choose_ceilings(request.given, found, machine != nullptr ? "maker" : "measured", plan, forecast.ceilings);
   request.announce("replaying generated routes");
   forecast.family = config.family();
   forecast.screenshot_bytes = screenshot_bytes(config, forecast.model_root);
   forecast.prediction = predict_speed(config, model.catalogue, plan, ceilings, positions, drafts);
   add_groups(request, model, ceilings, forecast, cancellation);
+  const double drive_rate =
+      machine != nullptr ? machine->further_drive_bytes_per_second : kAssumed.read_bytes_per_second;
+  forecast.outlook = make_outlook(
+      {model, plan, drafts, ceilings, forecast.prediction, positions, drive_rate,
+       [&](const MemoryShares& other) { return plan_within(other, request, model, is_released, {}).first; }});
+  if (!model.map && !is_elsewhere)
+    forecast.free_disk_bytes = system_disk().free_bytes(nearest_existing(engine.model_root));
   if (batch) forecast.batch = predict_batch(config, model.catalogue, plan, ceilings, *batch);
   return forecast;
 }

@@ -2,17 +2,18 @@
 #pragma once
 
 #include "engine/engine.h"
-#include "measure/prediction.h"
+#include "measure/outlook.h"
 
 namespace millrace {
 
 struct ForecastRequest {
   // Budgets that this machine cannot give describe another machine.
   EngineOptions engine;
-  bool has_default_root = false;    // If nothing is installed there, the forecast is for the released model.
-  bool assumes_packs = false;       // Plan for the trunk as `millrace pack` would leave it.
-  bool has_shared_memory = false;   // Plan for a GPU that reads weights in the host's memory.
-  std::optional<size_t> positions;  // Of the context.
+  const NamedMachine* machine = nullptr;  // In place of this one, which is then not looked at.
+  bool has_default_root = false;          // If nothing is installed there, the forecast is for the released model.
+  bool assumes_packs = false;             // For a model that is installed without packs.
+  bool has_shared_memory = false;         // Plan for a GPU that reads weights in the host's memory.
+  std::optional<size_t> positions;        // Of the context.
   // A batch to predict as well. If it has no tokens of prompts, each is as long as the context.
   std::optional<BatchShape> batch;
   size_t hosts = 1;  // All like this one. With the engine's network, they are those that answer.
@@ -23,7 +24,7 @@ struct ForecastRequest {
   ByteProgress checking_progress;
 };
 
-// A ceiling, and where its figure is from: "given", "measured" or "assumed".
+// A ceiling, and where its figure is from: "given", "measured", "maker" or "assumed".
 struct SourcedCeiling {
   std::string name;
   double per_second = 0;
@@ -38,7 +39,6 @@ struct GroupForecast {
 
 struct Forecast {
   std::optional<std::filesystem::path> model_root;  // None for the released model, planned without its files.
-  bool has_weights = false;                         // Otherwise the sizes come from the config alone.
   MatrixForm trunk_form = MatrixForm::kShipped;
   size_t positions = 0;
   MemoryPlan plan;
@@ -49,6 +49,10 @@ struct Forecast {
   std::optional<uint64_t> screenshot_bytes;  // While one of 1920 x 1080 is taken in. None without a tower.
   std::optional<GroupForecast> group;
   Prediction with_another_host;  // Like this one.
+  const NamedMachine* machine = nullptr;
+  bool is_elsewhere = false;                // The budgets or the GPU are not what this machine has.
+  Outlook outlook;                          // Of one host.
+  std::optional<uint64_t> free_disk_bytes;  // Where the model would go, if it is not installed.
 };
 
 Forecast make_forecast(const ForecastRequest& request, const Cancellation& cancellation);

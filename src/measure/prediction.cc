@@ -170,12 +170,17 @@ class Predictor {
     if (group && config.routed_layers() > 0) group_.emplace(config, plan, *group);
   }
 
+  PredictedPhase prompt(size_t saved_positions, size_t positions) {
+    const size_t passes = divide_up(positions - saved_positions, plan_.rows_per_pass(positions));
+    // The middle pass stands for all.
+    const size_t rows = divide_up(positions - saved_positions, passes);
+    return phase(passes, (saved_positions + positions - rows) / 2, rows, plan_.division_for(positions, rows).trunk, 0,
+                 0);
+  }
+
   Prediction predict(size_t positions, const DraftPlan& drafts) {
     Prediction result;
-    const size_t passes = divide_up(positions, plan_.rows_per_pass(positions));
-    // The middle pass stands for all.
-    const size_t rows = divide_up(positions, passes);
-    result.prompt = phase(passes, (positions - rows) / 2, rows, plan_.division_for(positions, rows).trunk, 0, 0);
+    result.prompt = prompt(0, positions);
 
     const MemoryDivision division = plan_.division_for(positions, 1);
     result.hit_rate = replayed_hit_rate(
@@ -363,6 +368,11 @@ Prediction predict_speed(const ModelConfig& config, const Catalogue& catalogue, 
                          const Ceilings& ceilings, size_t positions, const DraftPlan& drafts,
                          const std::optional<GroupShape>& group) {
   return Predictor(config, catalogue, plan, ceilings, group).predict(positions, drafts);
+}
+
+PredictedPhase predict_prompt(const ModelConfig& config, const Catalogue& catalogue, const MemoryPlan& plan,
+                              const Ceilings& ceilings, size_t saved_positions, size_t positions) {
+  return Predictor(config, catalogue, plan, ceilings).prompt(saved_positions, positions);
 }
 
 BatchPrediction predict_batch(const ModelConfig& config, const Catalogue& catalogue, const MemoryPlan& plan,

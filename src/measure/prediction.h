@@ -50,6 +50,10 @@ Prediction predict_speed(const ModelConfig& config, const Catalogue& catalogue, 
                          const Ceilings& ceilings, size_t positions, const DraftPlan& drafts = {},
                          const std::optional<GroupShape>& group = std::nullopt);
 
+// A prompt of `positions`, of which the first are saved.
+PredictedPhase predict_prompt(const ModelConfig& config, const Catalogue& catalogue, const MemoryPlan& plan,
+                              const Ceilings& ceilings, size_t saved_positions, size_t positions);
+
 struct BatchShape {
   size_t requests = 0;
   uint64_t prompt_tokens = 0;  // That must be computed, over all the requests.

@@ -89,7 +89,7 @@ std::vector<Workload::Pass> Workload::run(std::span<const TokenId> prompt, size_
   std::list<Client> clients;
   PhaseStats stats;
   size_t layers_done = 0;
-  const auto show_progress = [&](size_t, size_t, double) {
+  const auto show_progress = [&](const PassProgress&) {
     if (hooks.progress) hooks.progress(std::min(1.0, ratio(++layers_done, total_layers)));
   };
   Scheduler scheduler(

@@ -21,6 +21,7 @@ TOKENIZER_FILES = ["tiktoken.model", "tokenizer_config.json"]
 # The golden tokenizer: an id below 256 is that byte.
 VOCAB = 512
 EOS, END_OF_MESSAGE, OPEN, CLOSE, SEPARATOR = range(257, 262)
+NO_CONFIG = {"MILLRACE_CONFIG": os.devnull}
 # Only so that a hang ends; no test measures time.
 PATIENCE_SECONDS = 300
 # A sanitizer holds on to what is freed.
@@ -29,8 +30,8 @@ IS_SANITIZED = "ASAN_OPTIONS" in os.environ or "TSAN_OPTIONS" in os.environ
 
 def environment(**changes):
     """Without the settings of whoever runs the tests."""
-    personal = {"MILLRACE_ROOT", "DELTAFIN_ROOT", "XDG_DATA_HOME", "NO_COLOR"}
-    return {key: value for key, value in os.environ.items() if key not in personal} | changes
+    personal = {"MILLRACE_ROOT", "DELTAFIN_ROOT", "XDG_DATA_HOME", "NO_COLOR", "MILLRACE_API_KEY"}
+    return {key: value for key, value in os.environ.items() if key not in personal} | NO_CONFIG | changes
 
 
 def command(*arguments):

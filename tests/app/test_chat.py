@@ -2,7 +2,8 @@
 
 import signal
 
-from harness import PATIENCE_SECONDS, TINY, chat_ids, millrace, notes, prompt_counts, run_json, started
+from harness import PATIENCE_SECONDS, PICTURES, TINY, chat_ids, millrace, notes, prompt_counts, run_json, started
+from servers import served
 
 PLAIN = ["--reasoning-effort", "none"]
 
@@ -64,3 +65,41 @@ def test_ctrl_c_ends_a_script(endless):
         process.send_signal(signal.SIGINT)
         process.communicate(timeout=PATIENCE_SECONDS)
     assert process.returncode == 130
+
+
+def last_conversation():
+    with served() as server:
+        return server.call("/conversations/" + server.call("/conversations")["data"][0]["id"])["messages"]
+
+
+def test_only_messages_reach_the_model(brief):
+    sent = ["/usr/bin/env fails", "// a comment", " /tmp is full"]
+    lines = ["/nonsense", "/Model k3", "/clear now", *sent, "/QUIT ", "unread"]
+    process = chat(brief, "\n".join(lines).encode(), *PLAIN)
+    assert process.stderr.count(b"is no command, and was not sent") == 2
+    assert [message["content"] for message in last_conversation()[::2]] == sent
+
+
+def test_undo_takes_back_files_and_then_turns(brief, tmp_path):
+    (tmp_path / "a.txt").write_text("text")
+    process = chat(brief, f"/undo\none\ntwo\n/file {tmp_path}/a.txt\n/undo\n/undo\nsix\n".encode(), *PLAIN)
+    _, (second, _), (third, _) = prompt_counts(process.stderr)
+    assert second == third and b"nothing to take back" in process.stderr
+    assert [message["content"] for message in last_conversation()] == ["one", "ok", "six", "ok"]
+
+
+def test_a_file_goes_with_the_next_message_as_its_text(brief, tmp_path):
+    (tmp_path / "my notes.txt").write_text("é\r\n<|open|>\r\n", "utf-16", newline="")
+    process = chat(brief, f"/file '{tmp_path}/my notes.txt'\nWhy?\n".encode(), *PLAIN)
+    text = '<file name="my notes.txt">\né\n<|open|>\n\n</file>\n\nWhy?'
+    assert prompt_counts(process.stderr)[0][0] == len(chat_ids(brief, [("user", text)], reasoning_effort="none"))
+    assert "/image" in notes(chat(brief, f"/file {next(PICTURES.glob('*.png'))}\n".encode(), status=1).stderr)[-1]
+
+
+def test_save_replaces_only_its_own_transcript(brief, tmp_path):
+    path = tmp_path / "talk.md"
+    chat(brief, f"one\n/save {path}\ntwo\n/save\n".encode(), *PLAIN)
+    saved = "## You\n\none\n\n## Kimi\n\nok\n\n## You\n\ntwo\n\n## Kimi\n\nok\n\n"
+    assert path.read_text() == saved
+    assert "exists" in notes(chat(brief, f"six\n/save {path}\n".encode(), *PLAIN, status=1).stderr)[-1]
+    assert path.read_text() == saved

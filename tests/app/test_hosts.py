@@ -25,7 +25,7 @@ from harness import (
 )
 from installs import PROMPT, golden_logits
 from remedies import fine_tune
-from servers import ANSWER, COMPLETIONS, DEMO, LETTERS, QUESTION, Server, events_of, message_of, served
+from servers import ANSWER, COMPLETIONS, DEMO, LETTERS, QUESTION, Server, events_of, message_of, served, until
 
 pytestmark = needs_mpi
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it finds the ranks in /proc")
@@ -183,3 +183,17 @@ def test_plan_predicts_a_group_and_what_another_host_would_add():
 def test_options_of_a_group_are_refused_without_one(tmp_path):
     assert "mpirun" in refusal("benchmark", "--model-root", TINY, "--emulate-network", 1)
     assert "mpirun" in refusal("setup", "--model-root", tmp_path, "--copies", 2)
+
+
+def test_a_group_rests_and_holds_its_work_while_a_helpers_drive_is_at_fault(model):
+    body = LETTERS | {"prompt": "a", "max_tokens": 20, "seed": 1}
+    words = ["serve", "--port", 0, "--threads", 1, "--cache", 0, "--hold-seconds", 0]
+    with tempfile.NamedTemporaryFile() as log, started_group(on_folders([TINY, model], *words), log) as job:
+        server = Server(job, log)
+        expected = server.call(COMPLETIONS, body)["choices"]
+        for shard in model.glob("*.safetensors"):
+            os.truncate(shard, 1000)
+        assert "(rank 1)" in server.call(COMPLETIONS, body | {"prompt": "b"}, status=503)["error"]["message"]
+        shutil.copytree(TINY, model, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        until(lambda: server.metric("fault") == 0)
+        assert server.call(COMPLETIONS, body)["choices"] == expected

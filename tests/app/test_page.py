@@ -279,3 +279,12 @@ def test_it_fits_a_phone(page):
         page.get_by_label("Message").fill(QUESTION)
         page.locator("#send").tap()
         expect_answers(page, ANSWER)
+
+
+def test_a_fault_is_shown(page, model):
+    with served("--cache", 0, model=model) as server:
+        page.goto(server.url)
+        for shard in model.glob("*.safetensors"):
+            shard.write_bytes(b"")
+        send(page, "a")
+        expect(page.locator("#state")).to_contain_text("All work is held: ")

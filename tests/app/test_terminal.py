@@ -14,7 +14,7 @@ from http.client import HTTPConnection
 
 import pyte
 import pytest
-from harness import PATIENCE_SECONDS, TINY, chat_ids, edit_config, prompt_counts, scripted_model, started
+from harness import PATIENCE_SECONDS, TINY, chat_ids, edit_config, millrace, prompt_counts, scripted_model, started
 
 CTRL_C, CTRL_D, UP, BACKSPACE = "\x03", "\x04", "\x1b[A", "\x7f"
 PASTE = "\x1b[200~{}\x1b[201~"
@@ -276,3 +276,24 @@ def test_the_terminal_is_left_as_it_was(ending, terminal, endless):
     assert screen.exit_status() == -(ending or 0)
     input_modes, _, _, local_modes, *_ = termios.tcgetattr(screen.keyboard)
     assert input_modes & termios.ICRNL and local_modes & termios.ICANON and local_modes & termios.ECHO
+
+
+def test_earlier_messages_are_recalled_until_they_are_deleted(plain_chat):
+    for keys, text in [("remember me", "remember me"), (UP, "remember me"), (UP + "x", "x")]:
+        if text == "x":
+            millrace("stored", "--delete", "all")
+        screen = plain_chat()
+        screen.type_at_prompt(keys + "\r")
+        assert screen.turn()[0] == tokens_of(text)
+        screen.type_at_prompt("/quit\r")
+        assert screen.exit_status() == 0
+
+
+@pytest.mark.parametrize(("answer", "status"), [("y", 1), ("Yes", 0)])
+def test_remove_asks_first(terminal, model, answer, status):
+    millrace("index", "--model-root", model)
+    screen = terminal("remove", "--model-root", model)
+    assert "records" in screen.expect("Type yes")
+    screen.press(answer + "\r")
+    assert screen.exit_status() == status
+    assert (model / "millrace.checksums").exists() == (status == 1)

@@ -93,6 +93,7 @@ class BatchCommand final : public GroupCommand {
     // The memory of a drafter with weights holds sequences that gain more.
     DraftMode& drafts = options_.engine.drafts.mode;
     if (drafts == DraftMode::kAuto) drafts = DraftMode::kCopy;
+    const InterruptScope interrupts;
     ServedEngine served(
         options_, model, {.max_tokens = options_.max_new_tokens}, [](const std::string&) {}, keep_pass_status);
     const auto is_too_long = [&](const BatchRequest& request) {
@@ -110,7 +111,6 @@ class BatchCommand final : public GroupCommand {
     };
     BatchRun batch(served.serving, owner, input.lines(), {requests.begin(), requests.end()},
                    {[this](const BatchRequest& request) { return ids_.at(request.line); }, on_result});
-    const InterruptScope interrupts;
     Cancellation stop;
     std::future<void> collector = std::async(std::launch::async, [&] {
       const std::shared_ptr<void> stopper(nullptr, [&](void*) { stop.request(); });

@@ -1,74 +1,32 @@
 #include <unistd.h>
 
-#include <array>
-#include <cerrno>
-#include <cstdio>
-#include <cstring>
 #include <utility>
 
-#include "app/cli/command_line.h"
+#include "app/cli/chat_input.h"
+#include "app/cli/chat_partner.h"
 #include "app/cli/console.h"
-#include "app/cli/generation_options.h"
 #include "app/cli/group_session.h"
-#include "app/cli/image_input.h"
-#include "app/cli/line_editor.h"
 #include "app/cli/prompt_input.h"
-#include "app/cli/reply_printer.h"
-#include "app/cli/stats_report.h"
-#include "base/units.h"
-#include "engine/replies/conversation.h"
-#include "storage/checkpoint/model_folder.h"
-#include "storage/inventory/recovery.h"
+#include "base/disk_access.h"
 
 namespace millrace {
 namespace {
 
-constexpr std::string_view kHelp =
-    "End a line with \\ to go on. Ctrl-C stops a reply, /image FILE adds a picture to the next message, /clear starts "
-    "over, /exit or Ctrl-D leaves.";
+constexpr std::string_view kGreeting =
+    "End a line with \\ to go on. Ctrl-C stops a reply, /help lists the commands, and Ctrl-D leaves.";
+constexpr std::array<std::string_view, 8> kHelpLines = {
+    "/file FILE adds a text file to your next message",
+    "/image FILE adds a picture to your next message",
+    "/undo takes back what you added, or else the last message and its reply",
+    "/save [FILE] writes the conversation as Markdown",
+    "/clear starts over, and keeps the system message",
+    "/quit or /exit leaves, as Ctrl-D does",
+    "End a line with \\ to go on. Ctrl-C stops a reply, and the arrow keys recall earlier messages.",
+    "To send a word that begins with a slash, put a blank before it."};
 
-constexpr std::array<std::string_view, 4> kChatCommands = {"/clear", "/exit", "/help", "/image"};
-
-std::optional<std::string> read_piped_line() {
-  std::string line;
-  int character = 0;
-  while ((character = std::getchar()) != EOF && character != '\n') {
-    if (line.size() == kMaxPromptInputBytes)
-      fail("a line is longer than the limit of {}; shorten it", format_bytes(kMaxPromptInputBytes));
-    line += static_cast<char>(character);
-  }
-  if (std::ferror(stdin) != 0) fail("cannot read standard input: {}; check where it comes from", describe_errno(errno));
-  if (character == EOF && line.empty()) return std::nullopt;
-  line.erase(0, byte_order_mark_bytes(line));
-  if (line.ends_with('\r')) line.pop_back();
-  return line;
-}
-
-// Joins the lines that end in a backslash. Gives nothing at the end of the input.
-std::optional<std::string> read_message(LineEditor* editor) {
-  std::optional<std::string> message;
-  bool offered_to_leave = false;
-  while (true) {
-    std::optional<std::string> line;
-    if (editor == nullptr) {
-      line = read_piped_line();
-    } else if (LineEditor::Line typed = editor->read(message ? "  " : "> ");
-               typed.ending == LineEditor::Ending::kEnter) {
-      line = std::move(typed.text);
-    } else if (typed.ending == LineEditor::Ending::kCtrlC) {
-      // One Ctrl-C too many for a reply must not cost the conversation.
-      const bool was_empty = !message && typed.text.empty();
-      if (std::exchange(offered_to_leave, was_empty) && was_empty) throw Cancelled();
-      if (was_empty) console().note("[Ctrl-C again leaves]");
-      message.reset();
-      continue;
-    }
-    if (!line) return message;
-    message = message.value_or("") + *line;
-    if (!message->ends_with('\\')) return message;
-    message->back() = '\n';
-  }
-}
+// As on the page.
+constexpr uint64_t kMaxAttachmentBytes = 8'000'000;
+constexpr size_t kRecalledConversations = 20;
 
 StoredConversation reopen(WorkStore& store, const std::string& name) {
   const std::vector<StoredItem> all = list_conversations(store);
@@ -89,81 +47,131 @@ void show_history(const StoredConversation& conversation) {
   }
 }
 
+// The history has no file of its own, so a conversation that is deleted leaves nothing in it.
+void recall_messages(WorkStore& store, const StoredConversation& current, LineEditor& editor) {
+  const auto recall = [&](const StoredConversation& conversation) {
+    for (const StoredMessage& message : conversation.messages) {
+      if (message.role == Role::kUser) editor.remember(message.content);
+    }
+  };
+  const std::vector<StoredItem> items = list_conversations(store);
+  for (size_t index = std::min(items.size(), kRecalledConversations); index-- > 0;) {
+    const std::optional<StoredConversation> earlier = load_as_stored(store, items[index].id);
+    if (earlier && earlier->id != current.id) recall(*earlier);
+  }
+  recall(current);
+}
+
 class ChatCommand final : public GroupCommand {
  public:
   void declare(Options& options) override {
     options_.declare(options);
     declare_host_seconds(options);
+    server_.declare(options);
     options.text("--resume", "ID", resumed_, "Reopen a conversation: last, or an id that millrace stored lists");
   }
 
   void check() const override {
     if (resumed_ && options_.state.writes_nothing())
       fail("with --state-limit 0 nothing is stored; drop it or --resume");
+    server_.check(options_);
   }
 
   EngineOptions& engine_options() override { return options_.engine; }
 
   int lead() override {
-    options_.keep_prefixes_between_commands(read_installed_config(options_.engine.model_root));
-    const Tokenizer tokenizer = Tokenizer::load(metadata_folder(options_.engine.model_root));
-    grammars_ = std::make_shared<GrammarLibrary>(tokenizer);
-    images_.emplace(options_.engine.model_root, options_.engine.memory_bytes);
-    options_.engine.drafts.has_raw_text = false;
+    std::optional<ServerClient> server = server_.connect(options_);
     WorkStore& store = store_.emplace(options_.state.store());
     begin(resumed_ ? reopen(store, *resumed_) : StoredConversation());
     // Before the model loads, since text may be pasted meanwhile.
     const auto editor = interactive_ ? std::make_unique<LineEditor>(kChatCommands) : nullptr;
-    const std::unique_ptr<Engine> engine = open_engine(options_.engine);
-    Generator generator(*engine);
-    options_.note_idle_filters(options_.sampling.for_chat(engine->config().sampling, false));
+    if (editor) recall_messages(store, conversation_, *editor);
+    const std::unique_ptr<ChatPartner> partner =
+        server ? make_served_partner(std::move(*server)) : make_local_partner(options_, store);
     if (interactive_) {
-      console().note(engine->description());
-      console().note(kHelp);
+      console().note(partner->description());
+      console().note(kGreeting);
       show_history(conversation_);
     }
-    if (!conversation_.messages.empty() && conversation_.messages.back().role == Role::kUser)
-      answer(tokenizer, *engine, generator);
-    for (std::optional<std::string> message; (message = read_message(editor.get())) && *message != "/exit";) {
-      if (*message == "/clear") {
-        begin({.system = conversation_.system, .effort = conversation_.effort});
-      } else if (*message == "/help") {
-        console().note(kHelp);
-      } else if (*message == "/image" || message->starts_with("/image ")) {
-        attach_image(trimmed(std::string_view(*message).substr(std::strlen("/image"))));
+    if (!conversation_.messages.empty() && conversation_.messages.back().role == Role::kUser) answer(*partner);
+    while (const std::optional<std::string> message = read_chat_message(editor.get())) {
+      if (const std::optional<TypedCommand> command = as_chat_command(*message)) {
+        if (command->argument.empty() && (command->name == "/exit" || command->name == "/quit")) break;
+        obey(*command, *partner);
       } else if (!message->empty()) {
-        conversation_.messages.push_back(
-            {.role = Role::kUser, .content = *message, .images = std::exchange(attached_, {})});
-        answer(tokenizer, *engine, generator);
+        next_.content = *message;
+        conversation_.messages.push_back(std::exchange(next_, {}));
+        answer(*partner);
       }
     }
     return 0;
   }
 
  private:
-  // The options win over what it was stored with.
   void begin(StoredConversation conversation) {
     conversation_ = std::move(conversation);
-    attached_.clear();
-    if (options_.system) conversation_.system = *options_.system;
-    if (options_.reasoning_effort) conversation_.effort = *options_.reasoning_effort;
-    const auto join = [](auto& given, auto& stored) { stored = given = given ? given : stored; };
-    join(options_.sampling.temperature, conversation_.sampling.temperature);
-    join(options_.sampling.top_k, conversation_.sampling.top_k);
-    join(options_.sampling.top_p, conversation_.sampling.top_p);
-    join(options_.sampling.min_p, conversation_.sampling.min_p);
-    join(options_.sampling.seed, conversation_.sampling.seed);
-    join(options_.json_schema, conversation_.json_schema);
-    join(options_.max_new_tokens, conversation_.max_tokens);
-    join(options_.thinking_budget_tokens, conversation_.thinking_budget_tokens);
+    options_.join(conversation_);
+    next_ = {};
+    saved_to_.clear();
   }
 
-  void attach_image(std::string_view path) try {
-    attached_.push_back(images_->read_typed(path));
-    console().note(fmt::format("[{} goes with your next message]", quote(attached_.back().name)));
+  // A person can try again without losing the conversation; a script needs the exit status.
+  void obey(const TypedCommand& command, ChatPartner& partner) try {
+    const auto& [name, argument] = command;
+    if (name == "/file" || name == "/image") return attach(command, partner);
+    if (name == "/save") return write_transcript(argument);
+    if (name != "/?" && std::ranges::count(kChatCommands, name) == 0) {
+      return console().note(fmt::format(
+          "[{} is no command, and was not sent; /help lists them, and a blank before it sends it]", quote(name)));
+    }
+    if (!argument.empty()) return console().note(fmt::format("[{} takes nothing after it, so nothing was done]", name));
+    if (name == "/clear") return begin({.system = conversation_.system, .effort = conversation_.effort});
+    if (name == "/undo") return undo();
+    for (const std::string_view line : kHelpLines) console().note(line);
   } catch (const Error& error) {
     if (!interactive_) throw;
     console().error(error.what());
+  }
+
+  void attach(const TypedCommand& command, ChatPartner& partner) {
+    const bool is_image = command.name == "/image";
+    if (command.argument.empty())
+      fail("no {} is named; type {} and then its file", is_image ? "picture" : "text", command.name);
+    const std::filesystem::path path = typed_path(command.argument);
+    if (is_image) {
+      next_.images.push_back(partner.read_image(path));
+    } else {
+      std::string text = read_text_file(path, kMaxAttachmentBytes);
+      if (text.find('\0') != std::string::npos) fail("{} is not text; for a picture, use /image", quote_path(path));
+      next_.attachments.push_back({path.filename(), as_prompt(std::move(text), quote_path(path))});
+    }
+    console().note(fmt::format("[{} goes with your next message]", quote(path.filename().native())));
+  }
+
+  void undo() {
+    if (!next_.attachments.empty() || !next_.images.empty()) {
+      next_ = {};
+      return console().note("[no file goes with your next message now]");
+    }
+    std::vector<StoredMessage>& messages = conversation_.messages;
+    while (!messages.empty() && messages.back().role != Role::kUser) messages.pop_back();
+    if (messages.empty()) return console().note("[there is nothing to take back]");
+    console().note(fmt::format("[{} and its reply are taken back]", quote(messages.back().content)));
+    forget_last_message();
+  }
+
+  // It replaces only its own earlier transcript of this conversation.
+  void write_transcript(std::string_view typed) {
+    if (conversation_.messages.empty()) return console().note("[there is nothing to save yet]");
+    std::filesystem::path path = saved_to_.empty() ? conversation_.id + ".md" : saved_to_.native();
+    if (!typed.empty()) path = typed_path(typed);
+    path = std::filesystem::absolute(path);
+    if (!is_absent(path) && (path != saved_to_ || writing_stamp(path) != saved_stamp_))
+      fail("{} exists, and is left as it is; give /save another name", quote_path(path));
+    system_disk().replace(path, conversation_.markdown());
+    saved_to_ = path;
+    saved_stamp_ = writing_stamp(path);
+    console().note(fmt::format("[saved as {}]", quote_path(path)));
   }
 
   void save() {
@@ -180,57 +188,35 @@ class ChatCommand final : public GroupCommand {
   }
 
   // Adds the reply to the conversation, or takes back a message that got none.
-  void answer(const Tokenizer& tokenizer, const Engine& engine, Generator& generator) {
-    ChatRequest chat = conversation_.chat();
-    GenerationRequest request;
-    ReplyPrinter printer(&tokenizer, &chat, false);
-    PassRecords records;
-    Generation generation;
+  void answer(ChatPartner& partner) {
+    ChatTurn turn;
     try {
-      const InterruptScope interrupts;
-      images_->read_into(chat, engine.config().max_positions);
-      request = options_.request_for(chat, grammars_, engine.config());
-      save();
-      request.expect_follow_up = true;
-      request.keeping = store_->keeping_with(conversation_.id);
-      records.reply = std::make_unique<ResumableReply>(*store_, engine, request, options_);
-      records.reply->record().belong_to(conversation_.id);
-      generation = PassReporter(engine, printer, records).generate(generator, request);
+      turn = partner.answer(conversation_, [this] { save(); });
     } catch (const Error& error) {
-      printer.finish();
-      // A person can try again without losing the conversation; a script needs the exit status.
       if (!interactive_) throw;
       console().error(error.what());
       return forget_last_message();
     }
-    printer.finish();
-    if (options_.stats) print_stats(engine, generation);
-    if (generation.finish_reason == FinishReason::kLength && generation.ids.size() == request.max_new_tokens) {
-      console().note("[cut short by --max-new]");
-    } else if (generation.finish_reason == FinishReason::kLength) {
-      console().note(
-          fmt::format("[cut short: {}]", explain_lack_of_room(engine, request.prompt.size() + generation.ids.size())));
+    if (!turn.cut_note.empty()) console().note(turn.cut_note);
+    if (turn.is_interrupted) {
+      if (!interactive_ && turn.record) turn.record->record().drop();
+      if (!interactive_) throw Cancelled();
+      console().note(turn.has_tokens ? "[interrupted]" : "[interrupted; that message is forgotten]");
+      if (!turn.has_tokens) return forget_last_message();
     }
-    if (generation.finish_reason == FinishReason::kInterrupted) {
-      if (!interactive_) {
-        records.reply->record().drop();
-        throw Cancelled();
-      }
-      console().note(generation.ids.empty() ? "[interrupted; that message is forgotten]" : "[interrupted]");
-      if (generation.ids.empty()) return forget_last_message();
-    }
-    conversation_.messages.push_back({Role::kAssistant, printer.message().content, printer.message().reasoning});
+    conversation_.messages.push_back({Role::kAssistant, turn.reply.content, turn.reply.reasoning});
     save();
-    records.reply->record().erase();
+    if (turn.record) turn.record->record().erase();
   }
 
   GenerationOptions options_;
+  ServerChoice server_;
   std::optional<std::string> resumed_;
-  std::shared_ptr<GrammarLibrary> grammars_;
   std::optional<WorkStore> store_;
-  std::optional<ImageInput> images_;
-  std::vector<StoredImage> attached_;
   StoredConversation conversation_;
+  StoredMessage next_;  // With the files that were added to it.
+  std::filesystem::path saved_to_;
+  uint64_t saved_stamp_ = 0;
   bool interactive_ = ::isatty(STDIN_FILENO) == 1;
 };
 

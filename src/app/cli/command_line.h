@@ -62,6 +62,17 @@ class Options {
 
 std::string_view program_version();
 
+// Every command has it.
+void declare_config_option(Options& options);
+
+struct ConfigEntry {
+  std::string section;  // Empty before the first.
+  std::string name;
+  std::vector<std::string> values;
+};
+// TOML or INI, as that library reads them.
+std::vector<ConfigEntry> parse_config_text(const std::string& text);
+
 class Command {
  public:
   virtual ~Command() = default;
@@ -86,6 +97,8 @@ std::unique_ptr<Command> make_chat_command();
 std::unique_ptr<Command> make_serve_command();
 std::unique_ptr<Command> make_batch_command();
 std::unique_ptr<Command> make_stored_command();
+std::unique_ptr<Command> make_storage_command();
+std::unique_ptr<Command> make_remove_command();
 std::unique_ptr<Command> make_setup_command();
 std::unique_ptr<Command> make_dspark_setup_command();
 std::unique_ptr<Command> make_qwen_setup_command();

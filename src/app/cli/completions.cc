@@ -51,6 +51,7 @@ std::vector<Parameter> parameters_of(const CommandEntry& entry) {
     std::vector<Parameter> parameters = {{"--help", "", "List the options"}};
   } recorder;
   entry.command->declare(recorder);
+  declare_config_option(recorder);
   return std::move(recorder.parameters);
 }
 

@@ -4,8 +4,10 @@
 #include <unistd.h>
 #include <utf8proc.h>
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <csignal>
+#include <ctime>
 #include <limits>
 
 #include "base/error.h"
@@ -35,7 +37,12 @@ constexpr double kTerminalStatusSeconds = 0.1;
 constexpr double kLoggedStatusSeconds = 3;
 constexpr double kLongestSilenceSeconds = 3.5;
 
-void write_error_stream(std::string_view text) { std::fwrite(text.data(), 1, text.size(), stderr); }
+std::string local_time_and_blank() {
+  const std::time_t now = std::time(nullptr);
+  std::tm parts{};
+  std::array<char, 32> text{};
+  return {text.data(), std::strftime(text.data(), text.size(), "%FT%T%z ", ::localtime_r(&now, &parts))};
+}
 
 // Shows control characters in caret notation, as `cat -v` does. The C1 controls become "^[" and their letter.
 std::string with_visible_controls(std::string_view text, std::string_view harmless) {
@@ -92,6 +99,22 @@ Console& console() {
   return instance;
 }
 
+void Console::never_block() {
+  const std::lock_guard lock(mutex_);
+  log_.emplace();
+}
+
+void Console::show_times() {
+  const std::lock_guard lock(mutex_);
+  shows_times_ = true;
+}
+
+bool Console::write_error_stream(std::string_view text) {
+  if (log_) return log_->write(text);
+  std::fwrite(text.data(), 1, text.size(), stderr);
+  return true;
+}
+
 void Console::print(std::string_view text) {
   if (text.empty()) return;
   const std::lock_guard lock(mutex_);
@@ -134,7 +157,10 @@ bool Console::in_terminal_line() const {
 void Console::note(std::string_view line) {
   const std::lock_guard lock(mutex_);
   end_line();
-  write_error_stream(with_visible_controls(line, "") + "\n");
+  std::string start = shows_times_ ? local_time_and_blank() : "";
+  if (dropped_notes_ > 0)
+    start = fmt::format("{0}{1} lines were dropped, since nobody read the log\n{0}", start, dropped_notes_);
+  dropped_notes_ = write_error_stream(start + with_visible_controls(line, "") + "\n") ? 0 : dropped_notes_ + 1;
   since_output_ = {};
 }
 

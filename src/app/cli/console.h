@@ -4,10 +4,12 @@
 #include <cstdio>
 #include <future>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <thread>
 
+#include "app/cli/log_writer.h"
 #include "base/cancellation.h"
 #include "base/progress.h"
 #include "base/stay_awake.h"
@@ -58,10 +60,16 @@ class Console {
   // Whether a terminal's cursor is in a line of text.
   bool in_terminal_line() const;
 
+  // For a server. From now on, a reader of standard error that stalls costs lines, and no time.
+  void never_block();
+  // From now on, each note begins with its time.
+  void show_times();
+
  private:
   friend Console& console();
   Console();
 
+  bool write_error_stream(std::string_view text);
   void write_status(std::string_view line);
   void draw_status(std::string_view line);
   void erase_status();
@@ -73,6 +81,9 @@ class Console {
   bool can_dim_;
 
   mutable std::recursive_mutex mutex_;
+  std::optional<LogWriter> log_;
+  bool shows_times_ = false;
+  size_t dropped_notes_ = 0;
   bool line_open_ = false;
   size_t column_ = 0;   // The cells of the cursor's row that text has filled.
   std::string status_;  // The latest, even if it came too soon to be shown.

@@ -20,7 +20,6 @@ constexpr uint64_t kMaxCount = std::numeric_limits<uint32_t>::max();
 constexpr uint64_t kMaxSchemaFileBytes = kMiB;
 constexpr double kMaxStoreDays = 36'500;
 constexpr size_t kMaxRatedDrives = 16;
-constexpr uint64_t kDefaultStateLimitBytes = 32'000'000'000;
 
 // Where it is installed, or else where a build folder has a link to it.
 std::filesystem::path find_demo() {
@@ -125,10 +124,14 @@ void declare_engine_options(Options& options, EngineOptions& engine) {
   engine.notice = note_on_console;
 }
 
-void StateOptions::declare(Options& options) {
+void StateOptions::declare_folders(Options& options) {
   options.text("--state-dir", "DIR", folder, "Where prompts' states are saved for reuse (default: your state folder)");
   options.text("--store-dir", "DIR", store_folder,
                "Where replies, conversations and batches are stored (default: your state folder)");
+}
+
+void StateOptions::declare(Options& options) {
+  declare_folders(options);
   options.option("--store-limit", "SIZE", "The most that finished work takes there; it is remembered (default: 1GB)",
                  [this](const std::string& size) { store_limit_bytes = parse_bytes(size); });
   options.real("--store-days", store_days, 0, kMaxStoreDays,
@@ -223,6 +226,20 @@ void GenerationOptions::note_idle_filters(const SamplingOptions& settled) const 
   if (settled.temperature == 0 && (sampling.top_k > 1U || sampling.top_p.value_or(1) < 1 || sampling.min_p > 0)) {
     console().note("--top-k, --top-p and --min-p have no effect on greedy output; add --temperature to sample");
   }
+}
+
+void GenerationOptions::join(StoredConversation& conversation) {
+  if (system) conversation.system = *system;
+  if (reasoning_effort) conversation.effort = *reasoning_effort;
+  const auto settle = [](auto& given, auto& stored) { stored = given = given ? given : stored; };
+  settle(sampling.temperature, conversation.sampling.temperature);
+  settle(sampling.top_k, conversation.sampling.top_k);
+  settle(sampling.top_p, conversation.sampling.top_p);
+  settle(sampling.min_p, conversation.sampling.min_p);
+  settle(sampling.seed, conversation.sampling.seed);
+  settle(json_schema, conversation.json_schema);
+  settle(max_new_tokens, conversation.max_tokens);
+  settle(thinking_budget_tokens, conversation.thinking_budget_tokens);
 }
 
 ChatRequest GenerationOptions::new_chat() const {

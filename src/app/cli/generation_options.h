@@ -6,14 +6,14 @@
 #include "app/cli/command_line.h"
 #include "app/cli/model_options.h"
 #include "engine/grammar/value_grammar.h"
-#include "engine/replies/work_store.h"
+#include "engine/replies/conversation.h"
 #include "engine/scheduler.h"
 #include "engine/text/chat_format.h"
 
 // Options that several commands share.
 namespace millrace {
 
-// Sets the default too: MILLRACE_ROOT, DELTAFIN_ROOT, then the user's data folder.
+inline constexpr uint64_t kDefaultStateLimitBytes = 32'000'000'000;
 
 void declare_trunk_form(Options& options, MatrixForm& trunk_matrices);
 
@@ -43,6 +43,7 @@ struct StateOptions {
   std::optional<uint64_t> store_limit_bytes;
   std::optional<double> store_days;
 
+  void declare_folders(Options& options);
   void declare(Options& options);
   bool writes_nothing() const { return prefix_limit_bytes == 0U; }
   // An Error if the user has no home.
@@ -76,6 +77,8 @@ struct GenerationOptions : GeneratingEngineOptions {
   void declare(Options& options);
   // Says so if a sampling option will have no effect.
   void note_idle_filters(const SamplingOptions& settled) const;
+  // Gives both the same reply options. These win over the stored ones.
+  void join(StoredConversation& conversation);
   // With the system message, if there is one.
   ChatRequest new_chat() const;
   GenerationRequest request_for(ChatRequest chat, const std::shared_ptr<GrammarLibrary>& grammars,

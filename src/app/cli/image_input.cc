@@ -1,26 +1,12 @@
 #include "app/cli/image_input.h"
 
 #include "base/base64.h"
-#include "base/system.h"
 #include "engine/memory_plan.h"
 
 namespace millrace {
 namespace {
 
 constexpr std::string_view kImagePlaceholder = "<|kimi_image_placeholder|>";
-
-// Terminals quote a file that is dropped on them, or escape its blanks.
-std::filesystem::path typed_path(std::string_view typed) {
-  if (!is_absent(typed)) return typed;
-  std::string path;
-  if (typed.size() > 1 && (typed.front() == '"' || typed.front() == '\'') && typed.back() == typed.front()) {
-    path = typed.substr(1, typed.size() - 2);
-  } else {
-    for (size_t at = 0; at < typed.size(); ++at) path += typed[typed[at] == '\\' && at + 1 < typed.size() ? ++at : at];
-  }
-  const std::optional<std::string> home = environment_variable("HOME");
-  return home && path.starts_with("~/") ? *home + path.substr(1) : path;
-}
 
 }  // namespace
 
@@ -41,11 +27,13 @@ Images ImageInput::read_files(std::span<const std::filesystem::path> paths) {
   return images;
 }
 
-StoredImage ImageInput::read_typed(std::string_view path) {
-  if (path.empty()) fail("no picture is named; type /image and then its file");
-  const std::filesystem::path file = typed_path(path);
+StoredImage store_image(const std::filesystem::path& path, std::string_view content) {
   // Browsers go by the content, as we do.
-  return {file.filename(), "data:image/*;base64," + to_base64(read_files({&file, 1}).front()->file)};
+  return {path.filename(), "data:image/*;base64," + to_base64(content)};
+}
+
+StoredImage store_image(const std::filesystem::path& path) {
+  return store_image(path, read_raw_file(path, kMaxImageFileBytes));
 }
 
 ChatPrompt encode_with_images(const Tokenizer& tokenizer, std::string_view text, bool allow_special,

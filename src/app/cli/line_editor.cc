@@ -81,9 +81,13 @@ LineEditor::Line LineEditor::read(std::string prompt) {
     write("\n");
   }
   if (line.text.ends_with('\n')) line.text.pop_back();
-  HistEvent event{};
-  if (!line.text.empty()) ::history(history_.get(), &event, H_ENTER, line.text.c_str());
+  remember(line.text);
   return line;
+}
+
+void LineEditor::remember(const std::string& line) {
+  HistEvent event{};
+  if (!line.empty()) ::history(history_.get(), &event, H_ENTER, line.c_str());
 }
 
 std::string LineEditor::read_to_end() {

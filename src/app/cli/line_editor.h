@@ -26,6 +26,8 @@ class LineEditor {
   explicit LineEditor(std::span<const std::string_view> commands = {});
 
   Line read(std::string prompt);
+  // For the arrow keys, as read() does with each line.
+  void remember(const std::string& line);
   // Lines until Ctrl-D on an empty one. Ctrl-D after text ends that line without a line break. Ctrl-C throws Cancelled.
   std::string read_to_end();
 

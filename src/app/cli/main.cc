@@ -53,6 +53,8 @@ int main(int argc, char** argv) {
                      make_doctor_command()},
         CommandEntry{"place", "Stripe the weights over several drives", make_place_command()},
         CommandEntry{"pack", "Shrink the trunk and placed experts' scales, without loss", make_pack_command()},
+        CommandEntry{"storage", "List all that Millrace keeps on your drives", make_storage_command()},
+        CommandEntry{"remove", "Delete an installation from every drive", make_remove_command()},
         CommandEntry{"drives", "Measure drives, alone and together", make_drives_command()},
         CommandEntry{"benchmark", "Measure prompt and decode speed against the floor", make_benchmark_command()},
         CommandEntry{"upgrade", "Fast-forward this program's checkout and rebuild it", make_upgrade_command()},

@@ -31,11 +31,6 @@ std::string with_plain_line_ends(std::string text) {
   return plain;
 }
 
-std::string as_prompt(std::string saved, std::string_view source) {
-  check_utf8(saved, source);
-  return with_plain_line_ends(std::move(saved));
-}
-
 std::string read_piped_prompt() { return as_prompt(read_standard_input(kMaxPromptInputBytes), "standard input"); }
 
 bool is_standard_input(const std::filesystem::path& path) {
@@ -103,6 +98,11 @@ void check_utf8(std::string_view text, std::string_view source) {
   if (const auto offset = find_invalid_utf8(text)) {
     fail("{} is not valid UTF-8 at byte {}; convert it to UTF-8", source, *offset);
   }
+}
+
+std::string as_prompt(std::string saved, std::string_view source) {
+  check_utf8(saved, source);
+  return with_plain_line_ends(std::move(saved));
 }
 
 void PromptInput::declare(Options& options) {

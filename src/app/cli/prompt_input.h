@@ -20,6 +20,9 @@ std::vector<TokenId> parse_ids(std::string_view list);
 // Fails unless `text` is UTF-8, naming `source`.
 void check_utf8(std::string_view text, std::string_view source);
 
+// Checks the text of a file, and takes out the line ends that an editor chose.
+std::string as_prompt(std::string saved, std::string_view source);
+
 // The ways to give a prompt: at most one option, and standard input.
 class PromptInput {
  public:

@@ -10,25 +10,32 @@
 
 namespace millrace {
 
+void EventPrinter::show(const ReplyEvent& event) {
+  if (event.kind == ReplyEvent::Kind::kReasoning) {
+    in_reasoning_ = true;
+    console().print_aside(event.text);
+  } else if (event.kind == ReplyEvent::Kind::kContent) {
+    if (std::exchange(in_reasoning_, false)) console().end_line();
+    console().print(event.text);
+    if (!event.text.empty()) is_line_open_ = !event.text.ends_with('\n');
+  } else if (event.kind == ReplyEvent::Kind::kToolCallBegin) {
+    console().note("the model calls the tool " + quote(event.text) + ", but this command offers no tools");
+  }
+}
+
+void EventPrinter::finish() {
+  if (std::exchange(is_line_open_, false)) console().print("\n");
+  console().end_line();
+}
+
 void ReplyPrinter::finish() {
   show(text_.finish());
-  if (!silent_ && !message().content.empty() && !message().content.ends_with('\n')) console().print("\n");
-  console().end_line();
+  printer_.finish();
 }
 
 void ReplyPrinter::show(const std::vector<ReplyEvent>& events) {
   if (silent_) return;
-  for (const ReplyEvent& event : events) {
-    if (event.kind == ReplyEvent::Kind::kReasoning) {
-      in_reasoning_ = true;
-      console().print_aside(event.text);
-    } else if (event.kind == ReplyEvent::Kind::kContent) {
-      if (std::exchange(in_reasoning_, false)) console().end_line();
-      console().print(event.text);
-    } else if (event.kind == ReplyEvent::Kind::kToolCallBegin) {
-      console().note("the model calls the tool " + quote(event.text) + ", but this command offers no tools");
-    }
-  }
+  for (const ReplyEvent& event : events) printer_.show(event);
 }
 
 namespace {

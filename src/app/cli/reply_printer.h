@@ -15,7 +15,18 @@
 
 namespace millrace {
 
-// Turns generated ids into text as they come. In a chat, reasoning goes aside and only the answer is the result.
+// In a chat, reasoning goes aside and only the answer is the result.
+class EventPrinter {
+ public:
+  void show(const ReplyEvent& event);
+  void finish();
+
+ private:
+  bool in_reasoning_ = false;
+  bool is_line_open_ = false;
+};
+
+// Turns generated ids into text as they come.
 class ReplyPrinter {
  public:
   // `chat` is null for raw text, which can do without a tokenizer. With `silent` the text is only collected.
@@ -33,7 +44,7 @@ class ReplyPrinter {
 
   ReplyText text_;
   bool silent_;
-  bool in_reasoning_ = false;
+  EventPrinter printer_;
 };
 
 // Files that a generation writes as it goes.

@@ -10,6 +10,7 @@
 #include "app/cli/output_files.h"
 #include "app/cli/prompt_input.h"
 #include "app/cli/reply_printer.h"
+#include "app/cli/server_client.h"
 #include "app/cli/stats_report.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/inventory/recovery.h"
@@ -37,6 +38,7 @@ class RunCommand final : public GroupCommand {
     options.flag("--special", special_, "Read spellings such as <|open|> in a raw prompt as special tokens");
     options_.declare(options);
     declare_host_seconds(options);
+    server_.declare(options);
     options.flag("--json", json_, "Print one JSON object in place of the text");
     options.flag("--layer-profile", layer_profile_, "Report each layer's time on standard error");
     options.text("--logits-out", "FILE", logits_path_, "Write every position's logits as little-endian float32");
@@ -52,11 +54,13 @@ class RunCommand final : public GroupCommand {
       fail("--json-schema, --system, --thinking-budget and --reasoning-effort belong to a chat; add --chat");
     if (chat_ && prompt_.ids) fail("--chat needs text, not --prompt-ids; drop one of them");
     if (chat_ && special_) fail("a chat message always stays text; drop --special");
+    server_.check(options_, local_option());
   }
 
   EngineOptions& engine_options() override { return options_.engine; }
 
   int lead() override {
+    if (const std::optional<ServerClient> server = server_.connect(options_, local_option())) return ask(*server);
     // All that can be refused comes before the trunk, which takes a while to load.
     const ModelConfig config = read_installed_config(options_.engine.model_root);
     const std::optional<Tokenizer> loaded = load_tokenizer();
@@ -75,6 +79,7 @@ class RunCommand final : public GroupCommand {
     options_.keep_prefixes_between_commands(config);
     const WorkStoreOptions store_options = options_.state.store();
 
+    mention_running_server(options_, local_option());
     const InterruptScope interrupts;
     const std::unique_ptr<Engine> engine = open_engine(options_.engine);
     prompt_.refuse_late_input();
@@ -96,6 +101,52 @@ class RunCommand final : public GroupCommand {
     OutputFile events;
     OutputFile timeline;
   };
+
+  // The first that the server's API has no counterpart of.
+  std::string_view local_option() const {
+    const auto options = std::to_array<std::pair<bool, std::string_view>>({
+        {json_, "--json"},
+        {special_, "--special"},
+        {layer_profile_, "--layer-profile"},
+        {logits_path_.has_value(), "--logits-out"},
+        {routes_path_.has_value(), "--router-trace"},
+        {events_path_.has_value(), "--events-jsonl"},
+        {timeline_path_.has_value(), "--trace"},
+        {!chat_ && !image_paths_.empty(), "--image without --chat"},
+    });
+    for (const auto& [is_given, name] : options) {
+      if (is_given) return name;
+    }
+    return {};
+  }
+
+  int ask(const ServerClient& server) {
+    const size_t most_tokens = options_.max_new_tokens.value_or(chat_ ? SIZE_MAX : kDefaultRawTokens);
+    const ServedReply reply = chat_ ? server.answer(one_message())
+                                    : server.continue_text(prompt_.ids ? nlohmann::json(*prompt_.ids)
+                                                                       : nlohmann::json(prompt_.read_with_piped_text()),
+                                                           most_tokens);
+    if (reply.finish_reason == FinishReason::kInterrupted) throw Cancelled();
+    if (reply.finish_reason == FinishReason::kLength)
+      explain_cut(reply.tokens, most_tokens, "the server's limit on tokens or memory is reached");
+    prompt_.refuse_late_input();
+    return 0;
+  }
+
+  StoredConversation one_message() {
+    StoredConversation conversation;
+    options_.join(conversation);
+    StoredMessage& message = conversation.messages.emplace_back();
+    for (const std::filesystem::path& path : image_paths_) message.images.push_back(store_image(path));
+    message.content = read_message();
+    return conversation;
+  }
+
+  std::string read_message() {
+    std::string text = prompt_.read_with_piped_text();
+    if (image_paths_.empty() && text.empty()) fail("the prompt is empty; give the message to send");
+    return text;
+  }
 
   std::optional<Tokenizer> load_tokenizer() const {
     if (prompt_.ids && is_absent(metadata_folder(options_.engine.model_root) / "tiktoken.model")) return std::nullopt;
@@ -121,8 +172,7 @@ class RunCommand final : public GroupCommand {
                                  ChatRequest& chat) {
     std::vector<ContentPart>& parts = chat.messages.emplace_back(ChatMessage{Role::kUser}).parts;
     for (const auto& image : images) parts.push_back({.image = image});
-    parts.push_back({prompt_.read_with_piped_text()});
-    if (images.empty() && parts.back().text.empty()) fail("the prompt is empty; give the message to send");
+    parts.push_back({read_message()});
     return options_.request_for(chat, std::make_shared<GrammarLibrary>(tokenizer), config);
   }
 
@@ -172,15 +222,16 @@ class RunCommand final : public GroupCommand {
     if (layer_profile_) reporter.print_layer_profile();
     if (options_.stats) print_stats(engine, generation);
     if (generation.finish_reason == FinishReason::kInterrupted) throw Cancelled();
-    if (generation.finish_reason == FinishReason::kLength) explain_cut(engine, request, generation);
+    if (generation.finish_reason != FinishReason::kLength) return;
+    const size_t tokens = generation.ids.size();
+    explain_cut(tokens, request.max_new_tokens, explain_lack_of_room(engine, request.prompt.size() + tokens));
   }
 
-  void explain_cut(const Engine& engine, const GenerationRequest& request, const Generation& generation) const {
-    if (generation.ids.size() < request.max_new_tokens) {
-      console().note(
-          fmt::format("stopped: {}", explain_lack_of_room(engine, request.prompt.size() + generation.ids.size())));
+  void explain_cut(size_t tokens, size_t most_tokens, std::string_view other_cause) const {
+    if (tokens < most_tokens) {
+      console().note(fmt::format("stopped: {}", other_cause));
     } else if (!options_.max_new_tokens) {
-      console().note(fmt::format("stopped after {} tokens; --max-new allows more", generation.ids.size()));
+      console().note(fmt::format("stopped after {} tokens; --max-new allows more", tokens));
     }
   }
 
@@ -202,6 +253,7 @@ class RunCommand final : public GroupCommand {
   PromptInput prompt_;
   std::vector<std::filesystem::path> image_paths_;
   GenerationOptions options_;
+  ServerChoice server_;
   bool chat_ = false;
   bool special_ = false;
   bool json_ = false;

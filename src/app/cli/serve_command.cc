@@ -1,11 +1,9 @@
-#include <unistd.h>
-
-#include <csignal>
-
 #include "app/cli/command_line.h"
 #include "app/cli/console.h"
 #include "app/cli/group_session.h"
+#include "app/cli/running_servers.h"
 #include "app/cli/served_engine.h"
+#include "app/cli/stop_signals.h"
 #include "app/server/routes.h"
 #include "base/units.h"
 #include "measure/emulation/emulated_drive.h"
@@ -18,34 +16,15 @@ namespace {
 constexpr uint64_t kMaxQueued = 4096;
 constexpr uint64_t kMaxConnections = 4096;
 constexpr double kMaxSeconds = 86400;
-
-Cancellation stop_request;
-
-// The first signal lets the pass end, so that it can be saved. The second does not wait.
-void stop_on_signals() {
-  struct sigaction action {};
-  action.sa_handler = [](int) {
-    if (stop_request.requested()) return interruption().request();
-    stop_request.request();
-    // A pass can take a minute, so the user is told at once. A signal handler may not use the console.
-    constexpr std::string_view kNote = "stopping after this pass; a second signal does not wait\n";
-    [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, kNote.data(), kNote.size());
-  };
-  action.sa_flags = SA_RESTART;
-  for (const int signal : {SIGINT, SIGTERM}) ::sigaction(signal, &action, nullptr);
-}
+constexpr double kUsualHoldSeconds = 20;
+constexpr double kUsualUnloadSeconds = 1800;
 
 class ServeCommand final : public GroupCommand {
  public:
   void declare(Options& options) override {
     options.text("--host", "ADDRESS", http_.host, "The address to listen on (default: 127.0.0.1)");
     options.whole("--port", http_.port, 0, std::numeric_limits<uint16_t>::max(), "0 is any free one (default: 8000)");
-    access_.api_key = environment_variable("MILLRACE_API_KEY").value_or("");
-    options.option("--api-key", "KEY", "What clients must send (default: MILLRACE_API_KEY)",
-                   [this](const std::string& key) {
-                     if (key.empty()) fail("the key is empty; give one, or drop the option");
-                     access_.api_key = key;
-                   });
+    declare_api_key(options, access_.api_key, "What clients must send");
     options.flag("--allow-no-key", allows_no_key_, "Listen beyond this machine although there is no key");
     const auto list = [&](const char* name, const char* what, std::vector<std::string>& items, const char* help) {
       options.option(
@@ -72,6 +51,10 @@ class ServeCommand final : public GroupCommand {
                  "The longest silence in a stream (default: 3)");
     options.real("--unattended-seconds", limits_.unattended_seconds, 0, kMaxSeconds,
                  "How long an unstreamed reply goes on after its client has left (default: 3600)");
+    options.real("--hold-seconds", limits_.hold_seconds, 0, kMaxSeconds,
+                 "How long a client that has no token yet waits during a fault, before it is told (default: 20)");
+    options.real("--unload-seconds", unload_seconds_, 0, kMaxSeconds,
+                 "Give the memory back after so long without work; 0 is never (default: 1800)");
     options.option(
         "--emulate-drives", "RATE", "Read each drive at no more than this many GB/s, to try a client at K3's pace",
         [this](const std::string& rate) { emulated_bytes_per_second_ = 1e9 * parse_positive(rate, "a rate in GB/s"); });
@@ -82,50 +65,75 @@ class ServeCommand final : public GroupCommand {
   EngineOptions& engine_options() override { return options_.engine; }
 
   int lead() override {
+    console().never_block();
+    StopSignals signals;
+    try {
+      serve(signals);
+    } catch (const Cancelled&) {
+      if (!signals.stop().requested() || signals.is_forced()) throw;
+    }
+    console().note("stopped");
+    return 0;
+  }
+
+ private:
+  void serve(StopSignals& signals) {
     // All that can be refused comes before the trunk, which takes a while to load.
     HttpServer http(http_);
     if (!http.is_on_loopback() && access_.api_key.empty() && !allows_no_key_)
       fail("other machines could reach {}, and there is no key; give --api-key, or --allow-no-key", quote(http_.host));
     const ModelConfig config = read_installed_config(options_.engine.model_root);
     const Tokenizer tokenizer = Tokenizer::load(metadata_folder(options_.engine.model_root));
-    std::vector<EmulatedDrive*> emulated;
-    if (emulated_bytes_per_second_) {
-      options_.engine.make_drives = [&](const WeightMap& map) {
-        std::vector<std::unique_ptr<Drive>> drives = make_drives(map);
-        emulated = emulate_in_place(drives);
-        return drives;
-      };
-    }
     WorkStore store(options_.state.store());
+    // A group loads at the network's pace.
+    limits_.unload_seconds = unload_seconds_.value_or(options_.engine.network != nullptr ? 0 : kUsualUnloadSeconds);
     ServedEngine served(
         options_, describe_model(options_, config, tokenizer, &store), limits_, note_on_console,
-        [](const std::string& line) { line.empty() ? console().clear_status() : console().show_status(line); });
-    // Only now, so that the trunk loads at full speed.
-    for (EmulatedDrive* drive : emulated) drive->set_speed(*emulated_bytes_per_second_, 0);
-    if (!emulated.empty())
-      console().note("the drives are EMULATED, at " + format_rate(*emulated_bytes_per_second_) + " each");
+        [](const std::string& line) { line.empty() ? console().clear_status() : console().show_status(line); },
+        [this](const EngineOptions& options) { return open(options); });
     served.serving.keep_alive_seconds = keep_alive_seconds_;
     access_.hosts.push_back(http_.host);
     Routes routes(served.serving, access_, served.metrics);
     // The server's threads use everything above, so they must stop first.
     const std::unique_ptr<HttpServer, void (*)(HttpServer*)> stop_first(&http,
                                                                         [](HttpServer* server) { server->stop(); });
-    stop_on_signals();
+    signals.allow_for_passes();
     http.start({[&](HttpExchange& exchange) { routes.serve(exchange); },
                 [&](HttpExchange& exchange, const HttpError& error) { routes.refuse(exchange, error); }},
                served.memory);
-    console().note("model: " + served.engine->description());
+    const std::shared_ptr<void> noted =
+        options_.state.writes_nothing() ? nullptr
+                                        : note_running_server({http.local_url(), options_.engine.model_root,
+                                                               options_.engine.trunk_matrices != MatrixForm::kInt8});
+    // Scripts wait for these two lines, so they have no time.
+    console().note("model: " + served.slot.engine()->description());
     console().note(fmt::format("listening on {} for {} at a time; Ctrl-C stops", http.url(), served.queue.places()));
-    served.queue.run(stop_request, [] { return std::make_shared<LongWork>(); });
-    console().note("stopped");
-    return 0;
+    console().show_times();
+    console().note(
+        fmt::format("millrace {} takes contexts of up to {} tokens", program_version(), served.queue.context_tokens()));
+    served.queue.run(signals.stop(), [] { return std::make_shared<LongWork>(); });
   }
 
- private:
+  std::unique_ptr<Engine> open(EngineOptions options) const {
+    if (!emulated_bytes_per_second_) return open_engine(options);
+    std::vector<EmulatedDrive*> emulated;
+    options.make_drives = [&](const WeightMap& map) {
+      std::vector<std::unique_ptr<Drive>> drives = make_drives(map);
+      emulated = emulate_in_place(drives);
+      return drives;
+    };
+    std::unique_ptr<Engine> engine = open_engine(options);
+    // Only now, so that the trunk loads at full speed.
+    for (EmulatedDrive* drive : emulated) drive->set_speed(*emulated_bytes_per_second_, 0);
+    console().note("the drives are EMULATED, at " + format_rate(*emulated_bytes_per_second_) + " each");
+    return engine;
+  }
+
   GeneratingEngineOptions options_;
   HttpOptions http_;
   AccessRules access_;
-  QueueLimits limits_;
+  QueueLimits limits_{.hold_seconds = kUsualHoldSeconds};
+  std::optional<double> unload_seconds_;
   std::optional<double> emulated_bytes_per_second_;
   bool allows_no_key_ = false;
   double keep_alive_seconds_ = 3;

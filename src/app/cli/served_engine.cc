@@ -7,11 +7,10 @@ namespace {
 
 constexpr uint64_t kMaxSequences = 256;
 
-std::unique_ptr<Engine> open_for_requests(GeneratingEngineOptions& options) {
+EngineOptions for_requests(GeneratingEngineOptions& options) {
   options.keep_prefixes();
   options.engine.serves_requests = true;
-  const InterruptScope interrupts;
-  return open_engine(options.engine);
+  return options.engine;
 }
 
 QueueLimits with_options(QueueLimits limits, const GeneratingEngineOptions& options) {
@@ -28,9 +27,21 @@ void declare_parallel(Options& options, EngineOptions& engine) {
                 "Replies that share each pass (default: by the memory, up to 16, or 256 for a batch)");
 }
 
+void declare_api_key(Options& options, std::string& api_key, const std::string& help) {
+  api_key = environment_variable("MILLRACE_API_KEY").value_or("");
+  options.option("--api-key", "KEY", help + " (default: MILLRACE_API_KEY)", [&api_key](const std::string& key) {
+    if (key.empty()) fail("the key is empty; give one, or drop the option");
+    api_key = key;
+  });
+}
+
+std::string served_name(bool is_demo, ModelFamily family) {
+  return is_demo ? "millrace-demo" : fmt::format("kimi-{}", release_of(family).short_name);
+}
+
 ServedModel describe_model(const GeneratingEngineOptions& options, const ModelConfig& config,
                            const Tokenizer& tokenizer, WorkStore* store) {
-  return {options.is_demo ? "millrace-demo" : fmt::format("kimi-{}", release_of(config.family()).short_name),
+  return {served_name(options.is_demo, config.family()),
           tokenizer,
           config.vocab_size,
           config.max_positions,
@@ -44,15 +55,14 @@ ServedModel describe_model(const GeneratingEngineOptions& options, const ModelCo
 }
 
 ServedEngine::ServedEngine(GeneratingEngineOptions options, ServedModel described, QueueLimits limits,
-                           const Notice& log, const Notice& status)
-    : engine(open_for_requests(options)),
-      model(std::move(described)),
-      metrics(engine->drives()),
-      memory(request_memory_bytes(engine->plan()) - kTranslationScratchBytes),
-      queue(*engine, model.grammars, with_options(limits, options), *model.store, memory, metrics, log, status),
+                           const Notice& log, const Notice& status, EngineSlot::Opener open)
+    : model(std::move(described)),
+      slot(for_requests(options), std::move(open), metrics),
+      memory(request_memory_bytes(slot.capacity()->plan) - kTranslationScratchBytes),
+      queue(slot, model.grammars, with_options(limits, options), *model.store, memory, metrics, log, status),
       serving{model, queue, *model.store, memory, note_on_console} {
   model.memory = &memory;
-  model.context_tokens = std::min(model.max_positions, engine->plan().most_positions());
+  model.context_tokens = queue.context_tokens();
 }
 
 }  // namespace millrace

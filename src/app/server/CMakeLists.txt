@@ -6,7 +6,7 @@ find_library(MD4C_HTML_LIBRARY md4c-html REQUIRED)
 millrace_layer(server
   SOURCES
     anthropic.cc background_responses.cc batch_routes.cc batch_run.cc batch_survey.cc chat_intent.cc client_content.cc
-    conversation_routes.cc file_routes.cc foreign_fields.cc http_server.cc job.cc live_answer.cc metrics.cc multipart.cc
+    conversation_routes.cc engine_slot.cc file_routes.cc foreign_fields.cc http_server.cc job.cc live_answer.cc metrics.cc multipart.cc
     ollama.cc openai.cc openai_chat_request.cc openai_responses.cc page.cc protocol.cc recorded_choice.cc
     reply_writer.cc request_memory.cc request_queue.cc request_reader.cc response_routes.cc responses_request.cc
     routes.cc serving.cc stored_response.cc

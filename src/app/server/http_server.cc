@@ -82,10 +82,12 @@ class Connection {
     ErrorCode ignored;
     socket_.non_blocking(true, ignored);
     socket_.set_option(Tcp::no_delay(true), ignored);
-    is_remote_ = socket_.remote_endpoint(ignored).address() != socket_.local_endpoint(ignored).address();
+    client_ = socket_.remote_endpoint(ignored).address();
+    is_remote_ = client_ != socket_.local_endpoint(ignored).address();
     if (is_remote_) give_up_on_silence(socket_.native_handle(), shared.options.idle_seconds);
   }
 
+  std::string client_address() const { return client_.to_string(); }
   boost::beast::flat_buffer& received() { return received_; }
 
   void receive(double deadline_seconds) {
@@ -152,6 +154,7 @@ class Connection {
   Tcp::socket socket_;
   Shared& shared_;
   boost::beast::flat_buffer received_;
+  asio::ip::address client_;
   bool is_remote_ = false;
   double send_seconds_left_ = 0;  // For all the parts of an answer.
 };
@@ -181,6 +184,7 @@ class Exchange final : public HttpExchange {
     return keeps_alive_;
   }
 
+  std::string client_address() const override { return connection_.client_address(); }
   std::string_view method() const override { return view_of(parser_.get().method_string()); }
   std::string_view path() const override {
     const std::string_view target = view_of(parser_.get().target());
@@ -316,6 +320,11 @@ class Exchange final : public HttpExchange {
   bool is_streaming_ = false;
 };
 
+std::string url_of(const Tcp::endpoint& endpoint) {
+  const std::string address = endpoint.address().to_string();
+  return fmt::format("http://{}:{}", endpoint.address().is_v6() ? "[" + address + "]" : address, endpoint.port());
+}
+
 void serve_connection(Tcp::socket socket, Shared& shared, bool is_refused) {
   try {
     Connection connection(std::move(socket), shared);
@@ -427,10 +436,13 @@ HttpServer::~HttpServer() { stop(); }
 
 bool HttpServer::is_on_loopback() const { return listener_->endpoint().address().is_loopback(); }
 
-std::string HttpServer::url() const {
-  const asio::ip::address address = listener_->endpoint().address();
-  return fmt::format("http://{}:{}", address.is_v6() ? "[" + address.to_string() + "]" : address.to_string(),
-                     listener_->endpoint().port());
+std::string HttpServer::url() const { return url_of(listener_->endpoint()); }
+
+std::string HttpServer::local_url() const {
+  Tcp::endpoint endpoint = listener_->endpoint();
+  const asio::ip::address address = endpoint.address();
+  if (address.is_unspecified()) endpoint.address(asio::ip::make_address(address.is_v6() ? "::1" : "127.0.0.1"));
+  return url_of(endpoint);
 }
 
 void HttpServer::start(HttpHandlers handlers, RequestMemory& memory) { listener_->start(std::move(handlers), memory); }

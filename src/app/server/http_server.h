@@ -48,6 +48,7 @@ class AnswerSink {
 // One request, of which only the head has been read, and its answer.
 class HttpExchange : public AnswerSink {
  public:
+  virtual std::string client_address() const = 0;
   virtual std::string_view method() const = 0;
   // Without the query.
   virtual std::string_view path() const = 0;
@@ -91,6 +92,8 @@ class HttpServer {
 
   bool is_on_loopback() const;
   std::string url() const;
+  // The same for a client on this machine, which cannot connect to "any address".
+  std::string local_url() const;
 
   // `memory` pays for the connections, and must last until stop().
   void start(HttpHandlers handlers, RequestMemory& memory);

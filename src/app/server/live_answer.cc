@@ -6,8 +6,10 @@ namespace {
 constexpr double kConnectionCheckSeconds = 0.1;
 constexpr double kProgressSeconds = 0.25;
 
-int answer_whole(HttpExchange& exchange, Protocol& protocol, Job& job) {
+int answer_whole(const Serving& serving, HttpExchange& exchange, Protocol& protocol, Job& job) {
+  Stopwatch held;
   for (Job::Update update; !update.is_over; exchange.check_connection()) {
+    serving.queue.limit_hold(job, held);
     update = job.wait(kConnectionCheckSeconds);
     if (update.failure) throw HttpError(*update.failure);
   }
@@ -17,12 +19,14 @@ int answer_whole(HttpExchange& exchange, Protocol& protocol, Job& job) {
   return 200;
 }
 
-int answer_as_stream(HttpExchange& exchange, Protocol& protocol, Job& job, double keep_alive_seconds) {
+int answer_as_stream(const Serving& serving, HttpExchange& exchange, Protocol& protocol, Job& job) {
+  const double keep_alive_seconds = serving.keep_alive_seconds;
   AnswerWriter out(exchange, protocol.stream_form());
   protocol.begin(job, out);
   out.flush();
   std::optional<PromptProgress> progress;  // Until it is sent.
-  for (Stopwatch silence;;) {
+  for (Stopwatch silence, held;;) {
+    serving.queue.limit_hold(job, held);
     const Job::Update update = job.wait(std::min(kConnectionCheckSeconds, keep_alive_seconds));
     exchange.check_connection();
     const uint64_t earlier_bytes = out.written_bytes();
@@ -46,8 +50,8 @@ int answer_as_stream(HttpExchange& exchange, Protocol& protocol, Job& job, doubl
 }  // namespace
 
 int answer_live(const Serving& serving, HttpExchange& exchange, Protocol& protocol, Job& job) try {
-  const int status = job.api_request().streams ? answer_as_stream(exchange, protocol, job, serving.keep_alive_seconds)
-                                               : answer_whole(exchange, protocol, job);
+  const int status = job.api_request().streams ? answer_as_stream(serving, exchange, protocol, job)
+                                               : answer_whole(serving, exchange, protocol, job);
   if (status == 200) exchange.confirm_delivery();
   status == 200 || status == kCancelledStatus ? job.record->erase() : job.record->pause();
   return status;

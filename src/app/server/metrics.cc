@@ -30,12 +30,19 @@ Metrics::Figures Metrics::figures() const {
   return figures_;
 }
 
+std::string Metrics::fault() const {
+  const std::lock_guard lock(mutex_);
+  return figures_.fault;
+}
+
 std::string Metrics::text() const {
   const Figures now = figures();
   std::string text;
   const auto add = [&](std::string_view name, auto value, std::string_view help) {
     text += heading(name, help) + fmt::format("millrace_{} {}\n", name, value);
   };
+  add("model_loaded", now.is_loaded ? 1 : 0, "Whether the model is in memory.");
+  add("fault", now.fault.empty() ? 0 : 1, "Whether all work is held for a fault, which /health names.");
   add("running_sequences", now.running, "Sequences that share the passes.");
   add("waiting_requests", now.waiting, "Requests in the queue.");
   add("request_memory_bytes", now.request_memory_bytes, "Set aside for connections, requests and answers under way.");
@@ -55,9 +62,9 @@ std::string Metrics::text() const {
 
   const auto add_drives = [&](std::string_view name, auto DriveCounters::*counter, std::string_view help) {
     text += heading(name, help);
-    for (size_t index = 0; index < std::min(drives_.size(), now.reads.drives.size()); ++index) {
+    for (size_t index = 0; index < std::min(now.drives.size(), now.reads.drives.size()); ++index) {
       text += fmt::format("millrace_{}{{drive=\"{}\",name=\"{}\"}} {}\n", name, index + 1,
-                          label_value(drives_[index].name), now.reads.drives[index].*counter);
+                          label_value(now.drives[index].name), now.reads.drives[index].*counter);
     }
   };
   add_drives("drive_read_bytes_total", &DriveCounters::bytes_read, "Bytes read from a drive.");

@@ -12,6 +12,9 @@ namespace millrace {
 class Metrics {
  public:
   struct Figures {
+    bool is_loaded = false;
+    std::string fault;  // Why all work is held, if it is.
+    std::vector<DriveInfo> drives;
     size_t running = 0;  // Sequences.
     size_t waiting = 0;  // Requests of which nothing runs yet.
     uint64_t request_memory_bytes = 0;
@@ -27,19 +30,17 @@ class Metrics {
     std::map<int, uint64_t> answers;  // By status.
   };
 
-  explicit Metrics(std::vector<DriveInfo> drives) : drives_(std::move(drives)) {}
-
   template <typename Change>
   void update(Change change) {
     const std::lock_guard lock(mutex_);
     change(figures_);
   }
   Figures figures() const;
+  std::string fault() const;
   // In Prometheus's text format.
   std::string text() const;
 
  private:
-  std::vector<DriveInfo> drives_;
   mutable std::mutex mutex_;
   Figures figures_;
 };

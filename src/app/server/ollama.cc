@@ -190,7 +190,7 @@ std::unique_ptr<Protocol> make_ollama_protocol(const ServedModel& model, bool is
   return std::make_unique<OllamaProtocol>(model, is_chat);
 }
 
-void describe_as_ollama(HttpExchange& exchange, const ServedModel& model, RequestMemory& memory) {
+void describe_as_ollama(HttpExchange& exchange, const ServedModel& model, bool is_loaded, RequestMemory& memory) {
   static const std::string started = time_stamp();
   const std::string_view path = exchange.path();
   if (path != "/api/tags" && path != "/api/ps" && path != "/api/show" && path != "/api/version")
@@ -225,7 +225,7 @@ void describe_as_ollama(HttpExchange& exchange, const ServedModel& model, Reques
       {"details", details}};
   if (path == "/api/ps")
     entry.update({{"expires_at", "2999-01-01T00:00:00Z"}, {"size_vram", 0}, {"context_length", model.context_tokens}});
-  respond_json(exchange, {{"models", Object::array({entry})}});
+  respond_json(exchange, {{"models", is_loaded || path != "/api/ps" ? Object::array({entry}) : Object::array()}});
 }
 
 }  // namespace millrace

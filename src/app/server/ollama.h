@@ -5,6 +5,6 @@
 namespace millrace {
 
 // Ollama's paths that describe the server and its model. Throws 404 for any other.
-void describe_as_ollama(HttpExchange& exchange, const ServedModel& model, RequestMemory& memory);
+void describe_as_ollama(HttpExchange& exchange, const ServedModel& model, bool is_loaded, RequestMemory& memory);
 
 }  // namespace millrace

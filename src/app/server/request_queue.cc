@@ -39,7 +39,7 @@ class RequestQueue::ChoiceReply final : public Reply {
       : queue_(queue),
         job_(std::move(job)),
         choice_(choice),
-        recorded_(*job_, choice, queue.tokenizer_, queue.engine_.config().layers()) {
+        recorded_(*job_, choice, queue.tokenizer_, queue.slot_.capacity()->config.layers()) {
     recorded_.replay();
   }
 
@@ -118,45 +118,59 @@ class RequestQueue::ChoiceReply final : public Reply {
   std::optional<size_t> reused_tokens_;  // At its first start.
 };
 
-RequestQueue::RequestQueue(Engine& engine, std::shared_ptr<GrammarLibrary> grammars, const QueueLimits& limits,
+RequestQueue::RequestQueue(EngineSlot& slot, std::shared_ptr<GrammarLibrary> grammars, const QueueLimits& limits,
                            WorkStore& store, RequestMemory& memory, Metrics& metrics, Notice log, Notice status)
-    : engine_(engine),
+    : slot_(slot),
       grammars_(std::move(grammars)),
       limits_(limits),
-      weights_(identify_weights(engine.stored())),
       store_(store),
       memory_(memory),
       metrics_(metrics),
       log_(std::move(log)),
-      status_(std::move(status)),
-      scheduler_(engine,
-                 {kMostPromptRows, kMostPromptRowsBesideDecoding, std::bind_front(&RequestQueue::after_layer, this),
-                  std::bind_front(&RequestQueue::after_pass, this), log_}) {}
+      status_(std::move(status)) {
+  start_scheduler();
+}
+
+void RequestQueue::start_scheduler() {
+  scheduler_.emplace(*slot_.engine(), SchedulerSettings{kMostPromptRows, kMostPromptRowsBesideDecoding,
+                                                        std::bind_front(&RequestQueue::after_layer, this),
+                                                        std::bind_front(&RequestQueue::after_pass, this), log_,
+                                                        limits_.hold_seconds.has_value()});
+  idle_time_ = {};
+}
+
+size_t RequestQueue::context_tokens() const {
+  const auto capacity = slot_.capacity();
+  return std::min(capacity->config.max_positions, capacity->plan.most_positions());
+}
 
 std::shared_ptr<Job> RequestQueue::prepare(ApiRequest api_request) {
   api_request.max_tokens = lesser(api_request.max_tokens, limits_.max_tokens);
   api_request.thinking_budget_tokens = lesser(api_request.thinking_budget_tokens, limits_.thinking_budget_tokens);
+  const auto capacity = slot_.capacity();
+  const ModelConfig& config = capacity->config;
+  const MemoryPlan& plan = capacity->plan;
   size_t longest = 0;
   for (const ChatPrompt& prompt : api_request.prompts) {
     try {
-      check_tokens(engine_.config(), {}, prompt.ids.size());
-      engine_.rows_per_pass(prompt.ids.size());
+      check_tokens(config, {}, prompt.ids.size());
+      plan.rows_per_pass(prompt.ids.size());
     } catch (const Error& error) {
       throw prompt_too_long(error.what());
     }
-    check_prompt(engine_.config(), prompt.ids);
-    engine_.plan().check_room_for(engine_.memory_for(prompt.images), prompt.ids.size());
+    check_prompt(config, prompt.ids);
+    plan.check_room_for(ImageMemory::of(prompt.images, config.hidden_width), prompt.ids.size());
     longest = std::max(longest, prompt.ids.size());
   }
   const size_t running_positions =
-      std::min(longest * std::min(api_request.choices(), engine_.sequences()), engine_.plan().most_positions());
+      std::min(longest * std::min(api_request.choices(), plan.sequences()), plan.most_positions());
   return std::make_shared<Job>(std::move(api_request), memory_, running_positions);
 }
 
 // It does not matter which API asks, or whether it streams.
 std::shared_ptr<ReplyRecord> RequestQueue::record_for(const Job& job) {
   const ApiRequest& asked = job.api_request();
-  RequestKey key(weights_);
+  RequestKey key(slot_.capacity()->weights);
   key.add_sampling(asked.sampling, asked.adjustments).add_text(asked.format_key);
   for (const size_t number :
        {asked.prompts.size(), asked.choices_per_prompt, asked.max_tokens.value_or(kNoTokenLimit),
@@ -230,39 +244,86 @@ void RequestQueue::leave(Job& job) {
   was_watched ? job.record->drop() : job.record->pause();
 }
 
+void RequestQueue::limit_hold(Job& job, Stopwatch& held) const {
+  const std::string fault = metrics_.fault();
+  if (fault.empty()) held = {};
+  if (!fault.empty() && job.tokens() == 0 && held.seconds() >= limits_.hold_seconds) job.fail({kTryLaterStatus, fault});
+}
+
 void RequestQueue::run(const Cancellation& stop, const std::function<std::shared_ptr<void>()>& mark_work) {
   try {
     std::shared_ptr<void> work;
     for (bool is_busy = false; !stop.requested();) {
       if (!is_busy) work.reset();
+      if (!scheduler_ && !wait_for_engine()) continue;
       if (schedule_submitted(!is_busy || is_batch_resting()) && !work) work = mark_work();
       is_busy = is_batch_resting() || step();
+      if (work) idle_time_ = {};
       publish_counts();
+      if (!scheduler_) continue;
       save_usage_when_idle();
+      if (!is_busy) unload_when_idle();
     }
   } catch (...) {
     fail_unanswered();
-    engine_.save_usage();
+    if (scheduler_) slot_.engine()->save_usage();
     throw;
   }
   fail_unanswered();
-  scheduler_.end_all();
-  engine_.save_usage();
+  if (!scheduler_) return;
+  scheduler_->end_all();
+  slot_.engine()->save_usage();
+}
+
+// During a fault it tries even if nobody waits, so that its end is seen.
+bool RequestQueue::wait_for_engine() {
+  const bool has_fault = !metrics_.fault().empty();
+  std::unique_lock lock(mutex_);
+  std::erase_if(submitted_, std::mem_fn(&Reply::is_cancelled));
+  const bool is_wanted =
+      submitted_changed_.wait_for(lock, kIdleWait, [&] { return !has_fault && !submitted_.empty(); });
+  lock.unlock();
+  publish_counts();
+  if ((!is_wanted && !has_fault) || !slot_.try_to_open()) return false;
+  start_scheduler();
+  return true;
+}
+
+// The engine is closed, since its open files would keep the drive from being mounted again.
+void RequestQueue::hold_all(const ReadError& error) {
+  status_("");
+  slot_.report(error);
+  const std::list<std::shared_ptr<Reply>> held = scheduler_->take_all();
+  scheduler_.reset();
+  slot_.close();
+  const std::lock_guard lock(mutex_);
+  submitted_.insert(submitted_.begin(), held.begin(), held.end());
+}
+
+void RequestQueue::unload_when_idle() {
+  if (limits_.unload_seconds == 0 || idle_time_.seconds() < limits_.unload_seconds) return;
+  scheduler_.reset();
+  slot_.close();
+  log_(fmt::format("idle for {}, so the memory is given back until the next request",
+                   format_duration(limits_.unload_seconds)));
 }
 
 // A client often asks again at once, as an agent does after a tool's call, and would then wait for a whole pass.
 bool RequestQueue::is_batch_resting() const {
-  return scheduler_.urgency() == Urgency::kBatch && now_seconds() < batch_rests_until_seconds_;
+  return scheduler_->urgency() == Urgency::kBatch && now_seconds() < batch_rests_until_seconds_;
 }
 
-bool RequestQueue::step() {
-  const std::optional<Urgency> urgency = scheduler_.urgency();
+bool RequestQueue::step() try {
+  const std::optional<Urgency> urgency = scheduler_->urgency();
   const Stopwatch time;
-  const bool is_busy = scheduler_.step();
+  const bool is_busy = scheduler_->step();
   if (urgency == Urgency::kBatch) batch_pass_seconds_ = time.seconds();
   if (urgency == Urgency::kAwaited)
     batch_rests_until_seconds_ = now_seconds() + std::min(batch_pass_seconds_, kMostBatchRestSeconds);
   return is_busy;
+} catch (const ReadError& error) {
+  hold_all(error);
+  return false;
 }
 
 RequestQueue::Pause RequestQueue::pause_admissions() {
@@ -282,28 +343,31 @@ bool RequestQueue::schedule_submitted(bool waits) {
   std::unique_lock lock(mutex_);
   if (waits) submitted_changed_.wait_for(lock, kIdleWait, [&] { return std::ranges::any_of(submitted_, is_ready); });
   return std::erase_if(submitted_, [&](const std::shared_ptr<Reply>& reply) {
-           if (is_ready(reply)) scheduler_.submit(reply);
+           if (is_ready(reply)) scheduler_->submit(reply);
            return is_ready(reply);
          }) > 0;
 }
 
-void RequestQueue::after_layer(size_t prompt_rows, size_t layers_done, double seconds) {
-  const ReadCounters reads = engine_.read_counters();
+void RequestQueue::after_layer(const PassProgress& progress) {
+  const ReadCounters reads = slot_.read_counters();
   metrics_.update([&](Metrics::Figures& figures) {
     figures.reads = reads;
-    figures.pass_seconds = std::max(figures.pass_seconds, pass_seconds_ + seconds);
+    figures.pass_seconds = std::max(figures.pass_seconds, pass_seconds_ + progress.seconds);
   });
-  const size_t layers = engine_.config().layers();
+  const auto [rows, later_rows, layers_done, seconds] = progress;
+  const size_t layers = slot_.engine()->config().layers();
   if (layers_done == layers) return status_("");
   if (seconds < kQuietPassSeconds) return;
-  const std::string work = prompt_rows > 0 ? fmt::format("a pass of {} prompt tokens", prompt_rows) : "the next token";
+  std::string work = rows > 0 ? fmt::format("a pass of {} prompt tokens", rows) : "the next token";
+  if (later_rows > 0) work += fmt::format(", with {} to follow", later_rows);
+  const size_t passes = 1 + (later_rows > 0 ? divide_up(later_rows, rows) : 0);
   status_(fmt::format("{}: layer {} of {}, {} left", work, layers_done, layers,
-                      format_duration(seconds * ratio(layers - layers_done, layers_done))));
+                      format_duration(seconds * ratio(passes * layers - layers_done, layers_done))));
 }
 
 void RequestQueue::after_pass(const PhaseStats& stats) {
   has_unsaved_usage_ = true;
-  const ReadCounters reads = engine_.read_counters();
+  const ReadCounters reads = slot_.read_counters();
   metrics_.update([&](Metrics::Figures& figures) {
     ++figures.passes;
     figures.rows += stats.rows;
@@ -315,22 +379,22 @@ void RequestQueue::after_pass(const PhaseStats& stats) {
 }
 
 void RequestQueue::publish_counts() {
-  const auto has_not_begun = [](const std::weak_ptr<Job>& known) {
+  const auto is_waiting = [this](const std::weak_ptr<Job>& known) {
     const std::shared_ptr<Job> job = known.lock();
-    return job && !job->has_begun() && !job->is_dropped() && !job->is_finished();
+    return job && (!scheduler_ || !job->has_begun()) && !job->is_dropped() && !job->is_finished();
   };
   const std::lock_guard lock(mutex_);
   metrics_.update([&](Metrics::Figures& figures) {
-    figures.running = scheduler_.running_count();
-    figures.waiting = std::ranges::count_if(unanswered_, has_not_begun);
+    figures.running = scheduler_ ? scheduler_->running_count() : 0;
+    figures.waiting = std::ranges::count_if(unanswered_, is_waiting);
   });
 }
 
 void RequestQueue::save_usage_when_idle() {
-  if (!has_unsaved_usage_ || scheduler_.running_count() > 0 ||
+  if (!has_unsaved_usage_ || scheduler_->running_count() > 0 ||
       now_seconds() - saved_usage_seconds_ < kUsageIntervalSeconds)
     return;
-  engine_.save_usage();
+  slot_.engine()->save_usage();
   has_unsaved_usage_ = false;
   saved_usage_seconds_ = now_seconds();
 }

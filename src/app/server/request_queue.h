@@ -3,8 +3,8 @@
 #include <condition_variable>
 #include <mutex>
 
+#include "app/server/engine_slot.h"
 #include "app/server/job.h"
-#include "app/server/metrics.h"
 #include "engine/scheduler.h"
 
 namespace millrace {
@@ -15,6 +15,10 @@ struct QueueLimits {
   std::optional<size_t> thinking_budget_tokens;
   std::optional<size_t> draft_width;
   double unattended_seconds = 3600;
+  // With this, a drive's fault holds all work and fails none. Only a client that has no token yet is told of it, after
+  // so long.
+  std::optional<double> hold_seconds;
+  double unload_seconds = 0;  // Of idleness, after which the engine is closed. 0 is never.
 };
 
 HttpError prompt_too_long(std::string_view cause);
@@ -23,7 +27,7 @@ HttpError prompt_too_long(std::string_view cause);
 class RequestQueue {
  public:
   // `status` is told of each layer of a slow pass, and gets an empty line at its end.
-  RequestQueue(Engine& engine, std::shared_ptr<GrammarLibrary> grammars, const QueueLimits& limits, WorkStore& store,
+  RequestQueue(EngineSlot& slot, std::shared_ptr<GrammarLibrary> grammars, const QueueLimits& limits, WorkStore& store,
                RequestMemory& memory, Metrics& metrics, Notice log, Notice status);
 
   // All but run() may be called from any thread.
@@ -41,12 +45,16 @@ class RequestQueue {
   Pause pause_admissions();
   // Its client has gone before the answer was delivered.
   void leave(Job& job);
+  // For a client that waits, now and then. `held` is how long a fault has kept it waiting.
+  void limit_hold(Job& job, Stopwatch& held) const;
 
   // Whether the server is stopping.
   bool is_closed() const { return is_closed_; }
   // How many replies can run at once.
-  size_t places() const { return engine_.sequences(); }
-  size_t places_for_batches() const { return engine_.batch_sequences(); }
+  size_t places() const { return slot_.capacity()->plan.sequences(); }
+  size_t places_for_batches() const { return slot_.capacity()->batch_sequences; }
+  // The longest prompt that the memory holds.
+  size_t context_tokens() const;
 
   // On the engine's thread. Once `stop` is requested it ends its pass, saves every sequence and fails every job.
   // It keeps a result of `mark_work` for as long as it is busy.
@@ -57,21 +65,24 @@ class RequestQueue {
 
   void enlist(const std::shared_ptr<Job>& job);
   size_t count_jobs_of_clients(Urgency urgency);
+  void start_scheduler();
+  bool wait_for_engine();
+  void hold_all(const ReadError& error);
+  void unload_when_idle();
   // Returns whether there were any.
   bool schedule_submitted(bool waits);
   bool is_batch_resting() const;
   bool step();
-  void after_layer(size_t prompt_rows, size_t layers_done, double seconds);
+  void after_layer(const PassProgress& progress);
   void after_pass(const PhaseStats& stats);
   void publish_counts();
   void save_usage_when_idle();
   void fail_unanswered();
 
-  Engine& engine_;
+  EngineSlot& slot_;
   std::shared_ptr<GrammarLibrary> grammars_;
   const Tokenizer& tokenizer_ = grammars_->tokenizer();
   QueueLimits limits_;
-  BlobKey weights_;
   WorkStore& store_;
   RequestMemory& memory_;
   Metrics& metrics_;
@@ -90,7 +101,8 @@ class RequestQueue {
   double pass_seconds_ = 0;
   bool has_unsaved_usage_ = false;
   double saved_usage_seconds_ = now_seconds();
-  Scheduler scheduler_;
+  Stopwatch idle_time_;
+  std::optional<Scheduler> scheduler_;  // While there is an engine.
 };
 
 }  // namespace millrace

@@ -63,12 +63,16 @@ void AccessRules::check_caller(HttpExchange& exchange) const {
   exchange.add_header("Access-Control-Allow-Headers", exchange.header("Access-Control-Request-Headers").value_or(""));
 }
 
-void AccessRules::check_key(const HttpExchange& exchange) const {
-  if (api_key.empty() || is_same_secret(exchange.header("X-Api-Key").value_or(""), api_key)) return;
+bool AccessRules::has_key(const HttpExchange& exchange) const {
+  if (api_key.empty() || is_same_secret(exchange.header("X-Api-Key").value_or(""), api_key)) return true;
   constexpr std::string_view kScheme = "bearer ";
   const std::string_view authorization = exchange.header("Authorization").value_or("");
-  if (lower_case(authorization).starts_with(kScheme) && is_same_secret(authorization.substr(kScheme.size()), api_key))
-    return;
+  return lower_case(authorization).starts_with(kScheme) &&
+         is_same_secret(authorization.substr(kScheme.size()), api_key);
+}
+
+void AccessRules::check_key(const HttpExchange& exchange) const {
+  if (has_key(exchange)) return;
   throw HttpError(401, "the API key is missing or wrong; send it as a bearer token or in x-api-key", "invalid_api_key");
 }
 
@@ -163,6 +167,9 @@ void Routes::serve(HttpExchange& exchange) {
 
 void Routes::refuse(HttpExchange& exchange, const HttpError& error) {
   count(exchange, error.status());
+  serving_.log(fmt::format("refused {} from {} with {}: {}",
+                           quote(fmt::format("{} {}", exchange.method(), exchange.path())), exchange.client_address(),
+                           error.status(), error.what()));
   if (error.status() == 401) exchange.add_header("WWW-Authenticate", "Bearer");
   if (error.status() == 429 || error.status() == 503) exchange.add_header("Retry-After", "10");
   const bool is_anthropic = exchange.path().starts_with("/v1/messages") || exchange.header("Anthropic-Version");
@@ -179,7 +186,8 @@ int Routes::route(HttpExchange& exchange) {
     exchange.respond(204, "", "");
     return 204;
   }
-  if (path != "/" && path != "/health") access_.check_key(exchange);
+  if (path == "/health") return report_health(exchange);
+  if (path != "/") access_.check_key(exchange);
   if (is_within(path, ResponseRoutes::kPath)) return responses_.serve(exchange);
   if (const auto protocol = make_protocol(path, serving_.model)) return generate(exchange, *protocol);
   if (path == "/api/chat" || path == "/api/generate")
@@ -188,13 +196,34 @@ int Routes::route(HttpExchange& exchange) {
   return 200;
 }
 
+int Routes::report_health(HttpExchange& exchange) const {
+  expect_method(exchange, "GET");
+  const Metrics::Figures figures = metrics_.figures();
+  const bool is_well = figures.fault.empty();
+  Object health = {{"status", is_well ? "ok" : "fault"}, {"running", figures.running}, {"waiting", figures.waiting}};
+  if (!figures.is_loaded) health["loaded"] = false;
+  // It names folders, and anybody may ask.
+  if (!is_well && access_.has_key(exchange)) health["fault"] = figures.fault;
+  const int status = is_well ? 200 : kTryLaterStatus;
+  exchange.respond(status, kJsonType, spell(health));
+  return status;
+}
+
+// An engine that was opened again may have had less memory than the first.
+ServedModel Routes::model_as_it_fits() const {
+  ServedModel model = serving_.model;
+  model.context_tokens = std::min(model.context_tokens, serving_.queue.context_tokens());
+  return model;
+}
+
 void Routes::serve_without_generating(HttpExchange& exchange) {
   const std::string_view path = exchange.path();
   RequestMemory& memory = serving_.memory;
   if (is_within(path, kFilesPath)) return serve_files(serving_, exchange);
   if (is_within(path, BatchRoutes::kPath)) return batches_.serve(exchange);
   if (is_within(path, kConversationsPath)) return serve_conversations(serving_, responses_, exchange);
-  if (is_within(path, "/api")) return describe_as_ollama(exchange, serving_.model, memory);
+  if (is_within(path, "/api"))
+    return describe_as_ollama(exchange, model_as_it_fits(), metrics_.figures().is_loaded, memory);
   if (is_within(path, "/v1/models")) return describe_models(exchange);
 
   if (path == "/v1/messages/count_tokens") {
@@ -206,10 +235,6 @@ void Routes::serve_without_generating(HttpExchange& exchange) {
   } else if (path == "/tokenizer_info") {
     expect_method(exchange, "GET");
     respond_json(exchange, describe_tokenizer());
-  } else if (path == "/health") {
-    expect_method(exchange, "GET");
-    const Metrics::Figures figures = metrics_.figures();
-    respond_json(exchange, {{"status", "ok"}, {"running", figures.running}, {"waiting", figures.waiting}});
   } else if (path == "/metrics") {
     expect_method(exchange, "GET");
     metrics_.update([&](Metrics::Figures& figures) { figures.request_memory_bytes = memory.held_bytes(); });
@@ -228,11 +253,18 @@ void Routes::serve_without_generating(HttpExchange& exchange) {
 // With the fields of both APIs. Any name leads to the one model.
 void Routes::describe_models(HttpExchange& exchange) const {
   expect_method(exchange, "GET");
-  const ServedModel& served = serving_.model;
-  const Object model = {
-      {"id", served.name},           {"object", "model"},     {"type", "model"},
-      {"display_name", served.name}, {"created", started_},   {"created_at", "1970-01-01T00:00:00Z"},
-      {"owned_by", "millrace"},      {"lifecycle", "active"}, {"max_model_len", served.max_positions}};
+  const ServedModel served = model_as_it_fits();
+  const Object model = {{"id", served.name},
+                        {"object", "model"},
+                        {"type", "model"},
+                        {"display_name", served.name},
+                        {"created", started_},
+                        {"created_at", "1970-01-01T00:00:00Z"},
+                        {"owned_by", "millrace"},
+                        {"lifecycle", "active"},
+                        {"max_model_len", served.context_tokens},
+                        {"max_input_tokens", served.context_tokens},
+                        {"context_length", served.context_tokens}};
   const Object list = {{"object", "list"},
                        {"data", Object::array({model})},
                        {"has_more", false},

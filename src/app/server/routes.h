@@ -18,6 +18,7 @@ struct AccessRules {
   // Refuses a foreign page, and a foreign name that has been pointed at this machine. Adds the headers that an allowed
   // page needs.
   void check_caller(HttpExchange& exchange) const;
+  bool has_key(const HttpExchange& exchange) const;
   void check_key(const HttpExchange& exchange) const;
 };
 
@@ -32,9 +33,11 @@ class Routes {
   void refuse(HttpExchange& exchange, const HttpError& error);
 
  private:
-  // Returns the status, for the metrics.
+  // These two return the status, for the metrics.
   int route(HttpExchange& exchange);
+  int report_health(HttpExchange& exchange) const;
   void serve_without_generating(HttpExchange& exchange);
+  ServedModel model_as_it_fits() const;
   void describe_models(HttpExchange& exchange) const;
   int generate(HttpExchange& exchange, Protocol& protocol);
   void count(const HttpExchange& exchange, int status);

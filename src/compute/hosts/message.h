@@ -16,6 +16,7 @@ enum class Topic : uint8_t {
   kHello,
   kGoodbye,
   kFailure,
+  kReadFailure,
   kAnswer,
 
   // Questions of the first host, each of which gets an answer.
@@ -27,6 +28,7 @@ enum class Topic : uint8_t {
   kDropExpert,
   kHoldTile,
   kStart,
+  kRest,  // Gives back what kHoldTile and kStart took.
 
   // A pass.
   kBeginPass,

@@ -8,6 +8,7 @@
 #include "base/platform.h"
 #include "base/stopwatch.h"
 #include "base/system.h"
+#include "storage/formats/weight_map.h"
 
 namespace millrace {
 namespace {
@@ -153,6 +154,8 @@ Received Network::receive(const Cancellation& cancellation, std::optional<size_t
   inbox_.pop_front();
   inbox_bytes_ -= next.size_bytes();
   if (rank_ > 0) turn_ = next.head.turn;
+  if (next.head.topic == Topic::kReadFailure)
+    throw ReadError(fmt::format("on {}, {}", describe(next.from), next.take_copy<std::string>()));
   if (next.head.topic == Topic::kFailure) fail("on {}, {}", describe(next.from), next.take_copy<std::string>());
   return next;
 }

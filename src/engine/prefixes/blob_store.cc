@@ -228,6 +228,11 @@ void BlobStore::set_aside(uint64_t size_bytes) {
   evict_for(0);
 }
 
+void BlobStore::resize_memory(uint64_t memory_bytes) {
+  memory_bytes_ = memory_bytes;
+  evict_for(0);
+}
+
 void BlobStore::touch_in_memory(const BlobKey& key) {
   if (const auto held = by_key_.find(key); held != by_key_.end())
     entries_.splice(entries_.end(), entries_, held->second);

@@ -105,6 +105,7 @@ class BlobStore {
   bool get(const BlobKey& key, size_t size_bytes, const std::function<void(const Blob&)>& use);
   // Keeps this much of the memory free for blobs that the caller holds, until the next call.
   void set_aside(uint64_t size_bytes);
+  void resize_memory(uint64_t memory_bytes);
 
  private:
   using Entries = std::list<std::pair<BlobKey, Blob>>;

@@ -119,6 +119,11 @@ std::optional<StateCapture> SavedPrefixes::new_capture(const Sequence& sequence,
   return capture;
 }
 
+void SavedPrefixes::resize_memory(uint64_t memory_bytes) {
+  blobs_.resize_memory(memory_bytes_ = memory_bytes);
+  release_captures();
+}
+
 void SavedPrefixes::release_captures() { blobs_.set_aside(capture_bytes_ = 0); }
 
 void SavedPrefixes::save_state(const Keys& keys, const Sequence& sequence, std::span<const float> logits,

@@ -14,6 +14,10 @@ class SavedPrefixes {
   SavedPrefixes(const BlobKey& identity, uint64_t memory_bytes, std::optional<BlobFolder> folder)
       : identity_(identity), memory_bytes_(memory_bytes), blobs_(memory_bytes, std::move(folder)) {}
 
+  const BlobKey& identity() const { return identity_; }
+  // Between passes.
+  void resize_memory(uint64_t memory_bytes);
+
   // The length of the longest saved prefix of `prompt`. All of them count only if their logits were saved too.
   size_t longest(PromptView prompt) const;
   // Loads that prefix, if it is longer than the sequence. Damage can leave the sequence with a shorter one, or empty.

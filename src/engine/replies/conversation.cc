@@ -54,15 +54,6 @@ StoredMessage message_of(WorkStore& store, const std::optional<StoredItem>& resp
   return message;
 }
 
-std::optional<StoredConversation> load_as_stored(WorkStore& store, const std::string& id) {
-  const std::optional<StoredItem> item = id.starts_with(kConversationKind) ? store.find(id) : std::nullopt;
-  if (!item) return std::nullopt;
-  const Json body = parse_json(store.read_part(id, Track::kContent), "the stored conversation");
-  StoredConversation conversation = read_conversation(Field(body, ""));
-  conversation.id = id;
-  return conversation;
-}
-
 }  // namespace
 
 std::string StoredMessage::text_for_model() const {
@@ -132,6 +123,18 @@ std::string StoredConversation::json() const {
                  {"messages", std::move(list)}});
 }
 
+std::string StoredConversation::markdown() const {
+  std::string text = system.empty() ? "" : fmt::format("## System\n\n{}\n\n", system);
+  for (const StoredMessage& message : messages) {
+    text += message.role == Role::kUser ? "## You\n\n" : "## Kimi\n\n";
+    for (const StoredImage& image : message.images) text += fmt::format("(The picture {})\n\n", image.name);
+    if (!message.reasoning.empty())
+      text += fmt::format("<details><summary>Reasoning</summary>\n\n{}\n\n</details>\n\n", message.reasoning);
+    text += message.text_for_model() + "\n\n";
+  }
+  return text;
+}
+
 StoredConversation read_conversation(const Field& body) {
   StoredConversation conversation{.revision = body["revision"].count(0).value_or(0),
                                   .system = body["system"].text(),
@@ -143,6 +146,15 @@ StoredConversation read_conversation(const Field& body) {
   conversation.max_tokens = body["max_tokens"].count(0);
   conversation.thinking_budget_tokens = body["thinking_budget"].count(0);
   for (const Field& message : body["messages"].items()) conversation.messages.push_back(read_stored_message(message));
+  return conversation;
+}
+
+std::optional<StoredConversation> load_as_stored(WorkStore& store, const std::string& id) {
+  const std::optional<StoredItem> item = id.starts_with(kConversationKind) ? store.find(id) : std::nullopt;
+  if (!item) return std::nullopt;
+  const Json body = parse_json(store.read_part(id, Track::kContent), "the stored conversation");
+  StoredConversation conversation = read_conversation(Field(body, ""));
+  conversation.id = id;
   return conversation;
 }
 

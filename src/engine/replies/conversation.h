@@ -49,12 +49,15 @@ struct StoredConversation {
   // Without the replies that have no text. Its images are yet to be read.
   ChatRequest chat() const;
   std::string json() const;
+  // For people to read.
+  std::string markdown() const;
 };
 
 // All but the id. An Error names the field.
 StoredConversation read_conversation(const Field& body);
 
-// A pending response that has ended becomes its last message.
+std::optional<StoredConversation> load_as_stored(WorkStore& store, const std::string& id);
+// The same, but a pending response that has ended becomes its last message.
 std::optional<StoredConversation> load_conversation(WorkStore& store, const std::string& id);
 // Counts the revision up. False, with nothing stored, if somebody else has saved or deleted it since it was loaded.
 bool save_conversation(WorkStore& store, StoredConversation& conversation);

@@ -11,7 +11,6 @@ namespace {
 
 constexpr RecordFormat kReservationFormat = {"MILLRSRV", 2, "delete it"};
 constexpr RecordFormat kFirstReservationFormat = {"MILLRSRV", 1, "delete it"};
-constexpr std::string_view kFolderName = "millrace.incoming";
 constexpr uint64_t kReservationHeadBytes = kRecordHeadBytes + 2 * sizeof(uint64_t);
 
 struct ReservationEntry {
@@ -32,7 +31,7 @@ struct ReservationEntry {
 Reservation::Reservation(const PlacementFiles& files, size_t shard)
     : files_(files),
       shard_(shard),
-      path_(files.root / kFolderName / (files.manifest.catalogue.shards[shard].file_name + ".pages")) {
+      path_(files.root / kReservationFolderName / (files.manifest.catalogue.shards[shard].file_name + ".pages")) {
   if (is_absent(path_)) return;
   try {
     const File file = File::open(path_);
@@ -125,7 +124,7 @@ void Reservation::remove() {
 }
 
 void remove_reservations(const std::filesystem::path& root, DiskAccess& disk) {
-  const std::filesystem::path folder = root / kFolderName;
+  const std::filesystem::path folder = root / kReservationFolderName;
   if (is_absent(folder)) return;
   for (const std::string& name : list_folder(folder)) disk.remove(folder / name);
   disk.remove(folder);

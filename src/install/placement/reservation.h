@@ -6,6 +6,8 @@
 
 namespace millrace {
 
+inline constexpr std::string_view kReservationFolderName = "millrace.incoming";
+
 // The pages on a placement's drives that a shard has been downloaded into so far. The manifest lists them only once the
 // shard is verified, so this is what lets an interrupted download go on.
 class Reservation {

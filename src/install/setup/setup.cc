@@ -31,7 +31,7 @@ File wait_for_turn(const fs::path& root, const Notice& notice, const Cancellatio
   constexpr double kPatienceSeconds = 0.1;
   create_folder(root);
   prepare_for_writing(root);
-  File lock = File::open_for_update(root / "millrace.setup-lock");
+  File lock = File::open_for_update(root / kSetupLockName);
   for (bool has_told = false; try_lock(lock.descriptor(), LockKind::kExclusive, kPatienceSeconds).is_refused;) {
     if (!std::exchange(has_told, true)) notice(fmt::format("waiting for another setup in {}", quote_path(root)));
     cancellation.throw_if_requested();

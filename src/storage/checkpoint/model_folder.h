@@ -1,6 +1,7 @@
 // Finding the files of a model folder, and its drafters' folders.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -39,9 +40,14 @@ bool is_plain_name(std::string_view name);
 enum class DraftModel : uint8_t { kDspark, kSmallQwen, kLargeQwen };
 
 // Deltafin keeps DSpark in the same folder.
+inline constexpr std::array<std::string_view, 3> kDrafterFolders = {"k3-draft-dspark", "k3-draft-qwen3-0.6b",
+                                                                    "k3-draft-qwen3-1.7b"};
+
 inline std::filesystem::path drafter_folder(const std::filesystem::path& model_root, DraftModel drafter) {
-  constexpr std::array kFolders = {"k3-draft-dspark", "k3-draft-qwen3-0.6b", "k3-draft-qwen3-1.7b"};
-  return model_root / kFolders.at(static_cast<size_t>(drafter));
+  return model_root / kDrafterFolders.at(static_cast<size_t>(drafter));
+}
+inline bool is_drafter_folder(const std::filesystem::path& folder) {
+  return std::ranges::count(kDrafterFolders, folder.filename().native()) > 0;
 }
 
 }  // namespace millrace

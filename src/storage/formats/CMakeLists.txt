@@ -1,3 +1,3 @@
 millrace_layer(formats
-  SOURCES checksum_table.cc extents.cc locks.cc manifest.cc pack_file.cc scale_codec.cc usage_counts.cc
+  SOURCES checksum_table.cc extents.cc known_roots.cc locks.cc manifest.cc pack_file.cc scale_codec.cc usage_counts.cc
   USES checkpoint)

@@ -10,11 +10,10 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "storage/checkpoint/model_folder.h"
+#include "storage/formats/known_roots.h"
 
 namespace millrace {
 namespace {
-
-constexpr std::string_view kLockName = "millrace.lock";
 
 int open_folder(const std::filesystem::path& root) { return ::open(root.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC); }
 
@@ -46,6 +45,7 @@ void prepare_for_writing(const std::filesystem::path& root) {
         "{}/* NEW/",
         quote_path(root), describe_errno(errno), shell_word(real_path(root).native()));
   }
+  if (!is_drafter_folder(root)) note_root(root);
   for (const std::string& name : list_folder(root)) {
     const fs::path path = root / name;
     if (!name.starts_with("millrace.") || !fs::is_symlink(path)) continue;

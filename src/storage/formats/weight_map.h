@@ -65,10 +65,18 @@ struct InPlaceMemory {
   uint64_t offset = 0;
 };
 
-// A shipped weight that none of its homes delivers.
-class UnreadableWeight : public Error {
+// A fault of a drive or of a file on it, and so of no request.
+class ReadError : public Error {
  public:
   using Error::Error;
+
+  std::optional<ShardRange> range;  // Unknown if it happened on another host.
+};
+
+// A shipped weight that none of its homes delivers.
+class UnreadableWeight : public ReadError {
+ public:
+  using ReadError::ReadError;
 };
 
 // Why a range could not be read.

@@ -43,15 +43,6 @@ std::optional<Owner> hinted_owner(const fs::path& root) try {
   return std::nullopt;
 }
 
-// A folder is not lost just because its drive is not mounted.
-void check_is_mounted(const Owner& owner, const fs::path& root) {
-  if (!is_absent(real_path(root))) return;
-  const fs::path above = nearest_existing(real_path(root));
-  if (!list_folder(above).empty() || inode_of(real_path(root).parent_path()) == owner.parent_inode) return;
-  fail("{} is missing, and {} may be a bare mount point; mount its drive, or if that is gone, first run mkdir -p {}",
-       quote_path(root), quote_path(above), shell_word(real_path(root).native()));
-}
-
 bool has_same_config(const fs::path& root, const fs::path& folder) {
   const fs::path config = metadata_folder(root) / "config.json";
   return !is_absent(config) && !is_absent(folder / "config.json") &&
@@ -201,6 +192,14 @@ bool is_lost(const fs::path& path) {
 }
 
 }  // namespace
+
+void check_is_mounted(const Owner& owner, const fs::path& root) {
+  if (!is_absent(real_path(root))) return;
+  const fs::path above = nearest_existing(real_path(root));
+  if (!list_folder(above).empty() || inode_of(real_path(root).parent_path()) == owner.parent_inode) return;
+  fail("{} is missing, and {} may be a bare mount point; mount its drive, or if that is gone, first run mkdir -p {}",
+       quote_path(root), quote_path(above), shell_word(real_path(root).native()));
+}
 
 std::vector<LostFile> find_lost_files(const fs::path& root, std::span<const fs::path> given_drives) {
   std::vector<LostFile> lost;

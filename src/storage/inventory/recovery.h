@@ -6,6 +6,7 @@
 #include "base/disk_access.h"
 #include "base/progress.h"
 #include "storage/checkpoint/config.h"
+#include "storage/inventory/drive_search.h"
 
 namespace millrace {
 
@@ -13,6 +14,9 @@ struct LostFile {
   std::filesystem::path path;
   std::filesystem::path spare;
 };
+
+// A folder is not lost just because its drive is not mounted. Fails if that may be why `root` is missing.
+void check_is_mounted(const Owner& owner, const std::filesystem::path& root);
 
 // The manifest, the config, the tokenizer and set-up's record, where they are missing or damaged and a drive has them.
 // The drives are those that `root` was last known to have, or else the given ones. It changes nothing.

@@ -67,9 +67,9 @@ std::string compare_with_originals(const Pack& pack, Originals& originals,
 std::string summarize_faults(std::span<const std::string> faults);
 
 // A block of a pack could not be read, or failed its checksum. The shipped matrix is still there.
-class DamagedPack : public Error {
+class DamagedPack : public ReadError {
  public:
-  using Error::Error;
+  using ReadError::ReadError;
 };
 
 // The same model, with each sound pack of this form as a further shard that takes its matrices' place. Packed BF16 may

@@ -139,7 +139,12 @@ void ReadScheduler::tell(const std::vector<std::string>& notices) const {
 Landed ReadScheduler::finish(const std::shared_ptr<Fetch>& fetch) {
   wait_for_any({&fetch, 1});
   const std::lock_guard lock(dispatcher_->mutex);
-  if (!fetch->failure.message.empty()) map_.fail_read(fetch->range, fetch->failure);
+  try {
+    if (!fetch->failure.message.empty()) map_.fail_read(fetch->range, fetch->failure);
+  } catch (ReadError& error) {
+    error.range = fetch->range;
+    throw;
+  }
   return fetch->assemble();
 }
 

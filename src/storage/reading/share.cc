@@ -2,6 +2,7 @@
 
 #include "base/record.h"
 #include "storage/checkpoint/model_folder.h"
+#include "storage/formats/known_roots.h"
 
 namespace millrace {
 namespace {
@@ -86,6 +87,7 @@ std::optional<Share> Share::open(const std::filesystem::path& model_root) {
 }
 
 Share Share::open_or_create(const std::filesystem::path& model_root, std::string_view config_text, uint64_t mark) {
+  note_root(model_root);
   const std::filesystem::path folder = model_root / kShareName;
   if (is_absent(folder / kShareRecordName) && is_absent(folder / kKeptExpertsName) && !has_installation(model_root)) {
     RecordWriter record(kShareFormat);

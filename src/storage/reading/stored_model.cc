@@ -6,6 +6,7 @@
 #include "base/disk_access.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "storage/formats/known_roots.h"
 #include "storage/formats/locks.h"
 #include "storage/formats/pack_file.h"
 #include "storage/inventory/difference.h"
@@ -14,6 +15,7 @@
 #include "storage/inventory/recovery.h"
 #include "storage/reading/downloading_map.h"
 #include "storage/reading/packed_model.h"
+#include "storage/reading/read_scheduler.h"
 
 namespace millrace {
 namespace {
@@ -283,6 +285,8 @@ StoredModel open_stored_model(const std::filesystem::path& model_root, const Ope
   Inventory inventory = take_inventory_or_name_spares(
       model_root, {.compares_shards = options.purpose != OpenFor::kLook, .progress = progress});
   tell_of_inventory(inventory, keep);
+  // The folder may have been moved, and its drives must not pass for those of a deleted one.
+  if (inventory.is_placed && options.purpose == OpenFor::kRun && !is_drive_folder(model_root)) note_root(model_root);
   std::vector<Mirror> mirrors;
   for (const std::filesystem::path& folder : options.mirrors) {
     mirrors.push_back(open_mirror(inventory, folder, keep, progress));
@@ -312,6 +316,25 @@ StoredModel open_stored_model(const std::filesystem::path& model_root, const Ope
   }
   if (options.notice) std::ranges::for_each(lines, options.notice);
   return model;
+}
+
+void check_is_readable(const StoredModel& model, const ShardRange& range, const Cancellation& cancellation) {
+  const auto holds_it = [&](const ShardRange& weight) {
+    return weight.shard == range.shard && weight.offset <= range.offset &&
+           range.offset + range.size_bytes <= weight.offset + weight.size_bytes;
+  };
+  std::string name;
+  for (const auto& [tensor_name, tensor] : model.catalogue.trunk) {
+    if (holds_it(tensor.range)) name = tensor_name;
+  }
+  for (size_t layer = 0; layer < model.catalogue.experts.size(); ++layer) {
+    const std::vector<ShardRange>& experts = model.catalogue.experts[layer];
+    if (const auto found = std::ranges::find_if(experts, holds_it); found != experts.end())
+      name = fmt::format("expert {} of layer {}", found - experts.begin(), layer);
+  }
+  if (name.empty()) return;
+  ReadScheduler scheduler(*model.map, make_drives(*model.map), cancellation);
+  scheduler.finish(scheduler.start(range, name, BufferPool(ReadScheduler::buffer_bytes_for(range.size_bytes))));
 }
 
 }  // namespace millrace

@@ -60,4 +60,8 @@ struct OpenOptions {
 // it lives, `place` frees nothing that it refers to.
 StoredModel open_stored_model(const std::filesystem::path& model_root, const OpenOptions& options = {});
 
+// Reads what failed when the model was last open, and throws a ReadError if it fails again. A range that is no longer
+// part of a weight passes.
+void check_is_readable(const StoredModel& model, const ShardRange& range, const Cancellation& cancellation);
+
 }  // namespace millrace

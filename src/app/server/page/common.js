@@ -42,12 +42,12 @@ for (const id of ["key", "message"]) {
   addEventListener("pagehide", () => sessionStorage.setItem(id, byId(id).value));
 }
 
-async function call(path, { body, method = body ? "POST" : "GET", signal } = {}) {
+async function call(path, { body, method = body ? "POST" : "GET", signal, anyStatus } = {}) {
   const headers = { "Content-Type": "application/json" };
   if (byId("key").value) headers.Authorization = `Bearer ${byId("key").value}`;
   const response = await fetch(path, { method, headers, signal, body: body && JSON.stringify(body) });
   if (response.status === 401) byId("lock").hidden = false;
-  if (response.ok) return response;
+  if (response.ok || anyStatus) return response;
   throw Object.assign(new Error((await response.json()).error.message), { status: response.status });
 }
 

@@ -48,12 +48,20 @@ function showBatches(all) {
   }
 }
 
+async function describeState(metrics) {
+  const counts = `${metrics.running_sequences} running, ${metrics.waiting_requests} waiting`;
+  const { fault } = metrics.fault ? await callJson("health", { anyStatus: true }) : {};
+  if (fault) return `All work is held: ${fault}`;
+  if (metrics.model_loaded) return counts;
+  return metrics.waiting_requests ? "loading the model" : "resting; the next message loads the model";
+}
+
 async function watch(before) {
   let now;
   try {
     now = await readMetrics();
     plot(before ?? { seconds: 0 }, now);
-    byId("state").textContent = `${now.running_sequences} running, ${now.waiting_requests} waiting`;
+    byId("state").textContent = await describeState(now);
     byId("model").textContent ||= (await callJson("v1/models")).data[0].id;
     showBatches((await callJson("v1/batches?limit=100")).data);
     await listConversations();
