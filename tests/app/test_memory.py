@@ -83,7 +83,8 @@ def test_the_released_model_is_planned_with_nothing_downloaded(tmp_path, size, s
     assert sum(parts.values()) == plan["host"]["budget_bytes"] == size_bytes
     assert parts["unused_bytes"] < 2e8
     assert plan["gpu"] is None
-    assert plan["decode"]["bytes_read"] == EXPERT_BYTES_A_TOKEN + plan["trunk"]["disk_bytes"] > 130e9
+    assert plan["decode"]["bytes_read"] == EXPERT_BYTES_A_TOKEN + plan["trunk"]["disk_bytes"] > 100e9
+    assert plan["trunk"]["form"] == "packed"
     assert plan["decode"]["floor_seconds"] == pytest.approx(plan["decode"]["bytes_read"] / 33.5e9)
     assert plan["decode"]["limit"] == "drives"
     assert plan["decode"]["seconds"] > plan["decode"]["floor_seconds"]
@@ -143,7 +144,9 @@ def test_plan_measures_what_it_is_not_told():
 
 def test_a_folder_with_only_a_config_is_planned_from_that(tmp_path):
     shutil.copyfile(TINY / "config.json", tmp_path / "config.json")
-    assert plan_of(tmp_path, "--memory", "1G")["host"] == pytest.approx(plan_of(TINY, "--memory", "1G")["host"], 1e-3)
+    assert plan_of(tmp_path, "--memory", "1G")["host"] == pytest.approx(
+        plan_of(TINY, "--packed", "--memory", "1G")["host"], 1e-3
+    )
     assert not plan_of(tmp_path, "--spine", "int8")["exact"]
 
 

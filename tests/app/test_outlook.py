@@ -70,7 +70,5 @@ def test_mistakes_are_named():
 )
 def test_the_readme_has_what_plan_predicts(plan, row):
     outlook = json.loads(plan(*row[0].split(), "--json"))["outlook"]
-    minutes = [
-        f"{round(outlook[name] / 60)} min" for name in ["first_token_seconds", "reply_seconds", "agent_turn_seconds"]
-    ]
-    assert row[1].split(" | ")[-3:] == minutes
+    minutes = [f"{round(outlook[name] / 60)} min" for name in ["reply_seconds", "agent_turn_seconds"]]
+    assert row[1].split(" | ")[-3:] == [f"{round(outlook['first_token_seconds'])} s", *minutes]

@@ -123,9 +123,8 @@ def test_each_slow_pass_of_a_prompt_is_saved_and_the_time_left_is_the_whole_prom
             until(lambda: server.metric("passes_total") >= 2)
             pass_seconds = server.metric("pass_seconds_total") / 2
             server.kill()
-        later, *left = re.search(
-            r"with (\d+) to follow: layer \d+ of \d+, (?:(\d+) min )?([\d.]+) s", server.log()
-        ).groups("0")
+        status = re.search(r"layer \d+ of \d+, (?:(\d+) min )?([\d.]+) s and (\d+) further", server.log())
+        *left, later = status.groups("0")
     assert pass_seconds > 2
     assert int(later) >= 2800 and 60 * int(left[0]) + float(left[1]) > 5 * pass_seconds
     with served(model=TINY) as server:

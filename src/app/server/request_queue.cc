@@ -358,11 +358,11 @@ void RequestQueue::after_layer(const PassProgress& progress) {
   const size_t layers = slot_.engine()->config().layers();
   if (layers_done == layers) return status_("");
   if (seconds < kQuietPassSeconds) return;
-  std::string work = rows > 0 ? fmt::format("a pass of {} prompt tokens", rows) : "the next token";
-  if (later_rows > 0) work += fmt::format(", with {} to follow", later_rows);
+  const std::string work = rows > 0 ? fmt::format("a pass of {} prompt tokens", rows) : "the next token";
   const size_t passes = 1 + (later_rows > 0 ? divide_up(later_rows, rows) : 0);
-  status_(fmt::format("{}: layer {} of {}, {} left", work, layers_done, layers,
-                      format_duration(seconds * ratio(passes * layers - layers_done, layers_done))));
+  status_(fmt::format("{}: layer {} of {}, {}{} left", work, layers_done, layers,
+                      format_duration(seconds * ratio(passes * layers - layers_done, layers_done)),
+                      later_rows > 0 ? fmt::format(" and {} further tokens", later_rows) : ""));
 }
 
 void RequestQueue::after_pass(const PhaseStats& stats) {
