@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import TINY, millrace, refusal
+from harness import TINY, millrace, refusal, run_json
 from servers import DEMO, served
 
 RATES = "drive-rates = 7\nmemory-rate = 9\narithmetic-rate = 1\ndevice = cpu\n"
@@ -60,7 +60,7 @@ def test_the_command_line_wins_over_a_section_and_that_over_the_top(config):
 
 def test_values_stay_whole(config, tmp_path):
     (tmp_path / "my model").symlink_to(DEMO)
-    text = """[serve]\napi-key = "se#sa me, too" # keep it\nallow-host = ["a.local", 'b.local']\n"""
+    text = """[serve]\napi-key = "se#sa me, too"#keep it\nallow-host = [\n  "a.local", # first\n  'b.local',\n]\n"""
     with served("--config", config(text)) as server:
         server.call("/v1/models", status=401, X_Api_Key="se")
         server.call("/v1/models", X_Api_Key="se#sa me, too", Host="b.local")
@@ -78,6 +78,9 @@ def test_values_stay_whole(config, tmp_path):
         ("context = many", "'many' is not a whole number"),
         ("device = cpu, cuda", "has several values"),
         ("context = 1\njson = true\ncontext = 2", "given twice"),
+        ("json = true\nsystem", "line 2 has no value"),
+        ('system = """\na\n"""', "does not end on line 1"),
+        ('system = "C:\\data"', "unknown escape"),
         ("yes = true", "only on the command line"),
     ],
 )
@@ -86,3 +89,23 @@ def test_a_mistake_names_the_file(config, text, words):
     line = refusal("plan", "--config", path, status=2)
     assert words in line and "config.toml" in line
     assert b"--context" in millrace("plan", "--config", path, "--help").stdout
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"), [(r'"a\nb\t\"c\" \\d"', 'a\nb\t"c" \\d'), (r"""'C:\new "x"'""", r'C:\new "x"')]
+)
+def test_a_text_is_read_as_toml_has_it(config, written, meant):
+    ask = ["--chat", "--prompt", "a", "--max-new", 0]
+    from_file = run_json(TINY, *ask, "--config", config(f"system = {written}\n"))
+    assert from_file["prompt_ids"] == run_json(TINY, *ask, "--system", meant)["prompt_ids"]
+
+
+def test_shared_settings_give_way_where_they_do_not_belong(config, model, tmp_path):
+    text = f'model-root = "{model}"\nsystem = "Hi"\nserver = "127.0.0.1:1"\ndrive = "{tmp_path}=1"\n{RATES}'
+    words = ["--config", config(text)]
+    millrace("run", *words, "--prompt", "a", "--max-new", 1, "--json")
+    assert planned(*words, "--json", "--context", 1, env={"MILLRACE_ROOT": str(DEMO)})[0] == str(DEMO)
+    assert planned(*words, "--json", "--context", 1, "--model", "k3")[0] == str(model)
+    assert planned(*words, "--json", "--context", 1, "--model", "k3.1-pro")[0] == "the released Kimi K3.1 Pro"
+    millrace("place", *words)
+    millrace("place", *words, "--restore")

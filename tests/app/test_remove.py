@@ -83,7 +83,8 @@ def test_links_go_and_never_what_they_lead_to(hub, tmp_path):
     (tmp_path / "links").mkdir()
     for path in root.iterdir():
         (tmp_path / "links" / path.name).symlink_to(path)
-    assert b"belongs to" in remove(tmp_path / "links").stdout
+    shown = remove(tmp_path / "links").stdout
+    assert b"belongs to" in shown and b"What its links lead to" in shown
     assert snapshot(tmp_path) == before
 
 
@@ -123,7 +124,7 @@ def test_a_folder_that_was_moved_keeps_its_drives(hub, tmp_path, new_place):
     assert "has no file" in refusal("remove", "--model-root", root, "--yes")
     assert snapshot(tmp_path) == before
     remove(moved, *(word for drive in tmp_path.glob("drive*") for word in ["--drive", drive]))
-    assert snapshot(tmp_path) == {}
+    assert snapshot(tmp_path) == {} == listed(tmp_path)
 
 
 def test_a_bare_mount_point_is_no_deleted_folder(hub, tmp_path):
@@ -157,6 +158,9 @@ def test_a_model_that_is_in_use_stays(hub, tmp_path):
     with served("--unload-seconds", 0.1, model=root) as server:
         until(lambda: server.metric("model_loaded") == 0)
         assert server.url in last_error("remove", "--model-root", root, "--yes")
+    with served("--unload-seconds", 0.1, "--state-limit", 0, model=root) as server:
+        until(lambda: server.metric("model_loaded") == 0)
+        assert "is using the model" in last_error("remove", "--model-root", root, "--yes")
     with started("chat", "--model-root", root, "--max-new", 1, "--stats") as chat:
         chat.stdin.write(b"a\n")
         chat.stdin.flush()
@@ -177,3 +181,56 @@ def test_work_is_listed_and_outlives_a_model_in_the_same_folder(hub, state_folde
     assert parts["saved prefixes"] == taken_bytes((root / "prefixes").iterdir()) > 0 < parts["stored work"]
     remove(root)
     assert set(contents(root)) <= {"work.sqlite", "work.lock"} and b"conv_" in millrace("stored").stdout
+
+
+@pytest.mark.parametrize("is_placed", [False, True])
+def test_a_new_model_in_an_old_ones_folder_does_not_inherit_its_drives(hub, tmp_path, is_placed):
+    shutil.rmtree(installed(hub, tmp_path))
+    earlier = snapshot(tmp_path)
+    (tmp_path / "new").mkdir()
+    if is_placed:
+        set_up(hub, tmp_path / "model", "--drive", f"{tmp_path}/new=1")
+    else:
+        millrace("index", "--model-root", copy_model(TINY, tmp_path / "model"))
+    [lost] = [entry for entry in listed(tmp_path).values() if entry["has_lost_its_folder"]]
+    assert lost["bytes"] == taken_bytes(earlier)
+    remove(tmp_path / "model")
+    shutil.rmtree(tmp_path / "model", ignore_errors=True)
+    assert snapshot(tmp_path) == earlier
+    remove(next(iter(listed(tmp_path).values()))["root"])
+    assert snapshot(tmp_path) == {} == listed(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model", "backup"])
+def test_a_copy_cannot_claim_the_drives_of_an_original_that_has_moved(hub, tmp_path, name):
+    root = installed(hub, tmp_path)
+    (tmp_path / "elsewhere").mkdir()
+    moved = root.rename(tmp_path / "elsewhere" / "model")
+    logits_of(moved)
+    before = snapshot(tmp_path)
+    copy = shutil.copytree(moved, tmp_path / name)
+    assert f"belongs to {moved}" in remove(copy, "--drive", tmp_path / "drive0").stdout.decode()
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("gone", ["drive0/*/extents", "drive*/*/extents", "model/millrace.placement", "model/*"])
+def test_a_removal_that_was_cut_off_goes_on(hub, tmp_path, gone):
+    root = installed(hub, tmp_path)
+    for path in tmp_path.glob(gone):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    remove(root)
+    assert snapshot(tmp_path) == {} == listed(tmp_path)
+
+
+def test_damaged_records_are_named(hub, tmp_path, state_folder):
+    root = installed(hub, tmp_path)
+    shutil.rmtree(state_folder / "millrace")
+    origin = (root / "millrace.origin").read_bytes()
+    for name in ["placement", "owner", "origin"]:
+        (root / f"millrace.{name}").write_bytes(b"junk")
+    drives = [word for drive in tmp_path.glob("drive*") for word in ["--drive", drive]]
+    assert "--drive" in refusal("remove", "--model-root", root, "--yes")
+    assert "millrace.origin" in refusal("remove", "--model-root", root, "--yes", *drives)
+    (root / "millrace.origin").write_bytes(origin)
+    remove(root, *drives)
+    assert snapshot(tmp_path) == {}

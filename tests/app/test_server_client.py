@@ -63,6 +63,7 @@ def test_mistakes_are_named():
     with served() as server:
         assert millrace(*ask, f"127.0.0.1:{server.port}/v1/", "--max-new", 2).stdout
         assert "has 'kimi-k3'" in refusal(*ask, server.url, "--model", "k3.1-pro")
+        assert b"--model-root has no effect" in millrace(*ask, server.url, "--max-new", 1, "--model-root", TINY).stderr
         assert "at the server, " in refusal("run", "--prompt-ids", 99999, "--server", server.url)
     assert "start it" in refusal(*ask, server.url)
     assert "--logits-out needs" in refusal(*ask, server.url, "--logits-out", "x", status=2)

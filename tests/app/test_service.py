@@ -12,6 +12,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -29,7 +30,7 @@ from harness import (
     started,
 )
 from installs import make_drives
-from remedies import place, unmount
+from remedies import fine_tune, place, unmount
 from servers import (
     ANSWER,
     COMPLETIONS,
@@ -247,12 +248,15 @@ def test_a_fault_holds_new_and_stored_work_and_its_cause_needs_the_key(placed, e
         until(lambda: server.call(f"{RESPONSES}/{stored['id']}", **key)["status"] in ["incomplete", "completed"])
 
 
-def test_another_model_in_the_folder_is_a_fault(model, tmp_path):
+@pytest.mark.parametrize(
+    ("install", "words"), [(partial(copy_model, DEMO), "another model"), (fine_tune, "other weights")]
+)
+def test_another_model_in_the_folder_is_a_fault(model, tmp_path, install, words):
     with served("--unload-seconds", 0.1, "--hold-seconds", 0, model=model) as server:
         until(lambda: server.metric("model_loaded") == 0)
         model.rename(tmp_path / "away")
-        copy_model(DEMO, model)
-        assert "another model" in server.call(COMPLETIONS, REPLY, status=503)["error"]["message"]
+        install(model)
+        assert words in server.call(COMPLETIONS, REPLY, status=503)["error"]["message"]
         shutil.rmtree(model)
         (tmp_path / "away").rename(model)
         until(lambda: health(server)[0] == 200)

@@ -82,6 +82,9 @@ class Words {
     if (!path) return;
     std::vector<std::string> added;
     for (const auto& [name, values] : read_config_file(*path, declared_, words_.front(), typed_names_)) {
+      // It is the usual folder, beside which --model finds another model's.
+      if (name == "--model-root" && !values.empty()) ::setenv("MILLRACE_ROOT", values.front().c_str(), 1);
+      if (name == "--model-root" && typed_names_.contains("--model")) continue;
       for (const std::string& value : values) add(added, name, value);
       sources_[name] = quote_path(*path);
     }

@@ -12,50 +12,104 @@ namespace millrace {
 namespace {
 
 constexpr uint64_t kMaxConfigBytes = kMiB;
-constexpr char kHiddenHash = '\x01';
+// Characters of a value that CLI11 must not see, and what stands in for each meanwhile.
+constexpr std::string_view kHiddenCharacters = "#\\\n\"";
+constexpr std::string_view kStandIns = "\x01\x02\x03\x04";
 
 // They destroy or confirm something, or name the file itself.
 constexpr std::array<std::string_view, 7> kTypedOnly = {"--config",  "--delete", "--move", "--replace-drive",
                                                         "--restore", "--undo",   "--yes"};
 
-// If the first is typed, the file's second is passed over, since the two do not go together.
+// If one of the first is typed, the file's second are passed over, since they do not go together.
 constexpr auto kRivals = std::to_array<std::pair<std::string_view, std::string_view>>({
-    {"--demo", "--model"},
-    {"--demo", "--model-root"},
-    {"--demo", "--server"},
+    {"--demo,--model-root", "--demo,--model,--model-root,--server"},
     {"--model", "--demo"},
-    {"--model-root", "--demo"},
-    {"--model-root", "--model"},
-    {"--model-root", "--server"},
-    {"--machine", "--cache"},
-    {"--machine", "--device"},
-    {"--machine", "--gpu-memory"},
-    {"--machine", "--memory"},
+    {"--machine", "--cache,--device,--gpu-memory,--memory"},
     {"--shared-memory", "--gpu-memory"},
+    {"--restore", "--copies,--drive"},
+    {"--events-jsonl,--json,--layer-profile,--logits-out,--router-trace,--special,--trace", "--server"},
+    // There it would claim a drive that may be another's.
+    {"remove", "--drive"},
 });
+constexpr std::array<const char*, 4> kChatOnly = {"--json-schema", "--reasoning-effort", "--system",
+                                                  "--thinking-budget"};
+constexpr auto kVariables = std::to_array<std::pair<const char*, const char*>>(
+    {{"MILLRACE_ROOT", "--model-root"}, {"DELTAFIN_ROOT", "--model-root"}, {"MILLRACE_API_KEY", "--api-key"}});
 
-// CLI11 before 2.4 ends a value at any "#", even within quotes, which would shorten a key in silence. So it gets the
-// text without comments, and with the other hashes hidden.
-std::string without_hashes(std::string_view text) {
-  std::string kept;
-  char open_quote = 0;
-  bool is_comment = false;
-  for (const char character : text) {
-    const bool begins_word = kept.empty() || std::string_view(" \t\n").find(kept.back()) != std::string_view::npos;
-    if (character == '\n') {
-      open_quote = 0;
-      is_comment = false;
-    } else if (character == open_quote) {
-      open_quote = 0;
-    } else if (open_quote == 0 && (character == '"' || character == '\'')) {
-      open_quote = character;
-    } else if (open_quote == 0 && character == '#' && begins_word) {
-      is_comment = true;
-    }
-    if (!is_comment) kept += character == '#' ? kHiddenHash : character;
-  }
-  return kept;
+char translated(char character, std::string_view from, std::string_view to) {
+  const size_t index = from.find(character);
+  return index == std::string_view::npos ? character : to[index];
 }
+
+// CLI11 before 2.4 ends a value at any "#", even within quotes, which would shorten a key in silence, and it knows no
+// escapes. So every release gets entries of one line each, with no comments and with such characters hidden.
+class PlainEntries {
+ public:
+  explicit PlainEntries(std::string_view text) : rest_(text) {
+    while (!rest_.empty()) read_line();
+    if (is_in_list_) fail("a list has no closing bracket");
+  }
+
+  const std::string& text() const { return text_; }
+
+ private:
+  char take() {
+    const char character = rest_.empty() ? '\n' : rest_.front();
+    rest_.remove_prefix(rest_.empty() ? 0 : 1);
+    return character;
+  }
+
+  void add_hidden(char character) { entry_ += translated(character, kHiddenCharacters, kStandIns); }
+
+  [[noreturn]] void fail_open_text() const {
+    fail("a text does not end on line {}, so give it one pair of quotes, and write \\n for a line break", line_);
+  }
+
+  void read_quoted(char quote) {
+    entry_ += quote;
+    for (char character = take(); character != quote; character = take()) {
+      if (character == '\n') fail_open_text();
+      if (character == '\\' && quote == '"') {
+        const char escaped = take();
+        if (std::string_view("nt\"\\").find(escaped) == std::string_view::npos)
+          fail("line {} has an unknown escape, so double its backslash or use single quotes", line_);
+        character = translated(escaped, "nt", "\n\t");
+      }
+      add_hidden(character);
+    }
+    if (rest_.starts_with(quote)) fail_open_text();
+    entry_ += quote;
+  }
+
+  void read_line() {
+    ++line_;
+    for (char character = take(), previous = ' '; character != '\n'; previous = character, character = take()) {
+      const char last = trimmed(entry_).empty() ? '\0' : trimmed(entry_).back();
+      const bool begins_value = last == '=' || (is_in_list_ && (last == '[' || last == ','));
+      if (character == '#' && std::string_view(" \t\"']").find(previous) != std::string_view::npos) {
+        rest_.remove_prefix(std::min(rest_.find('\n'), rest_.size()));
+      } else if (begins_value && (character == '"' || character == '\'')) {
+        read_quoted(character);
+      } else {
+        if (is_in_list_ && character == ']' && last == ',') entry_.resize(entry_.rfind(','));
+        is_in_list_ = is_in_list_ ? character != ']' : character == '[' && last == '=';
+        if (character != '\r') add_hidden(character);
+      }
+      if (entry_.starts_with(';')) entry_ = ";";
+    }
+    if (is_in_list_) return;
+    const std::string_view entry = trimmed(entry_);
+    if (!entry.empty() && entry.front() != '[' && entry.front() != ';' && entry.find('=') == std::string_view::npos)
+      fail("line {} has no value, so write NAME = VALUE, or NAME = true for a flag", line_);
+    text_ += std::exchange(entry_, {}) + "\n";
+  }
+
+  std::string_view rest_;
+  size_t line_ = 0;
+  bool is_in_list_ = false;
+  std::string entry_;
+  std::string text_;
+};
 
 std::string option_name_of(const ConfigEntry& entry) {
   std::string name = lower_case(entry.name);
@@ -82,15 +136,17 @@ std::vector<std::string> values_of(const ConfigEntry& entry, const DeclaredOptio
       option.value_name == "DIR" || option.value_name == "FILE" || option.value_name.starts_with("PATH");
   std::vector<std::string> values = entry.values;
   for (std::string& value : values) {
-    std::ranges::replace(value, kHiddenHash, '#');
+    for (char& character : value) character = translated(character, kStandIns, kHiddenCharacters);
     if (is_path) value = with_home_expanded(value);
   }
   return values;
 }
 
 bool is_overridden(const std::string& name, const std::set<std::string>& typed_names) {
-  return typed_names.contains(name) || std::ranges::any_of(kRivals, [&](const auto& rivals) {
-           return rivals.second == name && typed_names.contains(std::string(rivals.first));
+  const auto is_typed = [&](std::string_view word) { return typed_names.contains(std::string(word)); };
+  return is_typed(name) || std::ranges::any_of(kRivals, [&](const auto& rivals) {
+           return std::ranges::any_of(split_list(rivals.first), is_typed) &&
+                  std::ranges::count(split_list(rivals.second), name) > 0;
          });
 }
 
@@ -111,7 +167,7 @@ std::map<std::string, std::vector<std::string>> read_config_file(const std::file
   std::map<std::string, std::vector<std::string>> shared;
   std::map<std::string, std::vector<std::string>> own;
   try {
-    for (const ConfigEntry& entry : parse_config_text(without_hashes(text))) {
+    for (const ConfigEntry& entry : parse_config_text(PlainEntries(text).text())) {
       check_entry(entry, declared);
       const auto option = declared.at(command).find(option_name_of(entry));
       if (option == declared.at(command).end() || (!entry.section.empty() && lower_case(entry.section) != command))
@@ -124,6 +180,12 @@ std::map<std::string, std::vector<std::string>> read_config_file(const std::file
     fail("in {}, {}", quote_path(path), mistake.what());
   }
   own.merge(shared);
+  for (const auto& [variable, name] : kVariables) {
+    if (environment_variable(variable)) own.erase(name);
+  }
+  for (const char* name : kChatOnly) {
+    if (command == "run" && !typed_names.contains("--chat") && !own.contains("--chat")) own.erase(name);
+  }
   std::erase_if(own, [&](const auto& option) { return is_overridden(option.first, typed_names); });
   return own;
 }

@@ -203,6 +203,8 @@ std::optional<ServerClient> ServerChoice::connect(const GenerationOptions& optio
     if ((family || options.is_demo) &&
         client.model_name() != served_name(options.is_demo, family.value_or(ModelFamily::kK3)))
       fail("the server at {} has {}; drop --model and --demo, or --server", *url_, quote(client.model_name()));
+    if (!options.is_demo && options.engine.model_root != usual_model_root(family))
+      console().note(fmt::format("--model-root has no effect, since {} answers", client.description()));
     return client;
   }
   const std::optional<RunningServer> server =

@@ -39,10 +39,16 @@ std::string rows_of(std::span<const FileGroup> groups) {
 std::string remarks_on(const Footprint& footprint) {
   std::vector<std::string> remarks = footprint.drives.remarks;
   if (!footprint.fault.empty()) remarks.push_back(footprint.fault);
-  if (footprint.has_lost_its_folder() && !footprint.groups.empty())
+  if (footprint.drives.has_lost_its_folder && !footprint.groups.empty())
     remarks.emplace_back("Its model folder is gone. If that was only moved or unplugged, it still needs these files");
   for (const fs::path& drive : footprint.drives.missing_drives)
     remarks.push_back(fmt::format("Its drive {} is not connected", shell_word(drive.native())));
+  for (const FileGroup& group : footprint.groups) {
+    const auto link = std::ranges::find_if(group.files, [](const fs::path& file) { return fs::is_symlink(file); });
+    if (link != group.files.end())
+      remarks.push_back(
+          fmt::format("What its links lead to is not part of it, such as {}", shell_word(real_path(*link).native())));
+  }
   if (const std::vector<std::string>& names = footprint.other_names; !names.empty()) {
     std::vector<std::string> shown;
     std::ranges::transform(std::span(names).first(std::min(names.size(), kMostNamesShown)), std::back_inserter(shown),
@@ -77,7 +83,7 @@ nlohmann::ordered_json groups_json(std::span<const FileGroup> groups) {
 nlohmann::ordered_json footprint_json(const Footprint& footprint) {
   nlohmann::ordered_json fields = {{"root", footprint.root.native()},
                                    {"bytes", footprint.size_bytes()},
-                                   {"has_lost_its_folder", footprint.has_lost_its_folder()},
+                                   {"has_lost_its_folder", footprint.drives.has_lost_its_folder},
                                    {"parts", groups_json(footprint.groups)},
                                    {"missing_drives", std::vector<std::string>(footprint.drives.missing_drives.begin(),
                                                                                footprint.drives.missing_drives.end())}};
@@ -181,8 +187,8 @@ class RemoveCommand final : public Command {
                                format_bytes(footprint.size_bytes())));
     if (footprint.drives.missing_drives.empty()) return 0;
     const std::string drive = quote_path(footprint.drives.missing_drives.front());
-    if (placement_named_by(footprint.root))
-      fail("the drive {} is not connected; once it is, give its folder to millrace remove", drive);
+    if (is_absent(owner_hint_path(footprint.root)) || placement_named_by(footprint.root))
+      fail("the drive {} is not connected; once it is, millrace storage lists what is on it", drive);
     fail("the drive {} is not connected; connect it and run this again, or if it is gone for good, delete {}", drive,
          quote_path(owner_hint_path(footprint.root)));
   }

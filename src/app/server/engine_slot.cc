@@ -14,7 +14,14 @@ constexpr double kMostPauseSeconds = 60;
 
 EngineSlot::EngineSlot(EngineOptions options, Opener open, Metrics& metrics)
     : options_(std::move(options)), open_(std::move(open)), metrics_(metrics) {
-  adopt(open_(options_));
+  EngineOptions first = options_;
+  first.before_loading = [this](const StoredModel& model) {
+    try {
+      first_weights_ = Holdings::of(model, std::nullopt, Cancellation::never());
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a pass will report it.
+    }
+  };
+  adopt(open_(first));
 }
 
 std::shared_ptr<const EngineSlot::Capacity> EngineSlot::capacity() const {
@@ -55,6 +62,7 @@ void EngineSlot::close() {
   earlier_reads_ = read_counters();
   engine_->save_usage();
   if (std::optional<SavedPrefixes> saved = engine_->hand_over_prefixes()) prefixes_.emplace(std::move(*saved));
+  if (fault_.empty()) idle_lock_.emplace(options_.model_root);
   engine_.reset();
   give_back_freed_memory();
   if (options_.network != nullptr) options_.network->ask_all(Message(Topic::kRest), *cancellation_);
@@ -67,6 +75,12 @@ void EngineSlot::check_model(const StoredModel& model) const {
     fail("{} now holds another model; put the first one back, or start the server anew",
          quote_path(options_.model_root));
   if (unreadable_) check_is_readable(model, *unreadable_, *cancellation_);
+  if (!first_weights_ || identify_weights(model) == capacity()->weights) return;
+  const std::string difference =
+      first_weights_->difference_from(Holdings::of(model, std::nullopt, *cancellation_), model.config.moe);
+  if (!difference.empty())
+    fail("{} now holds other weights, since {} differs; put the first ones back, or start the server anew",
+         quote_path(options_.model_root), difference);
 }
 
 bool EngineSlot::try_to_open() {
@@ -79,13 +93,17 @@ bool EngineSlot::try_to_open() {
   };
   options.before_loading = [this, held_lines](const StoredModel& model) {
     check_model(model);
-    set_fault("");
+    // Loading takes a while, and is no fault unless it has failed before.
+    if (!std::exchange(has_failed_in_loading_, true)) set_fault("");
     if (const auto lines = std::exchange(*held_lines, std::nullopt)) std::ranges::for_each(*lines, options_.notice);
   };
+  idle_lock_.reset();
   const Stopwatch time;
   try {
     adopt(open_(options));
     unreadable_.reset();
+    has_failed_in_loading_ = false;
+    set_fault("");
     options_.notice("model: " + engine_->description());
     return true;
   } catch (const ReadError& error) {

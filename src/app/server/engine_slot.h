@@ -2,6 +2,7 @@
 #pragma once
 
 #include "app/server/metrics.h"
+#include "storage/formats/locks.h"
 
 namespace millrace {
 
@@ -16,7 +17,7 @@ class EngineSlot {
   };
   using Opener = std::function<std::unique_ptr<Engine>(const EngineOptions& options)>;
 
-  // Opens the first engine, whose failure is thrown.
+  // Opens the first engine, whose failure is thrown. Later ones must have the same weights.
   EngineSlot(EngineOptions options, Opener open, Metrics& metrics);
 
   // From any thread.
@@ -48,6 +49,9 @@ class EngineSlot {
   const Cancellation* cancellation_ = nullptr;
   std::optional<SavedPrefixes> prefixes_;  // Between engines.
   ReadCounters earlier_reads_;
+  std::optional<Holdings> first_weights_;  // A sample of their content, since mending a file changes its times.
+  std::optional<ReaderLock> idle_lock_;    // Keeps the model from being removed.
+  bool has_failed_in_loading_ = false;
   std::optional<ShardRange> unreadable_;
   std::string fault_;
   double next_try_seconds_ = 0;

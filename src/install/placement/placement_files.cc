@@ -200,6 +200,8 @@ void PlacementFiles::claim_root() {
   try {
     const fs::path hint = owner_hint_path(root);
     const std::optional<Owner> present = read_owner_file(hint);
+    if (present && present->placement_id != manifest.id)
+      write_cache_file(earlier_hint_path(present->placement_id), encode_owner(*present));
     if (!present || encode_owner(*present) != owner_record(root)) write_cache_file(hint, owner_record(root));
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): without it, the user names the drives.
   }

@@ -16,6 +16,12 @@ std::optional<Manifest> manifest_in(const fs::path& folder) try {
   return std::nullopt;
 }
 
+// Then it is an installation, and a hint is of an earlier one in its place.
+bool has_records(const fs::path& root) {
+  return !is_absent(root) &&
+         std::ranges::any_of(list_folder(root), [](const std::string& name) { return name.starts_with("millrace."); });
+}
+
 class FolderSearch {
  public:
   FolderSearch(const fs::path& root, std::span<const fs::path> given) : root_(root) {
@@ -27,9 +33,15 @@ class FolderSearch {
       follow_drive_folder(*id);
     } else if (const std::optional<Manifest> manifest = manifest_in(root_)) {
       follow_manifest(*manifest);
-    } else if (const std::optional<Owner> owner = find_owner_record()) {
-      check_is_mounted(*owner, root_);
+    } else if (const std::optional<Owner> owner = read_owner_file(root_ / kOwnerName)) {
       follow_records(owner->placement_id, owner->drives, root_);
+    } else if (!is_absent(root_ / kManifestName)) {
+      const Owner named = find_record_elsewhere();
+      follow_records(named.placement_id, named.drives, root_);
+    } else if (const std::optional<Owner> hinted = find_hint(); hinted && !has_records(root_)) {
+      check_is_mounted(*hinted, root_);
+      found_.has_lost_its_folder = true;
+      follow_records(hinted->placement_id, hinted->drives, root_);
     }
     return std::move(found_);
   }
@@ -46,10 +58,22 @@ class FolderSearch {
     return roots;
   }
 
-  std::optional<Owner> find_owner_record() const {
-    if (std::optional<Owner> own = read_owner_file(root_ / kOwnerName)) return own;
+  std::optional<Owner> find_hint() const {
     std::optional<Owner> hinted = read_owner_file(owner_hint_path(root_));
     return hinted && !is_another_folder(*hinted, root_) ? hinted : std::nullopt;
+  }
+
+  // For a folder whose own records are damaged.
+  Owner find_record_elsewhere() const {
+    if (const std::optional<Owner> hinted = find_hint()) return *hinted;
+    for (const fs::path& drive : given_) {
+      for (const fs::path& folder : placements_on(drive)) {
+        const std::optional<Owner> owner = read_owner_file(folder / kOwnerName);
+        if (owner && owner->root == root_ && owner->root_inode == inode_of(root_)) return *owner;
+      }
+    }
+    fail("{} is damaged, so its drives are not known; give each with --drive, or if they are gone, delete that file",
+         quote_path(root_ / kManifestName));
   }
 
   // `other_root` is the folder that owns it, if that is known.
@@ -68,6 +92,7 @@ class FolderSearch {
   void follow_manifest(const Manifest& manifest) {
     found_.placement_id = manifest.id;
     const std::vector<std::optional<FoundDrive>> drives = find_drives(manifest, root_, given_);
+    const std::vector<fs::path> copies = find_copies();
     for (size_t index = 0; index < drives.size(); ++index) {
       const std::optional<FoundDrive>& drive = drives[index];
       if (!drive) {
@@ -75,9 +100,20 @@ class FolderSearch {
         continue;
       }
       const bool is_claimed = drive->ownership == Ownership::kUnclaimed && is_given(drive->path);
-      add(drive->path, drive->ownership == Ownership::kOwn || is_claimed, drive->other_root);
+      // The owner may have moved, and a copy may even have taken its path.
+      const std::optional<Owner> owner = read_owner(drive_folder(drive->path, manifest.id), manifest.id);
+      const auto moved = std::ranges::find_if(copies, [&](const fs::path& copy) {
+        return owner && owner->root != copy && inode_of(copy) == owner->root_inode &&
+               inode_of(root_) != owner->root_inode &&
+               owner->folder_inode == inode_of(drive_folder(drive->path, manifest.id));
+      });
+      if (moved != copies.end()) {
+        add(drive->path, false, *moved);
+      } else {
+        add(drive->path, drive->ownership == Ownership::kOwn || is_claimed, drive->other_root);
+      }
     }
-    for (const fs::path& copy : find_copies()) {
+    for (const fs::path& copy : copies) {
       const auto reads_own_drive = [&](const std::optional<FoundDrive>& drive) {
         return drive && std::ranges::count(found_.own, real_path(drive_folder(drive->path, manifest.id))) > 0;
       };
@@ -91,6 +127,7 @@ class FolderSearch {
     if (const std::optional<Manifest> spare = manifest_in(root_))
       std::ranges::transform(spare->drives, std::back_inserter(drives), &PlacedDrive::path);
     given_.push_back(root_.parent_path());
+    found_.has_lost_its_folder = true;
     const std::optional<Owner> owner = read_owner(root_, placement_id);
     if (owner) check_is_mounted(*owner, owner->root);
     follow_records(placement_id, drives, owner ? owner->root : fs::path());
@@ -137,6 +174,17 @@ std::optional<uint64_t> placement_named_by(const fs::path& folder) {
   uint64_t id = 0;
   std::from_chars(name.data() + digits_start, name.data() + name.size(), id, 16);
   return drive_folder(folder.parent_path(), id) == folder ? std::optional(id) : std::nullopt;
+}
+
+std::vector<fs::path> placements_on(const fs::path& drive) {
+  std::vector<fs::path> folders;
+  std::error_code error;
+  for (fs::directory_iterator entry(drive, error); !error && entry != fs::directory_iterator();
+       entry.increment(error)) {
+    if (placement_named_by(entry->path())) folders.push_back(real_path(entry->path()));
+  }
+  std::ranges::sort(folders);
+  return folders;
 }
 
 DriveFolders find_drive_folders(const fs::path& root, std::span<const fs::path> given_drives) {

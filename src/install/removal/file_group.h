@@ -20,6 +20,7 @@ struct FileGroup {
   // Both in the order of their deletion. A folder goes only if it is then empty.
   std::vector<std::filesystem::path> files;
   std::vector<std::filesystem::path> folders;
+  size_t naming_files = 0;  // The last few on a drive, which tell whose it is.
   uint64_t size_bytes = 0;  // That deleting them frees.
 };
 

@@ -2,8 +2,7 @@
 
 #include <set>
 
-#include "base/record.h"
-#include "base/system.h"
+#include "base/error.h"
 #include "install/placement/reservation.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/formats/known_roots.h"
@@ -17,25 +16,24 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The last files tell whose the others are, so a deletion that is cut off can go on.
 FileGroup placed_files(const fs::path& folder) {
   FileGroup group{"placed weights", folder};
   group.add_own_folder(folder / kPackFolderName);
   group.add_file(folder / kDataName);
   for (const std::string_view name : kSpareModelFiles) group.add_file(folder / name);
+  const size_t unnamed_files = group.files.size();
   for (const std::string_view name : {kManifestName, kLabelName, kOwnerName}) group.add_file(folder / name);
+  group.naming_files = group.files.size() - unnamed_files;
   group.folders.push_back(folder);
   return group;
 }
 
 FileGroup downloaded_files(const fs::path& folder, std::string content) {
   FileGroup group{std::move(content), folder};
-  try {
-    for (const OriginFile& file : read_origin(folder).value_or(Origin()).files) {
-      if (file.state != OriginFile::State::kFound) group.add_file(folder / file.name);
-      group.add_file(download_path(folder / file.name));
-    }
-  } catch (const DamagedRecord&) {  // NOLINT(bugprone-empty-catch): its files are then listed as somebody else's.
+  const Origin origin = read_origin(folder).value_or(Origin());
+  for (const OriginFile& file : origin.files) {
+    if (file.state != OriginFile::State::kFound) group.add_file(folder / file.name);
+    group.add_file(download_path(folder / file.name));
   }
   return group;
 }
@@ -72,30 +70,6 @@ void add_other_files(const fs::path& folder, const std::set<fs::path>& own, Foot
     footprint.other_names.push_back(path.lexically_relative(footprint.root));
     footprint.other_bytes += bytes_freed_by_removing(path);
   }
-}
-
-// The folders of placements there, whoever's they are. A place that cannot be read has none.
-std::vector<fs::path> placements_on(const fs::path& drive) {
-  std::vector<fs::path> folders;
-  std::error_code error;
-  for (fs::directory_iterator entry(drive, error); !error && entry != fs::directory_iterator();
-       entry.increment(error)) {
-    if (placement_named_by(entry->path())) folders.push_back(real_path(entry->path()));
-  }
-  std::ranges::sort(folders);
-  return folders;
-}
-
-std::vector<fs::path> hinted_roots() {
-  std::vector<fs::path> roots;
-  const fs::path folder = owner_hint_path("/").parent_path();
-  for (const std::string& name : is_absent(folder) ? std::vector<std::string>() : list_folder(folder)) {
-    if (const std::optional<Owner> owner = read_owner_file(folder / name)) {
-      const fs::path present = find_owner(*owner, owner->root);
-      roots.push_back(present.empty() ? owner->root : present);
-    }
-  }
-  return roots;
 }
 
 class InstallationList {
@@ -145,14 +119,12 @@ uint64_t Footprint::size_bytes() const {
   return total_bytes;
 }
 
-bool Footprint::has_lost_its_folder() const { return is_absent(root) || placement_named_by(root); }
-
 Footprint find_footprint(const fs::path& root, std::span<const fs::path> given_drives) {
   const fs::path real_root = real_path(root);
   Footprint footprint{real_root.has_filename() ? real_root : real_root.parent_path()};
   footprint.drives = find_drive_folders(footprint.root, given_drives);
   std::ranges::transform(footprint.drives.own, std::back_inserter(footprint.groups), placed_files);
-  if (footprint.has_lost_its_folder()) return footprint;
+  if (is_absent(footprint.root) || placement_named_by(footprint.root)) return footprint;
   add_model_folder(footprint);
   std::set<fs::path> own;
   for (const FileGroup& group : footprint.groups) {
@@ -160,19 +132,22 @@ Footprint find_footprint(const fs::path& root, std::span<const fs::path> given_d
     own.insert(group.folders.begin(), group.folders.end());
   }
   add_other_files(footprint.root, own, footprint);
-  const bool has_files =
-      std::ranges::any_of(footprint.groups, [](const FileGroup& group) { return !group.files.empty(); });
-  std::erase_if(footprint.groups,
-                [&](const FileGroup& group) { return !has_files || (group.files.empty() && group.folders.empty()); });
+  const bool has_files = std::ranges::any_of(std::span(footprint.groups).subspan(footprint.drives.own.size()),
+                                             [](const FileGroup& group) { return !group.files.empty(); });
+  if (!has_files) footprint.groups.resize(footprint.drives.own.size());
   return footprint;
 }
 
 std::vector<Footprint> list_installations(std::vector<fs::path> roots, std::span<const fs::path> further_drives) {
   std::ranges::copy(known_roots(), std::back_inserter(roots));
-  std::ranges::copy(hinted_roots(), std::back_inserter(roots));
+  std::vector<fs::path> drives = mount_points();
+  for (const auto& [path, owner] : read_owner_hints()) {
+    const fs::path present = find_owner(owner, owner.root);
+    roots.push_back(present.empty() ? owner.root : present);
+    drives.insert(drives.end(), owner.drives.begin(), owner.drives.end());
+  }
   InstallationList list;
   for (const fs::path& root : roots) list.add(root);
-  std::vector<fs::path> drives = mount_points();
   drives.insert(drives.end(), further_drives.begin(), further_drives.end());
   return std::move(list).with_those_on(drives);
 }

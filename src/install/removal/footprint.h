@@ -9,7 +9,7 @@ namespace millrace {
 struct Footprint {
   std::filesystem::path root;  // A real path. As in find_drive_folders().
   DriveFolders drives;
-  std::vector<FileGroup> groups;  // In the order of their deletion.
+  std::vector<FileGroup> groups;  // One for each of `drives.own`, and then those in the folder.
   // What else the folder holds, such as a download by another tool.
   std::vector<std::string> other_names;
   uint64_t other_bytes = 0;
@@ -17,7 +17,6 @@ struct Footprint {
 
   uint64_t size_bytes() const;
   bool is_empty() const { return groups.empty() && drives.missing_drives.empty() && fault.empty(); }
-  bool has_lost_its_folder() const;
 };
 
 // It changes nothing.

@@ -14,6 +14,8 @@ namespace {
 
 constexpr RecordFormat kOwnerFormat = {"MILLOWNR", 1, "run millrace place"};
 
+std::filesystem::path hints_folder() { return user_state_folder() / "placements"; }
+
 }  // namespace
 
 std::string encode_owner(const Owner& owner) {
@@ -75,7 +77,21 @@ std::filesystem::path find_owner(const Owner& owner, const std::filesystem::path
 
 std::filesystem::path owner_hint_path(const std::filesystem::path& root) {
   const std::string path = real_path(root).native();
-  return user_state_folder() / "placements" / fmt::format("{:016x}.owner", checksum_of(bytes_of(path)));
+  return hints_folder() / fmt::format("{:016x}.owner", checksum_of(bytes_of(path)));
+}
+
+std::filesystem::path earlier_hint_path(uint64_t placement_id) {
+  return hints_folder() / fmt::format("{:016x}.earlier", placement_id);
+}
+
+std::map<std::filesystem::path, Owner> read_owner_hints() {
+  std::map<std::filesystem::path, Owner> hints;
+  const std::filesystem::path folder = hints_folder();
+  if (is_absent(folder)) return hints;
+  for (const std::string& name : list_folder(folder)) {
+    if (const std::optional<Owner> owner = read_owner_file(folder / name)) hints[folder / name] = *owner;
+  }
+  return hints;
 }
 
 namespace {

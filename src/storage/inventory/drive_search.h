@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -42,6 +43,10 @@ bool is_another_folder(const Owner& owner, const std::filesystem::path& root);
 
 // Where this user's state folder keeps a copy of the record in `root`, to find the drives if `root` is lost.
 std::filesystem::path owner_hint_path(const std::filesystem::path& root);
+// Where that copy goes when another placement takes its folder, so that its drives can still be found.
+std::filesystem::path earlier_hint_path(uint64_t placement_id);
+// Of both kinds, by their paths.
+std::map<std::filesystem::path, Owner> read_owner_hints();
 
 enum class Ownership : uint8_t {
   kOwn,
