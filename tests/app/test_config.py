@@ -30,12 +30,13 @@ def planned(*words, **options):
     ("text", "encoding"),
     [
         (CLEAN, "utf-8"),
+        ("# mine\r" + CLEAN.replace("\n", "\r"), "utf-8"),
         (CLEAN.replace("\n", "\r\n"), "utf-8-sig"),
         (CLEAN.replace("\n", "\r\n"), "utf-16"),
         (CLEAN.replace("model-root", "Model_Root").replace("[plan]", "[Plan] # mine").replace("true", "True"), "utf-8"),
         ("# mine\n\n" + CLEAN.replace("33", "33  # it's short").replace(" = ", "=").strip(), "utf-8"),
     ],
-    ids=["clean", "crlf", "utf-16", "letter case", "comments"],
+    ids=["clean", "cr", "crlf", "utf-16", "letter case", "comments"],
 )
 def test_a_file_as_people_save_it(config, text, encoding):
     assert planned("--config", config(text, encoding)) == (str(TINY), 33, 1e9)
@@ -81,6 +82,7 @@ def test_values_stay_whole(config, tmp_path):
         ("json = true\nsystem", "line 2 has no value"),
         ('system = """\na\n"""', "does not end on line 1"),
         ('system = "C:\\data"', "unknown escape"),
+        ("context = 1\u00a0", "line 1 has a no-break space"),
         ("yes = true", "only on the command line"),
     ],
 )

@@ -56,7 +56,7 @@ class PlainEntries {
   char take() {
     const char character = rest_.empty() ? '\n' : rest_.front();
     rest_.remove_prefix(rest_.empty() ? 0 : 1);
-    return character;
+    return character == '\r' && !rest_.starts_with('\n') ? '\n' : character;
   }
 
   void add_hidden(char character) { entry_ += translated(character, kHiddenCharacters, kStandIns); }
@@ -84,10 +84,11 @@ class PlainEntries {
   void read_line() {
     ++line_;
     for (char character = take(), previous = ' '; character != '\n'; previous = character, character = take()) {
+      if (character == '\xc2' && rest_.starts_with('\xa0')) fail("line {} has a no-break space, so retype it", line_);
       const char last = trimmed(entry_).empty() ? '\0' : trimmed(entry_).back();
       const bool begins_value = last == '=' || (is_in_list_ && (last == '[' || last == ','));
       if (character == '#' && std::string_view(" \t\"']").find(previous) != std::string_view::npos) {
-        rest_.remove_prefix(std::min(rest_.find('\n'), rest_.size()));
+        rest_.remove_prefix(std::min(rest_.find_first_of("\r\n"), rest_.size()));
       } else if (begins_value && (character == '"' || character == '\'')) {
         read_quoted(character);
       } else {
