@@ -29,6 +29,7 @@ constexpr std::string_view kReply =
 struct Recording final : HttpExchange {
   explicit Recording(std::string_view its_body) : body(its_body) {}
 
+  std::string client_address() const override { return "127.0.0.1"; }
   std::string_view method() const override { return "POST"; }
   std::string_view path() const override { return "/"; }
   std::optional<std::string_view> header(std::string_view /*name*/) const override { return std::nullopt; }
