@@ -53,7 +53,7 @@ foreach(layer
     engine/text engine/images engine/grammar engine/drafts engine/prefixes engine engine/replies
     install/placement install/packing install/setup install/doctor install/removal install/upgrade
     measure/synth measure/emulation measure
-    app/server app/cli)
+    app/http app/apis app/server app/terminal app/options app/cli)
   add_subdirectory(src/${layer})
 endforeach()
 include(cmake/install.cmake)

@@ -1,11 +1,11 @@
 // The parsers of text, requests and replies.
 #include <nlohmann/json.hpp>
 
+#include "app/apis/protocol.h"
+#include "app/apis/reply_writer.h"
+#include "app/apis/request_reader.h"
+#include "app/http/multipart.h"
 #include "app/server/batch_survey.h"
-#include "app/server/multipart.h"
-#include "app/server/protocol.h"
-#include "app/server/reply_writer.h"
-#include "app/server/request_reader.h"
 #include "support/files.h"
 #include "targets.h"
 

@@ -1,19 +1,15 @@
-find_package(CLI11 REQUIRED)
 find_package(CURL REQUIRED)
-find_library(EDIT_LIBRARY edit REQUIRED)
 
 millrace_layer(cli
   SOURCES
     batch_command.cc batch_input.cc batch_output.cc benchmark_command.cc benchmark_report.cc chat_command.cc
-    chat_input.cc chat_partner.cc command_line.cc completions.cc config_file.cc console.cc generation_options.cc
-    group_report.cc group_session.cc image_input.cc keyboard.cc line_editor.cc log_writer.cc machine_commands.cc
-    model_options.cc outlook_report.cc output_files.cc pack_commands.cc plan_command.cc plan_report.cc prompt_input.cc
-    reply_printer.cc resumable_reply.cc run_command.cc running_servers.cc serve_command.cc served_engine.cc server_call.cc
-    server_client.cc setup_commands.cc stats_report.cc stop_signals.cc storage_commands.cc stored_command.cc
-    tool_commands.cc
-  USES doctor measure removal server upgrade
-  LIBRARIES CLI11::CLI11 CURL::libcurl nlohmann_json::nlohmann_json ${EDIT_LIBRARY})
-set_source_files_properties(command_line.cc PROPERTIES COMPILE_DEFINITIONS MILLRACE_VERSION="${PROJECT_VERSION}")
+    chat_input.cc chat_partner.cc completions.cc generation_options.cc group_report.cc group_session.cc image_input.cc
+    machine_commands.cc model_options.cc outlook_report.cc output_files.cc pack_commands.cc plan_command.cc
+    plan_report.cc prompt_input.cc reply_printer.cc resumable_reply.cc run_command.cc running_servers.cc
+    serve_command.cc served_engine.cc server_call.cc server_client.cc setup_commands.cc stats_report.cc stop_signals.cc
+    storage_commands.cc stored_command.cc tool_commands.cc
+  USES doctor measure options removal server upgrade
+  LIBRARIES CURL::libcurl)
 include(GNUInstallDirs)
 file(RELATIVE_PATH installed_demo "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_DATADIR}/millrace/demo")
 set_source_files_properties(generation_options.cc

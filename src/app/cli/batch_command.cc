@@ -2,11 +2,12 @@
 
 #include "app/cli/batch_input.h"
 #include "app/cli/batch_output.h"
-#include "app/cli/console.h"
+#include "app/cli/commands.h"
 #include "app/cli/group_session.h"
 #include "app/cli/output_files.h"
 #include "app/cli/served_engine.h"
 #include "app/server/batch_run.h"
+#include "app/terminal/console.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/inventory/recovery.h"
 

@@ -1,7 +1,7 @@
 #include "app/cli/batch_input.h"
 
-#include "app/cli/console.h"
 #include "app/cli/prompt_input.h"
+#include "app/terminal/console.h"
 
 namespace millrace {
 namespace {

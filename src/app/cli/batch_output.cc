@@ -4,7 +4,7 @@
 
 #include <fstream>
 
-#include "app/cli/console.h"
+#include "app/terminal/console.h"
 #include "base/disk_access.h"
 #include "base/units.h"
 #include "engine/text/json.h"

@@ -5,11 +5,11 @@
 #include <utility>
 
 #include "app/cli/benchmark_report.h"
-#include "app/cli/command_line.h"
-#include "app/cli/console.h"
+#include "app/cli/commands.h"
 #include "app/cli/generation_options.h"
 #include "app/cli/group_session.h"
 #include "app/cli/prompt_input.h"
+#include "app/terminal/console.h"
 #include "measure/group_model.h"
 
 namespace millrace {

@@ -4,9 +4,10 @@
 
 #include "app/cli/chat_input.h"
 #include "app/cli/chat_partner.h"
-#include "app/cli/console.h"
+#include "app/cli/commands.h"
 #include "app/cli/group_session.h"
 #include "app/cli/prompt_input.h"
+#include "app/terminal/console.h"
 #include "base/disk_access.h"
 
 namespace millrace {

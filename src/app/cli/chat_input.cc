@@ -4,8 +4,8 @@
 #include <cstdio>
 #include <utility>
 
-#include "app/cli/console.h"
 #include "app/cli/prompt_input.h"
+#include "app/terminal/console.h"
 #include "base/file.h"
 #include "base/system.h"
 

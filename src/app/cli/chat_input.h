@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <optional>
 
-#include "app/cli/line_editor.h"
+#include "app/terminal/line_editor.h"
 
 namespace millrace {
 

@@ -1,8 +1,8 @@
 #include "app/cli/chat_partner.h"
 
-#include "app/cli/console.h"
 #include "app/cli/image_input.h"
 #include "app/cli/stats_report.h"
+#include "app/terminal/console.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/inventory/recovery.h"
 

@@ -4,8 +4,8 @@
 #include <span>
 #include <string>
 
-#include "app/cli/command_line.h"
-#include "app/cli/console.h"
+#include "app/cli/commands.h"
+#include "app/terminal/console.h"
 
 namespace millrace {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <limits>
 
-#include "app/cli/console.h"
 #include "app/cli/prompt_input.h"
+#include "app/terminal/console.h"
 #include "base/platform.h"
 #include "base/system.h"
 #include "base/units.h"

@@ -3,8 +3,8 @@
 #include <filesystem>
 #include <optional>
 
-#include "app/cli/command_line.h"
 #include "app/cli/model_options.h"
+#include "app/options/command_line.h"
 #include "engine/grammar/value_grammar.h"
 #include "engine/replies/conversation.h"
 #include "engine/scheduler.h"

@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include "app/cli/console.h"
+#include "app/terminal/console.h"
 #include "engine/helper.h"
 #include "engine/prefixes/identity.h"
 #include "install/doctor/group_checks.h"

@@ -1,7 +1,7 @@
 // A command under mpirun. The first rank carries it out, and the others help.
 #pragma once
 
-#include "app/cli/command_line.h"
+#include "app/options/command_line.h"
 #include "engine/engine.h"
 
 namespace millrace {

@@ -3,11 +3,11 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "app/cli/command_line.h"
-#include "app/cli/console.h"
+#include "app/cli/commands.h"
 #include "app/cli/generation_options.h"
 #include "app/cli/group_session.h"
 #include "app/cli/stats_report.h"
+#include "app/terminal/console.h"
 #include "base/platform.h"
 #include "base/system.h"
 #include "install/doctor/doctor.h"

@@ -7,8 +7,8 @@
 #include <csignal>
 #include <new>
 
-#include "app/cli/command_line.h"
-#include "app/cli/console.h"
+#include "app/cli/commands.h"
+#include "app/terminal/console.h"
 #include "base/cancellation.h"
 
 namespace {

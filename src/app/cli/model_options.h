@@ -1,7 +1,7 @@
 // The options that say which model a command is for.
 #pragma once
 
-#include "app/cli/command_line.h"
+#include "app/options/command_line.h"
 #include "storage/checkpoint/releases.h"
 
 namespace millrace {

@@ -3,10 +3,10 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
-#include "app/cli/command_line.h"
-#include "app/cli/console.h"
+#include "app/cli/commands.h"
 #include "app/cli/generation_options.h"
 #include "app/cli/stats_report.h"
+#include "app/terminal/console.h"
 #include "install/packing/pack_trunk.h"
 #include "install/placement/place.h"
 #include "storage/reading/packed_model.h"

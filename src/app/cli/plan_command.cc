@@ -4,12 +4,12 @@
 #include <vector>
 
 #include "app/cli/batch_input.h"
-#include "app/cli/command_line.h"
-#include "app/cli/console.h"
+#include "app/cli/commands.h"
 #include "app/cli/generation_options.h"
 #include "app/cli/group_session.h"
 #include "app/cli/plan_report.h"
 #include "app/cli/served_engine.h"
+#include "app/terminal/console.h"
 #include "base/error.h"
 #include "storage/checkpoint/model_folder.h"
 

@@ -9,8 +9,8 @@
 #include <cerrno>
 #include <limits>
 
-#include "app/cli/console.h"
-#include "app/cli/line_editor.h"
+#include "app/terminal/console.h"
+#include "app/terminal/line_editor.h"
 #include "base/file.h"
 #include "base/units.h"
 #include "engine/text/utf8.h"

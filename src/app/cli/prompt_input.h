@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "app/cli/command_line.h"
+#include "app/options/command_line.h"
 #include "base/token.h"
 #include "base/units.h"
 

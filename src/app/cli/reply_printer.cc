@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "app/cli/console.h"
 #include "app/cli/stats_report.h"
+#include "app/terminal/console.h"
 #include "base/error.h"
 
 namespace millrace {

@@ -1,6 +1,6 @@
 #include "app/cli/resumable_reply.h"
 
-#include "app/cli/console.h"
+#include "app/terminal/console.h"
 
 namespace millrace {
 namespace {

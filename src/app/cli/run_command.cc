@@ -1,8 +1,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "app/cli/command_line.h"
-#include "app/cli/console.h"
+#include "app/cli/commands.h"
 #include "app/cli/generation_options.h"
 #include "app/cli/group_report.h"
 #include "app/cli/group_session.h"
@@ -12,6 +11,7 @@
 #include "app/cli/reply_printer.h"
 #include "app/cli/server_client.h"
 #include "app/cli/stats_report.h"
+#include "app/terminal/console.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/inventory/recovery.h"
 #include "storage/reading/packed_model.h"

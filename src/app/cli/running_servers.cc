@@ -1,6 +1,6 @@
 #include "app/cli/running_servers.h"
 
-#include "app/cli/console.h"
+#include "app/terminal/console.h"
 #include "base/disk_access.h"
 #include "base/record.h"
 #include "base/system.h"

@@ -2,7 +2,7 @@
 
 #include <curl/curl.h>
 
-#include "app/cli/console.h"
+#include "app/terminal/console.h"
 #include "base/error.h"
 #include "base/units.h"
 

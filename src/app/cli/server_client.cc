@@ -2,10 +2,10 @@
 
 #include <nlohmann/json.hpp>
 
-#include "app/cli/console.h"
 #include "app/cli/running_servers.h"
 #include "app/cli/served_engine.h"
 #include "app/cli/server_call.h"
+#include "app/terminal/console.h"
 #include "storage/hub/url.h"
 
 namespace millrace {

@@ -5,11 +5,11 @@
 #include <cctype>
 #include <set>
 
-#include "app/cli/command_line.h"
-#include "app/cli/console.h"
+#include "app/cli/commands.h"
 #include "app/cli/generation_options.h"
 #include "app/cli/group_report.h"
 #include "app/cli/group_session.h"
+#include "app/terminal/console.h"
 #include "base/units.h"
 #include "install/placement/place.h"
 #include "install/placement/planner.h"

@@ -2,8 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "app/cli/console.h"
 #include "app/cli/group_report.h"
+#include "app/terminal/console.h"
 #include "base/error.h"
 #include "storage/reading/packed_model.h"
 

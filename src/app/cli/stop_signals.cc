@@ -3,8 +3,8 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "app/cli/command_line.h"
-#include "app/cli/console.h"
+#include "app/options/command_line.h"
+#include "app/terminal/console.h"
 
 namespace millrace {
 namespace {

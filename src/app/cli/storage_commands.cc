@@ -6,11 +6,12 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "app/cli/config_file.h"
-#include "app/cli/console.h"
+#include "app/cli/commands.h"
 #include "app/cli/generation_options.h"
 #include "app/cli/running_servers.h"
 #include "app/cli/stats_report.h"
+#include "app/options/config_file.h"
+#include "app/terminal/console.h"
 #include "install/removal/remove.h"
 
 namespace millrace {

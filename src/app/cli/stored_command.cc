@@ -1,7 +1,8 @@
 #include <nlohmann/json.hpp>
 
-#include "app/cli/console.h"
+#include "app/cli/commands.h"
 #include "app/cli/generation_options.h"
+#include "app/terminal/console.h"
 #include "base/disk_access.h"
 #include "engine/replies/conversation.h"
 

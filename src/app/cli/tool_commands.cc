@@ -4,12 +4,12 @@
 #include <unistd.h>
 #include <limits>
 
-#include "app/cli/command_line.h"
-#include "app/cli/console.h"
+#include "app/cli/commands.h"
 #include "app/cli/generation_options.h"
 #include "app/cli/image_input.h"
-#include "app/cli/line_editor.h"
 #include "app/cli/prompt_input.h"
+#include "app/terminal/console.h"
+#include "app/terminal/line_editor.h"
 #include "base/file.h"
 #include "engine/text/chat_request.h"
 #include "measure/synth/synth.h"

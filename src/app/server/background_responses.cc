@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "app/server/stored_response.h"
+#include "app/apis/stored_response.h"
 #include "engine/replies/conversation.h"
 
 namespace millrace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "app/server/multipart.h"
+#include "app/http/multipart.h"
 
 namespace millrace {
 namespace {

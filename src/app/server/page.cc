@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "app/server/request_reader.h"
+#include "app/apis/request_reader.h"
 
 #include "base/base64.h"
 

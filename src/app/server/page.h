@@ -1,7 +1,7 @@
 // The web page, and the Markdown that it shows.
 #pragma once
 
-#include "app/server/http_server.h"
+#include "app/http/http_server.h"
 
 namespace millrace {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "app/server/reply_writer.h"
+#include "app/apis/reply_writer.h"
 
 namespace millrace {
 

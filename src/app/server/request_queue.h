@@ -3,8 +3,8 @@
 #include <condition_variable>
 #include <mutex>
 
+#include "app/apis/job.h"
 #include "app/server/engine_slot.h"
-#include "app/server/job.h"
 #include "engine/scheduler.h"
 
 namespace millrace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "app/apis/stored_response.h"
 #include "app/server/live_answer.h"
-#include "app/server/stored_response.h"
 
 namespace millrace {
 namespace {

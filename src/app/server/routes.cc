@@ -6,10 +6,10 @@
 #include <nlohmann/json.hpp>
 #include <string_view>
 
+#include "app/apis/ollama.h"
 #include "app/server/conversation_routes.h"
 #include "app/server/file_routes.h"
 #include "app/server/live_answer.h"
-#include "app/server/ollama.h"
 #include "app/server/page.h"
 #include "base/units.h"
 
