@@ -35,8 +35,10 @@ def planned(*words, **options):
         (CLEAN.replace("\n", "\r\n"), "utf-16"),
         (CLEAN.replace("model-root", "Model_Root").replace("[plan]", "[Plan] # mine").replace("true", "True"), "utf-8"),
         ("# mine\n\n" + CLEAN.replace("33", "33  # it's short").replace(" = ", "=").strip(), "utf-8"),
+        ("; a = 'b\n  ; c = [\n" + CLEAN, "utf-8"),
+        (" " * 1_000_000 + CLEAN, "utf-8"),
     ],
-    ids=["clean", "cr", "crlf", "utf-16", "letter case", "comments"],
+    ids=["clean", "cr", "crlf", "utf-16", "letter case", "comments", "INI comments", "blanks"],
 )
 def test_a_file_as_people_save_it(config, text, encoding):
     assert planned("--config", config(text, encoding)) == (str(TINY), 33, 1e9)

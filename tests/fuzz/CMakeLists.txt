@@ -1,5 +1,5 @@
 add_library(fuzz_targets STATIC file_targets.cc text_targets.cc)
-target_link_libraries(fuzz_targets PUBLIC millrace_server millrace_synth test_support)
+target_link_libraries(fuzz_targets PUBLIC millrace_options millrace_server millrace_synth test_support)
 target_compile_options(fuzz_targets PRIVATE -O0)
 
 millrace_test(fuzz SOURCES replay_test.cc LIBRARIES fuzz_targets)

@@ -5,6 +5,7 @@
 #include "app/apis/reply_writer.h"
 #include "app/apis/request_reader.h"
 #include "app/http/multipart.h"
+#include "app/options/config_file.h"
 #include "app/server/batch_survey.h"
 #include "support/files.h"
 #include "targets.h"
@@ -97,7 +98,8 @@ ServedModel blind_model() {
 void serve(const char* path, std::string_view body, std::string_view reply) {
   static RequestMemory memory(kGiB);
   const ServedModel model = blind_model();
-  const std::unique_ptr<Protocol> protocol = make_protocol(path, model);
+  std::unique_ptr<Protocol> protocol = make_protocol(path, model);
+  if (!protocol) protocol = make_ollama_protocol(model, path == std::string_view("/api/chat"));
   Recording exchange(body);
   RequestMemory::Lease lease(memory, RequestMemory::Use::kRequest);
   read_request(exchange, {model.context_tokens, byte_tokenizer().longest_token_bytes()}, lease,
@@ -144,6 +146,15 @@ void parse_tokenizer_file(const char* name, std::string_view input) {
   require(tokenizer.decode(tokenizer.encode(kText, true)) == kText, "a text comes back from its tokens");
 }
 
+void parse_options(std::string_view input) {
+  static const TemporaryFolder folder;
+  const DeclaredOptions declared = {{"run", {{"--system", {"TEXT"}}, {"--chat", {}}, {"--drive", {"DIR", true}}}},
+                                    {"serve", {{"--port", {"N"}}}}};
+  write_bytes(folder / "config.toml", input);
+  for (const auto& [name, values] : read_config_file(folder / "config.toml", declared, "run", {}))
+    require(values.size() <= 1 || declared.at("run").at(name).repeats, "an option has no more values than it takes");
+}
+
 }  // namespace
 
 std::vector<FuzzTarget> text_targets() {
@@ -174,6 +185,9 @@ std::vector<FuzzTarget> text_targets() {
         "\r\n\n"
         R"({"custom_id":"b","body":{"messages":[{"role":"user","content":"a"}]}})"},
        parse_batch},
+      {"options",
+       {"; a\nport = 1 # b\n[run]\nsystem = \"c#\\n\\\"\"\r\nCHAT=true\ndrive = [\n '~/d', # e\n \"f\",\n]\n"},
+       parse_options},
       {"reply", {std::string(kReply), std::string(kReply) + "a"}, parse_reply},
       request_target("chat", "/v1/chat/completions",
                      R"("messages":[{"role":"developer","content":[{"type":"text","text":"a"}]},
@@ -192,6 +206,11 @@ std::vector<FuzzTarget> text_targets() {
         {"type":"tool_result","tool_use_id":"1","content":"b"},{"type":"text","text":"a"}]}],"stop_sequences":["z"],
         "tools":[{"name":"f","input_schema":{}}],"tool_choice":{"type":"tool","name":"f"},
         "thinking":{"type":"enabled","budget_tokens":9},"output_config":{"format":{"schema":{}}})"),
+      request_target("ollama_chat", "/api/chat", R"("messages":[{"role":"user","content":"a"},{"role":"assistant",
+        "thinking":"t","tool_calls":[{"function":{"name":"f","arguments":{"a":1}}}]},{"role":"tool","tool_name":"f",
+        "content":"b"}],"tools":[{"function":{"name":"f"}}],"think":"low","format":{"type":"object"},
+        "options":{"num_predict":-1,"stop":["z"],"top_k":3})"),
+      request_target("ollama_generate", "/api/generate", R"("prompt":"a","system":"s","format":"json","raw":false)"),
   };
 }
 

@@ -85,30 +85,33 @@ class PlainEntries {
     ++line_;
     for (char character = take(), previous = ' '; character != '\n'; previous = character, character = take()) {
       if (character == '\xc2' && rest_.starts_with('\xa0')) fail("line {} has a no-break space, so retype it", line_);
-      const char last = trimmed(entry_).empty() ? '\0' : trimmed(entry_).back();
-      const bool begins_value = last == '=' || (is_in_list_ && (last == '[' || last == ','));
-      if (character == '#' && std::string_view(" \t\"']").find(previous) != std::string_view::npos) {
+      const bool begins_value = last_ == '=' || (is_in_list_ && (last_ == '[' || last_ == ','));
+      const bool may_begin_comment = std::string_view(" \t\"']").find(previous) != std::string_view::npos;
+      if ((character == '#' && may_begin_comment) || (character == ';' && last_ == '\0')) {
         rest_.remove_prefix(std::min(rest_.find_first_of("\r\n"), rest_.size()));
       } else if (begins_value && (character == '"' || character == '\'')) {
         read_quoted(character);
+        last_ = character;
       } else {
-        if (is_in_list_ && character == ']' && last == ',') entry_.resize(entry_.rfind(','));
-        is_in_list_ = is_in_list_ ? character != ']' : character == '[' && last == '=';
+        if (is_in_list_ && character == ']' && last_ == ',') entry_.resize(entry_.rfind(','));
+        is_in_list_ = is_in_list_ ? character != ']' : character == '[' && last_ == '=';
         if (character != '\r') add_hidden(character);
+        if (!trimmed(std::string_view(&character, 1)).empty()) last_ = character;
       }
-      if (entry_.starts_with(';')) entry_ = ";";
     }
     if (is_in_list_) return;
     const std::string_view entry = trimmed(entry_);
-    if (!entry.empty() && entry.front() != '[' && entry.front() != ';' && entry.find('=') == std::string_view::npos)
+    if (!entry.empty() && entry.front() != '[' && entry.find('=') == std::string_view::npos)
       fail("line {} has no value, so write NAME = VALUE, or NAME = true for a flag", line_);
     text_ += std::exchange(entry_, {}) + "\n";
+    last_ = '\0';
   }
 
   std::string_view rest_;
   size_t line_ = 0;
   bool is_in_list_ = false;
   std::string entry_;
+  char last_ = '\0';  // Of the entry, blanks aside.
   std::string text_;
 };
 

@@ -10,8 +10,6 @@ millrace_layer(server
   USES apis)
 target_link_libraries(millrace_server PRIVATE ${MD4C_HTML_LIBRARY} ${MD4C_LIBRARY})
 target_include_directories(millrace_server SYSTEM PRIVATE "${MD4C_INCLUDE_DIR}")
-# The page changes more often than the code beside it.
-set_source_files_properties(page.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # The page is one file, with its style and its scripts within it.
 set(page_scripts common.js markdown.js messages.js attachments.js chat.js charts.js status.js)
