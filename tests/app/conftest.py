@@ -1,9 +1,15 @@
+import signal
+
 import pytest
 
 pytest.register_assert_rewrite("harness", "servers")
 
 from harness import CLOSE, END_OF_MESSAGE, SEPARATOR, TINY, copy_model, scripted_model  # noqa: E402
 from installs import serving  # noqa: E402
+
+# Under nohup the program would ignore the hang-ups that tests send. A handler, unlike SIG_IGN, is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
