@@ -24,7 +24,9 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
 endif()
 if(MILLRACE_SANITIZE)
   # Optimizing instrumented code doubles the time to compile it. The tests spend too little time in these to repay it.
-  set(seldom_run millrace_cli millrace_doctor millrace_engine millrace_hub millrace_server millrace_setup millrace-bench)
+  set(seldom_run apis cli doctor engine http hub options removal server setup terminal)
+  list(TRANSFORM seldom_run PREPEND millrace_)
+  list(APPEND seldom_run millrace-bench)
   list(JOIN seldom_run "$<SEMICOLON>" seldom_run)
   list(APPEND cxx_options -fsanitize=${MILLRACE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1
     "$<IF:$<IN_LIST:$<TARGET_PROPERTY:NAME>,${seldom_run}>,$<IF:$<CXX_COMPILER_ID:GNU>,-Og,-O0>,-O1>")
