@@ -177,13 +177,13 @@ def test_background_work_needs_nothing_else_to_stay_and_keeps_its_text_when_canc
         assert final.output_text.startswith(text_in(seen)) and final.previous_response_id == earlier.id
 
 
-def test_a_failed_pass_leaves_background_work_for_a_restart(model):
-    with served("--draft", "off", "--cache", 0, model=model) as server:
+def test_background_work_that_a_fault_holds_is_left_for_a_restart(model):
+    with served("--draft", "off", "--cache", 0, "--emulate-drives", 0.004, model=model) as server:
         with server.client().responses.create(**LONG, background=True, stream=True) as stream:
             seen = list(islice(stream, 20))
         for shard in model.glob("*.safetensors"):
             shard.write_bytes(b"")
-        until(lambda: server.log().count("not finished") >= 2)
+        until(lambda: "all work is held" in server.log())
     with tiny() as server:
         final = ended(server.client().responses, seen[0].response.id)
         assert final.output_text.startswith(text_in(seen)) and len(final.output_text) == 600
