@@ -57,7 +57,7 @@ void average_values(const Kernels& kernels, Rows queries, Rows keys, Rows values
 void CpuBackend::attend_plainly(const PlainAttention& attention, Rows output) {
   const size_t heads = attention.heads();
   const size_t even_rows = divide_up(heads * output.count, 4 * pool_.size());
-  const size_t task_rows = std::min(round_up(even_rows, kernels_.strip_outputs), kMaxTaskQueries);
+  const size_t task_rows = std::min<size_t>(round_up(even_rows, kernels_.strip_outputs), kMaxTaskQueries);
   const size_t head_tasks = divide_up(output.count, task_rows);
   pool_.for_each(heads * head_tasks, [&](size_t task, size_t worker) {
     const size_t first = task % head_tasks * task_rows;

@@ -48,16 +48,17 @@ class Refiller {
 
   std::vector<std::string> leave_out_other_weights(std::vector<DamagedCopy>& damage, const Notice& notice) const {
     std::vector<std::string> lines;
-    for (const auto& [place, differences] : differences_) {
+    for (const auto& entry : differences_) {
+      const auto& place = entry.first;
       const DriveInfo& drive = model_.map->drives()[place.first];
-      const Change change = judge_differences(differences, inventory_.manifest.grid, expert_layout(model_.config.moe));
+      const Change change = judge_differences(entry.second, inventory_.manifest.grid, expert_layout(model_.config.moe));
       if (change < Change::kUnclear) continue;
       // A mirror is the user's own folder, so in an unclear case it is left alone.
       if (change == Change::kUnclear && !drive.is_mirror && !has_its_published_digest(place.second)) {
         keep_copies(place, damage, notice);
         continue;
       }
-      const size_t left_out = std::erase_if(damage, [&, &place = place](const DamagedCopy& copy) {
+      const size_t left_out = std::erase_if(damage, [&](const DamagedCopy& copy) {
         return copy.extent.homes[copy.home].drive == place.first &&
                (drive.is_mirror || copy.weight.shard == place.second);
       });
