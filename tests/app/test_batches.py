@@ -234,8 +234,9 @@ def test_the_command_goes_on_where_it_was_stopped(tmp_path, state_folder, number
     stats = millrace(*command, "--stats").stderr.decode()
     assert 0 < int(re.search(r"replies: (\d+) tokens", stats)[1]) < sum(bodies[at]["max_tokens"] for at in missing)
     assert choices_in(out.read_text()) == alone(bodies)
-    finished = out.read_bytes()
-    assert b"has 5 of the 5 results" in millrace(*command).stderr and out.read_bytes() == finished
+    finished, inode = out.read_bytes(), out.stat().st_ino
+    assert b"has 5 of the 5 results" in millrace(*command).stderr
+    assert (out.read_bytes(), out.stat().st_ino) == (finished, inode)
     assert millrace("stored").stdout == b""
 
 

@@ -1,12 +1,14 @@
 """`run` and `chat` beside a running server."""
 
 import json
+import os
 import signal
 import subprocess
+from contextlib import ExitStack
 
 import pytest
 from harness import PATIENCE_SECONDS, PICTURES, TINY, VISION, millrace, notes, refusal, started
-from servers import ANSWER, DEMO, QUESTION, served
+from servers import ANSWER, COMPLETIONS, DEMO, QUESTION, events_of, served, until
 
 SAMPLED = ["--temperature", 1.5, "--top-k", 20, "--top-p", 0.9, "--min-p", 0.01, "--seed", 2**63 + 1, "--max-new", 40]
 
@@ -69,6 +71,17 @@ def test_mistakes_are_named():
     assert "--logits-out needs" in refusal(*ask, server.url, "--logits-out", "x", status=2)
     assert "--spine int8 needs" in refusal("chat", "--server", server.url, "--spine", "int8", status=2)
     assert "not auto" in refusal(*ask, "file:///x", status=2)
+
+
+def test_text_that_is_piped_in_too_late_is_an_error(endless):
+    with served("--parallel", 1, model=endless) as server, ExitStack() as other_reply:
+        body = {"prompt": "a", "max_tokens": 100_000, "stream": True}
+        next(events_of(other_reply.enter_context(server.open(COMPLETIONS, body))))
+        with started("run", "--prompt", "hi", "--max-new", 2, "--server", server.url) as process:
+            until(lambda: server.call("/health")["waiting"] == 1)
+            os.write(process.stdin.fileno(), b"late")
+            other_reply.close()
+            assert process.wait(PATIENCE_SECONDS) == 1 and "give it with < FILE" in notes(process.stderr.read())[-1]
 
 
 @pytest.mark.parametrize("who", ["client", "server"])

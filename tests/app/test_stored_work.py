@@ -143,6 +143,24 @@ def test_the_size_limit_evicts_the_least_used_and_nothing_unfinished(state_folde
     assert b"paused" in millrace("stored").stdout
 
 
+def test_the_size_limit_holds_in_memory_too():
+    with served("--state-limit", 0, "--store-limit", "1MB") as server:
+        body = {"input": QUESTION, "max_output_tokens": 1, "metadata": {"a": "b" * 50_000}}
+        names = [server.call(RESPONSES, body)["id"] for _ in range(30)]
+        assert [is_stored(server, name) for name in (names[0], names[-1])] == [0, 1]
+
+
+def test_a_waiting_request_that_is_refused_after_a_restart_fails_and_is_erased(state_folder):
+    with served("--draft", "off", model=TINY) as server:
+        name = server.call(RESPONSES, ENDLESS | {"background": True})["id"]
+    with closing(sqlite3.connect(state_folder / "millrace" / "work.sqlite")) as database, database:
+        database.execute("UPDATE parts SET bytes = ? WHERE track = 2", [b'{"input": "Zanzibar", "top_p": 7}'])
+    with served("--draft", "off", model=TINY) as server:
+        assert "top_p" in until(lambda: server.call(f"{RESPONSES}/{name}")["error"])["message"]
+        assert server.call(f"{RESPONSES}/{name}")["status"] == "failed"
+    assert b"Zanzibar" not in stored_bytes(state_folder)
+
+
 def test_the_age_limit_evicts_all_but_unfinished_work(state_folder):
     with served("--draft", "off", model=TINY) as server:
         server.call(RESPONSES, {"input": SECRET, "max_output_tokens": 1})

@@ -17,6 +17,11 @@ TEST(Pattern, AnEndWithoutAnAnchorTakesAnyText) {
     EXPECT_EQ(text_of(pattern), "") << pattern;
 }
 
+TEST(ValueGrammar, PassesOnWhyTheLibraryRefuses) {
+  EXPECT_THAT(error_of([] { ValueGrammar::json(R"({"type": "colour"})"); }),
+              testing::AllOf(testing::HasSubstr("colour"), testing::HasSubstr("; simplify the schema")));
+}
+
 class Guiding : public testing::Test {
  protected:
   // Whether the text can be the whole value of a strict tool's one argument.

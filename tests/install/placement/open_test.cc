@@ -86,6 +86,18 @@ TEST_F(Opening, DamagedShardsDoNotTurnCheckingOff) {
   EXPECT_THAT(checked_states(open()), ElementsAre(true));
 }
 
+TEST_F(Opening, WeightsThatOverlapOrPassTheirShardsEndGetNoExtents) {
+  const auto error_after = [whole = open().catalogue](const auto& change) {
+    Catalogue catalogue = whole;
+    change(catalogue.trunk.begin()->second.range, catalogue);
+    return error_of([&] { return ExtentGrid(catalogue).size(); });
+  };
+  EXPECT_THAT(error_after([](ShardRange& range, Catalogue& all) { range = all.trunk.rbegin()->second.range; }),
+              HasSubstr("overlap or pass its end"));
+  EXPECT_THAT(error_after([](ShardRange& range, Catalogue& all) { range.offset = all.shards[range.shard].size_bytes; }),
+              HasSubstr("overlap or pass its end"));
+}
+
 TEST_F(Opening, MirrorsAreFurtherHomesAndBadCopiesAreLeftOut) {
   index_shards(root, disk);
   fs::copy(original_model(), at("a"));
