@@ -48,6 +48,8 @@ target_include_directories(xgrammar SYSTEM
   PUBLIC "${xgrammar_folder}/include" "${xgrammar_folder}/3rdparty/dlpack/include"
   PRIVATE "${xgrammar_folder}/3rdparty/picojson")
 target_compile_definitions(xgrammar PRIVATE XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_LOG_CUSTOMIZE=1)
+# Older Clangs cannot compile it as C++20.
+set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17)
 # Millrace's warnings and sanitizers are not for it, but for the one that must see every lock.
 set_target_properties(xgrammar PROPERTIES UNITY_BUILD OFF COMPILE_OPTIONS "-w;-ffile-prefix-map=${downloads}/=")
 if(MILLRACE_SANITIZE MATCHES thread)

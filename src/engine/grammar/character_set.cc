@@ -123,7 +123,7 @@ std::string CharacterSet::pattern() const {
   std::vector<Range> ranges = is_negated ? complement().ranges_ : ranges_;
   if (ranges.empty()) return R"([\s\S])";
   // The library would read a digit or a letter after an escape as a part of it, and a caret at the start as negation.
-  std::ranges::stable_partition(ranges, [](const Range& range) { return is_printable(range.first); });
+  std::stable_partition(ranges.begin(), ranges.end(), [](const Range& range) { return is_printable(range.first); });
   std::string text = is_negated ? "[^" : "[";
   if (!is_negated && ranges[0].first == '^') text += spelling_of(ranges[0].second > '^' ? U'_' : ranges[1].first);
   for (const auto& [first, last] : ranges) text += spelling_of(first) + (first == last ? "" : "-" + spelling_of(last));
