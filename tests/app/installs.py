@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from harness import GOLDEN, id_list, millrace
+from harness import GOLDEN, id_list, millrace, notes
 from loopback_hub import LoopbackHub
 
 RELEASE, RELEASE_COMMIT = "moonshotai/Kimi-K3", "c5d1dd4c428bd1ce8b88c5044f3b6ccde9e3b721"
@@ -33,12 +33,12 @@ def set_up(hub, root, *options, **keywords):
 
 
 def run_for_logits(root, *options, hub=None, ids=None):
-    """The logits, and standard error. Without a Hub the run is offline."""
+    """The logits, and standard error without progress. Without a Hub the run is offline."""
     with tempfile.NamedTemporaryFile() as out:
         prompt = ["--prompt-ids", id_list(ids), "--max-new", 1] if ids else PROMPT
         arguments = ["run", "--model-root", root, *prompt, "--logits-out", out.name, *options]
         process = millrace(*arguments, env=hub.environment() if hub else OFFLINE)
-        return Path(out.name).read_bytes(), process.stderr.decode()
+        return Path(out.name).read_bytes(), "".join(f"{line}\n" for line in notes(process.stderr))
 
 
 def logits_of(root, *options, hub=None):
