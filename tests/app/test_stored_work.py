@@ -129,13 +129,18 @@ def leave_unfinished_work(server):
     return server.call(RESPONSES, ENDLESS | {"background": True})["id"]
 
 
+def overfill(server):
+    """The names of responses that pass 1 MB together."""
+    body = {"input": QUESTION, "max_output_tokens": 1, "metadata": {"a": "b" * 50_000}}
+    return [server.call(RESPONSES, body)["id"] for _ in range(30)]
+
+
 def test_the_size_limit_evicts_the_least_used_and_nothing_unfinished(state_folder):
     with served("--draft", "off", "--store-limit", "1MB", model=TINY) as server:
         unfinished = leave_unfinished_work(server)
     with served() as server:
         uncollected = server.call(RESPONSES, {"input": QUESTION, "background": True})["id"]
-        body = {"input": QUESTION, "max_output_tokens": 1, "metadata": {"a": "b" * 50_000}}
-        names = [server.call(RESPONSES, body)["id"] for _ in range(30)]
+        names = overfill(server)
         assert [is_stored(server, name) for name in (unfinished, uncollected, names[0], names[-1])] == [1, 1, 0, 1]
         with pytest.raises(Exception, match="raise --store-limit"):
             server.client().files.create(file=b"a" * 1_100_000, purpose="batch")
@@ -145,8 +150,7 @@ def test_the_size_limit_evicts_the_least_used_and_nothing_unfinished(state_folde
 
 def test_the_size_limit_holds_in_memory_too():
     with served("--state-limit", 0, "--store-limit", "1MB") as server:
-        body = {"input": QUESTION, "max_output_tokens": 1, "metadata": {"a": "b" * 50_000}}
-        names = [server.call(RESPONSES, body)["id"] for _ in range(30)]
+        names = overfill(server)
         assert [is_stored(server, name) for name in (names[0], names[-1])] == [0, 1]
 
 
