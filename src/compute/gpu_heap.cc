@@ -13,6 +13,27 @@ uint64_t driver_bytes_for(uint64_t usable_bytes) {
 
 }  // namespace
 
+class GpuHeap::Piece final : public Buffer {
+ public:
+  Piece(GpuHeap& heap, size_t size_bytes) : heap_(heap), size_bytes_(size_bytes), start_(heap.take(size_bytes)) {}
+  Piece(const Piece&) = delete;
+  Piece& operator=(const Piece&) = delete;
+  ~Piece() override {
+    heap_.wait_for_work_();
+    heap_.give_back(start_, size_bytes_);
+  }
+
+  std::byte* address() const override { return start_; }
+  size_t size_bytes() const override { return size_bytes_; }
+
+ private:
+  GpuHeap& heap_;
+  size_t size_bytes_;
+  std::byte* start_;
+};
+
+std::unique_ptr<Buffer> GpuHeap::allocate(uint64_t size_bytes) { return std::make_unique<Piece>(*this, size_bytes); }
+
 // States and pages come in many of one size. Slabs grow with the model, and end just short of a step of the driver's.
 uint64_t GpuHeap::count_pieces_of_a_slab(uint64_t piece_bytes) const {
   constexpr uint64_t kCountsTried = 16;

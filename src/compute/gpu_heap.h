@@ -19,9 +19,13 @@ class GpuHeap {
   static constexpr uint64_t kMostSharedBytes = 128 * kMiB;
 
   using AllocateSlab = std::function<std::unique_ptr<Buffer>(uint64_t size_bytes)>;
+  // Returns when no queued kernel or copy can touch the GPU's memory any more. It must not throw.
+  using WaitForWork = std::function<void()>;
 
-  explicit GpuHeap(AllocateSlab allocate_slab, uint64_t most_slab_bytes = UINT64_MAX)
-      : allocate_slab_(std::move(allocate_slab)), most_piece_bytes_(most_slab_bytes - kAlignmentBytes) {}
+  GpuHeap(AllocateSlab allocate_slab, WaitForWork wait_for_work, uint64_t most_slab_bytes = UINT64_MAX)
+      : allocate_slab_(std::move(allocate_slab)),
+        wait_for_work_(std::move(wait_for_work)),
+        most_piece_bytes_(most_slab_bytes - kAlignmentBytes) {}
 
   // What a piece of this size takes.
   static uint64_t aligned(uint64_t size_bytes) { return round_up(std::max<uint64_t>(size_bytes, 1), kAlignmentBytes); }
@@ -31,12 +35,12 @@ class GpuHeap {
   uint64_t held_bytes() const { return held_bytes_; }
   uint64_t idle_bytes() const { return held_bytes_ - taken_bytes_; }
 
-  std::byte* take(uint64_t size_bytes);
-  // No work may still use it.
-  void give_back(std::byte* start, uint64_t size_bytes);
+  // Not zeroed. Freeing it waits for the GPU's work, since the next piece may take its place at once.
+  std::unique_ptr<Buffer> allocate(uint64_t size_bytes);
   const Buffer& slab_of(const void* address) const;
 
  private:
+  class Piece;
   struct Slab {
     std::unique_ptr<Buffer> memory;
     uint64_t usable_bytes = 0;
@@ -45,8 +49,11 @@ class GpuHeap {
 
   uint64_t count_pieces_of_a_slab(uint64_t piece_bytes) const;
   Slab& add_slab(uint64_t piece_bytes);
+  std::byte* take(uint64_t size_bytes);
+  void give_back(std::byte* start, uint64_t size_bytes);
 
   AllocateSlab allocate_slab_;
+  WaitForWork wait_for_work_;
   uint64_t most_piece_bytes_;
   std::map<const void*, Slab, std::greater<>> slabs_;
   uint64_t held_bytes_ = 0;

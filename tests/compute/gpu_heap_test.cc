@@ -28,37 +28,47 @@ class HeapOfAGpu : public testing::Test {
 
   static constexpr uint64_t kTrunkBytes = 2 * kGiB;
 
-  std::vector<std::byte*> take_many(size_t count, uint64_t size_bytes) {
-    std::vector<std::byte*> pieces;
-    while (pieces.size() < count) pieces.push_back(heap_.take(size_bytes));
+  std::vector<std::unique_ptr<Buffer>> take_many(size_t count, uint64_t size_bytes) {
+    std::vector<std::unique_ptr<Buffer>> pieces;
+    while (pieces.size() < count) pieces.push_back(heap_.allocate(size_bytes));
     return pieces;
   }
 
   uint64_t driver_bytes_ = 0;
-  GpuHeap heap_{[this](uint64_t size_bytes) { return std::make_unique<RoundedSlab>(size_bytes, driver_bytes_); }};
+  std::vector<uint64_t> driver_bytes_at_waits_;
+  GpuHeap heap_{[this](uint64_t size_bytes) { return std::make_unique<RoundedSlab>(size_bytes, driver_bytes_); },
+                [this] { driver_bytes_at_waits_.push_back(driver_bytes_); }};
 };
 
 TEST_F(HeapOfAGpu, PagesAndStatesLoseUnderAHundredthToRounding) {
-  heap_.take(kTrunkBytes);
+  const auto trunk = heap_.allocate(kTrunkBytes);
   const uint64_t at_first = driver_bytes_;
   // Pages of K3 and of K3.1, and a layer's KDA state.
   for (const uint64_t size_bytes : {7'077'888, 8'650'752, 6'733'824}) {
-    const std::vector<std::byte*> pieces = take_many(1000, size_bytes);
+    auto pieces = take_many(1000, size_bytes);
     EXPECT_LE(driver_bytes_ - at_first, 1010 * size_bytes + GpuHeap::kMostSharedBytes) << size_bytes;
-    for (std::byte* piece : pieces) heap_.give_back(piece, size_bytes);
+    pieces.clear();
     EXPECT_EQ(driver_bytes_, at_first);
   }
 }
 
 TEST_F(HeapOfAGpu, KnowsWhatTheGapsHoldAndFillsThemFirst) {
   constexpr uint64_t kPageSetBytes = 7'077'888;
-  heap_.take(kTrunkBytes);
-  const std::vector<std::byte*> pieces = take_many(200, kPageSetBytes);
+  const auto trunk = heap_.allocate(kTrunkBytes);
+  auto pieces = take_many(200, kPageSetBytes);
   const uint64_t all_bytes = driver_bytes_;
-  for (size_t index = 0; index < pieces.size(); index += 2) heap_.give_back(pieces[index], kPageSetBytes);
+  for (size_t index = 0; index < pieces.size(); index += 2) pieces[index].reset();
   EXPECT_EQ(heap_.idle_bytes(), driver_bytes_ - kTrunkBytes - 100 * kPageSetBytes);
-  take_many(100, kPageSetBytes);
+  const auto later_pieces = take_many(100, kPageSetBytes);
   EXPECT_EQ(driver_bytes_, all_bytes);
+}
+
+TEST_F(HeapOfAGpu, WaitsForTheGpuBeforeItFreesAPiece) {
+  auto trunk = heap_.allocate(kTrunkBytes);
+  const uint64_t all_bytes = driver_bytes_;
+  trunk.reset();
+  EXPECT_EQ(driver_bytes_at_waits_, std::vector{all_bytes});
+  EXPECT_EQ(driver_bytes_, 0);
 }
 
 }  // namespace

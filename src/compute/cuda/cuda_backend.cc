@@ -14,27 +14,11 @@ constexpr size_t kMostUnpooledBytes = GpuHeap::kDriverStepBytes / 2;
 
 }  // namespace
 
-class CudaBackend::Piece final : public Buffer {
- public:
-  Piece(CudaBackend& backend, size_t size_bytes)
-      : backend_(backend), size_bytes_(size_bytes), start_(backend.heap_.take(size_bytes)) {}
-  Piece(const Piece&) = delete;
-  Piece& operator=(const Piece&) = delete;
-  ~Piece() override {
-    // A failure here is one that stays, so the next call reports it.
-    cudaSetDevice(backend_.ordinal_);
-    cudaDeviceSynchronize();
-    backend_.heap_.give_back(start_, size_bytes_);
-  }
-
-  std::byte* address() const override { return start_; }
-  size_t size_bytes() const override { return size_bytes_; }
-
- private:
-  CudaBackend& backend_;
-  size_t size_bytes_;
-  std::byte* start_;
-};
+// A failure here is one that stays, so the next call reports it.
+void CudaBackend::wait_for_all_streams() const {
+  cudaSetDevice(ordinal_);
+  cudaDeviceSynchronize();
+}
 
 std::string CudaBackend::description() const {
   return fmt::format("GPU {} ({}, {})", ordinal_, queue_.gpu().name, format_bytes(queue_.gpu().totalGlobalMem));
@@ -46,7 +30,7 @@ std::unique_ptr<Buffer> CudaBackend::allocate(size_t size_bytes) {
   if (size_bytes <= kMostUnpooledBytes) {
     memory = std::make_unique<DeviceMemory>(size_bytes);
   } else {
-    memory = std::make_unique<Piece>(*this, size_bytes);
+    memory = heap_.allocate(size_bytes);
   }
   // Zeroed before this returns, since the link's copies are not ordered against the queue.
   if (size_bytes > 0) check(cudaMemsetAsync(memory->address(), 0, size_bytes, clearing_.get()), "clear its memory");

@@ -45,8 +45,6 @@ class CudaBackend final : public GpuBackend {
   }
 
  private:
-  class Piece;
-
   float* scratch(size_t floats) override { return queue_.scratch(floats); }
   void multiply_listed(std::span<const ListedProduct> products, Rows input,
                        std::span<const uint32_t> input_rows) override {
@@ -63,9 +61,11 @@ class CudaBackend final : public GpuBackend {
   }
   const Route* queue_routes(const RouterWeights& weights, Rows logits) override;
   void copy_and_wait(const void* from, void* to, size_t size_bytes);
+  void wait_for_all_streams() const;
 
   int ordinal_;
-  GpuHeap heap_{[](uint64_t size_bytes) { return std::make_unique<DeviceMemory>(size_bytes); }};
+  GpuHeap heap_{[](uint64_t size_bytes) { return std::make_unique<DeviceMemory>(size_bytes); },
+                [this] { wait_for_all_streams(); }};
   Queue queue_;
   CudaLink link_;
   Stream clearing_;

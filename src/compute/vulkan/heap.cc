@@ -16,9 +16,9 @@ struct HeapSlab final : Buffer {
 
 }  // namespace
 
-Heap::Heap(const Device& device)
+Heap::Heap(const Device& device, WaitForWork wait_for_work)
     : GpuHeap([&device](uint64_t size_bytes) { return std::make_unique<HeapSlab>(device, size_bytes); },
-              device.adapter().most_allocation_bytes),
+              std::move(wait_for_work), device.adapter().most_allocation_bytes),
       device_(device) {}
 
 uint64_t Heap::free_bytes() const {

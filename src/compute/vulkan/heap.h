@@ -8,7 +8,7 @@ namespace millrace::vulkan {
 // A GpuHeap whose slabs are Vulkan's buffers.
 class Heap : public GpuHeap {
  public:
-  explicit Heap(const Device& device);
+  Heap(const Device& device, WaitForWork wait_for_work);
 
   uint64_t free_bytes() const;
   Place place_of(VkDeviceAddress address) const;

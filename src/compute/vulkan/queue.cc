@@ -10,31 +10,10 @@
 
 namespace millrace::vulkan {
 
-class Queue::Piece final : public Buffer {
- public:
-  Piece(Queue& queue, size_t size_bytes)
-      : queue_(queue), size_bytes_(size_bytes), start_(queue.heap_.take(size_bytes)) {}
-  Piece(const Piece&) = delete;
-  Piece& operator=(const Piece&) = delete;
-  ~Piece() override {
-    queue_.lane_.settle();
-    if (queue_.settle_copies) queue_.settle_copies();
-    queue_.heap_.give_back(start_, size_bytes_);
-  }
-
-  std::byte* address() const override { return start_; }
-  size_t size_bytes() const override { return size_bytes_; }
-
- private:
-  Queue& queue_;
-  size_t size_bytes_;
-  std::byte* start_;
-};
-
 Queue::Queue(const Device& device, const Cancellation& cancellation)
     : device_(device),
       cancellation_(cancellation),
-      heap_(device),
+      heap_(device, [this] { settle_all_work(); }),
       lane_(device, device.operations()),
       lists_(device, lane_, MemoryKind::kToKernels, kMostListBytes),
       results_(device, lane_, MemoryKind::kHost, kMostListBytes) {
@@ -45,6 +24,11 @@ Queue::Queue(const Device& device, const Cancellation& cancellation)
   VkPipelineLayout layout = VK_NULL_HANDLE;
   check(device.api().vkCreatePipelineLayout(device.handle(), &info, nullptr, &layout), "start");
   layout_ = device.own(layout, device.api().vkDestroyPipelineLayout);
+}
+
+void Queue::settle_all_work() {
+  lane_.settle();
+  if (settle_copies) settle_copies();
 }
 
 void Queue::begin_step() {
@@ -107,7 +91,7 @@ Place Queue::stage(std::span<const std::byte> bytes) {
 }
 
 std::unique_ptr<Buffer> Queue::allocate(size_t size_bytes) {
-  auto piece = std::make_unique<Piece>(*this, size_bytes);
+  std::unique_ptr<Buffer> piece = heap_.allocate(size_bytes);
   lane_.fill_with_zeros(heap_.place_of(address_of(piece->address())), Heap::aligned(size_bytes));
   finish();
   return piece;
@@ -116,8 +100,8 @@ std::unique_ptr<Buffer> Queue::allocate(size_t size_bytes) {
 float* Queue::scratch(size_t floats) {
   if (!scratch_ || scratch_->size_bytes() < floats * sizeof(float)) {
     scratch_.reset();  // Never hold both.
-    scratch_ = std::make_unique<Piece>(
-        *this, std::min<uint64_t>(std::bit_ceil(floats * sizeof(float)), round_up(floats * sizeof(float), 32 * kMiB)));
+    scratch_ = heap_.allocate(
+        std::min<uint64_t>(std::bit_ceil(floats * sizeof(float)), round_up(floats * sizeof(float), 32 * kMiB)));
   }
   return reinterpret_cast<float*>(scratch_->address());
 }

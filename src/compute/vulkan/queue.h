@@ -91,9 +91,9 @@ class Queue {
   float* scratch(size_t floats);
 
  private:
-  class Piece;
   static constexpr uint32_t kOperandBytes = 128;
 
+  void settle_all_work();
   void dispatch(const Kernel& kernel, const Grid& grid, std::span<const std::byte> operands);
   Owned<VkPipeline> compile(const Kernel& kernel) const;
 
