@@ -8,6 +8,13 @@ void require(bool holds, const char* invariant) {
   if (!holds) throw std::logic_error(fmt::format("internal error: expected that {}; please report this", invariant));
 }
 
+std::optional<std::string> describe_shortage(const std::exception& error) {
+  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return "out of memory; close other programs";
+  const auto* refusal = dynamic_cast<const std::system_error*>(&error);
+  if (refusal == nullptr || refusal->code() != std::errc::resource_unavailable_try_again) return std::nullopt;
+  return "cannot start a thread, for lack of memory or of processes; close other programs, or raise ulimit -u";
+}
+
 std::string cause_of(std::string_view message) { return std::string(message.substr(0, message.rfind(';'))); }
 
 std::string remedy_of(std::string_view message) {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <filesystem>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -22,6 +23,9 @@ template <typename... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
   throw Error(fmt::format(format, std::forward<Args>(args)...));
 }
+
+// An Error's message, if `error` is the standard library's report that the system refused memory or a thread.
+std::optional<std::string> describe_shortage(const std::exception& error);
 
 // The two parts of an Error's message.
 std::string cause_of(std::string_view message);

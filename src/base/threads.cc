@@ -239,10 +239,17 @@ void Background::for_each(size_t count, const Task& task, const std::function<vo
 
 WorkQueue::WorkQueue(size_t threads, Kind kind) : jobs_(std::make_shared<PostedJobs>()) {
   jobs_->are_brief = kind == Kind::kBriefJobs;
-  for (size_t index = 0; index < threads; ++index) threads_.emplace_back([jobs = jobs_] { jobs->serve(); });
+  try {
+    for (size_t index = 0; index < threads; ++index) threads_.emplace_back([jobs = jobs_] { jobs->serve(); });
+  } catch (...) {
+    stop();
+    throw;
+  }
 }
 
-WorkQueue::~WorkQueue() {
+WorkQueue::~WorkQueue() { stop(); }
+
+void WorkQueue::stop() {
   std::deque<std::function<void()>> dropped;  // A pool that helps may keep `jobs_` for longer.
   {
     const std::lock_guard lock(jobs_->mutex);

@@ -157,6 +157,8 @@ class WorkQueue {
   const std::shared_ptr<PostedJobs>& jobs() const { return jobs_; }
 
  private:
+  void stop();
+
   std::shared_ptr<PostedJobs> jobs_;
   std::vector<IoThread> threads_;
 };

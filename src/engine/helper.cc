@@ -27,9 +27,8 @@ class Helper {
         network_.send(0, std::move(Message(Topic::kReadFailure).put_list(std::string_view(error.what()))));
         failed_turn = message.head.turn;
       } catch (const std::exception& error) {
-        const bool lacks_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
-        const std::string_view line = lacks_memory ? "the memory has run out; close other programs" : error.what();
-        network_.send(0, std::move(Message(Topic::kFailure).put_list(line)));
+        const std::string line = describe_shortage(error).value_or(error.what());
+        network_.send(0, std::move(Message(Topic::kFailure).put_list(std::string_view(line))));
         failed_turn = message.head.turn;
       }
     }

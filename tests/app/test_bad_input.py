@@ -2,10 +2,22 @@
 
 import os
 import resource
+import sys
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE_SECONDS, TINY, VOCAB, edit_config, millrace, notes, refusal, started, writable_tensor
+from harness import (
+    IS_SANITIZED,
+    PATIENCE_SECONDS,
+    TINY,
+    VOCAB,
+    edit_config,
+    millrace,
+    notes,
+    refusal,
+    started,
+    writable_tensor,
+)
 
 SHARD = "model-00003-of-000010.safetensors"
 SHORT = ["--prompt", "hello", "--max-new", 2]
@@ -192,6 +204,22 @@ def test_a_file_size_limit(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 
     assert "File too large" in refused_run(TINY, *SHORT, "--logits-out", tmp_path / "logits", preexec_fn=limit)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or IS_SANITIZED, reason="it limits the address space")
+def test_a_thread_that_the_system_refuses():
+    def limit():
+        resource.setrlimit(resource.RLIMIT_STACK, (2**32, 2**32))
+        resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))
+
+    assert "cannot start a thread" in refused_run(TINY, *SHORT, "--threads", 1, preexec_fn=limit)
+
+
+def test_shards_that_open_one_by_one_but_not_all_at_once():
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (12, 12))
+
+    assert "safetensors': Too many open files; raise" in refused_run(TINY, *SHORT, "--device", "cpu", preexec_fn=limit)
 
 
 @pytest.mark.parametrize("option", ["--logits-out", "--router-trace"])

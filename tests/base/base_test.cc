@@ -2,6 +2,7 @@
 #include <latch>
 
 #include "base/file.h"
+#include "base/host_memory.h"
 #include "base/stopwatch.h"
 #include "base/threads.h"
 #include "base/units.h"
@@ -68,6 +69,16 @@ TEST(File, NamesTheCauseOfAFailure) {
   if (std::filesystem::exists("/dev/full")) {
     EXPECT_THAT(error_of([&] { File::create("/dev/full").append(bytes); }), HasSubstr("free some space"));
   }
+}
+
+TEST(Shortage, HasACauseAndARemedy) {
+  EXPECT_THAT(error_of([] { HostMemory(uint64_t{1} << 60); }),
+              AllOf(HasSubstr("out of memory"), HasSubstr("; close other programs")));
+  EXPECT_EQ(describe_shortage(std::bad_alloc()), "out of memory; close other programs");
+  EXPECT_THAT(describe_shortage(std::system_error(EAGAIN, std::generic_category())),
+              testing::Optional(HasSubstr("cannot start a thread")));
+  EXPECT_EQ(describe_shortage(std::system_error(ENOENT, std::generic_category())), std::nullopt);
+  EXPECT_EQ(describe_shortage(Cancelled()), std::nullopt);
 }
 
 TEST(ThreadPool, RunsEachTaskOnceInEveryRound) {

@@ -294,6 +294,16 @@ TEST_F(Generating, GoesOnAfterAnInterruptionBetweenPasses) {
   expect_as_if_cold(member(joined(joined(prompt_, part), more_)), prompt_.size());
 }
 
+TEST_F(Generating, GoesOnAfterMemoryRanOutInAPass) {
+  Transcript plan;
+  plan.after_layer = [&](const PassInfo& pass, const LayerReport&) {
+    if (pass.first_position > prompt_.size()) throw std::bad_alloc();
+  };
+  EXPECT_THAT(error_of([&] { generate(generator_, member(prompt_), plan); }),
+              HasSubstr("out of memory; close other programs, or lower --memory"));
+  expect_as_if_cold(member(joined(prompt_, more_)), prompt_.size());
+}
+
 TEST_F(Generating, GoesOnAfterAnInterruptedRewind) {
   generate(generator_, member(prompt_));
   cancellation_.request();

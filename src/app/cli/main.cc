@@ -77,10 +77,8 @@ int main(int argc, char** argv) {
   } catch (const Cancelled&) {
     console().note("interrupted");
     return kExitInterrupted;
-  } catch (const std::bad_alloc&) {
-    console().error("out of memory; close other programs");
   } catch (const std::exception& error) {
-    console().error(error.what());
+    console().error(describe_shortage(error).value_or(error.what()));
   }
   return kExitFailure;
 }

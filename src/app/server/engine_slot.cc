@@ -110,8 +110,10 @@ bool EngineSlot::try_to_open() {
     report(error);
   } catch (const Error& error) {
     set_fault(error.what());
-  } catch (const std::bad_alloc&) {
-    set_fault("there is too little memory to load the model; close other programs");
+  } catch (const std::exception& error) {
+    const std::optional<std::string> shortage = describe_shortage(error);
+    if (!shortage) throw;
+    set_fault(*shortage);
   }
   next_try_seconds_ =
       now_seconds() + std::clamp(kPauseForEachTrySecond * time.seconds(), kLeastPauseSeconds, kMostPauseSeconds);

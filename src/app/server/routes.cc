@@ -161,6 +161,8 @@ void Routes::serve(HttpExchange& exchange) {
     throw HttpError(400, error.what());
   } catch (const std::exception& error) {
     if (exchange.has_begun_answer()) throw;
+    if (const std::optional<std::string> shortage = describe_shortage(error))
+      throw HttpError(kTryLaterStatus, *shortage);
     throw HttpError(500, fmt::format("the server failed: {}; report this", error.what()));
   }
 }
