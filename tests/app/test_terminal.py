@@ -244,6 +244,18 @@ def test_a_paste_at_the_prompt_of_a_terminal_that_does_not_mark_it_is_one_messag
     assert screen.exit_status() == 0
 
 
+def test_an_unmarked_paste_that_arrives_in_parts_is_one_message(plain_chat):
+    screen = plain_chat(env={"TERM": "dumb"})
+    screen.type_at_prompt("")
+    start = time.monotonic()
+    os.write(screen.keyboard, b"one\r")
+    time.sleep(0.01)
+    os.write(screen.keyboard, b"two\r")
+    if time.monotonic() - start > 0.04:
+        pytest.skip("this busy machine paused as a typist would")
+    assert screen.turn() == (tokens_of("one\ntwo"), 0)
+
+
 def test_a_paste_with_a_byte_that_is_not_utf8_keeps_the_rest(plain_chat):
     screen = plain_chat()
     screen.type_at_prompt("")

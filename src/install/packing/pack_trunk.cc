@@ -30,17 +30,20 @@ size_t most_patches(const Matrix& shape) {
   return std::min<size_t>(shape.rows * shape.columns / kWeightsPerPatch, PackedRow::kMaxPatches);
 }
 
-void check_round_trip(const Matrix& bf16, const std::byte* values, const Bf16Packer& packer) {
+}  // namespace
+
+Bf16Packer pack_and_check(const Matrix& bf16, std::span<std::byte> values) {
+  Bf16Packer packer;
+  packer.add_rows(bf16, values);
   std::vector<std::byte> tables;
   packer.append_tables(tables);
   std::vector<std::byte> unpacked(bf16.rows * bf16.row_bytes());
   const std::byte* patches = tables.data() + (bf16.rows + 1) * sizeof(PackedRow);
-  unpack_bf16({WeightFormat::kPackedBf16, bf16.rows, bf16.columns, values, tables.data(), patches}, unpacked);
+  unpack_bf16({WeightFormat::kPackedBf16, bf16.rows, bf16.columns, values.data(), tables.data(), patches}, unpacked);
   if (std::memcmp(unpacked.data(), bf16.values, unpacked.size()) != 0)
     fail("packed weights did not unpack to the original ones; test this machine's memory");
+  return packer;
 }
-
-}  // namespace
 
 uint64_t most_converted_bytes(MatrixForm form, size_t rows, size_t columns) {
   const Matrix shape = shape_in(form, rows, columns);
@@ -93,8 +96,7 @@ void MatrixConverter::pack(const Matrix& batch) {
   std::vector<Bf16Packer> packers(divide_up(batch.rows, band_rows_));
   for_each_band(batch, [&](size_t band, size_t first_row, const Matrix& rows) {
     const std::span values(&values_[first_row * shape_.row_bytes()], rows.rows * shape_.row_bytes());
-    packers[band].add_rows(rows, values);
-    check_round_trip(rows, values.data(), packers[band]);
+    packers[band] = pack_and_check(rows, values);
   });
   for (const Bf16Packer& packer : packers) packer_.add_rows_of(packer);
   is_given_up_ = packer_.patch_count() > most_patches(shape_);

@@ -17,6 +17,9 @@ namespace millrace {
 // The most bytes that a matrix takes in a form, always fewer than in BF16. 0 if its shape keeps it as shipped.
 uint64_t most_converted_bytes(MatrixForm form, size_t rows, size_t columns);
 
+// Packs the rows into `values`, and fails unless they unpack to the same bytes.
+Bf16Packer pack_and_check(const Matrix& bf16, std::span<std::byte> values);
+
 // Turns a BF16 matrix that arrives in parts of any size into the bytes for Matrix::over(), with little memory. All that
 // it packs it also unpacks, and compares with the original.
 class MatrixConverter {

@@ -52,6 +52,19 @@ TEST(MatrixConverter, EveryBitPatternSurvivesAcrossBandsAndBatches) {
   EXPECT_TRUE(unpacked == weights);
 }
 
+// As if an address line were faulty, what is written for the last row lands in the first row too.
+TEST(MatrixConverter, NoticesMemoryThatChangesTheWeightsUnderIt) {
+  constexpr size_t kColumns = 64;
+  constexpr size_t kPackedColumns = kColumns * 3 / 4;  // The packed row's size, in BF16 weights.
+  Bf16Weights memory = plain_weights(kPackedColumns + 2 * kColumns);
+  const auto bytes = std::as_writable_bytes(std::span(memory));
+  const Matrix bf16{WeightFormat::kBf16, 2, kColumns, &bytes[2 * kPackedColumns]};
+  Bytes elsewhere(4 * kPackedColumns);
+  EXPECT_EQ(pack_and_check(bf16, elsewhere).patch_count(), 0U);
+  EXPECT_THAT(error_of([&] { pack_and_check(bf16, bytes.first(4 * kPackedColumns)); }),
+              HasSubstr("test this machine's memory"));
+}
+
 TEST(MatrixConverter, GivesUpBeyondOnePatchIn128) {
   Bf16Weights weights = plain_weights(64 * 128);
   for (size_t row = 0; row < 64; ++row) weights[row * 128] = 0;
