@@ -219,7 +219,8 @@ def test_shards_that_open_one_by_one_but_not_all_at_once():
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (12, 12))
 
-    assert "safetensors': Too many open files; raise" in refused_run(TINY, *SHORT, "--device", "cpu", preexec_fn=limit)
+    line = refused_run(TINY, *SHORT, "--device", "cpu", preexec_fn=limit)
+    assert line.startswith("millrace: cannot open ") and "safetensors': Too many open files; raise" in line
 
 
 @pytest.mark.parametrize("option", ["--logits-out", "--router-trace"])

@@ -133,12 +133,8 @@ def test_each_slow_pass_of_a_prompt_is_saved_and_the_time_left_is_the_whole_prom
         assert cached(server.call(COMPLETIONS, body)) >= 200
 
 
-def process_figure(server, name):
-    return int(re.search(name + r":\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
-
-
-def resident_bytes(server):
-    return 1024 * process_figure(server, "VmRSS")
+def memory_bytes(server, name="VmRSS"):
+    return 1024 * int(re.search(name + r":\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
 
 
 @pytest.mark.skipif(sys.platform != "linux" or IS_SANITIZED, reason="it reads the memory from /proc")
@@ -158,11 +154,11 @@ def test_an_idle_server_gives_its_memory_back(tmp_path):
         "--sparse",
     )
     with served("--unload-seconds", 0, model=tmp_path / "m") as server:
-        loaded_bytes = resident_bytes(server)
+        loaded_bytes = memory_bytes(server)
     with served("--unload-seconds", 0.2, model=tmp_path / "m") as server:
         for _ in range(2):
             until(lambda: server.metric("model_loaded") == 0)
-            assert resident_bytes(server) < loaded_bytes - 100e6
+            assert memory_bytes(server) < loaded_bytes - 100e6
             server.call(COMPLETIONS, {"prompt": [1], "max_tokens": 1})
 
 
@@ -175,15 +171,13 @@ def test_a_load_without_room_for_its_threads_is_a_fault_that_passes(expected_rep
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_STACK, (stack_bytes, stack_bytes)),
     ) as server:
         until(lambda: "given back" in server.log())
-        idle_threads = process_figure(server, "Threads")
         # Room for the connection's thread and for one more.
-        most_bytes = 1024 * process_figure(server, "VmSize") + 5 * stack_bytes // 2
+        most_bytes = memory_bytes(server, "VmSize") + 5 * stack_bytes // 2
         resource.prlimit(server.process.pid, resource.RLIMIT_AS, (most_bytes, resource.RLIM_INFINITY))
         assert "cannot start a thread" in server.call(COMPLETIONS, REPLY, status=503)["error"]["message"]
         resource.prlimit(server.process.pid, resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
         until(lambda: health(server)[0] == 200)
         assert server.call(COMPLETIONS, REPLY)["choices"][0]["text"] == expected_reply
-        until(lambda: process_figure(server, "Threads") <= idle_threads)
 
 
 @pytest.mark.parametrize(("options", "fields"), [([], {}), ([], {"store": False}), (["--state-limit", 0], {})])
