@@ -88,9 +88,6 @@ void note_what_is_left(const PlacementFiles& files, bool move) {
 // Finishes what a kill can leave undone after the last batch was recorded.
 void tidy_up(PlacementFiles& files) {
   if (files.has_unrecorded_changes) files.commit();
-  for (const std::string_view name : {kManifestName, kOwnerName}) {
-    if (const fs::path partial = partial_path(files.root / name); !is_absent(partial)) files.disk.remove(partial);
-  }
   files.refresh_records();
 }
 

@@ -228,11 +228,22 @@ void PlacementFiles::write_spare_manifests(std::string content) {
   });
 }
 
+// A record that is right already is not written again, so what a kill left of another version would stay for ever.
+void PlacementFiles::remove_partial_records(const fs::path& folder, std::span<const std::string_view> names) {
+  for (const std::string_view name : names) {
+    if (const fs::path partial = partial_path(folder / name); !is_absent(partial)) disk.remove(partial);
+  }
+}
+
 void PlacementFiles::refresh_records() {
+  constexpr std::array kRecordNames = {kManifestName, kOwnerName, kLabelName};
+  remove_partial_records(root, kRecordNames);
   claim_drives();
   claim_root();
   write_spare_manifests({});
   for_each_spare_folder([&](const fs::path& folder) {
+    remove_partial_records(folder, kRecordNames);
+    remove_partial_records(folder, kSpareModelFiles);
     for (const std::string_view name : kSpareModelFiles) {
       const fs::path path = (name == kOriginName ? root : metadata_folder(root)) / name;
       if (!is_absent(path)) copy_small_file(path, folder / name, disk);

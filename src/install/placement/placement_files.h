@@ -60,6 +60,7 @@ class PlacementFiles : public Inventory {
   void write_owner(const std::filesystem::path& folder);
   void claim_drives();
   void claim_root();
+  void remove_partial_records(const std::filesystem::path& folder, std::span<const std::string_view> names);
   void for_each_spare_folder(const std::function<void(const std::filesystem::path& folder)>& write);
   void write_spare_manifests(std::string content);
 

@@ -72,6 +72,18 @@ TEST_F(Placing, TheSameCommandAgainMeasuresAndChangesNothing) {
   EXPECT_EQ(disk.changes, 0U);
 }
 
+// The record that a kill interrupted may be one that the next run has no cause to write.
+TEST_F(Placing, RemovesTheHalfWrittenRecordsOfAKilledRun) {
+  place({{"a", 2}, {"b", 1}});
+  for (const Rates& rates : {Rates{{"a", 2}, {"b", 1}}, Rates{{"a", 1}, {"b", 2}}}) {
+    write_bytes(root / "millrace.owner.partial", "half");
+    for (const std::string name : {"millrace.owner", "config.json"})
+      write_bytes(folder_on("a") / (name + ".partial"), "half");
+    place(rates);
+    expect_sound();
+  }
+}
+
 TEST_F(Placing, SecondHomesFollowTheSavedCountsAndCopiesAreKept) {
   UsageCounts usage(read_config(root));
   usage.add(2, 5, 9);
