@@ -126,19 +126,19 @@ void PassReporter::on_logits(std::span<const float> logits) {
   if (records_.logits) records_.logits->append(std::as_bytes(logits));
 }
 
-void PassReporter::show_progress(const PassInfo& pass, size_t layers_done) const {
+void PassReporter::show_progress(const PassInfo& pass, size_t layers_done) {
   const double seconds = now_seconds() - pass_start_seconds_;
-  if (console().in_terminal_line() && seconds < kSlowPassSeconds) return;
   const size_t layers = engine_.config().layers();
   const size_t passes = pass.is_prefill() ? divide_up(pass.prompt_tokens - pass.first_position, pass.rows) : 1;
+  const double seconds_left = time_left_.seconds_after_layer(layers_done, layers, passes, seconds);
+  if (console().in_terminal_line() && seconds < kSlowPassSeconds) return;
   const std::string work = pass.is_prefill() ? fmt::format("prompt tokens {}-{} of {}", pass.first_position + 1,
                                                            pass.first_position + pass.rows, pass.prompt_tokens)
                                              : fmt::format("token {}", pass.first_position - pass.prompt_tokens + 2);
   console().show_status(
       fmt::format("{}: layer {} of {}, {}, {} left", work, layers_done, layers,
                   format_rate(ratio(engine_.read_counters().expert_bytes_read - bytes_before_pass_, seconds)),
-                  format_duration(seconds * static_cast<double>(passes * layers - layers_done) /
-                                  static_cast<double>(layers_done))));
+                  format_duration(seconds_left)));
 }
 
 void PassReporter::print_layer_profile() const {

@@ -12,6 +12,7 @@
 #include "base/stopwatch.h"
 #include "engine/scheduler.h"
 #include "engine/text/reply_parser.h"
+#include "engine/time_left.h"
 
 namespace millrace {
 
@@ -79,12 +80,13 @@ class PassReporter final : public GenerationObserver {
     double read_wait_seconds = 0;
   };
 
-  void show_progress(const PassInfo& pass, size_t layers_done) const;
+  void show_progress(const PassInfo& pass, size_t layers_done);
 
   const Engine& engine_;
   ReplyPrinter& printer_;
   const PassRecords& records_;
   double pass_start_seconds_ = 0;
+  TimeLeft time_left_;
   uint64_t bytes_before_pass_ = 0;
   std::vector<std::string> draft_routes_;              // The lines of each draft row, until it is known to be kept.
   std::array<std::vector<LayerTime>, 2> layer_times_;  // Prompt, then decode.

@@ -356,12 +356,12 @@ void RequestQueue::after_layer(const PassProgress& progress) {
   });
   const auto [rows, later_rows, layers_done, seconds] = progress;
   const size_t layers = slot_.engine()->config().layers();
+  const size_t passes = 1 + (later_rows > 0 ? divide_up(later_rows, rows) : 0);
+  const double seconds_left = time_left_.seconds_after_layer(layers_done, layers, passes, seconds);
   if (layers_done == layers) return status_("");
   if (seconds < kQuietPassSeconds) return;
   const std::string work = rows > 0 ? fmt::format("a pass of {} prompt tokens", rows) : "the next token";
-  const size_t passes = 1 + (later_rows > 0 ? divide_up(later_rows, rows) : 0);
-  status_(fmt::format("{}: layer {} of {}, {}{} left", work, layers_done, layers,
-                      format_duration(seconds * ratio(passes * layers - layers_done, layers_done)),
+  status_(fmt::format("{}: layer {} of {}, {}{} left", work, layers_done, layers, format_duration(seconds_left),
                       later_rows > 0 ? fmt::format(" and {} further tokens", later_rows) : ""));
 }
 

@@ -6,6 +6,7 @@
 #include "app/apis/job.h"
 #include "app/server/engine_slot.h"
 #include "engine/scheduler.h"
+#include "engine/time_left.h"
 
 namespace millrace {
 
@@ -99,6 +100,7 @@ class RequestQueue {
   double batch_pass_seconds_ = 0;  // Of the last one.
   double batch_rests_until_seconds_ = 0;
   double pass_seconds_ = 0;
+  TimeLeft time_left_;
   bool has_unsaved_usage_ = false;
   double saved_usage_seconds_ = now_seconds();
   Stopwatch idle_time_;
