@@ -146,6 +146,15 @@ def test_a_damaged_inventory_is_named(root, change):
     assert "tensor_inventory_offsets.json' is damaged" in refusal("run", "--model-root", root, *PROMPT)
 
 
+@pytest.mark.parametrize("field", ["hlen", "offsets", "shape"])
+def test_a_fraction_in_the_inventory_is_not_rounded(root, field):
+    inventory = json.loads((root / INVENTORY).read_text())
+    entry = inventory["language_model.model.norm.weight"]
+    entry[field] = entry[field] + 0.5 if field == "hlen" else [number + 0.5 for number in entry[field]]
+    (root / INVENTORY).write_text(json.dumps(inventory))
+    assert "tensor_inventory_offsets.json' is damaged" in refusal("run", "--model-root", root, *PROMPT)
+
+
 def test_it_is_planned_and_benchmarked_as_itself(root):
     plan = millrace(
         "plan", "--context", 9, "--memory-rate", 9, "--arithmetic-rate", 1, env={"DELTAFIN_ROOT": str(root)}

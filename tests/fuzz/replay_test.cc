@@ -1,4 +1,6 @@
 // Keeps the fuzzer's targets in working order, and what it has found mended.
+#include <map>
+
 #include "base/random.h"
 #include "engine/prefixes/blob_store.h"
 #include "support/files.h"
@@ -19,6 +21,26 @@ TEST(Parsers, TakeTheirSamplesAndRefuseDamageWithAnError) {
       }
     }
   }
+}
+
+TEST(Parsers, RefuseAnyOtherNumberWhereAWholeOneBelongs) {
+  const std::multimap<std::string, std::string> keys = {{"qwen_tokenizer", R"("b":)"},
+                                                        {"qwen_tokenizer", R"("id":)"},
+                                                        {"origin", R"(_version": )"},
+                                                        {"origin", R"(_bytes": )"},
+                                                        {"origin", R"("size": )"}};
+  size_t tried = 0;
+  for (const FuzzTarget& target : file_targets()) {
+    for (auto [key, end] = keys.equal_range(target.name); key != end; ++key, ++tried) {
+      for (const char* number : {"4e52", "1.5", "-1", "true"}) {
+        std::string text = target.samples.front();
+        const size_t start = text.find(key->second) + key->second.size();
+        text.replace(start, text.find(',', start) - start, number);
+        EXPECT_THAT(error_of([&] { target.parse(text); }), HasSubstr("run millrace setup")) << key->second << number;
+      }
+    }
+  }
+  EXPECT_EQ(tried, keys.size());
 }
 
 TEST(SavedPrefixes, AFileOfVersionOneOpens) {

@@ -60,8 +60,17 @@ Fields messages_of(const ChatRequest& chat) {
   return messages;
 }
 
+Fields value_at(const Fields& fields, const char* pointer) {
+  return fields.is_object() ? fields.value(Fields::json_pointer(pointer), Fields()) : Fields();
+}
+
+size_t count_at(const Fields& fields, const char* pointer) {
+  const Fields value = value_at(fields, pointer);
+  return value.is_number_unsigned() ? value.get<size_t>() : 0;
+}
+
 std::string text_at(const Fields& fields, const char* pointer) {
-  const Fields value = fields.is_object() ? fields.value(Fields::json_pointer(pointer), Fields()) : Fields();
+  const Fields value = value_at(fields, pointer);
   return value.is_string() ? value.get<std::string>() : "";
 }
 
@@ -81,8 +90,8 @@ class ChunkReader {
       reply.finish_reason = reason == "length" ? FinishReason::kLength : FinishReason::kStop;
     if (chunk.contains("prompt_progress")) {
       const Fields& progress = chunk["prompt_progress"];
-      console().show_status(fmt::format("prompt: {} of {} tokens, {} left", progress.value("processed", 0),
-                                        progress.value("total", 0),
+      console().show_status(fmt::format("prompt: {} of {} tokens, {} left", count_at(progress, "/processed"),
+                                        count_at(progress, "/total"),
                                         format_duration(progress.value("seconds_left", 0.0))));
       return true;
     }
@@ -171,12 +180,12 @@ ServedReply ServerClient::stream(std::string_view path, Fields body) const {
     reader.reply.finish_reason = FinishReason::kInterrupted;
   }
   reader.printer.finish();
-  reader.reply.tokens = reader.usage.value("completion_tokens", size_t{0});
+  reader.reply.tokens = count_at(reader.usage, "/completion_tokens");
   if (options_.stats && !reader.usage.empty()) {
     console().note(fmt::format("prompt: {} tokens ({} reused); reply: {} tokens; {} in all",
-                               reader.usage.value("prompt_tokens", 0),
-                               reader.usage.value(Fields::json_pointer("/prompt_tokens_details/cached_tokens"), 0),
-                               reader.reply.tokens, format_duration(time.seconds())));
+                               count_at(reader.usage, "/prompt_tokens"),
+                               count_at(reader.usage, "/prompt_tokens_details/cached_tokens"), reader.reply.tokens,
+                               format_duration(time.seconds())));
   }
   return std::move(reader.reply);
 }

@@ -14,6 +14,7 @@
 #include "engine/text/pieces.h"
 #include "engine/text/utf8.h"
 #include "storage/checkpoint/config.h"
+#include "storage/checkpoint/json_numbers.h"
 
 namespace millrace {
 namespace {
@@ -67,7 +68,7 @@ QwenTokenizer::QwenTokenizer(const std::filesystem::path& folder) {
 
 void QwenTokenizer::read(const nlohmann::json& description) {
   const auto id_of = [this](const nlohmann::json& number) {
-    const auto id = number.get<uint64_t>();
+    const uint64_t id = whole_number_in(number);
     if (id >= kMaxVocabSize) throw std::out_of_range("id");
     id_limit_ = std::max<size_t>(id_limit_, id + 1);
     return static_cast<TokenId>(id);

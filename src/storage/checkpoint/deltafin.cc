@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/units.h"
+#include "storage/checkpoint/json_numbers.h"
 #include "storage/checkpoint/model_folder.h"
 #include "storage/checkpoint/safetensors.h"
 
@@ -82,16 +83,18 @@ struct ListedShard {
 void add_entry(const fs::path& root, const std::string& name, const Json& entry,
                std::map<std::string, ListedShard>& shards) {
   const auto shard_name = entry.at("shard").get<std::string>();
-  const auto json_bytes = entry.at("hlen").get<uint64_t>();
-  const auto begin = entry.at("offsets").at(0).get<uint64_t>();
-  const auto end = entry.at("offsets").at(1).get<uint64_t>();
+  const uint64_t json_bytes = whole_number_in(entry.at("hlen"));
+  const uint64_t begin = whole_number_in(entry.at("offsets").at(0));
+  const uint64_t end = whole_number_in(entry.at("offsets").at(1));
   if (!is_plain_name(name) || !is_shard_name(shard_name) || json_bytes > kMaxHeaderBytes || begin > end ||
       end > kMaxShardBytes) {
     fail_damaged(root, fmt::format("its entry {} is invalid", quote(name)));
   }
   ListedShard& shard = shards[shard_name];
   shard.header_bytes = sizeof(uint64_t) + json_bytes;
-  shard.tensors.push_back({name, entry.at("dtype"), entry.at("shape"), begin, end - begin});
+  std::vector<size_t> shape;
+  for (const Json& extent : entry.at("shape").get_ref<const Json::array_t&>()) shape.push_back(whole_number_in(extent));
+  shard.tensors.push_back({name, entry.at("dtype"), std::move(shape), begin, end - begin});
 }
 
 // Each entry is dropped once it is taken: the whole tree of the release's would need most of a gigabyte.

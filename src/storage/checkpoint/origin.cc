@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/record.h"
 #include "base/units.h"
+#include "storage/checkpoint/json_numbers.h"
 #include "storage/checkpoint/model_folder.h"
 
 namespace millrace {
@@ -24,7 +25,7 @@ constexpr std::array<std::string_view, 3> kStateNames = {"found", "started", "ve
 
 OriginFile parse_file(const nlohmann::json& entry, const std::filesystem::path& path) {
   const auto state = std::find(kStateNames.begin(), kStateNames.end(), entry.at("state").get<std::string>());
-  OriginFile file{entry.at("name"), entry.at("size"), entry.at("digest"),
+  OriginFile file{entry.at("name"), whole_number_in(entry.at("size")), entry.at("digest"),
                   static_cast<OriginFile::State>(state - kStateNames.begin())};
   if (state == kStateNames.end() || !is_plain_name(file.name)) fail_damaged(path);
   return file;
@@ -42,12 +43,12 @@ std::optional<Origin> read_origin(const std::filesystem::path& folder) {
   if (is_absent(path)) return std::nullopt;
   try {
     const auto json = nlohmann::json::parse(read_text_file(path, kMaxOriginBytes));
-    if (const auto version = json.at(kVersionKey).get<uint64_t>(); version != kVersion) {
+    if (const uint64_t version = whole_number_in(json.at(kVersionKey)); version != kVersion) {
       fail("{} has format version {}, and this Millrace reads only version {}; upgrade Millrace", quote_path(path),
            version, kVersion);
     }
     Origin origin{json.at("repository"), json.at("commit")};
-    if (json.contains("disk_cache_bytes")) origin.disk_cache_bytes = json.at("disk_cache_bytes").get<uint64_t>();
+    if (json.contains("disk_cache_bytes")) origin.disk_cache_bytes = whole_number_in(json.at("disk_cache_bytes"));
     for (const auto& entry : json.at("files")) origin.files.push_back(parse_file(entry, path));
     return origin;
   } catch (const nlohmann::json::exception&) {
